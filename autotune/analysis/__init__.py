@@ -1,0 +1,1 @@
+"""Intervals, front, effects and verdict."""

@@ -1,0 +1,127 @@
+"""What analysis concludes from a study. All of it is derived; none of it is stored."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from autotune.records import Objective, Outcome
+from autotune.space import Settings
+
+
+@dataclass(frozen=True)
+class Interval:
+    """An estimate with its 95% interval. The bounds are None where the data cannot give them."""
+
+    estimate: float
+    low: float | None = None
+    high: float | None = None
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """One settings, its repeats pooled."""
+
+    trial: int  # its first measured trial, or else its first
+    trials: tuple[int, ...]
+    settings: Settings
+    outcome: Outcome
+    objectives: Mapping[Objective, Interval]  # every one that was measured, whether or not the study is after it
+    speedup: Interval | None = None  # ratio to the baseline on the same host
+    loss: Interval | None = None  # points of quality below the reference, on paired items
+    passes: float = 0.0  # items run, in whole suites
+    safety_regressions: tuple[str, ...] = ()
+    rank: int | None = None  # 1 is best; settings that cannot be told apart share a rank
+
+
+@dataclass(frozen=True)
+class Repair:
+    """The baseline is clearly worse than plain settings."""
+
+    loss: Interval | None
+    failed_checks: tuple[str, ...]
+    changes: Settings  # what the verdict's settings do differently
+
+
+@dataclass(frozen=True)
+class Verdict:
+    kind: Literal["better", "keep", "unconfirmed"]
+    trial: int
+    settings: Settings
+    reason: str  # one sentence on why it is of this kind
+    speedup: Interval | None = None
+    fresh_boots: int = 0  # confirmation boots on each side
+    loss: Interval | None = None
+    passes: float = 0.0
+    soaked: bool = False
+    repair: Repair | None = None
+
+
+@dataclass(frozen=True)
+class Avoid:
+    """The smallest set of values that explains some failures."""
+
+    values: Settings
+    harm: Literal["crashed", "damaged", "quality"]
+    cause: str
+    trials: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class WorkloadWinner:
+    workload: str
+    concurrency: int
+    depth: int
+    trial: int
+    speedup: Interval
+
+
+@dataclass(frozen=True)
+class Findings:
+    candidates: tuple[Candidate, ...]  # best first, failed ones last
+    front: tuple[int, ...]
+    verdict: Verdict | None  # None until the baseline is measured
+    avoid: tuple[Avoid, ...] = ()
+    winners: tuple[WorkloadWinner, ...] = ()  # empty where the verdict's settings win everywhere
+    drift: Interval | None = None  # the baseline's late speed over its early speed
+    blind_checks: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+
+Reading = Literal["raises", "lowers", "no measurable effect", "not tested"]
+
+
+@dataclass(frozen=True)
+class Effect:
+    """What `values` do in place of `instead_of`. For an interaction: what they do together beyond their own effects."""
+
+    values: Settings
+    instead_of: Settings
+    speed: Interval | None  # a ratio
+    quality: Interval | None  # points gained
+    speed_reading: Reading
+    quality_reading: Reading
+    trials: int
+
+
+@dataclass(frozen=True)
+class TokenPoint:
+    tokens: int
+    speedup: Interval  # over the baseline, with the other knobs at the baseline's values
+    measured: bool  # False if predicted
+
+
+@dataclass(frozen=True)
+class TokenCurve:
+    method: str
+    points: tuple[TokenPoint, ...]
+    acceptance: tuple[float, ...]  # by position
+
+
+@dataclass(frozen=True)
+class Sensitivity:
+    effects: tuple[Effect, ...] = ()  # each value of each knob against the baseline's
+    interactions: tuple[Effect, ...] = ()  # only those that matter
+    contributions: tuple[Effect, ...] = ()  # each of the winner's changes, given its others
+    curves: tuple[TokenCurve, ...] = ()

@@ -1,0 +1,1 @@
+"""A real study on this machine's CPU."""

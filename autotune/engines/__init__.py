@@ -1,0 +1,1 @@
+"""Knobs to arguments and back, and readers of logs and metrics."""

@@ -1,0 +1,1 @@
+"""Start and remove servers, here or over SSH."""

@@ -1,0 +1,1 @@
+"""Speed, checks and suites, over HTTP."""

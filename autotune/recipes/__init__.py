@@ -1,0 +1,1 @@
+"""Read a recipe, render it, and write it back."""

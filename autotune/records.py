@@ -1,0 +1,335 @@
+"""What a study stores. These records are the stored format: add fields with defaults, and rename none.
+
+Nothing here holds a secret's value, and what was not measured is None, never 0.
+"""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from autotune.space import RECIPE, Settings, Space, Value
+
+Outcome = Literal["measured", "damaged", "crashed", "interrupted"]
+# Why a trial was booted. A `reference` has plain settings; only `confirmation` boots give the verdict's speed-up.
+Purpose = Literal["baseline", "reference", "search", "repeat", "confirmation"]
+State = Literal["running", "interrupted", "finished"]
+Objective = Literal["speed", "quality", "throughput", "ttft", "prefill", "kv_capacity", "memory"]
+Sampler = Literal["default", "tpe", "nsga2", "random", "grid"]
+LauncherName = Literal["docker", "process", "sparkrun"]
+
+MINIMISED: frozenset[Objective] = frozenset({"ttft", "memory"})
+LOCAL = "local"
+
+
+@dataclass(frozen=True)
+class Source:
+    """A recipe's text, complete enough to render after its file is gone. Secrets in it are `${NAME}` references."""
+
+    origin: str  # absolute path, URL or @registry/name
+    text: str
+    folder: str | None = None  # where mods are looked up
+    includes: Mapping[str, str] = field(default_factory=dict)  # text of each included recipe, by reference
+    placeholders: Mapping[str, Value] = field(default_factory=dict)  # values supplied with --set
+
+
+@dataclass(frozen=True)
+class ModelFacts:
+    """What is known of a checkpoint without loading it."""
+
+    config: Mapping[str, Any] | None = None  # config.json
+    files: tuple[str, ...] = ()  # names of the files in its folder or repository
+
+
+@dataclass(frozen=True)
+class Pins:
+    """What names resolved to on one host, held for the whole study."""
+
+    images: Mapping[str, str] = field(default_factory=dict)  # reference -> image id
+    revisions: Mapping[str, str] = field(default_factory=dict)  # model -> commit
+    machine: Mapping[str, str] = field(default_factory=dict)  # GPU, driver, architecture and the like
+
+
+@dataclass(frozen=True)
+class Conversation:
+    """One of the user's own prompts, as chat messages."""
+
+    messages: tuple[Mapping[str, Any], ...]
+    expected: Mapping[str, Any] | None = None  # how a reply is scored, in a suite
+    name: str | None = None
+    max_tokens: int | None = None
+
+
+@dataclass(frozen=True)
+class Workload:
+    """Prompts on which speed is measured. An empty or missing value leaves the choice to the probe."""
+
+    name: str
+    concurrency: tuple[int, ...] = ()
+    depth: tuple[int, ...] = ()
+    prompt_tokens: int | None = None
+    max_tokens: int | None = None
+    time_cap_s: float | None = None
+    prompts: tuple[Conversation, ...] = ()  # the user's own; empty for a shipped workload
+
+
+@dataclass(frozen=True)
+class ProbeOptions:
+    workloads: tuple[Workload, ...] = (Workload("mixed"),)
+    quality: str = "auto"  # auto, tools, fidelity, none, or the name of the file that `own_items` came from
+    own_items: tuple[Conversation, ...] = ()
+    quick: bool = False
+    stall_timeout_s: float = 120.0
+
+
+@dataclass(frozen=True)
+class LaunchOptions:
+    launcher: LauncherName = "docker"
+    hosts: tuple[str, ...] = (LOCAL,)
+    boot_timeout_s: float | None = None  # None waits while the log shows progress; a number is a hard limit
+    memory_floor_gib: float = 2.0
+    untrusted: bool = False
+
+
+@dataclass(frozen=True)
+class Goal:
+    """What the search is after, and what it may spend."""
+
+    budget_s: float | None = None
+    trials: int | None = None
+    objectives: tuple[Objective, ...] = ("speed", "quality")
+    max_loss: float | None = None  # None takes the suite's own
+    sampler: Sampler = "default"
+    racing: bool = True
+    seed: int = 0
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One timed request."""
+
+    prompt: str  # an id that is the same in every trial
+    decode_tps: float | None
+    part: str = ""  # which workload of a blend it belongs to
+    prefill_tps: float | None = None
+    ttft_ms: float | None = None
+    latency_ms: float | None = None
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+    cached_tokens: int | None = None
+
+
+@dataclass(frozen=True)
+class Speed:
+    """One workload at one concurrency and depth. Figures are geometric means that weigh a blend's parts equally."""
+
+    workload: str
+    concurrency: int
+    depth: int
+    samples: tuple[Sample, ...]
+    batch_tps: tuple[float, ...] = ()  # decode of all streams together, one for each batch
+    acceptance: tuple[float, ...] = ()  # share of drafts accepted up to each position; empty if the engine gives none
+    drafted_tokens: int | None = None
+    accepted_tokens: int | None = None
+    cache_hit_rate: float | None = None
+    errors: tuple[str, ...] = ()  # why requests were left out
+
+    @property
+    def decode_tps(self) -> float | None:
+        return self._blend(lambda sample: sample.decode_tps)
+
+    @property
+    def prefill_tps(self) -> float | None:
+        return self._blend(lambda sample: sample.prefill_tps)
+
+    @property
+    def ttft_ms(self) -> float | None:
+        return self._blend(lambda sample: sample.ttft_ms)
+
+    @property
+    def total_tps(self) -> float | None:
+        return _geometric_mean(self.batch_tps)
+
+    def _blend(self, figure: Callable[[Sample], float | None]) -> float | None:
+        parts = dict.fromkeys(sample.part for sample in self.samples)
+        return _geometric_mean(_geometric_mean(figure(s) for s in self.samples if s.part == part) for part in parts)
+
+
+def _geometric_mean(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value]
+    return statistics.geometric_mean(known) if known else None
+
+
+@dataclass(frozen=True)
+class Check:
+    """A quick test. `passed` is None where it does not apply; a failure has already been repeated."""
+
+    name: str
+    passed: bool | None
+    detail: str = ""
+    reply: str | None = None  # the offending reply
+    reading: float | None = None  # a graded hint of damage, higher is worse, comparable between trials
+
+
+@dataclass(frozen=True)
+class Suite:
+    """The scored items that a study's trials share. `none` has no items."""
+
+    name: str
+    items: tuple[str, ...]
+    max_loss: float = 3.0
+    geometric: bool = False  # quality is the geometric mean of the items' scores, not the arithmetic one
+    safety_critical: tuple[str, ...] = ()
+    blind_spot: str = ""  # what it cannot see, as a sentence for reports
+
+    def pool(self, scores: Iterable[float]) -> float | None:
+        """Quality, 0-100, from one score for each item."""
+        if not (values := list(scores)):
+            return None
+        return statistics.geometric_mean(max(v, 1e-9) for v in values) if self.geometric else statistics.fmean(values)
+
+
+@dataclass(frozen=True)
+class Item:
+    """One run of one item of a suite. A trial that makes several passes holds several with one name."""
+
+    name: str
+    score: float | None  # 0-100; None if the server gave nothing that can be scored
+    category: str | None = None
+    difficulty: int | None = None
+    detail: str = ""
+    turn_ms: tuple[float, ...] = ()
+    logprobs: tuple[Mapping[str, float], ...] = ()  # fidelity: the likeliest tokens at each position
+
+
+@dataclass(frozen=True)
+class Boot:
+    """What a server said of itself once it was ready."""
+
+    seconds: float
+    phases_s: Mapping[str, float] = field(default_factory=dict)
+    version: str | None = None
+    context_tokens: int | None = None
+    kv_capacity_tokens: int | None = None
+    resolved: Settings = field(default_factory=dict)  # knobs as the server resolved them
+    no_effect: Mapping[str, str] = field(default_factory=dict)  # knob -> how we know that it did nothing
+
+
+@dataclass(frozen=True)
+class HostReadings:
+    """Extremes of the host over one trial."""
+
+    peak_memory_gib: float | None = None
+    max_temperature_c: float | None = None
+    min_clock_mhz: float | None = None
+    throttled: bool = False
+
+
+@dataclass(frozen=True)
+class Failure:
+    """Why a trial was not measured."""
+
+    cause: str  # one line, alike for trials that failed alike
+    phase: Literal["boot", "probe"] = "boot"
+    advice: str | None = None
+    lines: tuple[str, ...] = ()  # the most telling lines of the log
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One boot and its probes. `outcome` is None while it runs."""
+
+    number: int
+    settings: Settings
+    purpose: Purpose
+    host: str = LOCAL
+    started_at: float = 0.0  # seconds on the study's clock
+    ended_at: float = 0.0  # or the last sign of life
+    outcome: Outcome | None = None
+    failure: Failure | None = None
+    phase: str = "boot"  # what it is doing, or did last
+    argv: tuple[str, ...] = ()
+    env: Mapping[str, str] = field(default_factory=dict)
+    image: str | None = None
+    host_boot_id: str | None = None  # changes when the host restarts
+    boot: Boot | None = None
+    readings: HostReadings = HostReadings()
+    speeds: tuple[Speed, ...] = ()  # the first is the first workload at its first concurrency
+    checks: tuple[Check, ...] = ()  # after a soak, the checks that followed it
+    items: tuple[Item, ...] = ()
+    suite: Suite | None = None  # set by the trial that chose it
+    soaked: bool = False
+    spent_s: Mapping[str, float] = field(default_factory=dict)  # by phase: boot, speed, sweep, checks, suite, soak
+
+    @property
+    def cause(self) -> str | None:
+        return self.failure.cause if self.failure else None
+
+    @property
+    def speed(self) -> float | None:
+        return self.speeds[0].decode_tps if self.speeds else None
+
+
+@dataclass(frozen=True)
+class Study:
+    """A study as it stands. Trials are in order of number, and include those in flight."""
+
+    name: str
+    space: Space
+    baseline: Settings
+    goal: Goal = Goal()
+    plain: Settings | None = None  # 16-bit KV, no speculation, no prefix cache; None if the baseline needs no reference
+    probes: ProbeOptions = ProbeOptions()
+    launch: LaunchOptions = LaunchOptions()
+    engine: str = ""
+    sources: Mapping[str, Source] = field(default_factory=dict)  # by label; one, unless this is a comparison
+    fixed: Settings = field(default_factory=dict)  # --set values of knobs outside the space
+    model: str | None = None
+    facts: ModelFacts = ModelFacts()
+    pins: Mapping[str, Pins] = field(default_factory=dict)  # by host
+    notes: tuple[str, ...] = ()  # what the user should know when reading the results
+    tracking_uri: str | None = None
+    uid: str = ""
+    created_at: float = 0.0
+    version: str = ""  # of autotune, when the study began
+    state: State = "running"
+    trials: tuple[Trial, ...] = ()
+
+    @property
+    def is_comparison(self) -> bool:
+        return RECIPE in self.baseline
+
+    @property
+    def suite(self) -> Suite | None:
+        return next((trial.suite for trial in self.trials if trial.suite), None)
+
+    @property
+    def max_loss(self) -> float:
+        if self.goal.max_loss is not None:
+            return self.goal.max_loss
+        return self.suite.max_loss if self.suite else Suite.max_loss
+
+    @property
+    def reference(self) -> Trial | None:
+        """The trial against which checks and quality are judged: the plain one, or else the baseline."""
+        measured = [trial for trial in self.trials if trial.outcome == "measured"]
+        return next((t for purpose in ("reference", "baseline") for t in measured if t.purpose == purpose), None)
+
+    @property
+    def boots(self) -> int:
+        """Trials that count toward `--trials`."""
+        return sum(trial.outcome != "interrupted" for trial in self.trials)
+
+    @property
+    def elapsed_s(self) -> float:
+        """Time during which at least one trial ran."""
+        total, reached = 0.0, float("-inf")
+        for start, end in sorted((trial.started_at, trial.ended_at) for trial in self.trials):
+            total += max(0.0, end - max(start, reached))
+            reached = max(reached, end)
+        return total
+
+    def source_of(self, settings: Settings) -> Source:
+        return self.sources[str(settings[RECIPE])] if self.is_comparison else next(iter(self.sources.values()))

@@ -1,0 +1,1 @@
+"""Views of a study, and its mirror in MLflow."""

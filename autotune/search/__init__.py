@@ -1,0 +1,1 @@
+"""What to boot next, and how long to probe it."""

@@ -1,0 +1,1 @@
+"""Studies in Optuna's storage, and their files on disk."""

@@ -1,0 +1,1 @@
+"""Plan, run, resume and export a study."""

@@ -1,0 +1,64 @@
+"""What the trial loop needs of the world. A Spark and a simulator sit behind the same three seams."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Protocol
+
+from autotune.records import Boot, Check, HostReadings, Item, Speed, Study, Suite, Trial
+
+
+class Clock(Protocol):
+    """The `time` module is one."""
+
+    def time(self) -> float: ...
+
+    def sleep(self, seconds: float, /) -> None: ...
+
+
+class Probes(Protocol):
+    """Measurements of one running server. Any of them raises ServerFault on losing it."""
+
+    def speed(self, *, within_s: float) -> tuple[Speed, ...]:
+        """What the objectives need, the first workload at its first concurrency first."""
+
+    def sweep(self, *, within_s: float) -> tuple[Speed, ...]:
+        """Every other workload, concurrency and depth."""
+
+    def checks(self) -> tuple[Check, ...]: ...
+
+    def choose_suite(self, checks: Sequence[Check]) -> Suite:
+        """The study's suite; asked once, of the baseline."""
+
+    def item(self, suite: Suite, name: str) -> Item: ...
+
+    def soak(self, *, within_s: float) -> None:
+        """Load the server with concurrent, long requests that share a prefix."""
+
+
+class Server(Protocol):
+    @property
+    def probes(self) -> Probes: ...
+
+    def boot(self) -> Boot:
+        """What the server has said of itself so far."""
+
+    def readings(self) -> HostReadings: ...
+
+
+class Rig(Protocol):
+    """One host, ready to boot the settings of one study."""
+
+    @property
+    def host(self) -> str: ...
+
+    def describe(self, trial: Trial) -> Trial:
+        """`trial` with the command that it will run."""
+
+    def serve(self, study: Study, trial: Trial) -> AbstractContextManager[Server]:
+        """Yield a ready server and remove it on exit, Ctrl-C included.
+
+        Raises ServerDied if the settings are at fault and HostUnavailable if the machine is; a ServerFault
+        from inside the block comes out as one of the two.
+        """

@@ -1,0 +1,19 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", SPARKRUN_NO_TELEMETRY="1")
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path, monkeypatch):
+    """Each test has its own studies and its own host locks."""
+    folder = tmp_path / "autotune-home"
+    monkeypatch.setenv("AUTOTUNE_HOME", str(folder))
+    monkeypatch.setenv("AUTOTUNE_LOCK_DIR", str(tmp_path))
+    monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)
+    return folder
