@@ -1,0 +1,5 @@
+import sys
+
+from .boot import main
+
+main(sys.argv[1:])

@@ -1,0 +1,87 @@
+"""The server as a process: its boot log, and the ways in which a boot fails."""
+
+import json
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+from .script import Flags, behaviour_for, load_script
+from .web import VERSION, Server
+
+
+def main(argv):
+    engine, *words = argv
+    flags = Flags(engine, words[1:] if words[:1] == ["serve"] else words)
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
+    try:
+        behaviour = behaviour_for(load_script(), flags)
+        knobs = flags.knobs
+    except json.JSONDecodeError as error:
+        print(f"vllm serve: error: argument --speculative-config/-sc: Value {error.doc} cannot be converted to dict")
+        sys.exit(2)
+    if behaviour.record:
+        with Path(behaviour.record).open("a") as record:
+            record.write(json.dumps({"argv": argv, "env": dict(os.environ), "pid": os.getpid()}) + "\n")
+    lines = (_sglang_log if engine == "sglang" else _vllm_log)(flags, knobs, behaviour)
+    for number, line in enumerate(lines):
+        _log(engine, line)
+        time.sleep(behaviour.boot_s / len(lines))
+        if number == 1:
+            _misbehave(behaviour)
+    address = (flags.get("--host", "127.0.0.1"), int(flags.get("--port", 30000 if engine == "sglang" else 8000)))
+    server = Server(address, flags, behaviour, exits=True)
+    _log(engine, "The server is fired up and ready to roll!" if engine == "sglang" else "Application startup complete.")
+    server.serve_forever()
+
+
+def _misbehave(behaviour):
+    if behaviour.boot_log:
+        print(behaviour.boot_log, flush=True)
+    if behaviour.crash is not None:
+        print(behaviour.crash, file=sys.stderr, flush=True)
+        sys.exit(behaviour.exit_code)
+    while behaviour.hang_at_boot:
+        time.sleep(1)
+
+
+def _log(engine, line):
+    stamp = time.strftime("%m-%d %H:%M:%S")
+    prefix = f"[{stamp}]" if engine == "sglang" else f"(EngineCore pid={os.getpid()}) INFO {stamp} [core.py:1]"
+    print(prefix, line, flush=True)
+
+
+def _vllm_log(flags, knobs, behaviour):
+    given = {name.lstrip("-").replace("-", "_"): value for name, value in flags.values.items()}
+    backend = flags.get("--attention-backend", "FLASHINFER" if "fp8" in knobs["kv_cache_dtype"] else "FLASH_ATTN")
+    dtype = "bfloat16" if knobs["dtype"] == "auto" else knobs["dtype"]
+    method, tokens = knobs["speculative_method"], knobs["num_speculative_tokens"]
+    speculation = f"SpeculativeConfig(method='{method}', num_spec_tokens={tokens})" if tokens else None
+    context = behaviour.context_tokens
+    return [
+        f"non-default args: {given}",
+        f"Initializing a V1 LLM engine (v{VERSION}) with config: model='{flags.get('--model')}', "
+        f"speculative_config={speculation}, dtype=torch.{dtype}, max_seq_len={context}, "
+        f"kv_cache_dtype={knobs['kv_cache_dtype']}, enable_prefix_caching={knobs['prefix_caching']}",
+        f"Using {backend.upper()} attention backend",
+        "Loading weights took 0.12 seconds",
+        "Model loading took 1.20 GiB memory and 0.150000 seconds",
+        "torch.compile took 0.05 s in total",
+        "Available KV cache memory: 40.00 GiB",
+        f"GPU KV cache size: {behaviour.kv_tokens:,} tokens",
+        f"Maximum concurrency for {context:,} tokens per request: {behaviour.kv_tokens / context:.2f}x",
+        "Graph capturing finished in 1 secs, took 0.10 GiB",
+        "init engine (profile, create kv cache, warmup model) took 0.30 seconds",
+    ]
+
+
+def _sglang_log(flags, knobs, behaviour):
+    return [
+        f"server_args=ServerArgs(model_path='{flags.get('--model')}', kv_cache_dtype='{knobs['kv_cache_dtype']}')",
+        "Load weight begin. avail mem=110.00 GB",
+        "Load weight end. elapsed=0.12 s, type=FakeForCausalLM, avail mem=108.80 GB, mem usage=1.20 GB.",
+        f"KV Cache is allocated. #tokens: {behaviour.kv_tokens}, K size: 20.00 GB, V size: 20.00 GB",
+        "Capture CUDA graph end. Time elapsed: 0.10 s.",
+        f"max_total_num_tokens={behaviour.kv_tokens}, context_len={behaviour.context_tokens}",
+    ]

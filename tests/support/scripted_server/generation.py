@@ -1,0 +1,179 @@
+"""One reply, paced and spoilt as the script says."""
+
+import itertools
+import json
+import time
+
+from . import model
+
+
+class Generation:
+    def __init__(self, handler, request):
+        self.handler, self.request = handler, request
+        self.server, self.behaviour = handler.server, handler.server.behaviour
+        self.due = time.monotonic()  # when the next token is ready; absolute, so lateness does not add up
+        self.is_chat = "messages" in request
+        self.prompt = model.render(request)
+        self.prompt_tokens = model.tokenize(self.prompt)
+        self.limit = request.get("max_tokens") or request.get("max_completion_tokens")
+        self.fault = self.behaviour.fault if handler.number % self.behaviour.fault_every == 0 else None
+        self.cached = self.sent = 0
+
+    def run(self):
+        behaviour, server = self.behaviour, self.server
+        if refusal := self._refusal():
+            self.handler.refuse(*refusal)
+            return
+        if _reached(self.handler.number - 1, behaviour.die_after_requests) or _reached(
+            server.streams, behaviour.die_at_streams
+        ):
+            server.die()
+            return
+        behaviour.loops |= _reached(server.streams, behaviour.loops_after_streams)
+        self.cached, returned = server.look_up(self.prompt_tokens, self.request.get("cache_salt"))
+        self.answer = model.answer(self.request, behaviour, stale_cache=returned and behaviour.cache_damage)
+        self.due += (len(self.prompt_tokens) - self.cached) / behaviour.prefill_tps
+        if self.request.get("stream"):
+            self._stream()
+        elif not self._stalls(lambda: None):
+            self._whole()
+
+    def _refusal(self):
+        context, needed = self.behaviour.context_tokens, len(self.prompt_tokens) + (self.limit or 1)
+        if unknown := [name for name in self.behaviour.rejects if name in self.request]:
+            return 400, f"Unrecognized request argument supplied: {unknown[0]}"
+        if self.request.get("model", self.server.flags.model) not in (self.server.flags.model, *self.behaviour.models):
+            return 404, f"The model `{self.request['model']}` does not exist."
+        if needed > context:
+            return 400, f"This model's maximum context length is {context} tokens. However, you requested {needed}."
+        return (500, "Internal Server Error") if self.fault == "http_500" else None
+
+    def _stalls(self, tick):
+        behaviour = self.behaviour
+        cued = behaviour.stall_on is not None and behaviour.stall_on in self.prompt
+        if not (cued or _reached(self.handler.number - 1, behaviour.stall_after_requests)):
+            return False
+        while not self.server.stopped.wait(0.05):
+            tick()
+        return True
+
+    def _pieces(self):
+        """(field, token) pairs, and the reason for ending."""
+        behaviour, answer = self.behaviour, self.answer
+        switched_off = self.request.get("chat_template_kwargs", {}).get("enable_thinking") is False
+        thinks = self.is_chat and not (switched_off and behaviour.thinking_switch)
+        thought = model.prose("thought" + self.prompt[-200:], behaviour.thinking_tokens if thinks else 0)
+        where = behaviour.thinking_field or {"vllm": "reasoning"}.get(self.server.flags.engine, "reasoning_content")
+        thought = ["<think>", *thought, "</think>"] if thought and where == "content" else thought
+        pieces = [(where, token) for token in thought]
+        pieces += [("arguments" if answer.tool else "content", token) for token in answer.tokens]
+        if self.fault == "runaway":
+            return itertools.cycle([("content", token) for token in model.prose("on", 997)]), "length"
+        if self.fault == "empty":
+            return [], "stop"
+        if self.limit and len(pieces) >= self.limit:
+            return pieces[: self.limit], "length"
+        return pieces, "tool_calls" if answer.tool else "stop"
+
+    def _paced(self, pieces):
+        behaviour, pieces = self.behaviour, iter(pieces)
+        rate = behaviour.decode_tps * behaviour.tps_by_kind.get(self.answer.kind, 1)
+        size = behaviour.first_chunk_tokens or behaviour.chunk_tokens
+        while chunk := list(itertools.islice(pieces, size)):
+            self.due += len(chunk) / rate * (1 + behaviour.slowdown_per_stream * (self.server.streams - 1))
+            time.sleep(max(0.0, self.due - time.monotonic()))
+            if self.server.stopped.is_set():
+                raise ConnectionAbortedError
+            self.sent += len(chunk)
+            yield chunk
+            size = behaviour.chunk_tokens
+        self.server.count_drafts(self.sent)
+
+    def _choice(self, chunk, key):
+        fields = {}
+        for name, token in chunk:
+            fields[name] = fields.get(name, "") + token
+        if not self.is_chat:
+            return {"index": 0, "text": fields.get("content", ""), "logprobs": self._logprobs(chunk)}
+        if "arguments" in fields:
+            call = {"index": 0, "function": {"arguments": fields.pop("arguments")}}
+            if self.answer.tool:
+                call.update(id=f"call_{self.handler.number}", type="function")
+                call["function"]["name"], self.answer.tool = self.answer.tool, None
+            fields["tool_calls"] = [call]
+        role = {"role": "assistant", "content": None} if key == "message" else {}
+        return {"index": 0, key: {**role, **fields}, "logprobs": self._logprobs(chunk)}
+
+    def _logprobs(self, chunk):
+        if not self.request.get("logprobs") or self.behaviour.logprobs == "none":
+            return None
+        count = self.request.get("top_logprobs", 0) if self.is_chat else self.request["logprobs"]
+        rows = []
+        for position, (_, token) in enumerate(chunk, self.sent - len(chunk)):
+            top = model.top_logprobs(f"{self.prompt}{position}", count, self.behaviour.logprob_shift)
+            top = {} if self.behaviour.logprobs == "fake" else top
+            rows.append((token, max(top.values(), default=0.0), top))
+        if not self.is_chat:
+            return dict(zip(("tokens", "token_logprobs", "top_logprobs"), zip(*rows, strict=True), strict=False))
+        return {
+            "content": [
+                {"token": token, "logprob": best, "top_logprobs": [{"token": t, "logprob": p} for t, p in top.items()]}
+                for token, best, top in rows
+            ]
+        }
+
+    def _usage(self):
+        if self.behaviour.usage == "none":
+            return {}
+        prompt, flags = len(self.prompt_tokens), self.server.flags
+        usage = {"prompt_tokens": prompt, "completion_tokens": self.sent, "total_tokens": prompt + self.sent}
+        if self.cached and (flags.get("--enable-prompt-tokens-details") or flags.get("--enable-cache-report")):
+            usage["prompt_tokens_details"] = {"cached_tokens": self.cached}
+        return {"usage": usage}
+
+    def _whole(self):
+        if self.fault in ("error", "cut"):
+            self.handler.refuse(500, "EngineCore encountered an issue.")
+            return
+        pieces, finish = self._pieces()
+        everything = [piece for chunk in self._paced(pieces) for piece in chunk]
+        choice = {**self._choice(everything, "message"), "finish_reason": finish}
+        self.handler.send(200, {"id": "cmpl", "model": self.server.flags.model, "choices": [choice], **self._usage()})
+
+    def _stream(self):
+        handler, options = self.handler, self.request.get("stream_options") or {}
+        handler.send_response(200)
+        handler.send_header("Content-Type", "text/event-stream")
+        handler.end_headers()
+        self._event({"choices": [{"index": 0, "delta": {"role": "assistant", "content": ""}}]})
+        if self._stalls(self._keep_alive):
+            return
+        while self.fault == "flood":
+            handler.wfile.write(b"x" * 65536)
+        continuous = options.get("continuous_usage_stats") and self.behaviour.usage == "continuous"
+        pieces, finish = self._pieces()
+        for number, chunk in enumerate(self._paced(pieces)):
+            self._event({"choices": [self._choice(chunk, "delta")], **(self._usage() if continuous else {})})
+            if number == 1 and self.fault in ("error", "cut"):
+                break
+        if self.fault == "cut":
+            return
+        if self.fault == "error":
+            self._event({"error": {"message": "EngineCore encountered an issue.", "type": "Error", "code": 500}})
+        else:
+            self._event({"choices": [{"index": 0, "delta": {}, "finish_reason": finish}]})
+        if options.get("include_usage") and self._usage():
+            self._event({"choices": [], **self._usage()})
+        handler.wfile.write(b"data: [DONE]\n\n")
+
+    def _keep_alive(self):
+        if self.behaviour.keepalive:
+            self.handler.wfile.write(b": ping\n\n")
+            self._event({"choices": [{"index": 0, "delta": {"content": ""}}]})
+
+    def _event(self, body):
+        self.handler.wfile.write(f"data: {json.dumps(body)}\n\n".encode())
+
+
+def _reached(count, limit):
+    return limit is not None and count >= limit

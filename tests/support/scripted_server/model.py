@@ -1,0 +1,92 @@
+"""A fake model that reads its prompt: it recalls, edits, calls tools and writes JSON, or else rambles."""
+
+import json
+import math
+import random
+import re
+import zlib
+from dataclasses import dataclass
+
+_TOKEN = re.compile(r"\s*\w{1,6}|\s*[^\w\s]|\s+")
+_WORDS = """the a of and to in that it with as for on was by at from this not or but they we can will when more time
+water light stone river market paper garden winter engine bridge letter forest island window school reason
+moves keeps turns holds finds makes takes shows grows falls opens brings small early quiet plain heavy warm
+often never later again slowly north south under over near each other few many""".split()  # noqa: SIM905
+_PAIR = re.compile(r'(\w+) (?:is )?(?:"([^"]*)"|(\d+)\b)')
+
+
+@dataclass
+class Answer:
+    tokens: list
+    kind: str = "prose"
+    tool: str | None = None  # the tokens are then its arguments
+
+
+def tokenize(text):
+    return _TOKEN.findall(text)
+
+
+def text_of(message):
+    content = message.get("content") or ""
+    return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
+
+
+def render(request):
+    """The prompt as a chat template would lay it out."""
+    if "messages" not in request:
+        return request["prompt"]
+    tools = json.dumps(request["tools"]) if request.get("tools") else ""
+    return tools + "".join(f"<{m['role']}>{text_of(m)}\n" for m in request["messages"]) + "<assistant>"
+
+
+def prose(seed, length):
+    words = random.Random(zlib.crc32(seed.encode())).choices(_WORDS, k=length)
+    return ["." if index % 13 == 12 else f" {word}" for index, word in enumerate(words)]
+
+
+def answer(request, behaviour, *, stale_cache):
+    prompt = render(request)
+    last = text_of(request["messages"][-1]) if "messages" in request else prompt
+    if behaviour.loops:
+        return Answer([" the", " same", " again"] * (behaviour.reply_tokens // 3))
+    if behaviour.garbage:
+        return Answer(random.Random(0).choices("\ufffd\u0416\u4e2d#@\x07~\u0e01|", k=behaviour.reply_tokens))
+    if known := next((reply for cue, reply in behaviour.answers.items() if cue in last), None):
+        return Answer(tokenize(known))
+    if request.get("tools") and behaviour.tools and request["messages"][-1]["role"] == "user":
+        return _call(request["tools"], last, behaviour)
+    if asked := re.search(r"What is the (access code of [^?]+)\?", last):
+        fact = re.search(re.escape(asked[1]) + r" is ([\w-]+)", prompt)
+        return Answer(tokenize(f"It is {fact[1] if fact and not stale_cache else 'not mentioned'}."))
+    if (edit := re.search(r"[Rr]ename `(\w+)` to `(\w+)`", last)) and "```" in last:
+        code = last.split("```")[-2].replace(edit[1], edit[2])
+        code = re.sub(r"\n.*return.*", "", code) if behaviour.copy_damage else code
+        return Answer(tokenize(f"```{code}```"), "copy")
+    if "JSON object" in last:
+        return Answer(tokenize(json.dumps(_pairs(last))[: -1 if behaviour.json_damage else None]))
+    length = 20 if request.get("tools") else behaviour.reply_tokens
+    return Answer(prose(last, min(length, request.get("max_tokens") or length) + 1))
+
+
+def _pairs(text):
+    return {name: int(number) if number else quoted for name, quoted, number in _PAIR.findall(text)}
+
+
+def _call(tools, last, behaviour):
+    """Call the tool that shares most words with the question; an argument not spelt out is its last proper noun."""
+    words = set(re.findall(r"[a-z]+", last.lower()))
+    function = max((tool["function"] for tool in tools), key=lambda f: len(words & set(f["name"].split("_"))))
+    given, noun = _pairs(last), (re.findall(r"[A-Z]\w+", last) or ["it"])[-1]
+    arguments = {name: given.get(name, noun) for name in function.get("parameters", {}).get("required", ())}
+    if behaviour.tool_damage:
+        arguments = {name: str(value)[:-2] for name, value in arguments.items()}
+    return Answer(tokenize(json.dumps(arguments)), tool=function["name"])
+
+
+def top_logprobs(context, count, shift):
+    """The likeliest next tokens: the same for the same context, and moved by `shift`."""
+    chance = random.Random(zlib.crc32(context.encode()))
+    words = chance.sample(_WORDS, 24)
+    logits = {f" {word}": -0.35 * rank + shift * chance.gauss(0, 1) for rank, word in enumerate(words)}
+    total = math.log(sum(map(math.exp, logits.values())))
+    return {token: logit - total for token, logit in sorted(logits.items(), key=lambda pair: -pair[1])[:count]}
