@@ -1,0 +1,306 @@
+"""llama.cpp's llama-server."""
+
+from __future__ import annotations
+
+import posixpath
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import ClassVar
+
+from autotune.engines import gguf_names
+from autotune.engines.arguments import Arguments, Syntax
+from autotune.engines.base import SPECULATIVE, Conflict, Speculation, Weights
+from autotune.engines.named import DTYPE, KV_DTYPE, PREFIX_CACHING, KnownEngine, first, method_name, speculating
+from autotune.engines.values import json_object, truth, whole
+from autotune.errors import InputError
+from autotune.recipes.launch import Launch
+from autotune.records import Boot, ModelFacts
+from autotune.space import DRAFTER, METHOD, NO_SPECULATION, TOKENS, Settings, Value
+
+_KEYS, _VALUES = "--cache-type-k", "--cache-type-v"
+_TYPE, _DRAFT_FILE, _DRAFT_REPO = "--spec-type", "--spec-draft-model", "--spec-draft-hf"
+_TYPES = {
+    "ngram": "ngram-simple",
+    "draft_model": "draft-simple",
+    "mtp": "draft-mtp",
+    "eagle3": "draft-eagle3",
+    "dflash": "draft-dflash",
+}
+# By type: the token count and its default, then the shortest draft that is used and its default.
+_SIZES = {
+    **{kind: ("size-m", 48, "size-n", 12) for kind in ("ngram-simple", "ngram-map-k", "ngram-map-k4v")},
+    "ngram-mod": ("n-max", 64, "n-min", 48),
+    "draft": ("n-max", 16, "n-min", 0),
+}
+
+# One flag a line, its full name first.
+_SINGLE = """
+    --model -m | --hf-repo -hf -hfr | --hf-file -hff | --model-url -mu | --alias -a | --host | --port | --api-key
+    --ctx-size -c | --parallel -np | --batch-size -b | --ubatch-size -ub | --threads -t | --threads-batch -tb
+    --n-gpu-layers -ngl --gpu-layers | --n-cpu-moe -ncmoe | --predict -n --n-predict | --seed -s | --split-mode -sm
+    --cache-type-k -ctk | --cache-type-v -ctv | --cache-ram -cram | --cache-reuse | --override-tensor -ot
+    --mmproj -mm | --verbosity -lv --log-verbosity | --ctx-checkpoints -ctxcp --swa-checkpoints | --spec-type
+    --spec-draft-model -md --model-draft | --spec-draft-hf -hfd -hfrd --hf-repo-draft
+    --spec-draft-n-max --draft --draft-n --draft-max | --spec-draft-n-min --draft-min --draft-n-min
+    --spec-draft-p-min --draft-p-min | --spec-draft-ngl -ngld --gpu-layers-draft --n-gpu-layers-draft
+    --spec-draft-type-k -ctkd --cache-type-k-draft | --spec-draft-type-v -ctvd --cache-type-v-draft
+    --spec-draft-threads -td --threads-draft | --spec-draft-device -devd --device-draft
+"""
+_ON_OFF = "--flash-attn -fa | --fit -fit | --reasoning -rea"
+_ON_BY_DEFAULT = """
+    --cache-prompt | --mmap | --kv-offload -kvo | --cont-batching -cb | --warmup | --repack | --op-offload | --slots
+    --webui --ui | --jinja
+"""
+_OFF_BY_DEFAULT = "--metrics | --mlock | --swa-full | --offline | --embedding --embeddings | --rerank --reranking"
+_OTHER_SWITCHES = "--kv-unified -kvu | --context-shift | --direct-io -dio"
+
+
+def _flags(*tables: str) -> dict[str, list[str]]:
+    rows = [row.split() for table in tables for row in re.split(r"[|\n]", table) if row.strip()]
+    return {row[0]: row[1:] for row in rows}
+
+
+def _is_repo(model: str) -> bool:
+    return bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+(:[\w.-]+)?", model)) and not model.lower().endswith(".gguf")
+
+
+def _is_quantised(name: Value) -> bool:
+    return "q" in str(name).lower()
+
+
+class LlamaCpp(KnownEngine):
+    syntax = Syntax(
+        program=r"(.*/)?llama-server",
+        single=frozenset(_flags(_SINGLE)),
+        on_off=frozenset(_flags(_ON_OFF)),
+        switches={
+            **dict.fromkeys(_flags(_ON_BY_DEFAULT), True),
+            **dict.fromkeys(_flags(_OFF_BY_DEFAULT), False),
+            **dict.fromkeys(_flags(_OTHER_SWITCHES)),
+        },
+        aliases={
+            alias: name
+            for name, aliases in _flags(_SINGLE, _ON_OFF, _ON_BY_DEFAULT, _OFF_BY_DEFAULT, _OTHER_SWITCHES).items()
+            for alias in aliases
+        },
+        negatives={"-nkvo": "--kv-offload", "-nocb": "--cont-batching", "-nr": "--repack", "-no-kvu": "--kv-unified"},
+        variables={
+            **{
+                flag: f"LLAMA_ARG_{flag[2:].upper().replace('-', '_')}"
+                for flag in (*_flags(_SINGLE, _ON_OFF), "--cache-prompt")
+            },
+            "--parallel": "LLAMA_ARG_N_PARALLEL",
+        },
+        equals=False,
+    )
+    info_paths = ("/props", "/slots", "/v1/models")
+    default_port = 8080
+    key_variable = "LLAMA_API_KEY"
+    sixteen_bit_kv = ("f16", "bf16", "f32")
+    named_flags: ClassVar[Mapping[str, str]] = {
+        _KEYS: KV_DTYPE,
+        _VALUES: KV_DTYPE,
+        "--cache-prompt": PREFIX_CACHING,
+        _TYPE: METHOD,
+    }
+    trial_flags: ClassVar[Settings] = {
+        "--metrics": True,
+        **dict.fromkeys(("--api-prefix", "--ssl-key-file", "--ssl-cert-file")),
+    }
+
+    def _model(self, arguments: Arguments) -> str | None:
+        return arguments.text("--hf-repo") or arguments.text("--model")
+
+    def _set_model(self, arguments: Arguments, old: str | None, new: str) -> None:
+        # sparkrun also takes repo:quant after -m, and turns it into a path itself.
+        keeps_flag = not arguments.has("--hf-repo") and old is not None and _is_repo(old)
+        flag, other = ("-hf", "-m") if _is_repo(new) and not keeps_flag else ("-m", "-hf")
+        arguments.remove(other, "--hf-file", "--model-url")
+        arguments.set(flag, new)
+
+    def _get(self, launch: Launch, knob: str, facts: ModelFacts) -> Value:
+        arguments = self.arguments(launch)
+        if knob == PREFIX_CACHING:
+            return arguments.switch("--cache-prompt")
+        if knob == KV_DTYPE:
+            return self._format(launch, knob, "/".join(arguments.text(f) or "f16" for f in (_KEYS, _VALUES)), facts)
+        model = arguments.text("--hf-file") or self._model(arguments) or ""
+        quant = model.partition(":")[2] if _is_repo(model) else gguf_names.type_of(model)
+        return gguf_names.type_name(quant or "auto")
+
+    def _format(self, launch: Launch, knob: str, name: str, facts: ModelFacts) -> str:
+        if knob == DTYPE:
+            return str(self._get(launch, knob, facts)) if name == "auto" else gguf_names.type_name(name)
+        kinds = ("f16" if kind == "auto" else gguf_names.type_name(kind) for kind in name.split("/"))
+        return "/".join(dict.fromkeys(kinds))
+
+    def _set(self, launch: Launch, knob: str, value: Value, facts: ModelFacts) -> Launch:
+        arguments = self.arguments(launch)
+        if knob == DTYPE:
+            return self._with_weights(launch, gguf_names.type_name(str(value)), facts)
+        if knob == PREFIX_CACHING:
+            arguments.set("--cache-prompt", value)
+        else:
+            keys, _, values = self._format(launch, knob, str(value or "auto"), facts).partition("/")
+            arguments.set("-ctk", keys)
+            arguments.set("-ctv", values or keys)
+        return arguments.launch()
+
+    def _with_weights(self, launch: Launch, kind: str, facts: ModelFacts) -> Launch:
+        arguments = self.arguments(launch)
+        flag = next(filter(arguments.has, ("--hf-file", "--hf-repo")), "--model")
+        old = arguments.text(flag)
+        if not (new := self._sibling(arguments, kind, facts)):
+            kinds = sorted({found for found in map(gguf_names.type_of, facts.files) if found})
+            there = [other for other in kinds if self._sibling(arguments, other, facts)]
+            choices = f"choose from {', '.join(there)}, " if there else ""
+            raise InputError(
+                f"dtype={kind} picks a GGUF file of that type beside {old}, and there is none. Make one with "
+                f"llama-quantize, {choices}or name the files with `model`."
+            )
+        arguments.set(flag, new)
+        return replace(arguments.launch(), model=new if launch.model == old else launch.model)
+
+    def _sibling(self, arguments: Arguments, kind: str, facts: ModelFacts) -> str | None:
+        in_repo = arguments.text("--hf-file")
+        model = in_repo or self._model(arguments) or ""
+        listed = [file for file in facts.files if file.lower().endswith(".gguf")]
+        if _is_repo(model):
+            repo, _, quant = model.partition(":")
+            found = not listed or gguf_names.of_type(listed, kind)
+            return f"{repo}:{kind if quant.islower() else kind.upper()}" if found else None
+        if not listed:
+            return gguf_names.renamed(model, kind)
+        file = gguf_names.sibling(model, kind, listed)
+        return file and (file if in_repo else posixpath.join(posixpath.dirname(model), file))
+
+    def speculation(self, launch: Launch) -> Speculation | None:
+        arguments = self.arguments(launch)
+        drafter = arguments.text(_DRAFT_REPO) or arguments.text(_DRAFT_FILE)
+        method = method_name(arguments.text(_TYPE))
+        if method == NO_SPECULATION and drafter:
+            method = "draft_model"
+        if not (sizes := _SIZES.get(self._family(method))):
+            return speculating(method, None, drafter)
+        return speculating(
+            method, whole(arguments.get(self._own_flag(arguments, method, sizes[0]))) or sizes[1], drafter
+        )
+
+    def _family(self, method: str) -> str:
+        """The word in the names of a method's flags. Of several types in a list, the first is tuned."""
+        kind = _TYPES.get(method.split(",")[0], method.split(",")[0].replace("_", "-"))
+        return kind if kind.startswith("ngram") else "draft"
+
+    def _own_flag(self, arguments: Arguments, method: str, key: str) -> str:
+        shared = f"--spec-ngram-{key}"  # older builds have one flag for all n-gram types
+        older = any(arguments.has(f"--spec-ngram-{size}") for size in ("size-m", "size-n"))
+        return shared if older and key.startswith("size") else f"--spec-{self._family(method)}-{key}"
+
+    def usual_tokens(self, method: Value) -> int:
+        family = self._family(method_name(method))
+        return _SIZES[family][1] if family in _SIZES and family != "draft" else super().usual_tokens(method)
+
+    def _speculative_flag(self, arguments: Arguments, knob: str) -> str:
+        key = knob.removeprefix(SPECULATIVE).replace("_", "-")
+        return self._own_flag(arguments, method_name(arguments.text(_TYPE)), key)
+
+    def _set_speculative(self, arguments: Arguments, knob: str, value: Value) -> None:
+        if knob != DRAFTER:
+            super()._set_speculative(arguments, knob, value)
+            return
+        flag, other = ("-hfd", "-md") if _is_repo(str(value)) else ("-md", "-hfd")
+        arguments.remove(other)
+        arguments.set(flag, value)
+
+    def _set_method(self, arguments: Arguments, method: str | None) -> None:
+        arguments.remove_where(lambda flag: flag != _TYPE and bool(re.search(r"^--spec-|-draft$", flag)))
+        if method is not None or arguments.has(_TYPE):
+            name = method_name(method)
+            arguments.set(_TYPE, _TYPES.get(name, name.replace("_", "-")))
+
+    def _set_tokens(self, arguments: Arguments, method: str, tokens: int) -> None:
+        if not (sizes := _SIZES.get(self._family(method))):
+            return
+        longest, shortest = (self._own_flag(arguments, method, key) for key in (sizes[0], sizes[2]))
+        arguments.set(longest, tokens)
+        # A count below the shortest draft would never draft at all, and nothing would say so.
+        if (whole(arguments.get(shortest)) or sizes[3]) > tokens:
+            arguments.set(shortest, tokens)
+
+    def conflicts(self, launch: Launch, facts: ModelFacts) -> Iterator[Conflict]:
+        yield from super().conflicts(launch, facts)
+        arguments = self.arguments(launch)
+        own = self._get(launch, DTYPE, facts)
+        yield Conflict(
+            {
+                DTYPE: lambda kind: (
+                    kind not in (own, "auto")
+                    and not (
+                        facts.files and self._sibling(arguments, self._format(launch, DTYPE, str(kind), facts), facts)
+                    )
+                )
+            },
+            "no GGUF file of this type was found beside the model",
+        )
+        yield Conflict(
+            {
+                "--flash-attn": lambda on: truth(on) is False,
+                KV_DTYPE: lambda kinds: _is_quantised(str(kinds).split("/")[-1]),
+            },
+            "a quantised V cache needs flash attention",
+            way_out=("--flash-attn", "on"),
+        )
+
+    def is_pooling(self, launch: Launch) -> bool:
+        return any(map(self.arguments(launch).switch, ("--embedding", "--rerank")))
+
+    def weights(self, launch: Launch) -> tuple[Weights, ...]:
+        found = super().weights(launch)
+        if found and (kind := gguf_names.type_of(self.arguments(launch).text("--hf-file") or "")):
+            found = (replace(found[0], name=f"{found[0].name.partition(':')[0]}:{kind.upper()}"),)
+        speculation = self.speculation(launch)
+        return (*found, Weights(speculation.drafter, is_drafter=True)) if speculation and speculation.drafter else found
+
+    def _read_boot(self, launch: Launch, boot: Boot, log: str, pages: Mapping[str, str]) -> Boot:
+        props = json_object(pages.get("/props")) or {}
+        per_slot = whole(first(r'"n_ctx":\s*(\d+)', pages.get("/props", "")) or first(r"new slot, n_ctx = (\d+)", log))
+        slots = whole(props.get("total_slots") or first(r"n_slots = (\d+)", log)) or 1
+        arguments = self.arguments(launch)
+        # Slots divide the context only when their number is given.
+        shared = arguments.switch("--kv-unified") or not whole(arguments.get("--parallel"))
+        return replace(
+            boot,
+            phases_s=self._phases(log),
+            version=str(props["build_info"]) if props.get("build_info") else None,
+            context_tokens=per_slot,
+            kv_capacity_tokens=per_slot and per_slot * (1 if shared else slots),
+            resolved={
+                DTYPE: gguf_names.type_of(str(props.get("model_path", ""))),
+                METHOD: NO_SPECULATION if "no implementations specified for speculative" in log else None,
+            },
+            no_effect=dict(self._silent_no_ops(launch, log)),
+        )
+
+    def _phases(self, log: str) -> dict[str, float]:
+        marks = {"weights": "main: loading model", "warm-up": "warming up the model", "": "main: model loaded"}
+        found = {phase: re.search(rf"(\d+)\.(\d\d)\.(\d{{3}})\.\d{{3}} .*{line}", log) for phase, line in marks.items()}
+        starts = [(phase, int(at[1]) * 60 + int(at[2]) + int(at[3]) / 1000) for phase, at in found.items() if at]
+        return {phase: round(end - start, 3) for (phase, start), (_, end) in zip(starts, starts[1:], strict=False)}
+
+    def _silent_no_ops(self, launch: Launch, log: str) -> Iterator[tuple[str, str]]:
+        for flag, why in re.findall(r"(--[a-z-]+) (requires [^\n,]+), disabling", log):
+            if self.arguments(launch).has(flag):
+                yield flag, f"it {why}"
+        if not (speculation := self.speculation(launch)):
+            return
+        arguments = self.arguments(launch)
+        if not (sizes := _SIZES.get(self._family(speculation.method))):
+            yield TOKENS, f"{speculation.method} has no token count"
+            return
+        shortest = whole(arguments.get(self._own_flag(arguments, speculation.method, sizes[2]))) or sizes[3]
+        if "map" not in speculation.method and (speculation.tokens or 0) < shortest:
+            yield METHOD, f"drafts of {speculation.tokens} tokens are shorter than the {shortest} that it needs"
+
+
+ENGINE = LlamaCpp("llama_cpp")
