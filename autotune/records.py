@@ -268,6 +268,10 @@ class Trial:
         return self.failure.cause if self.failure else None
 
     @property
+    def stage(self) -> Literal["boot", "probe"]:
+        return "boot" if self.boot is None else "probe"
+
+    @property
     def speed(self) -> float | None:
         return self.speeds[0].decode_tps if self.speeds else None
 
@@ -292,6 +296,7 @@ class Study:
     notes: tuple[str, ...] = ()  # what the user should know when reading the results
     tracking_uri: str | None = None
     uid: str = ""
+    machine: str = ""  # a digest that tells which machine the host `local` was
     created_at: float = 0.0
     version: str = ""  # of autotune, when the study began
     state: State = "running"

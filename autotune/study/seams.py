@@ -53,6 +53,9 @@ class Rig(Protocol):
     @property
     def host(self) -> str: ...
 
+    def recover(self) -> str | None:
+        """Remove what a lost trial left behind, and return an id that changes when the host restarts."""
+
     def describe(self, trial: Trial) -> Trial:
         """`trial` with the command that it will run."""
 

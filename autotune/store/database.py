@@ -1,0 +1,136 @@
+"""Optuna's storage, with the two things that it lacks: a lock and a clock that all workers share."""
+
+from __future__ import annotations
+
+import fcntl
+import threading
+import time
+import zlib
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+
+import optuna
+import sqlalchemy
+from optuna.exceptions import StorageInternalError
+from optuna.storages import BaseStorage, InMemoryStorage, RDBStorage
+from sqlalchemy.exc import SQLAlchemyError
+
+from autotune.errors import AutotuneError, InputError
+from autotune.secrets import hide_password
+
+_EXAMPLES = "Give a SQLite file, such as sqlite:///studies.db, or postgresql://user@host/database."
+_SECRET_QUERY_KEYS = ("password", "sslpassword")
+
+
+class Database:
+    """A database in this process's memory; the base of the real ones."""
+
+    # What reopens it, less any password.
+    address: str | None = None
+
+    def __init__(self, storage: BaseStorage | None = None) -> None:
+        optuna.logging.set_verbosity(optuna.logging.ERROR)
+        self.storage = storage or InMemoryStorage()
+        self._locks: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
+
+    def lock(self, name: str) -> AbstractContextManager[object]:
+        """Exclude every other thread and worker. A killed holder lets go."""
+        return self._locks[name]
+
+    def time(self) -> float:
+        return time.time()
+
+    @contextmanager
+    def guarded(self) -> Iterator[BaseStorage]:
+        try:
+            yield self.storage
+        except (SQLAlchemyError, StorageInternalError) as error:
+            raise AutotuneError(
+                f"The study database {self.address} failed: {_reason(error)}. Finished trials are kept; "
+                "once it works again, run `autotune study resume`."
+            ) from None
+
+
+class _Sqlite(Database):
+    def __init__(self, path: Path) -> None:
+        self.address = f"sqlite:///{path}"
+        self._lock_folder = path.with_name(f"{path.name}.locks")
+        self._lock_folder.mkdir(parents=True, exist_ok=True)
+        url = sqlalchemy.URL.create("sqlite", database=str(path)).render_as_string()
+        with self.lock("schema"):
+            super().__init__(RDBStorage(url, engine_kwargs={"connect_args": {"timeout": 60}}))
+
+    @contextmanager
+    def lock(self, name: str) -> Iterator[None]:
+        with (self._lock_folder / name).open("a") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            yield
+
+
+class _Postgres(Database):
+    def __init__(self, url: sqlalchemy.URL) -> None:
+        self.address = _without_password(url)
+        # Keep-alives on both ends, so that a worker that vanishes gives up its lock and one cut off finds out.
+        keep_alive = "-c tcp_keepalives_idle=20 -c tcp_keepalives_interval=5 -c tcp_keepalives_count=4"
+        options = " ".join([keep_alive, *url.normalized_query.get("options", ())])
+        connect = {"connect_timeout": 10, "keepalives_idle": 20, "keepalives_interval": 5, "options": options}
+        url = url.set(drivername="postgresql+psycopg")
+        self._engine = sqlalchemy.create_engine(url, poolclass=sqlalchemy.NullPool, connect_args=connect)
+        with self.lock("schema") as connection:
+            now = connection.scalar(sqlalchemy.text("select extract(epoch from clock_timestamp())"))
+            self._clock_offset_s = float(now) - time.time()
+            engine_kwargs = {"pool_pre_ping": True, "connect_args": connect}
+            super().__init__(RDBStorage(url.render_as_string(hide_password=False), engine_kwargs=engine_kwargs))
+
+    @contextmanager
+    def lock(self, name: str) -> Iterator[sqlalchemy.Connection]:
+        with self._engine.begin() as connection:
+            key = zlib.crc32(f"autotune.{name}".encode())
+            connection.execute(sqlalchemy.text("select pg_advisory_xact_lock(:key)"), {"key": key})
+            yield connection
+
+    def time(self) -> float:
+        return time.time() + self._clock_offset_s
+
+
+def sqlite_path(address: str) -> Path | None:
+    """The file that `address` names, or None for a database server."""
+    if "://" in address and not address.startswith("sqlite:///"):
+        return None
+    return Path(address.removeprefix("sqlite:///")).expanduser().absolute()
+
+
+def connect(address: str) -> Database:
+    shown = hide_password(address)
+    try:
+        if path := sqlite_path(address):
+            return _Sqlite(path)
+        url = sqlalchemy.make_url(address)
+        if url.get_backend_name() not in ("postgresql", "postgres"):
+            raise InputError(f"storage: {shown} is neither SQLite nor PostgreSQL. {_EXAMPLES}")
+        return _Postgres(url)
+    except ImportError:
+        raise InputError("storage: PostgreSQL needs its driver. Install spark-autotune[postgres].") from None
+    except (sqlalchemy.exc.ArgumentError, ValueError):
+        raise InputError(f"storage: {shown} is not a database URL. {_EXAMPLES}") from None
+    except (SQLAlchemyError, StorageInternalError, OSError) as error:
+        fix = "Check the path and its permissions."
+        if not sqlite_path(address):
+            fix = "Check that the server runs; a password comes from the URL, PGPASSWORD or ~/.pgpass."
+        raise InputError(f"storage: cannot open {shown}: {_reason(error)}. {fix}") from None
+
+
+def _without_password(url: sqlalchemy.URL) -> str:
+    query = url.difference_update_query(_SECRET_QUERY_KEYS).query
+    return sqlalchemy.URL.create(
+        "postgresql", url.username, None, url.host, url.port, url.database, query
+    ).render_as_string()
+
+
+def _reason(error: BaseException) -> str:
+    """The driver's own first line: SQLAlchemy's message would add the statement and its values."""
+    while (cause := getattr(error, "orig", None) or error.__cause__) is not None:
+        error = cause
+    return hide_password(str(error).strip().partition("\n")[0]).rstrip(".")
