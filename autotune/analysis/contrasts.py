@@ -1,0 +1,139 @@
+"""Which comparisons between settings the trials can answer, and their answers.
+
+A regression answers every question, from its prior if need be. Only those that the trials bear on are passed on.
+The search shrinks effects toward nothing, which suits choosing a boot but makes intervals miss large effects, so the
+same regression is fitted again here with each value's own effect left free.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from autotune.analysis.figures import t95
+from autotune.analysis.findings import Interval
+from autotune.analysis.memo import Floats, Ints
+from autotune.analysis.regression import Z95, Fit, Prior, Shape
+from autotune.records import Study, Trial
+from autotune.space import TOKENS, Settings, holds, key_of
+
+_TOLERANCE = 1e-6
+_MOST_CONTEXTS = 12
+_PRIOR_FREEDOM = 3  # boots that the prior on the noise is worth
+
+
+@dataclass(frozen=True)
+class Change:
+    """`values` in place of `instead_of`. Both name the branch, if it is a branch that the baseline is not on."""
+
+    values: Settings
+    instead_of: Settings
+
+    @classmethod
+    def joint(cls, changes: Sequence[Change]) -> Change:
+        return cls(
+            {name: value for change in changes for name, value in change.values.items()},
+            {name: value for change in changes for name, value in change.instead_of.items()},
+        )
+
+    def undone(self, settings: Settings, study: Study) -> Settings:
+        """`settings` without this change. Going back to the baseline's method brings back its token count too."""
+        moved = {name for name, value in self.instead_of.items() if not holds(settings, {name: value})}
+        branch = {knob.name for knob in study.space.knobs if knob.when and knob.when[0] in moved}
+        return {
+            **{name: value for name, value in settings.items() if name not in branch},
+            **{name: value for name, value in study.baseline.items() if name in branch},
+            **self.instead_of,
+        }
+
+
+class Evidence:
+    """One figure's regression, with the trials that it was fitted to."""
+
+    def __init__(
+        self, study: Study, fit: Fit, trials: Iterable[Trial], boots: Callable[[Settings], bool], *, noise_known: bool
+    ) -> None:
+        self._study, self._fit, self._boots = study, fit, boots
+        self._ran = {key_of(trial.settings): trial.settings for trial in trials}
+        self._offsets = np.concatenate([[0], np.cumsum(fit.coding.absent + 1)])
+        hosts = np.eye(int(fit.seen.hosts.max()) + 1)[fit.seen.hosts]
+        design = np.hstack([self._indicators(fit.seen.codes), hosts])
+        columns, sizes, rows = np.linalg.svd(design, full_matrices=False)
+        self._column_space, self._row_space = columns[:, sizes > _TOLERANCE], rows[sizes > _TOLERANCE]
+        freedom = len(design) - len(self._row_space) + _PRIOR_FREEDOM
+        self._widening = 1.0 if noise_known else t95(freedom) / Z95
+
+    def contrast(self, terms: Sequence[tuple[float, Settings]]) -> Interval:
+        """As the regression's, but allowing for how few boots its noise was learned from."""
+        found = self._fit.contrast(terms)
+        margin = self._widening * ((found.high or 0.0) - found.estimate)
+        return Interval(found.estimate, found.estimate - margin, found.estimate + margin)
+
+    def contexts(self, change: Change) -> list[Settings]:
+        """The settings that ran with `change`."""
+        return [settings for settings in self._ran.values() if holds(settings, change.values)]
+
+    def effect(self, change: Change, contexts: Sequence[Settings]) -> Interval | None:
+        """What `change` does, averaged over `contexts`, or over those that also ran without it if any did."""
+        pairs = [(settings, change.undone(settings, self._study)) for settings in contexts]
+        pairs = [pair for pair in pairs if self._boots(pair[1]) and self._can_tell_apart(*pair)]
+        matched = [pair for pair in pairs if key_of(pair[1]) in self._ran]
+        if not (pairs := (matched or pairs)[:_MOST_CONTEXTS]):
+            return None
+        share = 1 / len(pairs)
+        return self.contrast([term for one, other in pairs for term in ((share, one), (-share, other))])
+
+    def interaction(self, one: Change, other: Change) -> Interval | None:
+        """What two changes do together beyond their own effects, where most of the four corners ran."""
+        both = Change.joint([one, other])
+        squares = [
+            (settings, *(change.undone(settings, self._study) for change in (one, other, both)))
+            for settings in self.contexts(both)
+        ]
+        squares = [square for square in squares if all(map(self._boots, square))]
+        if not squares or not self._varied_apart(both):
+            return None
+        best = max(squares, key=lambda square: sum(key_of(corner) in self._ran for corner in square))
+        return self.contrast(list(zip((1, -1, -1, 1), best, strict=True)))
+
+    def _can_tell_apart(self, one: Settings, other: Settings) -> bool:
+        """Whether least squares on each value and each host would determine the difference."""
+        first, second = self._indicators(self._fit.coding.encode([one, other]))
+        difference = np.zeros(self._row_space.shape[1])
+        difference[: len(first)] = first - second
+        return _lies_in(difference, self._row_space)
+
+    def _varied_apart(self, both: Change) -> bool:
+        """Whether having both changes says something about a trial that its single values and host do not."""
+        together = [holds(self._fit.coding.decode(row), both.values) for row in self._fit.seen.codes]
+        return not _lies_in(np.array(together, dtype=float), self._column_space.T)
+
+    def _indicators(self, codes: Ints) -> Floats:
+        table = np.zeros((len(codes), self._offsets[-1]))
+        np.put_along_axis(table, codes + self._offsets[:-1], 1.0, axis=1)
+        return table
+
+
+def unshrunk(fit: Fit, prior: Prior, shapes: Sequence[Shape] = ()) -> Fit:
+    """`fit` again, with room for any value to explain the whole range of the figure. Token counts keep `shapes`."""
+    room = float(np.ptp(fit.seen.values)) + prior.effect
+    sizes = {column: len(k.values) + 1 for column, k in enumerate(fit.coding.knobs) if k.name != TOKENS}
+    start = max((shape.factors.shape[1] for shape in shapes), default=0)
+    width = start + sum(sizes.values())
+    widened = [replace(s, factors=np.pad(s.factors, ((0, 0), (0, width - s.factors.shape[1])))) for s in shapes]
+    for column, size in sizes.items():
+        widened.append(Shape(column, np.zeros(size), room * np.eye(size, width, start)))
+        start += size
+    return Fit(fit.coding, fit.seen, prior, widened)
+
+
+def _lies_in(vector: Floats, orthonormal_rows: Floats) -> bool:
+    return bool(np.abs(vector - vector @ orthonormal_rows.T @ orthonormal_rows).max() < _TOLERANCE)
+
+
+def independent_pairs(changes: Sequence[Change]) -> Iterable[tuple[Change, Change]]:
+    """Pairs of changes that touch no knob in common."""
+    return (pair for pair in itertools.combinations(changes, 2) if not pair[0].values.keys() & pair[1].values.keys())
