@@ -85,8 +85,11 @@ class Exclusion:
 class Space:
     knobs: tuple[Knob, ...]
     exclusions: tuple[Exclusion, ...] = ()
+    exempt: Settings | None = None  # the baseline, where it alone may have some value, as when a knob is pinned
 
     def allows(self, settings: Settings) -> bool:
+        if self.exempt is not None and holds(settings, self.exempt):
+            return True
         return not any(holds(settings, exclusion.values) for exclusion in self.exclusions)
 
     @property
