@@ -23,6 +23,7 @@ from autotune.space import TOKENS, Settings, holds, key_of
 _TOLERANCE = 1e-6
 _MOST_CONTEXTS = 12
 _PRIOR_FREEDOM = 3  # boots that the prior on the noise is worth
+_KNOWN_NOISE_FREEDOM = 10  # not infinite, since the fit may rescale even the noise that it is given
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,7 @@ class Evidence:
         columns, sizes, rows = np.linalg.svd(design, full_matrices=False)
         self._column_space, self._row_space = columns[:, sizes > _TOLERANCE], rows[sizes > _TOLERANCE]
         freedom = len(design) - len(self._row_space) + _PRIOR_FREEDOM
-        self._widening = 1.0 if noise_known else t95(freedom) / Z95
+        self._widening = t95(_KNOWN_NOISE_FREEDOM if noise_known else freedom) / Z95
 
     def contrast(self, terms: Sequence[tuple[float, Settings]]) -> Interval:
         """As the regression's, but allowing for how few boots its noise was learned from."""

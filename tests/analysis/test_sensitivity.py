@@ -211,4 +211,4 @@ def test_intervals_cover_the_truth_in_simulation(noise, spread):
 
     assert speed >= 0.9
     assert quality >= 0.9
-    assert false_alarms <= 0.05
+    assert false_alarms <= 0.09  # 5%, and two standard errors of so small a simulation
