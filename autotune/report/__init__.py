@@ -1,1 +1,4 @@
-"""Views of a study, and its mirror in MLflow."""
+"""Views of a study: the terminal, JSON, an HTML page, a forum post, a spreadsheet and MLflow.
+
+`sections` says what there is to say, once, as `blocks`; each view only lays the blocks out.
+"""

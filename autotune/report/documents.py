@@ -1,0 +1,155 @@
+"""The JSON that `--json` prints. Keys are a contract: add to them, rename none. What was not measured is null."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from autotune.analysis.findings import Candidate, Effect, Interval, Sensitivity
+from autotune.records import Speed, Study, Trial
+from autotune.report import wording
+from autotune.report.review import Review
+from autotune.report.verdict import headline
+from autotune.report.wording import finite
+
+if TYPE_CHECKING:
+    from autotune.probes import ProbeResult
+
+Document = dict[str, Any]
+
+
+def study_document(study: Study) -> Document:
+    """Trials in flight are left out; `status_document` has them."""
+    review = Review(study)
+    findings = review.findings
+    return {
+        "name": study.name,
+        "state": study.state,
+        "trials": [_trial(review, trial) for trial in review.finished],
+        "front": list(findings.front),
+        "verdict": _verdict(review),
+        "ranking": [_candidate(candidate) for candidate in findings.candidates],
+        "winners": [
+            {
+                "workload": winner.workload,
+                "concurrency": winner.concurrency,
+                "depth": winner.depth,
+                "trial": winner.trial,
+                "speedup": _interval(winner.speedup),
+            }
+            for winner in findings.winners
+        ],
+        "avoid": [
+            {"values": dict(avoid.values), "harm": avoid.harm, "cause": avoid.cause, "trials": list(avoid.trials)}
+            for avoid in findings.avoid
+        ],
+        "sensitivity": _sensitivity(review.sensitivity),
+        "drift": _interval(findings.drift),
+        "blind_checks": list(findings.blind_checks),
+        "notes": [*findings.warnings, *study.notes],
+    }
+
+
+def status_document(study: Study) -> Document:
+    """How far a study has got. It needs no analysis."""
+    outcomes = [trial.outcome for trial in study.trials]
+    return {
+        "name": study.name,
+        "state": study.state,
+        "outcomes": {name: outcomes.count(name) for name in ("measured", "damaged", "crashed", "interrupted")},
+        "trial_limit": study.goal.trials,
+        "elapsed_s": study.elapsed_s,
+        "budget_s": finite(study.goal.budget_s),
+        "in_flight": [
+            {"number": trial.number, "settings": dict(trial.settings), "host": trial.host, "phase": trial.phase}
+            for trial in study.trials
+            if trial.outcome is None and study.state == "running"
+        ],
+    }
+
+
+def _interval(interval: Interval | None) -> Document | None:
+    if interval is None:
+        return None
+    return {"estimate": finite(interval.estimate), "low": finite(interval.low), "high": finite(interval.high)}
+
+
+def _trial(review: Review, trial: Trial) -> Document:
+    return {
+        "number": trial.number,
+        "settings": dict(trial.settings),
+        "argv": list(trial.argv),
+        "outcome": trial.outcome,
+        "cause": trial.cause,
+        "speed": finite(trial.speed),
+        "quality": review.quality(trial.items),
+        "purpose": trial.purpose,
+        "host": trial.host,
+    }
+
+
+def _verdict(review: Review) -> Document | None:
+    if (verdict := review.findings.verdict) is None:
+        return None
+    repair = verdict.repair
+    return {
+        "kind": verdict.kind,
+        "trial": verdict.trial,
+        "speedup": _interval(verdict.speedup) or dict.fromkeys(("estimate", "low", "high")),
+        "settings": dict(verdict.settings),
+        "text": headline(review),
+        "reason": verdict.reason,
+        "fresh_boots": verdict.fresh_boots,
+        "loss": _interval(verdict.loss),
+        "soaked": verdict.soaked,
+        "repair": repair
+        and {
+            "loss": _interval(repair.loss),
+            "failed_checks": list(repair.failed_checks),
+            "changes": dict(repair.changes),
+        },
+    }
+
+
+def _candidate(candidate: Candidate) -> Document:
+    return {
+        "rank": candidate.rank,
+        "trial": candidate.trial,
+        "trials": list(candidate.trials),
+        "settings": dict(candidate.settings),
+        "outcome": candidate.outcome,
+        "objectives": {name: _interval(value) for name, value in candidate.objectives.items()},
+        "speedup": _interval(candidate.speedup),
+        "loss": _interval(candidate.loss),
+        "safety_regressions": list(candidate.safety_regressions),
+    }
+
+
+def _sensitivity(found: Sensitivity) -> Document:
+    return {
+        "effects": [_effect(effect) for effect in found.effects],
+        "interactions": [_effect(effect) for effect in found.interactions],
+        "contributions": [_effect(effect) for effect in found.contributions],
+        "curves": [
+            {
+                "method": curve.method,
+                "points": [
+                    {"tokens": point.tokens, "speedup": _interval(point.speedup), "measured": point.measured}
+                    for point in curve.points
+                ],
+                "acceptance": [finite(share) for share in curve.acceptance],
+            }
+            for curve in found.curves
+        ],
+    }
+
+
+def _effect(effect: Effect) -> Document:
+    return {
+        "values": dict(effect.values),
+        "instead_of": dict(effect.instead_of),
+        "speed": _interval(effect.speed),
+        "speed_reading": effect.speed_reading,
+        "quality": _interval(effect.quality),
+        "quality_reading": effect.quality_reading,
+        "trials": effect.trials,
+    }

@@ -1,0 +1,162 @@
+"""Figures and settings as a person reads them. What was not measured is an empty string."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterable
+
+from autotune.analysis.findings import Interval
+from autotune.records import Objective, Speed, Study
+from autotune.space import METHOD, RECIPE, TOKENS, Settings, changes, spell
+
+OBJECTIVE_LABELS: dict[Objective, str] = {
+    "speed": "Decode, tokens/s per stream",
+    "quality": "Quality, 0-100",
+    "throughput": "Decode, tokens/s in total",
+    "ttft": "Time to first token, ms",
+    "prefill": "Prefill, tokens/s",
+    "kv_capacity": "KV capacity, tokens",
+    "memory": "Peak memory, GiB",
+}
+
+_ESCAPE_SEQUENCE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\))")
+# Control characters but tab and newline, marks that reverse the reading order, and what UTF-8 or XML cannot hold.
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+
+
+def printable(text: str) -> str:
+    """`text` without anything that a terminal would obey or a file could not hold."""
+    return _UNPRINTABLE.sub("\ufffd", _ESCAPE_SEQUENCE.sub("", re.sub(r"\r\n?", "\n", text)))
+
+
+def one_line(text: str) -> str:
+    return " ".join(printable(text).split())
+
+
+def clip(text: str, length: int) -> str:
+    return text if len(text) <= length else text[: length - 3].rstrip() + "..."
+
+
+def sentence(text: str) -> str:
+    text = text.strip()
+    return text if not text or text[-1] in ".!?" else f"{text}."
+
+
+def count(amount: int, noun: str) -> str:
+    return f"{amount} {noun}" if amount == 1 else f"{amount} {noun}s"
+
+
+def trial_list(numbers: Iterable[int], most: int = 8) -> str:
+    names = [str(number) for number in numbers]
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return f"{'trial' if len(names) == 1 else 'trials'} {', '.join(names[:most])}{more}"
+
+
+def finite(value: float | None) -> float | None:
+    return value if value is not None and math.isfinite(value) else None
+
+
+def bounds(interval: Interval) -> tuple[float, float] | None:
+    low, high = finite(interval.low), finite(interval.high)
+    return None if low is None or high is None else (low, high)
+
+
+def figure(value: float | None) -> str:
+    if (value := finite(value)) is None:
+        return ""
+    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:z.1f}"
+
+
+def share(value: float | None) -> str:
+    return "" if finite(value) is None else f"{value:.0%}"
+
+
+def points(value: float) -> str:
+    """A difference in quality. Small ones keep two decimals, since a fidelity limit is a point or so."""
+    return f"{value:+z.2f}" if 0.005 <= abs(value) < 0.095 else f"{value:+z.1f}"
+
+
+def percent(ratio: float) -> str:
+    """A ratio as a signed change. A small one keeps a decimal, so that a bound above 1 does not read as 0."""
+    change = 100 * (ratio - 1)
+    return f"{change:+z.1f}%" if abs(change) < 2.95 else f"{change:+.0f}%"
+
+
+def measured(interval: Interval | None) -> str:
+    """`41.2 (40.1-42.3)`"""
+    if interval is None:
+        return ""
+    low, high = map(figure, bounds(interval) or (None, None))
+    return figure(interval.estimate) + (f" ({low}-{high})" if low != high else "")
+
+
+def speed_change(ratio: Interval | None) -> str:
+    """`+18% (+15% to +21%)`"""
+    if ratio is None:
+        return ""
+    span = bounds(ratio)
+    return percent(ratio.estimate) + (f" ({percent(span[0])} to {percent(span[1])})" if span else "")
+
+
+def quality_change(gain: Interval | None) -> str:
+    """`-0.4 (-3.6 to +2.8)`"""
+    if gain is None:
+        return ""
+    span = bounds(gain)
+    return points(gain.estimate) + (f" ({points(span[0])} to {points(span[1])})" if span else "")
+
+
+def duration(seconds: float) -> str:
+    """As `--budget` takes it, to the minute beyond an hour."""
+    minutes, rest = divmod(round(max(seconds, 0)), 60)
+    if minutes >= 60:
+        return f"{minutes // 60}h {minutes % 60}m".removesuffix(" 0m")
+    return f"{minutes}m {rest}s".removesuffix(" 0s") if minutes else f"{rest}s"
+
+
+def baseline_name(study: Study) -> str:
+    return spell(study.baseline[RECIPE]) if study.is_comparison else "your recipe"
+
+
+def assignments(settings: Settings) -> str:
+    """`speculative_method=mtp with prefix_caching=true`"""
+    return " with ".join(f"{name}={spell(value)}" for name, value in settings.items())
+
+
+def label(study: Study, settings: Settings) -> str:
+    """A name for `settings` that says what changed."""
+    if study.is_comparison:
+        return spell(settings[RECIPE])
+    changed = changes(study.baseline, settings)
+    tokens = changed.pop(TOKENS) if METHOD in changed and changed.get(TOKENS) else None
+    parts = (
+        f"{spell(value)} x{tokens}" if tokens and name == METHOD else f"{name}={spell(value)}"
+        for name, value in changed.items()
+    )
+    return ", ".join(parts) or "baseline"
+
+
+def transitions(before: Settings, after: Settings) -> list[str]:
+    """One line for each change: `speculative_method none -> mtp, 2 tokens`."""
+    changed = changes(before, after)
+    tokens = after.get(TOKENS) if METHOD in changed else None
+    return [
+        (f"{name} {spell(before[name])} -> {spell(value)}" if name in before else f"{name} {spell(value)}")
+        + (f", {tokens} token{'' if tokens == 1 else 's'}" if tokens and name == METHOD else "")
+        for name, value in changed.items()
+        if not (tokens and name == TOKENS)
+    ]
+
+
+def conditions(speed: Speed) -> str:
+    """Where a speed was measured: `chat, 4 streams, depth 4096`."""
+    return f"{speed.workload}, {count(speed.concurrency, 'stream')}" + (f", depth {speed.depth}" if speed.depth else "")
+
+
+def spent(study: Study, since_s: float = 0.0) -> str:
+    """`14 of 40 trials in 1h 20m of 8h`"""
+    goal, done = study.goal, sum(trial.outcome not in (None, "interrupted") for trial in study.trials)
+    trials = f"{done} of {count(goal.trials, 'trial')}" if goal.trials else count(done, "trial")
+    budget = f" of {duration(goal.budget_s)}" if goal.budget_s else ""
+    return f"{trials} in {duration(study.elapsed_s + since_s)}{budget}"
