@@ -46,6 +46,7 @@ class Table:
 
     rows: Sequence[Mapping[str, str]]
     prose: tuple[str, ...] = ()  # columns of words, which wrap; the others are figures
+    title: str | None = None  # the column that names a row, where a phone should show each row as a card
     wide: tuple[str, ...] = ()  # columns that a terminal has no room for
     shown: int | None = None  # rows beyond this many are folded away, or counted where nothing folds
     marked: int | None = None  # index of the row that stands out

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import textwrap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
@@ -38,8 +37,10 @@ class Point:
     on_front: bool
 
 
-def pareto(figure: Figure, points: Sequence[Point], axis_labels: tuple[str, str], floor: float | None) -> None:
-    """`floor` is the least acceptable y."""
+def pareto(
+    figure: Figure, points: Sequence[Point], only_x: Sequence[float], axis_labels: tuple[str, str], floor: float | None
+) -> None:
+    """`only_x` are those with no y, and `floor` is the least acceptable y."""
     axes = figure.subplots()
     front = sorted((point.x.estimate, point.y.estimate) for point in points if point.on_front)
     if len(front) > 1:
@@ -51,6 +52,8 @@ def pareto(figure: Figure, points: Sequence[Point], axis_labels: tuple[str, str]
             faint = 0.2 if role in ("other", "damaged") else 0.7
             axes.errorbar(*at, _arms(ys), _arms(xs), fmt="none", ecolor=mark["color"], elinewidth=1, alpha=faint)
             axes.plot(*at, linestyle="none", label=role, **mark)
+    if only_x:
+        axes.plot(only_x, [0.02] * len(only_x), "|", color=GREY, markersize=10, transform=axes.get_xaxis_transform())
     if floor is not None:
         axes.axhline(floor, color=RED, linewidth=1, linestyle=":", label="loss limit")
     axes.set(xlabel=axis_labels[0], ylabel=axis_labels[1])
@@ -117,9 +120,11 @@ def heatmap(figure: Figure, scores: Mapping[str, Sequence[float | None]], column
         for x, score in enumerate(row):
             if score is not None:
                 colour = INK if 18 < score < 82 else "white"
-                axes.text(x + 0.5, y + 0.5, f"{score:.0f}", ha="center", va="center", color=colour, fontsize=9.5)
+                text = f"{score:.1f}".removesuffix(".0") if score > 95 else f"{score:.0f}"
+                axes.text(x + 0.5, y + 0.5, text, ha="center", va="center", color=colour, fontsize=9.5)
     names = [_short(name, 16) for name in columns]
-    axes.set_xticks([x + 0.5 for x in range(len(columns))], names, rotation=35, ha="left", fontsize=9.5)
+    slant: dict[str, Any] = {"rotation": 35, "ha": "left"} if len(names) * max(map(len, names)) > 36 else {}
+    axes.set_xticks([x + 0.5 for x in range(len(columns))], names, fontsize=9.5, **slant)
     axes.set_yticks([y + 0.5 for y in range(len(scores))], [_short(name, 24) for name in scores], fontsize=9.5)
     axes.invert_yaxis()
     axes.tick_params(length=0, labeltop=True, labelbottom=False)
@@ -166,4 +171,6 @@ def _short(text: str, length: int) -> str:
 
 
 def _wrapped(text: str) -> str:
-    return "\n".join(textwrap.wrap(wording.one_line(text), 27, max_lines=2, placeholder="..."))
+    """A long name goes on two lines, broken after its first word, which is the knob's."""
+    first, _, rest = (line := wording.one_line(text)).partition(" ")
+    return line if len(line) <= 24 else f"{_short(first, 28)}\n{_short(rest, 28)}".strip()

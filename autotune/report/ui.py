@@ -38,7 +38,7 @@ def serve_ui(tracking_uri: str, study: Study, *, port: int | None = None, say: C
     port = _free_port(port)
     with suppress(KeyboardInterrupt), _signals_as_ctrl_c():
         pages = _pages(tracking_uri, study)
-        say("Starting MLflow, which takes about 20 seconds.")
+        say("Starting MLflow, which takes some seconds.")
         with _server(tracking_uri, port) as serve:
             _give_links(f"http://{_LOOPBACK}:{port}", pages, say)
             if "SSH_CONNECTION" in os.environ:
@@ -61,15 +61,14 @@ def _pages(uri: str, study: Study) -> dict[str, str]:
     # Without the workflow type, MLflow opens on its page about traces.
     runs, workflow = f"/#/experiments/{experiment.experiment_id}/runs", "workflowType=machine_learning"
     return {
-        "Trials, fastest first": f"{runs}?{workflow}&viewStateShareKey={tracking.VIEW}",
-        "Verdict, report and tuned recipe": f"{runs}/{parents[0].info.run_id}?{workflow}",
+        **{name: f"{runs}?{workflow}&viewStateShareKey={key}" for key, (name, _) in tracking.VIEWS.items()},
+        "Verdict, report and tuned recipe": f"{runs}/{parents[0].info.run_id}/artifacts/report.html?{workflow}",
     }
 
 
 def _give_links(address: str, pages: dict[str, str], say: Callable[[str], None]) -> None:
     for title, page in pages.items():
         say(f"{title}:\n  {address}{page}")
-    say("To see only the front, search the runs for: tags.front = 'true'")
 
 
 def _free_port(wanted: int | None) -> int:

@@ -80,7 +80,7 @@ def points(value: float) -> str:
 def percent(ratio: float) -> str:
     """A ratio as a signed change. A small one keeps a decimal, so that a bound above 1 does not read as 0."""
     change = 100 * (ratio - 1)
-    return f"{change:+z.1f}%" if abs(change) < 2.95 else f"{change:+.0f}%"
+    return f"{change:+.1f}%" if abs(change) < 2.95 else f"{change:+.0f}%"
 
 
 def measured(interval: Interval | None) -> str:

@@ -1,4 +1,4 @@
-"""What MLflow should hold for a study: one parent run, a child for each trial, and a saved view of them."""
+"""What MLflow should hold for a study: one parent run, a child for each trial, and saved views of them."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from autotune.records import Trial
 from autotune.report import markdown, wording
+from autotune.report.mirror.tracking import VIEWS
 from autotune.report.review import Review
 from autotune.report.sections.failures import evidence
 from autotune.report.spreadsheet import figures
@@ -97,15 +98,31 @@ def front_table(review: Review) -> dict[str, object]:
     return {"columns": ["trial", "settings", *objectives], "data": rows}
 
 
-def saved_view(review: Review) -> str:
-    """The run table's columns and order. Sorting by a metric also unfolds the children from under their parent."""
+def saved_views(review: Review) -> dict[str, str]:
+    """Experiment tags for MLflow's Views menu. Sorting by a metric also unfolds the children from their parent."""
     knobs = list(dict.fromkeys(knob.name for knob in review.study.space.knobs))[:_MOST_KNOB_COLUMNS]
-    columns = [
-        *(f"metrics.`{name}`" for name in ("speed", "quality", "ttft_ms")),
-        *(f"tags.`{name}`" for name in ("front", "verdict", "outcome")),
-        *(f"params.`{_key(name)}`" for name in knobs),
-    ]
-    return json.dumps({"orderByKey": "metrics.`speed`", "orderByAsc": False, "selectedColumns": columns})
+    leading = {
+        "attributes.`Run Name`": 360,
+        **dict.fromkeys(("metrics.`speed`", "metrics.`quality`", "tags.`outcome`"), 100),
+        **dict.fromkeys(("tags.`front`", "tags.`verdict`", "metrics.`ttft_ms`"), 90),
+    }
+    state = {
+        "orderByKey": "metrics.`speed`",
+        "orderByAsc": False,
+        "selectedColumns": [*leading, *(f"params.`{_key(name)}`" for name in knobs)],
+        "columnOrder": list(leading),
+        "columnWidths": leading,
+    }
+    return {
+        f"mlflow.sharedViewState.{key}": json.dumps(
+            {
+                "name": name,
+                "createdAt": round(1000 * review.study.created_at),
+                "state": json.dumps({**state, "searchFilter": search}),
+            }
+        )
+        for key, (name, search) in VIEWS.items()
+    }
 
 
 def _key(name: str) -> str:

@@ -15,7 +15,8 @@ from autotune.secrets import hide_password
 STUDY_TAG = "autotune.study"
 TRIAL_TAG = "autotune.trial"  # a trial's number, or PARENT
 PARENT = "study"
-VIEW = "autotune"
+# Saved views of the run table, by key: a name and a search.
+VIEWS = {"trials": ("Trials, fastest first", ""), "front": ("The front", "tags.front = 'true'")}
 _SQLITE = "sqlite:///"
 
 _ALWAYS = {

@@ -87,9 +87,9 @@ class Writer:
         if experiment.lifecycle_stage != "active":
             self._client.restore_experiment(experiment.experiment_id)
             self._held = {}
-        tag, view = f"mlflow.sharedViewState.{tracking.VIEW}", runs.saved_view(review)
-        if experiment.tags.get(tag) != view:
-            self._client.set_experiment_tag(experiment.experiment_id, tag, view)
+        for tag, view in runs.saved_views(review).items():
+            if experiment.tags.get(tag) != view:
+                self._client.set_experiment_tag(experiment.experiment_id, tag, view)
         return str(experiment.experiment_id)
 
     def _create_experiment(self, study: Study) -> Any:

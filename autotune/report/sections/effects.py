@@ -29,7 +29,7 @@ def knobs(review: Review) -> Iterator[Block]:
     for title, effects in _groups(review):
         yield Text(title, "heading")
         rows_ = [{"Change": _change(e), "Speed": _speed(e), "Quality": _quality(e)} for e in effects]
-        yield Table(rows_, prose=("Change", "Speed", "Quality"), shown=_MOST_DRAWN)
+        yield Table(rows_, prose=("Change", "Speed", "Quality"), title="Change", shown=_MOST_DRAWN)
     yield from _untested(review)
 
 

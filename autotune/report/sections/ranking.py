@@ -33,13 +33,13 @@ def front(review: Review) -> Iterator[Block]:
     rows = [
         {
             "Trial": str(candidate.trial),
-            "Settings": review.label(candidate),
+            "Settings": review.label(candidate) + _remark(review, candidate),
             **{_COLUMNS[name]: wording.measured(candidate.objectives.get(name)) for name in _objectives(review)},
             "Boots": str(len(review.trials(candidate))),
         }
         for candidate in members
     ]
-    yield Table(rows, prose=("Settings",), wide=("Boots",), marked=_position(review, members))
+    yield Table(rows, prose=("Settings",), title="Settings", wide=("Boots",), marked=_position(review, members))
     yield Text(
         "No other settings beat these on every objective. Repeats are pooled; ranges are 95% intervals.", "quiet"
     )
@@ -73,10 +73,11 @@ def front_charts(review: Review) -> Iterator[Chart]:
         ]
         labels = wording.OBJECTIVE_LABELS[first], wording.OBJECTIVE_LABELS[second]
         caption = "The Pareto front. Each mark is one settings, with its 95% intervals."
-        if absent := len(ran) - len(points):
-            caption += f" {absent} more are left out, as their {second.replace('_', ' ')} was not measured."
+        only_x = [c.objectives[first].estimate for c in ran if second not in c.objectives and c.outcome == "measured"]
+        if only_x:
+            caption += f" Ticks on the axis are settings whose {second.replace('_', ' ')} was not measured."
         floor = _quality_floor(review) if second == "quality" else None
-        draw = partial(charts.pareto, points=points, axis_labels=labels, floor=floor)
+        draw = partial(charts.pareto, points=points, only_x=only_x, axis_labels=labels, floor=floor)
         yield Chart("pareto-front" + ("" if second == others[0] else f"-{second}"), caption, draw, 4.0)
 
 
@@ -124,7 +125,14 @@ def ranking(review: Review) -> Iterator[Block]:
         for c in ran
     ]
     prose, wide = ("Settings", "Weakest category"), ("Trial", *quality.SCORECARD)
-    yield Table(rows, prose, wide, shown=None if review.study.is_comparison else _SHOWN, marked=_position(review, ran))
+    yield Table(
+        rows,
+        prose,
+        "Settings",
+        wide,
+        shown=None if review.study.is_comparison else _SHOWN,
+        marked=_position(review, ran),
+    )
     legend = "Ranges are 95% intervals. A rank with = is a tie: the data cannot tell those settings apart."
     if any(row["Quality"] for row in rows) and not all(row["Quality"] for row in rows):
         legend += " Quality is blank where the suite was not run."
@@ -156,7 +164,7 @@ def winners(review: Review) -> Iterator[Block]:
     ]
     if rows:
         yield Text("The same settings do not win everywhere.")
-        yield Table(rows, prose=("Workload", "Winner"))
+        yield Table(rows, prose=("Workload", "Winner"), title="Winner")
 
 
 def trials(review: Review) -> Iterator[Block]:
@@ -175,7 +183,7 @@ def trials(review: Review) -> Iterator[Block]:
         for trial in review.study.trials
     ]
     if rows:
-        yield Table(rows, prose=("Settings", "Purpose", "Host", "Outcome"), wide=("Purpose", "Took"))
+        yield Table(rows, prose=("Settings", "Purpose", "Host", "Outcome"), title="Settings", wide=("Purpose", "Took"))
 
 
 def _outcome(review: Review, trial: Trial) -> str:

@@ -35,7 +35,7 @@ def workloads(review: Review) -> Iterator[Block]:
         yield from _chart(f"concurrency-{index}", workload, drawn)
     rows = [
         {
-            "Workload": key[0],
+            "Workload": key[0] if len(names) > 1 else "",
             "Streams": str(key[1]),
             "Depth": str(key[2]) if any(depth for _, _, depth in keys) else "",
             "Settings": name,
@@ -51,7 +51,10 @@ def workloads(review: Review) -> Iterator[Block]:
         if key in repeats
     ]
     yield Table(rows, prose=("Workload", "Settings"), shown=12)
-    yield Text("Decode is per stream. Depth is the tokens of context that come before the prompt.", "quiet")
+    yield Text(
+        f"Measured on {', '.join(names)}. Decode is per stream. Depth is the tokens of context that come before the prompt.",
+        "quiet",
+    )
 
 
 def accepted_share(speeds: Sequence[Speed]) -> float | None:
