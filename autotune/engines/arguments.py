@@ -9,6 +9,7 @@ import json
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from autotune.engines.values import NUMBER, flat, json_object, nested, truth, typed, yes_or_no
@@ -35,6 +36,7 @@ class Syntax:
     several: frozenset[str] = frozenset()
     on_off: frozenset[str] = frozenset()  # flags whose value is `on` or `off`
     switches: Mapping[str, bool | None] = field(default_factory=dict)  # with the default, where it never varies
+    defaults: Mapping[str, Value] = field(default_factory=dict)  # of flags with values, where they never vary
     aliases: Mapping[str, str] = field(default_factory=dict)
     negatives: Mapping[str, str] = field(default_factory=dict)  # irregular negative -> the switch that it turns off
     variables: Mapping[str, str] = field(default_factory=dict)  # flag -> the variable read when it is absent
@@ -50,14 +52,18 @@ class Syntax:
         name = self._in_full(base.replace("_", "-") if base.startswith("--") else base)
         if name in self.negatives:
             return Flag(self.negatives[name], negated=True)
-        if name.startswith("--no-"):
-            return Flag(self._in_full(f"--{name[5:]}"), negated=True)
+        # llama.cpp's --no-host has nothing to do with --host.
+        if name.startswith("--no-") and (positive := self._in_full(f"--{name[5:]}")) not in self.single:
+            return Flag(positive, negated=True)
         return Flag(name, key)
 
+    @cached_property
+    def _known(self) -> frozenset[str]:
+        return frozenset((*self.single, *self.several, *self.switches, *self.aliases))
+
     def _in_full(self, name: str) -> str:
-        known = (*self.single, *self.several, *self.switches, *self.aliases)
-        if self.prefixes and name.startswith("--") and name not in known:
-            longer = {self.aliases.get(flag, flag) for flag in known if flag.startswith(name)}
+        if self.prefixes and name.startswith("--") and name not in self._known:
+            longer = {self.aliases.get(flag, flag) for flag in self._known if flag.startswith(name)}
             if len(longer) == 1:
                 return longer.pop()
         return self.aliases.get(name, name)
@@ -255,13 +261,8 @@ class Arguments:
             self.remove(flag.name)
             return
         if on == flag.negated:
-            spelling = flag.name if on else self._negative(flag.name)
+            spelling = flag.name if on else f"--no-{flag.name.lstrip('-')}"
         self._write(Flag(flag.name, negated=not on), spelling, (), found)
-
-    def _negative(self, name: str) -> str:
-        return next((word for word, of in self._syntax.negatives.items() if of == name and "--" in word), None) or (
-            f"--no-{name.lstrip('-')}"
-        )
 
     def _set_key(self, flag: Flag, spelling: str, value: Value) -> None:
         dotted, document = self._dotted(flag.name), self.document(flag.name)

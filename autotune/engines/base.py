@@ -10,7 +10,7 @@ from typing import ClassVar
 
 from autotune.engines.arguments import Arguments, Syntax
 from autotune.engines.metrics import Counters, read_counters
-from autotune.engines.values import gist, truth, typed, whole, yes_or_no
+from autotune.engines.values import NUMBER, gist, truth, typed, whole, yes_or_no
 from autotune.errors import InputError
 from autotune.recipes.launch import Launch
 from autotune.records import Boot, ModelFacts
@@ -90,6 +90,8 @@ class Engine:
         """`value` as the knob takes it. YAML reads `on` and `off` as true and false, which not every flag wants."""
         if knob.startswith(ENV) and isinstance(value, bool):
             return typed(yes_or_no(value, launch.env.get(knob.removeprefix(ENV)), ("1", "0")))
+        if knob.startswith(("-", SPECULATIVE)) and NUMBER.fullmatch(str(value)) and re.search(r"\.|[eE]-", str(value)):
+            return float(str(value))
         if not knob.startswith("-") or (on := truth(value)) is None:
             return value
         flag, own = self.syntax.resolve(knob), self.arguments(launch).get(knob)
@@ -105,8 +107,10 @@ class Engine:
 
     def meaning(self, launch: Launch, knob: str, value: Value, facts: ModelFacts) -> Value:
         """One value for all that give the same run."""
+        if value is None:
+            value = self.syntax.defaults.get(self.syntax.resolve(knob).name)
         value = self.tidy(launch, knob, value)
-        if knob.startswith("-") and "backend" in knob and isinstance(value, str):
+        if knob.endswith("backend") and isinstance(value, str):
             return value.lower()
         return gist(value) if knob.startswith(("-", SPECULATIVE)) else None if value is None else str(value)
 
@@ -121,6 +125,13 @@ class Engine:
         return self._apply_each(
             edited, {k: v for k, v in settings.items() if k not in first and not is_named(k)}, facts
         )
+
+    def subject(self, knob: str) -> str:
+        """One name for every spelling of a knob."""
+        if not knob.startswith("-"):
+            return knob
+        flag = self.syntax.resolve(knob)
+        return f"{flag.name}.{flag.key}" if flag.key else flag.name
 
     def named_knob_of(self, knob: str) -> str | None:
         """The named knob that writes the same flag."""

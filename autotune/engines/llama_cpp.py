@@ -6,17 +6,19 @@ import posixpath
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from itertools import pairwise
 from typing import ClassVar
 
 from autotune.engines import gguf_names
-from autotune.engines.arguments import Arguments, Syntax
+from autotune.engines.arguments import Arguments
 from autotune.engines.base import SPECULATIVE, Conflict, Speculation, Weights
+from autotune.engines.llama_cpp_flags import SYNTAX
 from autotune.engines.named import DTYPE, KV_DTYPE, PREFIX_CACHING, KnownEngine, first, method_name, speculating
 from autotune.engines.values import json_object, truth, whole
 from autotune.errors import InputError
 from autotune.recipes.launch import Launch
 from autotune.records import Boot, ModelFacts
-from autotune.space import DRAFTER, METHOD, NO_SPECULATION, TOKENS, Settings, Value
+from autotune.space import DRAFTER, METHOD, NO_SPECULATION, Settings, Value
 
 _KEYS, _VALUES = "--cache-type-k", "--cache-type-v"
 _TYPE, _DRAFT_FILE, _DRAFT_REPO = "--spec-type", "--spec-draft-model", "--spec-draft-hf"
@@ -29,36 +31,17 @@ _TYPES = {
 }
 # By type: the token count and its default, then the shortest draft that is used and its default.
 _SIZES = {
-    **{kind: ("size-m", 48, "size-n", 12) for kind in ("ngram-simple", "ngram-map-k", "ngram-map-k4v")},
+    **dict.fromkeys(("ngram-simple", "ngram-map-k", "ngram-map-k4v"), ("size-m", 48, "size-n", 12)),
     "ngram-mod": ("n-max", 64, "n-min", 48),
     "draft": ("n-max", 16, "n-min", 0),
 }
 
-# One flag a line, its full name first.
-_SINGLE = """
-    --model -m | --hf-repo -hf -hfr | --hf-file -hff | --model-url -mu | --alias -a | --host | --port | --api-key
-    --ctx-size -c | --parallel -np | --batch-size -b | --ubatch-size -ub | --threads -t | --threads-batch -tb
-    --n-gpu-layers -ngl --gpu-layers | --n-cpu-moe -ncmoe | --predict -n --n-predict | --seed -s | --split-mode -sm
-    --cache-type-k -ctk | --cache-type-v -ctv | --cache-ram -cram | --cache-reuse | --override-tensor -ot
-    --mmproj -mm | --verbosity -lv --log-verbosity | --ctx-checkpoints -ctxcp --swa-checkpoints | --spec-type
-    --spec-draft-model -md --model-draft | --spec-draft-hf -hfd -hfrd --hf-repo-draft
-    --spec-draft-n-max --draft --draft-n --draft-max | --spec-draft-n-min --draft-min --draft-n-min
-    --spec-draft-p-min --draft-p-min | --spec-draft-ngl -ngld --gpu-layers-draft --n-gpu-layers-draft
-    --spec-draft-type-k -ctkd --cache-type-k-draft | --spec-draft-type-v -ctvd --cache-type-v-draft
-    --spec-draft-threads -td --threads-draft | --spec-draft-device -devd --device-draft
-"""
-_ON_OFF = "--flash-attn -fa | --fit -fit | --reasoning -rea"
-_ON_BY_DEFAULT = """
-    --cache-prompt | --mmap | --kv-offload -kvo | --cont-batching -cb | --warmup | --repack | --op-offload | --slots
-    --webui --ui | --jinja
-"""
-_OFF_BY_DEFAULT = "--metrics | --mlock | --swa-full | --offline | --embedding --embeddings | --rerank --reranking"
-_OTHER_SWITCHES = "--kv-unified -kvu | --context-shift | --direct-io -dio"
-
-
-def _flags(*tables: str) -> dict[str, list[str]]:
-    rows = [row.split() for table in tables for row in re.split(r"[|\n]", table) if row.strip()]
-    return {row[0]: row[1:] for row in rows}
+# Warnings that name a flag which the server then leaves out.
+_IGNORED = (
+    r"(--[a-z-]+) (requires [^\n,]+), disabling",
+    r"(\w+) (is not supported by [^\n,]+), it will be disabled",
+    r"(--[a-z-]+) option (will be ignored)",
+)
 
 
 def _is_repo(model: str) -> bool:
@@ -70,34 +53,10 @@ def _is_quantised(name: Value) -> bool:
 
 
 class LlamaCpp(KnownEngine):
-    syntax = Syntax(
-        program=r"(.*/)?llama-server",
-        single=frozenset(_flags(_SINGLE)),
-        on_off=frozenset(_flags(_ON_OFF)),
-        switches={
-            **dict.fromkeys(_flags(_ON_BY_DEFAULT), True),
-            **dict.fromkeys(_flags(_OFF_BY_DEFAULT), False),
-            **dict.fromkeys(_flags(_OTHER_SWITCHES)),
-        },
-        aliases={
-            alias: name
-            for name, aliases in _flags(_SINGLE, _ON_OFF, _ON_BY_DEFAULT, _OFF_BY_DEFAULT, _OTHER_SWITCHES).items()
-            for alias in aliases
-        },
-        negatives={"-nkvo": "--kv-offload", "-nocb": "--cont-batching", "-nr": "--repack", "-no-kvu": "--kv-unified"},
-        variables={
-            **{
-                flag: f"LLAMA_ARG_{flag[2:].upper().replace('-', '_')}"
-                for flag in (*_flags(_SINGLE, _ON_OFF), "--cache-prompt")
-            },
-            "--parallel": "LLAMA_ARG_N_PARALLEL",
-        },
-        equals=False,
-    )
-    info_paths = ("/props", "/slots", "/v1/models")
+    syntax = SYNTAX
+    info_paths = ("/props",)
     default_port = 8080
     key_variable = "LLAMA_API_KEY"
-    sixteen_bit_kv = ("f16", "bf16", "f32")
     named_flags: ClassVar[Mapping[str, str]] = {
         _KEYS: KV_DTYPE,
         _VALUES: KV_DTYPE,
@@ -181,6 +140,8 @@ class LlamaCpp(KnownEngine):
         method = method_name(arguments.text(_TYPE))
         if method == NO_SPECULATION and drafter:
             method = "draft_model"
+        elif method == NO_SPECULATION and arguments.has("--spec-default"):
+            method = "ngram_mod"
         if not (sizes := _SIZES.get(self._family(method))):
             return speculating(method, None, drafter)
         return speculating(
@@ -221,7 +182,7 @@ class LlamaCpp(KnownEngine):
 
     def _set_tokens(self, arguments: Arguments, method: str, tokens: int) -> None:
         if not (sizes := _SIZES.get(self._family(method))):
-            return
+            return  # ngram-cache has no count
         longest, shortest = (self._own_flag(arguments, method, key) for key in (sizes[0], sizes[2]))
         arguments.set(longest, tokens)
         # A count below the shortest draft would never draft at all, and nothing would say so.
@@ -252,6 +213,9 @@ class LlamaCpp(KnownEngine):
             way_out=("--flash-attn", "on"),
         )
 
+    def plain(self, launch: Launch, facts: ModelFacts) -> Settings:
+        return {**super().plain(launch, facts), KV_DTYPE: "f16"}
+
     def is_pooling(self, launch: Launch) -> bool:
         return any(map(self.arguments(launch).switch, ("--embedding", "--rerank")))
 
@@ -277,26 +241,31 @@ class LlamaCpp(KnownEngine):
             kv_capacity_tokens=per_slot and per_slot * (1 if shared else slots),
             resolved={
                 DTYPE: gguf_names.type_of(str(props.get("model_path", ""))),
-                METHOD: NO_SPECULATION if "no implementations specified for speculative" in log else None,
+                METHOD: self._running_method(log),
             },
             no_effect=dict(self._silent_no_ops(launch, log)),
         )
+
+    def _running_method(self, log: str) -> str | None:
+        if "no implementations specified for speculative" in log:
+            return NO_SPECULATION
+        running = re.findall(r"adding speculative implementation '([\w-]+)'", log)
+        return method_name(running[0]) if len(running) == 1 else None
 
     def _phases(self, log: str) -> dict[str, float]:
         marks = {"weights": "main: loading model", "warm-up": "warming up the model", "": "main: model loaded"}
         found = {phase: re.search(rf"(\d+)\.(\d\d)\.(\d{{3}})\.\d{{3}} .*{line}", log) for phase, line in marks.items()}
         starts = [(phase, int(at[1]) * 60 + int(at[2]) + int(at[3]) / 1000) for phase, at in found.items() if at]
-        return {phase: round(end - start, 3) for (phase, start), (_, end) in zip(starts, starts[1:], strict=False)}
+        return {phase: round(end - start, 3) for (phase, start), (_, end) in pairwise(starts)}
 
     def _silent_no_ops(self, launch: Launch, log: str) -> Iterator[tuple[str, str]]:
-        for flag, why in re.findall(r"(--[a-z-]+) (requires [^\n,]+), disabling", log):
-            if self.arguments(launch).has(flag):
-                yield flag, f"it {why}"
+        arguments = self.arguments(launch)
+        for name, why in (found for warning in _IGNORED for found in re.findall(warning, log)):
+            if spelling := arguments.spelling(f"--{name.lstrip('-')}"):
+                yield spelling, f"the log says that it {why}"
         if not (speculation := self.speculation(launch)):
             return
-        arguments = self.arguments(launch)
         if not (sizes := _SIZES.get(self._family(speculation.method))):
-            yield TOKENS, f"{speculation.method} has no token count"
             return
         shortest = whole(arguments.get(self._own_flag(arguments, speculation.method, sizes[2]))) or sizes[3]
         if "map" not in speculation.method and (speculation.tokens or 0) < shortest:

@@ -6,7 +6,6 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import ClassVar
 
 from autotune.engines.arguments import Arguments
 from autotune.engines.base import SPECULATIVE, Conflict, Engine, Speculation, is_named
@@ -56,7 +55,6 @@ def phases(patterns: Mapping[str, str], log: str) -> dict[str, float]:
 class KnownEngine(Engine, ABC):
     has_named_knobs = True
     health_path = "/health"
-    sixteen_bit_kv: ClassVar[tuple[str, ...]]
 
     @abstractmethod
     def _get(self, launch: Launch, knob: str, facts: ModelFacts) -> Value:
@@ -110,6 +108,12 @@ class KnownEngine(Engine, ABC):
             return self._format(launch, named, str(value or "auto"), facts)
         return method_name(value) if knob == METHOD else super().meaning(launch, knob, value, facts)
 
+    def apply(self, launch: Launch, settings: Settings, facts: ModelFacts) -> Launch:
+        if METHOD in settings and method_name(settings[METHOD]) == NO_SPECULATION:
+            # A flag that belongs to a method would turn speculation half on again.
+            settings = {knob: value for knob, value in settings.items() if not self.subject(knob).startswith("--spec")}
+        return super().apply(launch, settings, facts)
+
     def _apply_named(self, launch: Launch, settings: Settings, facts: ModelFacts) -> Launch:
         in_order = {knob: settings[knob] for knob in (DTYPE, KV_DTYPE, METHOD, PREFIX_CACHING) if knob in settings}
         edited = self._apply_each(launch, in_order, facts)
@@ -146,7 +150,7 @@ class KnownEngine(Engine, ABC):
         arguments.set(self._speculative_flag(arguments, knob), value)
 
     def plain(self, launch: Launch, facts: ModelFacts) -> Settings:
-        return {KV_DTYPE: self.sixteen_bit_kv[0], METHOD: NO_SPECULATION, PREFIX_CACHING: False}
+        return {KV_DTYPE: "auto", METHOD: NO_SPECULATION, PREFIX_CACHING: False}
 
     def conflicts(self, launch: Launch, facts: ModelFacts) -> Iterator[Conflict]:
         checkpoint = Checkpoint(facts)

@@ -109,13 +109,13 @@ class Sglang(TorchEngine):
         arguments = self.arguments(edited)
         strategy = arguments.text(_STRATEGY)
         buffered = (strategy or "").startswith("extra_buffer")
+        # Later versions renamed the flag and choose the strategy themselves.
+        must_choose = strategy or (Checkpoint(facts).is_hybrid and re.search(r":v?0\.5\.\d", launch.image or ""))
         if arguments.switch(_NO_CACHE):
             if buffered:
                 arguments.set(_STRATEGY, "no_buffer")
-        elif self.speculation(edited) and not buffered:
-            # Later versions renamed the flag and choose the strategy themselves.
-            if strategy or (Checkpoint(facts).is_hybrid and re.search(r":v?0\.5\.\d", launch.image or "")):
-                arguments.set(_OLD_STRATEGY, "extra_buffer")
+        elif self.speculation(edited) and must_choose and not buffered:
+            arguments.set(_OLD_STRATEGY, "extra_buffer")
         return arguments.launch()
 
     def plain(self, launch: Launch, facts: ModelFacts) -> Settings:

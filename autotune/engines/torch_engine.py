@@ -21,7 +21,6 @@ _NO_FLOAT16 = {"gemma2", "gemma3", "gemma3_text", "glm4", "plamo2"}
 
 
 class TorchEngine(KnownEngine):
-    sixteen_bit_kv = ("bfloat16", "float16", "float32")
     own_spellings: ClassVar[frozenset[str]]  # short names of formats that the engine takes as they are
 
     def _get(self, launch: Launch, knob: str, facts: ModelFacts) -> Value:
