@@ -23,7 +23,7 @@ _MARKS = (
 )
 _ODD_SPACE = re.compile("[\u00a0\u2000-\u200a\u202f\u205f\u3000]")
 _INVISIBLE = re.compile("[\u00ad\u200b\u200e\u200f\u2060\ufeff]")
-_FENCE = re.compile(r"^ {0,3}(?:```|~~~)[\w-]*[ \t]*$")
+FENCE = re.compile(r"(?:```|~~~)[\w-]*\s*$")
 _COMMENT = re.compile(r"""^((?:'[^']*'|"[^"]*"|[^'"])*?(?:^|\s))#""")
 _DASHES = "\u2010\u2011\u2012\u2013\u2014\u2212"
 _BULLET = re.compile(rf"^(\s*)[{_DASHES}\u2022](?= )")
@@ -101,7 +101,7 @@ def repair_paste(text: str) -> str:
 
 
 def _repair_line(line: str) -> str:
-    if _FENCE.match(line):
+    if FENCE.match(line):
         return ""
     if line.isascii():
         return line

@@ -1,0 +1,66 @@
+"""How many Sparks a command needs, and the same command for one. A Spark has one GPU."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from autotune.recipes.launch import Launch
+from autotune.recipes.server import flag_name, flag_value
+
+# Each default of a recipe, with the flags that carry it. Their product is the number of GPUs.
+PARALLEL = {
+    "tensor_parallel": ("-tp", "--tp", "--tp-size", "--tensor-parallel-size"),
+    "pipeline_parallel": ("-pp", "--pp", "--pp-size", "--pipeline-parallel-size"),
+    "data_parallel": ("-dp", "--dp", "--dp-size", "--data-parallel-size"),
+}
+# These divide the same GPUs again.
+_SUBDIVISIONS = ("--ep", "--ep-size", "--expert-parallel-size", "-dcp", "--decode-context-parallel-size")
+_BACKEND = "--distributed-executor-backend"
+
+
+def count(value: object) -> int:
+    text = str(value)
+    return max(int(text), 1) if text.isdecimal() and len(text) < 6 else 1
+
+
+def gpus(argv: Sequence[str]) -> int:
+    tensor, pipeline, data = (count(flag_value(argv, flags)) for flags in PARALLEL.values())
+    return math.prod((tensor, pipeline, 1 if "--enable-dp-attention" in argv else data))
+
+
+def settle(launch: Launch, *, cluster: bool, stated_gpus: int = 1) -> Launch:
+    """`launch` with its node count, made to run on one node unless it needs more or `cluster` allows more."""
+    needed = max(gpus(launch.argv), stated_gpus)
+    fewest = max(launch.nodes, count(flag_value(launch.argv, ("--nnodes",))))
+    if cluster or fewest > 1:
+        return replace(launch, nodes=max(fewest, needed))
+    argv, notes = launch.argv, launch.notes
+    if needed > 1:
+        argv = _sizes_of_one(argv)
+        notes += (f"The recipe defaults to {needed} nodes. It runs on one here, with tensor parallel size 1.",)
+    # eugr's --solo always drops the backend; sparkrun leaves it to a recipe that was written for one node.
+    if flag_value(argv, (_BACKEND,)) == "ray" and (needed > 1 or launch.style == "eugr"):
+        argv = _without_backend(argv)
+        notes += (f"{_BACKEND} ray is left out, since one node needs no Ray.",)
+    return replace(launch, argv=argv, notes=notes)
+
+
+def _sizes_of_one(argv: Sequence[str]) -> tuple[str, ...]:
+    flags = {*_SUBDIVISIONS, *(flag for spellings in PARALLEL.values() for flag in spellings)}
+    words = list(argv)
+    for at, word in enumerate(argv):
+        if flag_name(word) in flags and "=" in word:
+            words[at] = word.partition("=")[0] + "=1"
+        elif at and flag_name(argv[at - 1]) in flags and "=" not in argv[at - 1]:
+            words[at] = "1"
+    return tuple(words)
+
+
+def _without_backend(argv: Sequence[str]) -> tuple[str, ...]:
+    return tuple(
+        word
+        for previous, word in zip(("", *argv), argv, strict=False)
+        if _BACKEND not in (flag_name(word), previous.replace("_", "-"))
+    )

@@ -1,0 +1,218 @@
+"""Split shell text into commands and words that remember their place. Nothing is ever run.
+
+`shlex` gives neither positions nor expansions, and both are needed to edit one word and keep the rest.
+"""
+
+from __future__ import annotations
+
+import codecs
+import re
+import shlex
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from autotune.secrets import is_secret_name
+
+_GAP = re.compile(r"(?:[ \t]|\\\n|\\\Z|`#[^`]*`)*(?:#[^\n]*)?")
+_OPERATOR = re.compile(r"&&|\|\||\|&|;;|[;|()\n]|&(?!>)")
+_REDIRECT = re.compile(r"(?:\d*(?:<<<|<<-?|>>|>&|<&|>\||[<>](?!\())|&>>?)[ \t]*")
+_BLANK_TO_FILL = re.compile(r"<[A-Za-z][\w /.-]*>")
+_PLAIN = re.compile(r"""[^\s;&|()<>'"\\$`]+|[^\S \t\n]""")
+_VARIABLE = re.compile(r"\$(?:([A-Za-z_]\w*)|[\d@*#?$!])")
+_ANSI_C = re.compile(r"\$'((?:\\.|[^'\\])*)'", re.DOTALL)
+_ANSI_ESCAPE = re.compile(r"""\\(?:x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|[0-7]{1,3}|[abfnrtv\\'"])""")
+_INSIDE_BRACKETS = re.compile(r"""\\.|(?<=\s)#[^\n]*|'[^']*'|"(?:\\.|[^"\\])*"|[(){}]""", re.DOTALL)
+_BACKTICKS = re.compile(r"`(?:\\.|[^`\\])*`", re.DOTALL)
+REFERENCE = re.compile(r"\$\{(\w+)\}")
+ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
+
+
+class ShellError(Exception):
+    """Text that is not the shell it was meant to be. The caller knows the file and adds its name."""
+
+    def __init__(self, problem: str, position: int) -> None:
+        super().__init__(problem)
+        self.position = position
+
+
+@dataclass(frozen=True)
+class Expansion:
+    start: int
+    end: int
+    quoted: bool
+
+
+@dataclass(frozen=True)
+class Word:
+    text: str  # without its quotes; a variable is left in as `${NAME}`
+    start: int
+    end: int
+    is_live: bool = False  # the shell would expand something in it
+    expansions: tuple[Expansion, ...] = ()
+
+
+@dataclass(frozen=True)
+class Command:
+    words: tuple[Word, ...]  # redirections left out
+    operator: str  # what ends it, such as `;`, `&&` or a line feed
+    end: int  # just past the operator
+
+
+def commands(text: str, position: int = 0) -> Iterator[Command]:
+    """The simple commands from `position` on. Lazy, so prose after the last one wanted does no harm."""
+    words: list[Word] = []
+    heredocs: list[str] = []
+    while (position := _skip_gap(text, position)) < len(text):
+        if blank := _BLANK_TO_FILL.match(text, position):
+            raise ShellError(f"{blank[0]} is still to be filled in. Write the real value there.", position)
+        if redirect := _REDIRECT.match(text, position):
+            target = _WordReader(text, redirect.end()).read()
+            if redirect[0].strip().lstrip("0123456789") in ("<<", "<<-"):
+                heredocs.append(target.text)
+            position = target.end
+        elif operator := _OPERATOR.match(text, position):
+            position = operator.end()
+            if words:
+                yield Command(tuple(words), operator[0], position)
+            words = []
+            while heredocs and operator[0] == "\n":
+                last_line = re.compile(rf"^\t*{re.escape(heredocs.pop(0))}$", re.MULTILINE).search(text, position)
+                position = last_line.end() if last_line else len(text)
+        else:
+            words.append(_WordReader(text, position).read())
+            position = words[-1].end
+    if words:
+        yield Command(tuple(words), "", len(text))
+
+
+def _skip_gap(text: str, position: int) -> int:
+    gap = _GAP.match(text, position)
+    return gap.end() if gap else position
+
+
+@dataclass
+class _WordReader:
+    text: str
+    at: int
+    parts: list[str] = field(default_factory=list)
+    expansions: list[Expansion] = field(default_factory=list)
+    is_live: bool = False
+
+    def read(self) -> Word:
+        start = end = self.at
+        while self.at < len(self.text):
+            if self.text.startswith("\\\n", self.at) or self.text[self.at : self.at + 2] == "\\":
+                self.at += 2
+                continue
+            if not self._read_part(start):
+                break
+            end = self.at
+        return Word("".join(self.parts), start, end, self.is_live or bool(self.expansions), tuple(self.expansions))
+
+    def _take(self, value: str, end: int) -> None:
+        self.parts.append(value)
+        self.at = end
+
+    def _read_part(self, start: int) -> bool:
+        text, at = self.text, self.at
+        if plain := _PLAIN.match(text, at):
+            if re.search("[\u2018\u2019\u201c\u201d]", plain[0]):
+                raise ShellError("a curly quote stands where the shell needs a straight one. Retype it.", at)
+            self.is_live |= "*" in plain[0] or (at == start and plain[0].startswith("~"))
+            self._take(plain[0], plain.end())
+        elif text[at] == "\\":
+            self._take(text[at + 1], at + 2)
+        elif text[at] == "'":
+            close = text.find("'", at + 1)
+            if close < 0:
+                raise ShellError("a single quote is never closed. Close it, and retype any curly quote.", at)
+            self._take(text[at + 1 : close], close + 1)
+        elif text[at] == '"':
+            self._read_double_quoted()
+        elif ansi := _ANSI_C.match(text, at):
+            self._take(_ANSI_ESCAPE.sub(lambda code: codecs.decode(code[0], "unicode_escape"), ansi[1]), ansi.end())
+        elif text[at] in "$`" or text.startswith(("<(", ">("), at):
+            self._read_expansion(quoted=False)
+        else:
+            return False
+        return True
+
+    def _read_double_quoted(self) -> None:
+        text, opened = self.text, self.at
+        self.at += 1
+        while not text.startswith('"', self.at):
+            pair = text[self.at : self.at + 2]
+            if not pair:
+                raise ShellError("a double quote is never closed. Close it, and retype any curly quote.", opened)
+            if pair in ('\\"', "\\\\", "\\$", "\\`", "\\\n"):
+                self._take(pair[1].strip("\n"), self.at + 2)
+            elif pair[0] in "$`":
+                self._read_expansion(quoted=True)
+            else:
+                self._take(pair[0], self.at + 1)
+        self.at += 1
+
+    def _read_expansion(self, *, quoted: bool) -> None:
+        text, start = self.text, self.at
+        if match := _VARIABLE.match(text, start):
+            self._take(f"${{{match[1]}}}" if match[1] else match[0], match.end())
+        elif match := _BACKTICKS.match(text, start):
+            self._take(match[0], match.end())
+        elif text[start] == "`":
+            raise ShellError("a backtick is never closed. Delete it, or close it.", start)
+        elif text[start + 1 : start + 2] in ("(", "{"):
+            end = bracket_end(text, start + 1)
+            self._take(text[start:end], end)
+        else:
+            self._take("$", start + 1)
+            return
+        self.expansions.append(Expansion(start, self.at, quoted))
+
+
+def bracket_end(text: str, start: int) -> int:
+    opener = text[start]
+    closer = ")" if opener == "(" else "}"
+    depth = 0
+    for token in _INSIDE_BRACKETS.finditer(text, start):
+        depth += (token[0] == opener) - (token[0] == closer)
+        if not depth:
+            return token.end()
+    raise ShellError(f"a '{opener}' is never closed. Add its '{closer}'.", start)
+
+
+def secrets_in(text: str) -> list[str]:
+    """The names of the secrets that `text` refers to."""
+    return [name for name in re.findall(r"\$\{?(\w+)", text) if is_secret_name(name)]
+
+
+def quote(word: str, *, every_reference: bool = False) -> str:
+    """`word` as the shell must be given it. Only references to secrets, or every `${NAME}`, are left to expand."""
+    spelled, done = "", 0
+    for match in REFERENCE.finditer(word):
+        if every_reference or is_secret_name(match[1]):
+            before = word[done : match.start()]
+            spelled += f'{shlex.quote(before) if before else ""}"${match[1]}"'
+            done = match.end()
+    return spelled + (shlex.quote(word[done:]) if word[done:] or not spelled else "")
+
+
+def for_double_quotes(text: str) -> str:
+    return re.sub(r'(["\\$`])', r"\\\1", text)
+
+
+def hides_secret(word: Word) -> bool:
+    """Whether quotes keep a reference to a secret from being expanded, as where a quoted literal was lifted out."""
+    return not word.expansions and any(is_secret_name(name) for name in REFERENCE.findall(word.text))
+
+
+def with_live_secrets(script: str) -> str:
+    """`script` with each reference to a secret quoted so that the shell expands it."""
+    try:
+        hidden = [word for command in commands(script) for word in command.words if hides_secret(word)]
+    except ShellError:  # bash has the last word on a hook
+        return script
+    for word in reversed(hidden):
+        name, equals, _ = word.text.partition("=")
+        head = name + equals if ASSIGNMENT.match(script, word.start) else ""
+        script = script[: word.start] + head + quote(word.text[len(head) :]) + script[word.end :]
+    return script
