@@ -21,8 +21,8 @@ from autotune.space import METHOD, TOKENS, Knob, Settings, Value, changes, holds
 # Priors on the log of speed: a knob's effect, and the noise between boots.
 _TYPICAL_EFFECT = 0.04
 _LEAST_NOISE = 0.02
-# An interaction matters if it is measurable and at least this large.
-_LEAST_SPEED_INTERACTION = 0.02
+# There are many pairs to be lucky in, so an interaction is named only if its whole interval is beyond this.
+_LEAST_SPEED_INTERACTION = 0.01
 _LEAST_SHARE_OF_MAX_LOSS = 1 / 3
 
 Contexts = Callable[[Evidence, Change], Sequence[Settings]]
@@ -123,13 +123,9 @@ class _Reader:
         return self._ask(Change.joint([one, other]), lambda evidence: evidence.interaction(one, other))
 
     def _size(self, effect: Effect) -> float:
-        """In units of the least that matters; 0 unless it is measurable."""
-        sizes = [0.0]
-        if effect.speed and effect.speed_reading in ("raises", "lowers"):
-            sizes.append(abs(math.log(effect.speed.estimate)) / _LEAST_SPEED_INTERACTION)
-        if effect.quality and effect.quality_reading in ("raises", "lowers"):
-            sizes.append(abs(effect.quality.estimate) / max(self._study.max_loss * _LEAST_SHARE_OF_MAX_LOSS, 0.01))
-        return max(sizes)
+        """The least that its intervals allow, in units of the least that matters."""
+        points = max(self._study.max_loss * _LEAST_SHARE_OF_MAX_LOSS, 0.01)
+        return max(_distance(effect.speed, 1) / _LEAST_SPEED_INTERACTION, _distance(effect.quality, 0) / points)
 
     def _ask(self, change: Change, question: Callable[[Evidence], Interval | None]) -> Effect:
         speed, quality = (next(filter(None, map(question, pool)), None) for pool in (self._speed, self._quality))
@@ -165,6 +161,12 @@ def _inseparable(unanswered: Sequence[Change], pool: Sequence[Evidence], context
     for change in unanswered if pool else ():
         groups[tuple(map(key_of, contexts(pool[-1], change)))].append(change)
     return [Change.joint(group) for ran_in, group in groups.items() if ran_in and len(group) > 1]
+
+
+def _distance(interval: Interval | None, point: float) -> float:
+    if interval is None or interval.low is None or interval.high is None:
+        return 0.0
+    return max(0.0, interval.low - point, point - interval.high)
 
 
 def _as_ratio(log: Interval) -> Interval:
