@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from autotune.records import Trial
 from autotune.report import markdown, wording
+from autotune.report.blocks import Text
 from autotune.report.mirror.tracking import VIEWS
 from autotune.report.review import Review
 from autotune.report.sections.failures import evidence
@@ -56,7 +57,6 @@ def trial_run(review: Review, trial: Trial) -> Run:
     remarks = [word for word in (trial.purpose, trial.outcome) if word not in ("baseline", "search", "measured")]
     name = f"{trial.number}: {wording.clip(wording.label(review.study, trial.settings), 180)}"
     tags = {
-        DESCRIPTION: markdown.render(evidence(review, trial)),
         "outcome": trial.outcome,
         "cause": trial.cause,
         "purpose": trial.purpose,
@@ -64,6 +64,8 @@ def trial_run(review: Review, trial: Trial) -> Run:
         "front": spell(trial.number in review.findings.front),
         "verdict": verdict.kind if verdict and verdict.trial == trial.number else None,
     }
+    if trial.outcome != "measured":  # any other description is the owner's own note
+        tags[DESCRIPTION] = markdown.render([Text(trial.cause or ""), *evidence(review, trial)])
     metrics = figures(review, trial)
     for speed in trial.speeds[1:]:
         where = f"{_key(speed.workload)}/c{speed.concurrency}_d{speed.depth}"

@@ -12,8 +12,10 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from multiprocessing.connection import Connection
-from typing import TYPE_CHECKING
+from types import ModuleType
+from typing import TYPE_CHECKING, cast
 
 from autotune.report.mirror import Job
 from autotune.report.mirror.tracking import root_cause
@@ -25,44 +27,60 @@ if TYPE_CHECKING:
 _STALL_S = 7.0
 _LEAST_CPU_S = 0.002
 _ARTIFACT_PAUSE_S = 20.0
+_ARTIFACT_CPU_SHARE = 0.05
 
 
 def main(connection: Connection) -> None:
+    # MLflow loads these if it finds them, though tracking needs neither. They take 80 MB from the model's memory.
+    sys.modules.update(dict.fromkeys(("pandas", "pyarrow"), cast(ModuleType, None)))
     jobs: queue.Queue[Job] = queue.Queue()
     threading.Thread(target=_listen, args=(connection, jobs), daemon=True).start()
     session = _Session()
-    undrawn: Review | None = None
-    due = 0.0
     while True:
         try:
-            job = jobs.get(timeout=max(0.0, due - time.monotonic()) if undrawn else None)
+            job = jobs.get(timeout=session.artifacts_due_in_s)
         except queue.Empty:
-            began = time.process_time()
-            if undrawn:
-                session.attempt(job, undrawn, lambda writer, review: writer.write_artifacts(review))
-            undrawn, due = None, time.monotonic() + max(_ARTIFACT_PAUSE_S, 20 * (time.process_time() - began))
+            session.write_artifacts()
             continue
-        review = Review(job.study, *(job.recipes or ()))
-        problem = session.attempt(job, review, lambda writer, review: writer.write_runs(review))
-        if job.is_last and not problem:
-            problem = session.attempt(job, review, lambda writer, review: writer.write_artifacts(review))
-        undrawn = None if problem or job.is_last else review
-        connection.send(problem)
+        problem = session.write_runs(job)
+        connection.send(session.write_artifacts() if job.is_last and not problem else problem)
 
 
 class _Session:
+    """Runs are written at once. Artifacts wait their turn, and then show the latest job."""
+
     def __init__(self) -> None:
         self._writer: Writer | None = None
+        self._undrawn: Review | None = None
+        self._due = 0.0
 
-    def attempt(self, job: Job, review: Review, write: Callable[[Writer, Review], None]) -> str | None:
-        try:
+    @property
+    def artifacts_due_in_s(self) -> float | None:
+        return max(0.0, self._due - time.monotonic()) if self._undrawn else None
+
+    def write_runs(self, job: Job) -> str | None:
+        def write() -> None:
             from autotune.report.mirror.writer import Writer  # slow, so only once the parent is being watched
 
+            self._writer = self._writer or Writer(job.uri, job.home, job.folder)
+            self._undrawn = Review(job.study, *(job.recipes or ()))
+            self._writer.write_runs(self._undrawn)
+
+        return self._attempt(write)
+
+    def write_artifacts(self) -> str | None:
+        writer, review, began = self._writer, self._undrawn, time.process_time()
+        problem = self._attempt(partial(writer.write_artifacts, review)) if writer and review else None
+        self._undrawn = None
+        self._due = time.monotonic() + max(_ARTIFACT_PAUSE_S, (time.process_time() - began) / _ARTIFACT_CPU_SHARE)
+        return problem
+
+    def _attempt(self, write: Callable[[], None]) -> str | None:
+        try:
             with _exit_on_stall():
-                self._writer = self._writer or Writer(job.uri, job.home, job.folder)
-                write(self._writer, review)
+                write()
         except Exception as error:  # noqa: BLE001 - every backend has its own errors, and none may fail a study
-            self._writer = None
+            self._writer = self._undrawn = None
             return root_cause(error)
         return None
 
