@@ -21,6 +21,7 @@ class Runtime:
     keys: str = ""
     platform: Mapping[str, object] = field(default_factory=dict)  # what sparkrun supplies on a Spark
     synonyms: Mapping[str, str] = field(default_factory=dict)
+    passes_other_keys: bool = False
 
 
 RUNTIMES = {
@@ -69,11 +70,27 @@ RUNTIMES = {
         {"mmap": False, "split_mode": "layer"},
         {"ctx_size": "max_model_len"},
     ),
-    "atlas": Runtime("azeezish/atlas-gb10:latest"),
-    "trtllm": Runtime("nvcr.io/nvidia/tensorrt-llm/release:latest"),
+    "atlas": Runtime(
+        "azeezish/atlas-gb10:latest",
+        "spark serve {model}",
+        """port host tensor_parallel=--tp-size gpu_memory_utilization max_model_len=--max-seq-len
+        max_num_batched_tokens=--max-prefill-tokens served_model_name=--model-name api_key=--auth-token
+        ?enable_prefix_caching ?speculative ?self_speculative ?ngram_speculative ?dflash ?disable_thinking
+        ?high_speed_swap ?require_auth ?adaptive_sampling ?no_fast_load ?no_tui""",
+        passes_other_keys=True,
+    ),
+    "trtllm": Runtime(
+        "nvcr.io/nvidia/tensorrt-llm/release:latest",
+        "trtllm-serve {model}",
+        """backend port host tensor_parallel=--tp_size pipeline_parallel=--pp_size expert_parallel=--ep_size
+        max_num_tokens=--max_num_tokens max_batch_size=--max_batch_size max_model_len=--max_seq_len tokenizer
+        kv_cache_free_gpu_memory_fraction=--kv_cache_free_gpu_memory_fraction ?trust_remote_code=--trust_remote_code""",
+        {"backend": "pytorch"},
+    ),
     "modular-max": Runtime("modular/max-nvidia-full:latest"),
     "tokenary": Runtime("scitrera/tokenary:latest"),
 }
+_IMPLIED = ("model", "resolved_model_path", "model_revision", "pipeline_parallel", "data_parallel")
 
 
 def is_true(value: object) -> bool:
@@ -95,7 +112,8 @@ def generate(runtime: Runtime, stated: Mapping[str, object]) -> str:
     if model.startswith(("/", "~", ".")) or ":" in model:
         values.pop("model_revision", None)
     lines = [program]
-    for entry in runtime.keys.split():
+    unlisted = [name for name in values if name not in {*default_names(runtime), *_IMPLIED}]
+    for entry in runtime.keys.split() + (unlisted if runtime.passes_other_keys else []):
         name, _, flag = entry.lstrip("?!~").partition("=")
         flag = flag or "--" + name.replace("_", "-")
         name = name if name in values else runtime.synonyms.get(name, name)
@@ -111,6 +129,8 @@ def _words(kind: str, flag: str, name: str, value: object, *, is_stated: bool) -
         return [f"--no-{flag[2:]}"] if kind != "?" and not is_true(value) else []
     if name == "flash_attn" and isinstance(value, bool):
         return [f"{flag} {'on' if value else 'off'}"]
+    if isinstance(value, bool):
+        return [f"{flag} {str(value).lower()}"]
     if not is_stated:
         return [f"{flag} {shlex.quote(as_text(value))}"]
     return [f"{flag} '{{{name}}}'" if as_text(value).lstrip().startswith(("{", "[")) else f"{flag} {{{name}}}"]

@@ -209,7 +209,7 @@ class Recipe:
             yield f"`executor_config` keys that are not applied: {', '.join(unknown_options)}."
         if self.command_key is None:
             dropped = sorted({*(self.data.get("defaults") or ())} - default_names(self._runtime), key=str)
-            if dropped:
+            if dropped and not self._runtime.passes_other_keys:
                 yield f"With no `command`, these defaults reach no flag: {', '.join(map(str, dropped))}."
         elif self.command_key != "command":
             yield f"The recipe has no `command`, so `{self.command_key}` is taken for it."
