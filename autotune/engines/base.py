@@ -70,10 +70,12 @@ class Engine:
         return Arguments(launch, self.syntax)
 
     def value_of(self, launch: Launch, knob: str, facts: ModelFacts, *, as_switch: bool = False) -> Value:
-        """The launch's own value of a knob. An absent flag is None, or its default if it is wanted `as_switch`."""
+        """The launch's own value of a knob. An absent flag reads as its default if that is known, or else None."""
         if knob.startswith("-"):
             arguments = self.arguments(launch)
-            return arguments.switch(knob) if as_switch and not arguments.has(knob) else arguments.get(knob)
+            if arguments.has(knob):
+                return arguments.get(knob)
+            return arguments.switch(knob) if as_switch else self.syntax.defaults.get(self.subject(knob))
         if knob.startswith(ENV):
             text = launch.env.get(knob.removeprefix(ENV))
             return None if text is None else typed(text)
@@ -92,11 +94,17 @@ class Engine:
             return typed(yes_or_no(value, launch.env.get(knob.removeprefix(ENV)), ("1", "0")))
         if knob.startswith(("-", SPECULATIVE)) and NUMBER.fullmatch(str(value)) and re.search(r"\.|[eE]-", str(value)):
             return float(str(value))
-        if not knob.startswith("-") or (on := truth(value)) is None:
-            return value
-        flag, own = self.syntax.resolve(knob), self.arguments(launch).get(knob)
+        return self._tidy_flag(launch, knob, value) if knob.startswith("-") and value is not None else value
+
+    def _tidy_flag(self, launch: Launch, knob: str, value: Value) -> Value:
+        flag, on = self.syntax.resolve(knob), truth(value)
         if flag.negated or flag.name in self.syntax.switches:
-            return on
+            if on is None and value != "":
+                raise InputError(f"{knob} is a switch, so it takes true or false, not {value!r}.")
+            return on is not False
+        if on is None:
+            return value
+        own = self.arguments(launch).get(knob)
         if flag.key or isinstance(own, bool):
             return value if isinstance(value, int) else on
         if flag.name in self.syntax.on_off or (isinstance(value, bool) and own is not None):

@@ -30,7 +30,8 @@ class Checkpoint:
         self._files = facts.files
         outer = facts.config or {}
         # A multimodal checkpoint describes its language model in a section of its own.
-        inner = next((outer[key] for key in ("text_config", "llm_config") if isinstance(outer.get(key), Mapping)), {})
+        inner = outer.get("text_config") or outer.get("llm_config")
+        inner = inner if isinstance(inner, Mapping) else {}
         self._config: dict[str, Any] = {**outer, **{key: value for key, value in inner.items() if value is not None}}
         self.model_types = {str(section.get("model_type")) for section in (outer, inner)}
 

@@ -12,7 +12,7 @@ from typing import ClassVar
 from autotune.engines import gguf_names
 from autotune.engines.arguments import Arguments
 from autotune.engines.base import SPECULATIVE, Conflict, Speculation, Weights
-from autotune.engines.llama_cpp_flags import SYNTAX
+from autotune.engines.llama_cpp_flags import BUILD, SYNTAX
 from autotune.engines.named import DTYPE, KV_DTYPE, PREFIX_CACHING, KnownEngine, first, method_name, speculating
 from autotune.engines.values import json_object, truth, whole
 from autotune.errors import InputError
@@ -212,6 +212,13 @@ class LlamaCpp(KnownEngine):
             "a quantised V cache needs flash attention",
             way_out=("--flash-attn", "on"),
         )
+
+    def cautions(self, launch: Launch) -> Iterator[str]:
+        if (build := whole(first(r":(?:.*-)?b(\d{4,})\b", launch.image or ""))) and build < BUILD:
+            yield (
+                f"The image's tag names llama.cpp build {build}, and new flags are written as build {BUILD} spells "
+                "them. If it rejects one, put its own flags in a space, or use a newer image."
+            )
 
     def plain(self, launch: Launch, facts: ModelFacts) -> Settings:
         return {**super().plain(launch, facts), KV_DTYPE: "f16"}

@@ -1,10 +1,12 @@
-"""llama-server's many spellings, as of build 9222, with the older ones that it has dropped."""
+"""llama-server's many spellings, with some older ones that it has dropped."""
 
 from __future__ import annotations
 
 import re
 
 from autotune.engines.arguments import Syntax
+
+BUILD = 9222  # whose spellings are written
 
 # A bar or a new line ends a flag. Its full name comes first.
 _SINGLE = """

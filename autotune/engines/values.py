@@ -31,7 +31,7 @@ def yes_or_no(on: bool, like: Value, otherwise: tuple[str, str]) -> str:
     """`on` in the same vocabulary as `like`: `off` beside `on`, `0` beside `1`."""
     yes, no = next((pair for pair in _YES_AND_NO if str(like).lower() in pair), otherwise)
     word = yes if on else no
-    return word.title() if str(like).istitle() else word
+    return word.title() if like in ("True", "False") else word
 
 
 def json_object(text: object) -> dict[str, Any] | None:

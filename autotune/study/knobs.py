@@ -21,6 +21,8 @@ KINDS = f"A knob is one of {', '.join(PLAIN_KNOBS)}, a server flag such as --max
 _NAME = re.compile(r"--?[A-Za-z][\w.+-]*|env\.[A-Za-z_]\w*|(defaults|speculative)\.\w[\w.-]*", re.ASCII)
 _OTHER_NAMES = {
     "enable_prefix_caching": PREFIX_CACHING,
+    "kv_dtype": KV_DTYPE,
+    "kv_cache": KV_DTYPE,
     "container": "image",
     "method": METHOD,
     "speculative_config": METHOD,
@@ -30,6 +32,7 @@ _OTHER_NAMES = {
 }
 # bash runs what these variables hold.
 _SHELL_VARIABLES = frozenset({"BASH_ENV", "ENV", "PS4", "PROMPT_COMMAND", "SHELLOPTS", "BASHOPTS"})
+_REFERENCE = re.compile(r"\$\{\w+\}")
 _PLAIN_WORDS = re.compile(r"[\w@%+=:,./~ -]*")
 _PLAIN_JSON = re.compile(r'[\w@%+=:,./ "{}\[\]-]*')
 _SHAPES = {
@@ -58,7 +61,7 @@ def check_name(name: str, where: str, *, others: Iterable[str] = ()) -> None:
     if is_knob(name):
         return
     hint = f" Did you mean {_OTHER_NAMES[name]}?" if name in _OTHER_NAMES else ""
-    hint = hint or did_you_mean(name, (*PLAIN_KNOBS, *others))
+    hint = hint or did_you_mean(name, (*PLAIN_KNOBS, *others), cutoff=0.85 if name.isupper() else 0.7)
     if not hint and re.fullmatch(r"[A-Za-z][\w-]*", name) and name not in ("env", "defaults"):
         hint = f" Did you mean {ENV + name if name.isupper() else '--' + name.replace('_', '-')}?"
     raise InputError(f"{where}: {_shown(name)} is not a knob.{hint} {KINDS}")
@@ -94,7 +97,7 @@ def _wanted(name: str, value: Value) -> str | None:
 
 
 def _stays_text(text: str) -> bool:
-    if _PLAIN_WORDS.fullmatch(text):
+    if _PLAIN_WORDS.fullmatch(text) or _REFERENCE.fullmatch(text):
         return True
     try:
         return bool(_PLAIN_JSON.fullmatch(text)) and isinstance(json.loads(text), dict | list)
@@ -103,7 +106,7 @@ def _stays_text(text: str) -> bool:
 
 
 def _refuse_secret(name: str, value: Value, where: str) -> None:
-    if not isinstance(value, str) or re.fullmatch(r"\$\{\w+\}", value):
+    if not isinstance(value, str) or _REFERENCE.fullmatch(value):
         return
     named = is_secret_name(name.rpartition(".")[2]) and truth(value) is None
     if named or TOKEN_SHAPE.search(value) or hide_password(value) != value:

@@ -182,7 +182,9 @@ class SpaceDraft:
         remaining = (kept if other == knob else other for other in self.knobs if other.when not in orphaned)
         self.knobs = [other for other in remaining if other.values]
         if len(kept.values) == 1:
-            self._exclusions = [other for other in self._exclusions if knob.name not in other.values]
+            # A pin whose own value is gone must not exclude the only one left.
+            pin = {**dict([knob.when] if knob.when else ()), knob.name: kept.values[0]}
+            self._exclusions = [other for other in self._exclusions if other.values != pin]
 
     def space(self) -> Space:
         """The finished space. Raises InputError for a value that cannot be written, or a knob that changes nothing."""

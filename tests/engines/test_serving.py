@@ -1,0 +1,116 @@
+import json
+import shlex
+
+import pytest
+
+from autotune.engines import Counters, engine_for, read_counters
+from autotune.space import DRAFTER, METHOD, TOKENS
+from tests.support.commands import LLAMA, SGLANG, VLLM, applied, launch
+
+VLLM_LOG = """\
+\x1b[0;36m(EngineCore pid=7)\x1b[0m INFO Initializing a V1 LLM engine (v0.23.0) with config: model='acme/tiny', \
+speculative_config=SpeculativeConfig(method='mtp', model='acme/tiny', num_spec_tokens=2), dtype=torch.bfloat16, \
+max_seq_len=65536, kv_cache_dtype=fp8, enable_prefix_caching=True
+WARNING Unknown vLLM environment variable detected: VLLM_OLD
+INFO Loading weights took 40.50 seconds
+INFO Loading weights took 2.25 seconds
+INFO torch.compile took 31.00 s in total
+INFO GPU KV cache size: 1,197,336 tokens
+"""
+VLLM_METRICS = """\
+# TYPE vllm:spec_decode_num_drafts_total counter
+vllm:spec_decode_num_drafts_total{engine="0",model_name="a} b"} 60.0
+vllm:spec_decode_num_drafts_total{engine="1",model_name="a} b"} 4e+01
+vllm:spec_decode_num_drafts_created{engine="0"} 1.7e+09
+vllm:spec_decode_num_draft_tokens_total 200.0
+vllm:spec_decode_num_accepted_tokens_total 130.0
+vllm:spec_decode_num_accepted_tokens_per_pos_total{position="1"} 50.0
+vllm:spec_decode_num_accepted_tokens_per_pos_total{position="0"} 80.0
+vllm:prefix_cache_queries_total 900.0
+vllm:prefix_cache_hits_total NaN
+vllm:cache_config_info{cache_dtype="fp8",enable_prefix_caching="False"} 1.0
+"""
+
+
+def boot(command, log="", pages=None, **fields):
+    found = launch(command, **fields)
+    return engine_for(found.engine).read_boot(found, seconds=9.0, log=log, pages=pages or {})
+
+
+@pytest.mark.parametrize(
+    ("start", "before", "after"),
+    [
+        (
+            VLLM,
+            "--host=0.0.0.0 --disable-log-stats",
+            "--host=::1 --port 9 --enable-prompt-tokens-details --revision abc",
+        ),
+        (SGLANG, "--port 1", "--port 9 --host ::1 --enable-metrics --enable-cache-report --revision abc"),
+        (LLAMA, "--metrics --port 1", "--metrics --port 9 --host ::1"),
+        ("spark serve m", "--port 1", "--port 9 --host ::1"),
+    ],
+)
+def test_a_trial_gets_its_own_address_metrics_and_the_pinned_revision(start, before, after):
+    engine = engine_for(launch(start).engine)
+    trial = engine.for_trial(launch(f"{start} {before}"), host="::1", port=9, revisions={"acme/tiny": "abc"})
+    assert shlex.join(trial.argv) == f"{start} {after}"
+    assert engine.port_of(trial) == 9
+
+
+def test_the_key_and_memory_share_are_read_in_any_spelling():
+    engine = engine_for("vllm")
+    assert engine.api_key(launch(f"{VLLM} --api_key '${{ONE}}' '${{TWO}}'")) == "${ONE}"
+    assert engine.api_key(launch(VLLM, env={"VLLM_API_KEY": "${KEY}"})) == "${KEY}"
+    assert engine.memory_share(launch(f"{VLLM} --gpu-memory-util=0.70")) == 0.7
+    assert engine.memory_share(launch(VLLM)) is None
+
+
+def test_each_method_drafter_and_count_has_its_own_compile_cache():
+    drafts = [{METHOD: "none"}, {METHOD: "mtp", TOKENS: 1}, {METHOD: "mtp", TOKENS: 2}]
+    drafts += [{METHOD: "../dflash", DRAFTER: name} for name in ("a/b", "a_b")]
+    keys = {engine_for("vllm").compile_cache_key(applied(VLLM, settings)) for settings in drafts}
+    assert len(keys) == len(drafts)
+    assert not any("/" in key or "." in key for key in keys)
+
+
+def test_counters_sum_over_engines_and_leave_out_what_is_not_given():
+    assert read_counters(VLLM_METRICS) == Counters(100, 200, 130, (80, 50), cache_queries=900)
+    sglang = 'sglang:prompt_tokens_total 50\nsglang:cached_tokens_total 20\nsglang:spec_accept_length{a="b"} 2.5'
+    assert read_counters(sglang) == Counters(cache_queries=50, cache_hits=20, accept_length=2.5)
+    assert read_counters("<html>404 not found</html>") == Counters()
+
+
+def test_vllm_reports_what_it_resolved_and_the_knobs_that_it_ignored():
+    command = f"{VLLM} --enable-prefix-caching --kv-cache-dtype fp8_e4m3 -sc.method qwen3_5_mtp -sc.{TOKENS} 2"
+    found = boot(command, VLLM_LOG, {"/metrics": VLLM_METRICS}, env={"VLLM_OLD": "1"})
+    assert (found.version, found.context_tokens, found.kv_capacity_tokens) == ("0.23.0", 65536, 1_197_336)
+    assert found.phases_s == {"weights": 42.75, "compile": 31.0}
+    assert found.resolved == {
+        "dtype": "bfloat16",
+        "kv_cache_dtype": "fp8",
+        "prefix_caching": False,
+        METHOD: "mtp",
+        TOKENS: 2,
+    }
+    assert found.no_effect.keys() == {"prefix_caching", "env.VLLM_OLD"}
+
+
+def test_sglang_reports_a_radix_cache_that_it_turned_off():
+    info = {
+        "disable_radix_cache": True,
+        "speculative_algorithm": "EAGLE",
+        "speculative_num_steps": 2,
+        "version": "1.0.1",
+    }
+    info |= {"model_path": "acme/tiny", "speculative_draft_model_path": "acme/tiny", "max_total_num_tokens": 5000}
+    command = f"{SGLANG} --speculative-algorithm NEXTN --speculative-num-steps 2"
+    found = boot(command, "Load weight end. elapsed=12.50 s, type=X", {"/get_server_info": json.dumps(info)})
+    assert (found.version, found.kv_capacity_tokens, found.phases_s) == ("1.0.1", 5000, {"weights": 12.5})
+    assert found.no_effect == {"prefix_caching": "true was asked for, and the server runs with false"}
+
+
+@pytest.mark.parametrize("command", [VLLM, SGLANG, LLAMA, "other"])
+@pytest.mark.parametrize("page", ["", "[1]", "<html>", '{"total_slots": [], "version": null}'])
+def test_a_server_that_says_nothing_useful_gives_no_figures(command, page):
+    found = boot(command, "\x00 noise", dict.fromkeys(engine_for(launch(command).engine).info_paths, page))
+    assert (found.version, found.kv_capacity_tokens, found.resolved, found.no_effect) == (None, None, {}, {})
