@@ -88,7 +88,7 @@ class ProbeOptions:
 class LaunchOptions:
     launcher: LauncherName = "docker"
     hosts: tuple[str, ...] = (LOCAL,)
-    boot_timeout_s: float | None = None  # None waits while the log shows progress; a number is a hard limit
+    boot_timeout_s: float | None = None  # None waits while the log grows; only real progress outlasts a number
     memory_floor_gib: float = 2.0
     untrusted: bool = False
 

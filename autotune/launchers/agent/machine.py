@@ -1,0 +1,188 @@
+"""What the host is, and what it is doing."""
+
+from __future__ import annotations
+
+import csv
+import os
+import platform
+import re
+import shutil
+import socket
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple, TypedDict
+
+GIB = 1 << 30
+
+
+class Account(TypedDict):
+    home: str
+    cwd: str
+    uid: int
+    gid: int
+    groups: list[int]
+    hf_home: str
+    hub: str
+    python: str
+    python_prefix: str
+    system: str
+    architecture: str
+    hostname: str
+
+
+class Gpu(TypedDict):
+    name: str
+    driver: str
+    memory_gib: float | None  # None where it shares the host's, as on GB10
+
+
+class Memory(TypedDict):
+    total_gib: float
+    available_gib: float
+
+
+class Process(NamedTuple):
+    pid: int
+    parent: int
+    session: int
+    started: int  # clock ticks since the host booted; tells a process from a later one with its pid
+    resident_gib: float
+
+
+def account() -> Account:
+    hf_home = os.environ.get("HF_HOME") or f"{os.environ.get('XDG_CACHE_HOME') or '~/.cache'}/huggingface"
+    return {
+        "home": str(Path.home()),
+        "cwd": os.path.realpath("."),
+        "uid": os.getuid(),
+        "gid": os.getgid(),
+        "groups": os.getgroups(),
+        "hf_home": str(Path(hf_home).expanduser().absolute()),
+        "hub": str(Path(os.environ.get("HF_HUB_CACHE") or f"{hf_home}/hub").expanduser().absolute()),
+        "python": os.path.realpath(sys.executable),
+        "python_prefix": sys.base_prefix,
+        "system": platform.system(),
+        "architecture": platform.machine(),
+        "hostname": socket.gethostname(),
+    }
+
+
+def read(path: str, limit_bytes: int = 1 << 20) -> str | None:
+    try:
+        with Path(path).open("rb") as file:
+            return file.read(limit_bytes).decode(errors="replace")
+    except OSError:
+        return None
+
+
+def existing(paths: list[str]) -> list[str]:
+    return [path for path in paths if os.access(path, os.F_OK)]
+
+
+def make_folders(paths: list[str], open_to_all: bool = False) -> None:
+    """Docker would make a missing one as root. One that cannot be made here is left to it."""
+    for path in map(Path, paths):
+        with suppress(OSError):
+            path.mkdir(parents=True, exist_ok=True)
+            if open_to_all:  # for whichever user a container has; other users of the host stop at its parent
+                path.parent.chmod(0o700)
+                path.chmod(0o777)
+
+
+def variable(name: str) -> str | None:
+    return os.environ.get(name)
+
+
+def which(program: str, path: str | None = None) -> str | None:
+    return shutil.which(os.path.expandvars(str(Path(program).expanduser())) if "/" in program else program, path=path)
+
+
+def pythons(program: str) -> list[str]:
+    """Interpreters that may have huggingface_hub: this one, and the one that runs `program`."""
+    shebang = re.match(r"#!(/\S*python[\d.]*)\s", read(which(program) or "", 512) or "")
+    return list(dict.fromkeys([sys.executable, *([shebang[1]] if shebang else [])]))
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
+
+
+def free_disk_gib(path: str) -> float:
+    nearest = next(folder for folder in (Path(path), *Path(path).parents) if os.access(folder, os.F_OK))
+    return shutil.disk_usage(nearest).free / GIB
+
+
+def memory() -> Memory | None:
+    sizes = dict(re.findall(r"(MemTotal|MemAvailable):\s+(\d+)", read("/proc/meminfo") or ""))
+    if len(sizes) < 2:
+        return None
+    return {"total_gib": int(sizes["MemTotal"]) / 2**20, "available_gib": int(sizes["MemAvailable"]) / 2**20}
+
+
+def nvidia_smi(subject: str, fields: str) -> list[list[str]]:
+    """Rows of a query; none without a working nvidia-smi."""
+    command = ["nvidia-smi", f"--query-{subject}={fields}", "--format=csv,noheader,nounits"]
+    try:
+        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=10, check=True)
+    except (OSError, subprocess.SubprocessError):
+        return []
+    rows = csv.reader(done.stdout.decode(errors="replace").splitlines(), skipinitialspace=True)
+    return [row for row in rows if len(row) == fields.count(",") + 1]
+
+
+def number(cell: str) -> float | None:
+    """None for `[N/A]` and `[Not Supported]`."""
+    found = re.match(r"\d+(\.\d+)?", cell)
+    return float(found[0]) if found else None
+
+
+def gibibytes(cell_mib: str) -> float | None:
+    size = number(cell_mib)
+    return size / 1024 if size else None
+
+
+def gpu() -> Gpu | None:
+    for name, driver, total in nvidia_smi("gpu", "name,driver_version,memory.total"):
+        return {"name": name, "driver": driver, "memory_gib": gibibytes(total)}
+    return None
+
+
+def process(pid: int) -> Process | None:
+    """None once it has ended, even if nothing has reaped it."""
+    if not Path("/proc/self").exists():
+        return _process_without_proc(pid)
+    fields = (read(f"/proc/{pid}/stat", 4096) or "").rpartition(")")[2].split()
+    if not fields or (fields[0] in "ZX" and int(fields[17]) <= 1):
+        return None
+    resident_gib = int(fields[21]) * os.sysconf("SC_PAGE_SIZE") / GIB
+    return Process(pid, int(fields[1]), int(fields[3]), int(fields[19]), resident_gib)
+
+
+def _process_without_proc(pid: int) -> Process | None:
+    listing = subprocess.run(["ps", "-o", "stat=,lstart=", "-p", str(pid)], capture_output=True, text=True).stdout
+    state, _, started = listing.strip().partition(" ")
+    return Process(pid, 0, pid, int(re.sub(r"\D", "", started)), 0.0) if state and state[0] != "Z" else None
+
+
+def processes() -> Iterator[Process]:
+    for entry in Path("/proc").glob("[0-9]*"):
+        if found := process(int(entry.name)):
+            yield found
+
+
+def family(leader: int) -> list[Process]:
+    """The processes in `leader`'s session, and all that descend from them or from it."""
+    everyone = list(processes())
+    members = {one.pid: one for one in everyone if leader in (one.pid, one.session)}
+    while children := {one.pid: one for one in everyone if one.parent in members and one.pid not in members}:
+        members.update(children)
+    return list(members.values())
+
+
+def boot_id() -> str | None:
+    return (read("/proc/sys/kernel/random/boot_id") or "").strip() or None

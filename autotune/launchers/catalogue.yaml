@@ -1,0 +1,107 @@
+# Known failures. The first entry whose `match` (a regular expression) is found in a line of the log names it.
+# blame:
+#   settings  (the default) the trial is a crash
+#   cache     a stale compile cache: one more boot, on an empty one
+#   machine   never held against the settings; tried again later
+#   memory    the machine's, unless the settings ask for more memory than any that booted
+failures:
+  - match: No space left on device|Disk quota exceeded
+    blame: machine
+    advice: Free some disk space on the host; `docker system df` shows what Docker holds.
+  - match: (?i)address already in use|port is already allocated|couldn't bind HTTP server socket
+    blame: machine
+    advice: Another program took the port; the next try uses another.
+  - match: >-
+      No CUDA GPUs are available|Failed to initialize NVML|Found no NVIDIA driver|GPU has fallen off the bus|CUDA.capable device.s. is/are busy
+    blame: machine
+    advice: Check `nvidia-smi` on the host, and run `autotune doctor`.
+  - match: is less than desired GPU memory utilization
+    blame: memory
+    advice: Stop whatever holds the memory, or lower the recipe's memory share.
+  - match: Error in memory profiling
+    blame: memory
+    advice: Another program took or freed memory during the boot; leave the host alone while the study runs.
+
+  - match: expected size \d+==\d+, stride|Failed to load (the )?(AOT )?compiled|(?i:compile cache is (corrupt|stale))
+    blame: cache
+    advice: It failed on an empty compile cache too. Try `--enforce-eager`, or a newer image.
+  - match: (JSONDecodeError|UnpicklingError|EOFError|FileNotFoundError|ImportError).*(torch_compile_cache|inductor|torch_aot_compile)
+    blame: cache
+    advice: It failed on an empty compile cache too. Try `--enforce-eager`, or a newer image.
+
+  - match: Selected backend .* is not valid for|No valid attention backend found
+    advice: This attention backend cannot serve this KV dtype or drafter. Make `--attention-backend` a knob, or unpin it.
+  - match: unify_kv_cache_spec_page_size
+    advice: This vLLM cannot pair a dense drafter with a hybrid model. Try a 16-bit KV cache, or vLLM 0.23 or later.
+  - match: fp8 tensor core is not supported in fa2 backend
+    advice: The checkpoint implies an fp8 KV cache, which the drafter's backend lacks. Set kv_cache_dtype to bfloat16.
+  - match: fp8_e5m2 kv-cache is not supported with fp8 checkpoints
+    advice: Use fp8_e4m3 for the KV cache with this checkpoint.
+  - match: KV cache is not supported with MLA|Unsupported cache type
+    advice: This engine or model has no such KV dtype; take it out of the space.
+  - match: Numerical instability|does not support float32
+    advice: This model cannot run in that dtype; keep dtype at auto.
+  - match: block_size \(\d+\) must be <= max_num_batched_tokens|In Mamba cache align mode, block_size
+    advice: Raise `--max-num-batched-tokens` to the block size or more, or turn prefix caching off.
+  - match: Chunked prefill is required for mamba cache mode
+    advice: Prefix caching on a hybrid model needs `--enable-chunked-prefill`.
+  - match: can only be set with --enable-prefix-caching
+    advice: Remove `--mamba-block-size` from the recipe, or pin prefix_caching to true.
+  - match: async scheduling is only supported with
+    advice: Remove `--async-scheduling` from the recipe to try this speculative method.
+  - match: does not allow any tokens to be scheduled
+    advice: Drafts use up the batch. Raise `--max-num-batched-tokens`, or lower `--max-num-seqs` or the token count.
+  - match: must be divisible by n_predict
+    advice: Keep num_speculative_tokens to multiples of the model's number of MTP layers.
+  - match: without speculative model
+    advice: This method needs a drafter; name one as its `model` in the space.
+  - match: weights missing from checkpoint|were not initialized from checkpoint|failed to create MTP context
+    advice: The checkpoint lacks these weights. If they are MTP's, no token count will work; drop mtp from the space.
+  - match: exceeds available Mamba cache
+    advice: Lower `--max-num-seqs`.
+  - match: To serve at least one request|No available memory for the cache blocks
+    advice: The KV cache does not fit. Use an fp8 KV cache, no drafter, or a shorter `--max-model-len`.
+  - match: Value \{\{.* cannot be converted to
+    advice: Doubled braces reached the server. Put the JSON in `defaults`, and use it as '{name}' in the command.
+  - match: is not compatible with radix cache|extra_buffer is not compatible with
+    advice: On a hybrid model SGLang's Mamba strategy must be extra_buffer with the radix cache, and no_buffer without.
+  - match: Please try to increase --mem-fraction-static
+    advice: The weights leave no room for a KV cache at this `--mem-fraction-static`.
+  - match: V cache quantization requires flash_attn|quantized V cache was requested
+    advice: A quantised V cache needs flash attention; set `--flash-attn on`, or keep the KV cache at f16.
+  - match: "Ninja build failed|ninja: build stopped"
+    advice: A kernel build failed, most often for lack of memory. Lower MAX_JOBS in the recipe's env.
+  - match: CUDA out of memory|CUDA error. out of memory|NV_ERR_NO_MEMORY|NVRM. Out of memory|cudaMalloc failed
+    advice: Lower the memory share, the batch size or the context length.
+  - match: an illegal memory access was encountered|unspecified launch failure|device-side assert triggered
+    advice: A kernel fault, often of speculation with prefix caching under load. It can pass by luck; avoid these settings.
+  - match: RPC call to \w+ timed out
+    advice: The engine hung. Speculation with prefix caching can do this, and so can a host short of memory.
+  - match: unrecognized arguments|the argument has been removed|error. invalid argument|invalid choice
+    advice: This build of the server does not know that flag or value; check its `--help`.
+  - match: GatedRepoError|Cannot access gated repo
+    advice: Accept the model's licence on its hub page, and set HF_TOKEN.
+  - match: LocalEntryNotFoundError|RepositoryNotFoundError|Cannot find an appropriate cached snapshot|failed to open GGUF file
+    advice: The weights are not where the server looks. Check the model's name or path, and fetch it on the host.
+  - match: ": command not found|executable file not found"
+    advice: The image or the host lacks this program; check the recipe's container and command.
+  - match: exec format error
+    advice: The image is for another architecture; a Spark needs an arm64 one.
+
+# Errors that only report an earlier one.
+echoes:
+  - Engine core initialization failed|See root cause above|EngineDeadError|EngineCore (failed to start|encountered)
+  - WorkerProc (initialization failed|failed to start|hit an exception)|died unexpectedly|exited unexpectedly
+  - Received sigquit|Scheduler hit an exception|exiting due to model loading error|AsyncLLM output_handler failed
+  - Traceback \(most recent|During handling of the above|The above exception was|CancelledError|KeyboardInterrupt
+
+# Errors that healthy servers log too.
+harmless:
+  - Failed to advance FSM|Failed to import Triton kernels|Error retrieving safetensors|Unable to register cu\w+ factory
+  - pip's dependency resolver|leaked (semaphore|shared_memory)|destroy_process_group
+  - ^Free memory on device .* Desired GPU memory
+
+# A boot that gets this far has survived every error before it.
+milestones:
+  - Loading weights took|Model loading took|Graph capturing finished|Application startup complete
+  - Load weight end|CUDA graph end|The server is fired up|server is listening on

@@ -1,0 +1,78 @@
+"""The process launcher: the recipe's command, run on the host from PATH."""
+
+from __future__ import annotations
+
+import os
+
+from autotune.launchers import shell
+from autotune.launchers.agent import machine
+from autotune.launchers.backend import Attempt, Backend, Ending, Needs, Run
+from autotune.launchers.checkpoints import Place, places
+from autotune.launchers.job import Site
+from autotune.launchers.layout import compile_variables
+from autotune.recipes.launch import Launch
+from autotune.secrets import is_secret_name
+
+_SHORTEST_SECRET = 6
+_INHERITED = ("MAX_JOBS", "VLLM_CACHE_ROOT", "TORCHINDUCTOR_CACHE_DIR")
+
+
+def hidden_values(site: Site, env: dict[str, str]) -> dict[str, str]:
+    """The secrets that a job on this host could print, each with what stands for it."""
+    held = [*env.items(), *(os.environ.items() if site.host.is_local else ())]
+    return {value: f"${{{name}}}" for name, value in held if is_secret_name(name) and len(value) >= _SHORTEST_SECRET}
+
+
+class ProcessBackend(Backend):
+    def needs(self, launch: Launch) -> Needs:
+        needs, host = Needs(), self.site.host
+        # Shell before the server may well change PATH.
+        sure = launch.shell_before.strip() in ("", "exec") and "$" not in launch.env.get("PATH", "")
+        for program in ("bash", *(launch.argv[:1] if sure else ())):
+            if not host.call(machine.which, program, None if program == "bash" else launch.env.get("PATH")):
+                needs.faults.append(
+                    f"{program} is not on the PATH of {host}. Install it there, give its full path in the recipe, "
+                    "or run the recipe's image with --launcher docker."
+                )
+        skipped = [f"mod {mod.name}" for mod in launch.mods]
+        skipped += [key for key, steps in (("pre_exec", launch.pre_exec), ("post_exec", launch.post_exec)) if steps]
+        if skipped:
+            self.site.say(f"The process launcher has no container, so it does not apply: {', '.join(skipped)}.")
+        return needs
+
+    def places(self, launch: Launch) -> list[Place]:
+        return places(self.site.host, launch, None)
+
+    def run(self, attempt: Attempt) -> Run:
+        return ProcessRun(self.site, attempt)
+
+
+class ProcessRun(Run):
+    def start(self) -> None:
+        site, launch = self.site, self.attempt.launch
+        inherited = {name: value for name in _INHERITED if (value := site.host.call(machine.variable, name))}
+        env = inherited | shell.environment(site, launch)
+        env |= compile_variables(launch, env, site.host.account["home"], self.attempt.cache_key)
+        self.job.start(
+            {
+                "argv": [site.host.call(machine.which, "bash") or "bash", "-c", shell.script(launch)],
+                "env": {"PYTHONUNBUFFERED": "1", **env},
+                "hidden": hidden_values(site, env),
+                "floor_gib": site.options.memory_floor_gib,
+            }
+        )
+
+    def copy_log(self, *, to_the_end: bool = False) -> None:
+        self.job.copy_output(self.attempt.log.feed, to_the_end=to_the_end)
+
+    def ending(self) -> Ending | None:
+        state = self.job.state()
+        if state["lost"]:
+            return Ending(lost="its watchdog was killed or the host restarted")
+        return None if state["status"] is None else Ending(state["status"])
+
+    def run_beside(self, script: str) -> int | None:
+        return 0  # there is no container to run it in, as `needs` has said
+
+    def remove(self, grace_s: float) -> None:
+        self.job.remove(grace_s)

@@ -1,0 +1,243 @@
+"""The sparkrun launcher, for recipes that need a cluster. All of the study's hosts form one; the first is its head."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import shutil
+import tarfile
+import tempfile
+import threading
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import yaml
+from docker.errors import NotFound
+
+from autotune.engines import engine_for
+from autotune.errors import HostUnavailable
+from autotune.launchers import shell
+from autotune.launchers.backend import Attempt, Ending, HookFailed, Needs, Run, Sink
+from autotune.launchers.checkpoints import Place
+from autotune.launchers.container import RUN_LABEL, DockerBackend, ending_of
+from autotune.launchers.host import open_host
+from autotune.launchers.inside import Inside
+from autotune.launchers.job import Job, Site, remove_orphaned_jobs, running
+from autotune.launchers.layout import compile_variables
+from autotune.launchers.process import hidden_values
+from autotune.recipes.docker_flags import to_executor_config
+from autotune.recipes.launch import Copy, Launch
+from autotune.records import LOCAL
+
+_SERVER_LOG = "/tmp/sparkrun_serve.log"
+_READ_BYTES = 1 << 20
+_LONGEST_LOG_BYTES = 64 << 20
+_NAME_FLAGS = {"vllm": "--served-model-name", "sglang": "--served-model-name", "llama_cpp": "--alias"}
+_PARALLEL = {
+    "tensor_parallel": ("--tensor-parallel-size", "--tp-size", "--tp", "-tp"),
+    "pipeline_parallel": ("--pipeline-parallel-size", "--pp-size", "-pp"),
+}
+
+
+def trial_recipe(launch: Launch, *, name: str, port: int, env: Mapping[str, str]) -> dict[str, Any]:
+    """sparkrun replaces a running server of the same model, port and served name, so a trial has its own of both."""
+    engine = engine_for(launch.engine)
+    arguments = engine.arguments(launch)
+    if flag := _NAME_FLAGS.get(launch.engine):
+        arguments.set(flag, name)
+    defaults: dict[str, Any] = {"host": "127.0.0.1", "port": port, "served_model_name": name}
+    for key, flags in _PARALLEL.items():
+        defaults[key] = next((int(size) for one in flags if (size := arguments.text(one) or "").isdigit()), 1)
+    if drafter := next((one.name for one in engine.weights(launch) if one.is_drafter), None):
+        defaults["speculative_config"] = json.dumps({"model": drafter})  # where sparkrun looks for what to fetch
+    config, _ = to_executor_config(f for f in launch.docker_flags if f[0] not in ("--restart", "--rm", "--network"))
+    steps = [{"copy": step.source, "dest": step.dest} if isinstance(step, Copy) else step for step in launch.pre_exec]
+    mods: list[object] = []
+    for mod in launch.mods:
+        folder = f"/workspace/mods/{Path(mod.name).name}"
+        mods += [
+            {"copy": mod.path, "dest": folder},
+            f"chmod +x {json.dumps(folder)}/run.sh; {shell.mod_script(folder)}",
+        ]
+    recipe = {
+        "recipe_version": "2",
+        "model": launch.model,
+        "model_revision": launch.revision,
+        "runtime": launch.engine.replace("_", "-"),
+        "container": launch.image,
+        "min_nodes": launch.nodes,
+        "defaults": defaults,
+        "env": dict(env),
+        "executor_config": {"entrypoint": "", **config},
+        "pre_exec": [*mods, *steps],
+        "command": arguments.launch().script(),
+    }
+    return {key: value for key, value in recipe.items() if value}
+
+
+class SparkrunBackend(DockerBackend):
+    """sparkrun runs on this machine. Each node is also reached directly, for its lock, watchdog and leftovers."""
+
+    def __init__(self, site: Site) -> None:
+        super().__init__(site)
+        self._links = ExitStack()
+        others = (name for name in site.options.hosts if name != site.host.name)
+        self.nodes: list[DockerBackend] = [self]
+        self.nodes += [DockerBackend(replace(site, host=self._links.enter_context(open_host(name)))) for name in others]
+        self.here = replace(site, host=self._links.enter_context(open_host(LOCAL)))
+        self.tags: dict[str, str] = {}
+
+    def sites(self) -> Sequence[Site]:
+        return [node.site for node in self.nodes]
+
+    def needs(self, launch: Launch) -> Needs:
+        needs = super().needs(launch)
+        if not shutil.which("sparkrun"):
+            needs.faults.append("sparkrun is not on this machine's PATH. Install it: `uv tool install sparkrun`.")
+        if launch.nodes > len(self.nodes):
+            needs.faults.append(
+                f"The recipe needs {launch.nodes} nodes, not {len(self.nodes)}. Give a --host for each."
+            )
+        if len({name.rpartition("@")[0] for name in self.site.options.hosts}) > 1 or "://" in self.host_list():
+            needs.faults.append("sparkrun takes plain host names. Give each --host a name in your ssh config.")
+        return needs
+
+    def host_list(self) -> str:
+        return ",".join("localhost" if site.host.is_local else site.host.name for site in self.sites())
+
+    def places(self, launch: Launch) -> list[Place]:
+        return super().places(replace(launch, style="sparkrun"))
+
+    def address(self, launch: Launch) -> str:
+        return "127.0.0.1"
+
+    def fetch(self, launch: Launch, place: Place, revision: str | None, sink: Sink) -> bool:
+        return super().fetch(replace(launch, style="sparkrun"), place, revision, sink)
+
+    def pin_image(self, reference: str, pinned: Mapping[str, str]) -> str | None:
+        """sparkrun swaps its own build for a name that it knows, and cannot be given an id; so the id gets a tag."""
+        if image_id := super().pin_image(reference, pinned):
+            self.tags[image_id] = f"localhost/autotune-pinned:{image_id[7:19]}"
+            with self.dockerd.client() as client:
+                client.api.tag(image_id, *self.tags[image_id].split(":"))
+        return image_id
+
+    def run(self, attempt: Attempt) -> Run:
+        return SparkrunRun(self, attempt)
+
+    def stop(self, cluster_id: str) -> None:
+        """By id only: by recipe, or with --all, sparkrun would stop the owner's servers too."""
+        with running(self.here, {"argv": ["sparkrun", "stop", cluster_id, "--hosts", self.host_list()]}) as job:
+            job.wait(lambda output: None)
+
+    def clean_up(self) -> None:
+        remove_orphaned_jobs(self.here)  # first, or a sparkrun that is still launching would start more
+        found = self.dockerd.labelled(f"autotune.study={self.site.study_uid}")
+        for run in {one["Labels"].get(RUN_LABEL, "") for one in found if self.site.is_orphan(one["Labels"])}:
+            self.stop(cluster_id(run))
+        for node in self.nodes:
+            DockerBackend.clean_up(node)
+
+    def close(self) -> None:
+        for node in self.nodes:
+            node.dockerd.close()
+        self._links.close()
+
+
+def cluster_id(run: str) -> str:
+    """Chosen by us, so that it is known before sparkrun has started anything."""
+    digest = hashlib.sha256(run.encode()).hexdigest()
+    return f"sparkrun_{digest[:16]}_{digest[16:28]}"
+
+
+class SparkrunRun(Run):
+    def __init__(self, backend: SparkrunBackend, attempt: Attempt) -> None:
+        super().__init__(backend.site, attempt)
+        self._backend, self._label = backend, f"{RUN_LABEL}={attempt.name}"
+        self._sparkrun = Job(backend.here, f"{attempt.name}-sparkrun")
+        self._head: str | None = None
+        self._offset = 0
+        self._reading = threading.Lock()
+
+    def jobs(self) -> list[Job]:
+        return [Job(site, self.attempt.name) for site in self._backend.sites()]
+
+    def start(self) -> None:
+        attempt, backend = self.attempt, self._backend
+        for job in self.jobs():
+            job.start({"label": self._label, "floor_gib": self.site.options.memory_floor_gib})
+        launch = replace(attempt.launch, image=backend.tags.get(attempt.launch.image or "", attempt.launch.image))
+        env = shell.environment(self.site, launch)
+        env |= compile_variables(launch, {"VLLM_CACHE_ROOT": "/cache/runtime/vllm"} | env, "", attempt.cache_key)
+        labels = {**self.site.owner, RUN_LABEL: attempt.name}
+        # The file holds the secrets. It is private, and lies in the job's folder so that it goes with the job.
+        script = 'f="/tmp/autotune-$UID/$AUTOTUNE_JOB/trial.yaml"; printf %s "$RECIPE" > "$f"; unset RECIPE; '
+        argv = ["bash", "-c", script + 'exec sparkrun run "$f" "$@"', "sparkrun", "--hosts", backend.host_list()]
+        argv += [
+            "--container-name",
+            cluster_id(attempt.name),
+            "--no-ready-wait",
+            "--no-rm",
+            "--no-sync-tuning",
+            "--trust",
+        ]
+        argv += [f"--label={key}={value}" for key, value in labels.items()]
+        argv += [] if launch.style == "sparkrun" else ["--rootful"]
+        recipe = yaml.safe_dump(trial_recipe(launch, name=attempt.name, port=attempt.port, env=env), sort_keys=False)
+        self._sparkrun.start({"argv": argv, "env": {"RECIPE": recipe}, "hidden": hidden_values(backend.here, env)})
+        status = self._sparkrun.wait(attempt.log.feed, attempt.check)
+        self._sparkrun.remove()
+        found = sorted(backend.dockerd.labelled(self._label), key=lambda one: one["Names"])
+        self._head = found[0]["Id"] if found else None
+        if status is None:
+            raise HostUnavailable("sparkrun was killed while it launched the trial.")
+        if status or not self._head:
+            raise HookFailed(
+                "sparkrun did not launch it" if status else f"sparkrun started nothing on {self.site.host}"
+            )
+
+    def copy_log(self, *, to_the_end: bool = False) -> None:
+        """The server writes to a file in its container, and not to Docker's log."""
+        with self._reading, self._backend.dockerd.client() as client, suppress(NotFound):
+            if not self._head:
+                return
+            if to_the_end or self.ending():
+                data = self._rest(client.api.get_archive(self._head, _SERVER_LOG)[0])
+            else:
+                read = f"tail -c +{self._offset + 1} {_SERVER_LOG} | head -c {_READ_BYTES}"
+                data = client.api.exec_start(client.api.exec_create(self._head, ["sh", "-c", read], stderr=False))
+            self._offset += len(data)
+            self.attempt.log.feed(data)
+
+    def _rest(self, chunks: Any) -> bytes:
+        with tempfile.TemporaryFile() as packed, suppress(tarfile.TarError):
+            for chunk in chunks:
+                if packed.tell() > _LONGEST_LOG_BYTES:
+                    return b""
+                packed.write(chunk)
+            packed.seek(0)
+            with tarfile.open(fileobj=packed) as archive:
+                file = archive.extractfile(archive.getmembers()[0])
+                return file.read()[self._offset :] if file else b""
+        return b""
+
+    def ending(self) -> Ending | None:
+        ending = ending_of(self._backend.dockerd, self._head) if self._head else Ending()
+        # sparkrun's watcher ends the container when the server dies, so its status is not the server's.
+        return ending and replace(ending, status=None)
+
+    def run_beside(self, script: str) -> int | None:
+        inside = Inside(self._backend.dockerd, self._head or "")
+        return inside.run_as_root(script, self.attempt.log.feed, self.attempt.check)
+
+    def remove(self, grace_s: float) -> None:
+        self._sparkrun.remove()
+        if grace_s:
+            self._backend.stop(cluster_id(self.attempt.name))
+        for node, job in zip(self._backend.nodes, self.jobs(), strict=True):
+            for found in node.dockerd.labelled(self._label):
+                node.dockerd.remove(found["Id"])
+            job.remove()
