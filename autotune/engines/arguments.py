@@ -44,6 +44,7 @@ class Syntax:
     prefixes: bool = False  # whether a unique prefix names a flag
     dotted: bool = False  # whether `--flag.key value` sets a key of a JSON flag
     negates_all: bool = False  # whether every switch has a `--no-` form, not only those that default to on
+    never_negated: frozenset[str] = frozenset()  # the exceptions to that
     equals: bool = True  # whether `--flag=value` is understood
     underscores: bool = False  # whether a new flag keeps the underscores that it was given with
 
@@ -56,6 +57,9 @@ class Syntax:
         if name.startswith("--no-") and (positive := self._in_full(f"--{name[5:]}")) not in self.single:
             return Flag(positive, negated=True)
         return Flag(name, key)
+
+    def has_negative(self, name: str) -> bool:
+        return (self.negates_all and name not in self.never_negated) or bool(self.switches.get(name))
 
     @cached_property
     def _known(self) -> frozenset[str]:
@@ -255,7 +259,7 @@ class Arguments:
             word = yes_or_no(on, self.get(flag.name), ("on", "off") if not found else ("true", "false"))
             self._write(Flag(flag.name), spelling, (word,), found)
             return
-        has_both = self._syntax.negates_all or bool(self._syntax.switches.get(flag.name))
+        has_both = self._syntax.has_negative(flag.name)
         only_negative = flag.negated or any(entry.flag and entry.flag.negated for entry in found)
         if not has_both and on == only_negative:
             self.remove(flag.name)

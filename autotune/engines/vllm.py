@@ -74,6 +74,7 @@ class Vllm(TorchEngine):
         prefixes=True,
         dotted=True,
         negates_all=True,
+        never_negated=frozenset({"--disable-log-stats"}),
     )
     info_paths = ("/version", "/v1/models", "/metrics")
     key_variable = "VLLM_API_KEY"

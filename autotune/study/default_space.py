@@ -54,7 +54,7 @@ def design_space(
             f"{source.origin} runs {engine.name!r}, for which autotune has no space of its own. Write a space of that "
             "server's flags, such as `--max-batch-size: [4, 16]`, and pass it with --space."
         )
-    _add_knobs(draft, _widened(asked, draft) if asked.shipped else asked)
+    _add_knobs(draft, _widened(asked, draft) if asked.shipped else _renamed(asked, draft))
     for conflict in engine.conflicts(launch, facts):
         draft.avoid(conflict, strictly=asked.shipped)
     if asked.shipped and METHOD in asked.knobs and not any(knob.name == DRAFTER for knob in draft.knobs):
@@ -78,6 +78,21 @@ def _widened(asked: SpaceFile, draft: SpaceDraft) -> SpaceFile:
         # A drafter is trained for a block of some size, so a count that is already long is only shortened.
         shares = (0.25, 0.5, 0.75, 1, 1.5) if own.tokens <= 8 else (0.25, 0.5, 0.75, 1)
         under_method[own.method] = {TOKENS: Choices(tuple(max(1, round(own.tokens * share)) for share in shares))}
+    return replace(asked, knobs=knobs, under_method=under_method)
+
+
+def _renamed(asked: SpaceFile, draft: SpaceDraft) -> SpaceFile:
+    """Methods under the name of what they come to: without a drafter, SGLang's EAGLE is MTP."""
+    if METHOD not in asked.knobs or DRAFTER in asked.knobs:
+        return asked
+    methods, under_method = [], dict(asked.under_method)
+    for method in asked.knobs[METHOD].values:
+        name, result = method_name(method), draft.own(METHOD, method)
+        keeps_name = result == name or DRAFTER in under_method.get(name, {})
+        methods.append(method if keeps_name else result)
+        if not keeps_name and name in under_method:
+            under_method.setdefault(str(result), under_method.pop(name))
+    knobs = {**asked.knobs, METHOD: replace(asked.knobs[METHOD], values=tuple(methods))}
     return replace(asked, knobs=knobs, under_method=under_method)
 
 
@@ -110,13 +125,14 @@ def _details(draft: SpaceDraft, asked: SpaceFile, method: Value, methods: list[V
     for knob in (TOKENS, DRAFTER):
         if (own := draft.own(knob, method)) is not None:
             yield knob, Choices((own,))
+    has_count = method == draft.baseline[METHOD] or draft.own(TOKENS, method) is not None
     for knob, value in draft.sets.items():
-        if knob == TOKENS or (_is_detail(knob) and method == draft.baseline[METHOD]):
+        if (knob == TOKENS and has_count) or (_is_detail(knob) and method == draft.baseline[METHOD]):
             yield knob, Choices((value,))
     with_weights = [other for other in map(method_name, methods) if drafts_with_weights(other)]
     takes_drafter = name in with_weights and (name != "mtp" or len(with_weights) == 1)
     for knob, choices in asked.knobs.items():
-        if _is_detail(knob) and (knob != DRAFTER or takes_drafter):
+        if _is_detail(knob) and {DRAFTER: takes_drafter, TOKENS: has_count}.get(knob, True):
             yield knob, choices
     yield from asked.under_method.get(name, {}).items()
 

@@ -13,7 +13,7 @@ from autotune.errors import InputError
 from autotune.recipes import placeholders
 from autotune.recipes.launch import Launch
 from autotune.records import ModelFacts, Source
-from autotune.space import METHOD, Exclusion, Knob, Settings, Space, Value, describe, key_of, same, spell
+from autotune.space import METHOD, NAMED_KNOBS, Exclusion, Knob, Settings, Space, Value, describe, key_of, same, spell
 from autotune.study.knobs import DEFAULTS
 from autotune.study.space_file import Choices
 from autotune.study.tuning import check_placeholder, launch_for
@@ -104,7 +104,7 @@ class SpaceDraft:
         if choices.pinned:
             reason = f"the space pins {name} to {spell(values[0])}, so only the baseline has it"
             self._exclusions.append(Exclusion(only_here, reason))
-        elif own is None and (is_named(name) or ({True, False} <= set(values) and is_switch)):
+        elif own is None and (name in NAMED_KNOBS or ({True, False} <= set(values) and is_switch)):
             reason = "the server's default is not known, so every trial but the baseline states its value"
             self._exclusions.append(Exclusion(only_here, reason))
 

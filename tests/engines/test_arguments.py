@@ -46,6 +46,7 @@ def test_every_spelling_of_a_flag_reads_as_that_flag(words, flag, value):
             "--cudagraph-capture-sizes 4 8 16",
         ),
         (VLLM, """-cc '{"a": 1}'""", {"-cc.b.c": "x"}, """-cc '{"a": 1, "b": {"c": "x"}}'"""),
+        (VLLM, "--disable-log-stats", {"--disable-log-stats": False}, ""),
         (VLLM, "-cc.a 1 -cc.b 2", {"-cc.a": False}, "-cc.a false -cc.b 2"),
         (VLLM, """-cc '{"z":1}' -cc.a 1""", {"-cc.a": None}, ""),
         (VLLM, "--gpu-memory-utilization 0.80", {"--gpu-memory-utilization": 0.8}, "--gpu-memory-utilization 0.80"),

@@ -111,6 +111,21 @@ def test_a_top_level_count_applies_to_the_recipes_method():
     assert [s[TOKENS] for s in found.space.all_settings()] == [4, 8, 15]
 
 
+def test_sglangs_eagle_without_a_drafter_is_the_recipes_own_mtp():
+    found = design(f"{SGLANG} --speculative-algorithm EAGLE", {METHOD: {"EAGLE": [2, 3]}}, HYBRID)
+    assert values(found) == {METHOD: ("mtp",), f"{TOKENS}[mtp]": (2, 3)}
+
+
+def test_a_top_level_count_passes_over_a_method_that_has_none():
+    found = values(design(LLAMA, {METHOD: ["ngram-cache", "ngram"], TOKENS: [2, 4]}))
+    assert found.keys() == {METHOD, f"{TOKENS}[ngram]"}
+
+
+def test_a_key_that_the_recipes_method_lacks_may_stay_absent():
+    found = design(DFLASH, {METHOD: {"dflash": {"moe_backend": ["triton"], TOKENS: [8]}}})
+    assert len(list(found.space.all_settings())) == 4
+
+
 def test_flags_under_a_method_are_written_only_with_it():
     space = {METHOD: {"ngram": {TOKENS: 8, "size_n": [3], "--cache-ram": [0]}}}
     commands = [launch_for(recipe(LLAMA), s, GGUFS).argv for s in design(LLAMA, space, GGUFS).space.all_settings()]
