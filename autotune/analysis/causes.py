@@ -1,0 +1,76 @@
+"""What could be to blame for a fault: one condition on a knob, or two together."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+
+import numpy as np
+
+from autotune.analysis.coding import Coding
+from autotune.analysis.memo import Bools, Floats, Ints
+
+_MOST_CUTS = 4
+# How much less likely a condition is to be to blame if settings that are known to be sound meet it too.
+_SOUND_SHARE = 0.3
+_PAIR_ODDS = 0.2
+
+
+class Causes:
+    """Every cause that the sound settings do not have, with a prior weight: about 1 for each value of a knob.
+
+    A condition is one value, any value but the sound one, or a scale at or beyond some value.
+    """
+
+    def __init__(self, coding: Coding, sound: tuple[int, ...]) -> None:
+        conditions = [
+            (column, meets, weight * (_SOUND_SHARE if meets[code] else 1.0))
+            for column, code in enumerate(sound)
+            for meets, weight in _conditions(coding, column, code)
+        ]
+        # A condition that always holds makes a pair of each single one.
+        self._tables = [(column, meets) for column, meets, _ in conditions]
+        self.columns = np.array([column for column, _, _ in conditions] + [-1])
+        weights = np.array([weight for _, _, weight in conditions] + [1 / _PAIR_ODDS])
+        first, second = np.triu_indices(len(weights), 1)
+        met = self._met(np.array([sound], dtype=np.intp))[0]
+        kept = (self.columns[first] != self.columns[second]) & ~(met[first] & met[second])
+        self.first, self.second = first[kept], second[kept]
+        self.weights: Floats = _PAIR_ODDS * weights[self.first] * weights[self.second]
+        pairs = self.columns[self.second] >= 0
+        # However many pairs there are, together they are no likelier than the single conditions.
+        self.weights[pairs] /= max(1.0, self.weights[pairs].sum() / max(self.weights[~pairs].sum(), 1e-9))
+
+    def held(self, codes: Ints, which: Ints | slice = slice(None)) -> Bools:
+        """Which of the causes each row has."""
+        met = self._met(codes)
+        return met[:, self.first[which]] & met[:, self.second[which]]
+
+    def knobs_of(self, cause: int) -> set[int]:
+        return {int(self.columns[self.first[cause]]), int(self.columns[self.second[cause]])} - {-1}
+
+    def _met(self, codes: Ints) -> Bools:
+        return np.stack([meets[codes[:, column]] for column, meets in self._tables] + [np.ones(len(codes), bool)], 1)
+
+
+@functools.lru_cache(maxsize=8)
+def causes_of(coding: Coding, sound: tuple[int, ...]) -> Causes:
+    return Causes(coding, sound)
+
+
+def _conditions(coding: Coding, column: int, sound: int) -> Iterator[tuple[Bools, float]]:
+    knob, ranks = coding.knobs[column], coding.ranks[column]
+    size = len(knob.values)
+    codes = np.arange(size + 1)
+    share = 0.5 if knob.when else 1.0
+    if size > 1:
+        for code in range(size):
+            yield codes == code, share * (min(1.0, 3 / size) if ranks is None else 0.3 / size)
+    if ranks is not None:
+        places = np.append(ranks, np.nan)
+        cuts = np.unique(np.quantile(np.unique(ranks[ranks > 0]), np.linspace(0, 1, _MOST_CUTS), method="nearest"))
+        for cut in cuts:
+            yield places >= cut, share * 0.7 / len(cuts)
+            yield places < cut, share * 0.3 / len(cuts)
+    elif size != 2 and not knob.when and sound < size:
+        yield codes != sound, 1.0

@@ -1,0 +1,135 @@
+"""What a reader should know beside the verdict: values to avoid, other winners, drift and warnings."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from autotune.analysis.contest import Contest
+from autotune.analysis.evidence import Evidence, Standing
+from autotune.analysis.faults import Faults
+from autotune.analysis.figures import Figure, Noise, figure_of, grouped, ratio, settings_key
+from autotune.analysis.findings import Avoid, Interval, Verdict, WorkloadWinner
+from autotune.records import Trial
+from autotune.space import describe, key_of
+
+Cell = tuple[str, int, int]  # workload, concurrency, depth
+_CLEAR_LEAD = 1.02
+
+
+def values_to_avoid(evidence: Evidence) -> tuple[Avoid, ...]:
+    found = []
+    for stage, faults in evidence.faults.items():
+        for values, trials in faults.explanations():
+            causes = Counter(t.cause or f"failed {', '.join(evidence.baseline_failures)}" for t in trials)
+            numbers = tuple(trial.number for trial in trials)
+            found.append(
+                Avoid(
+                    values, "damaged" if stage == "checks" else "crashed", max(causes, key=causes.__getitem__), numbers
+                )
+            )
+    scored = [s for s in evidence.standings.values() if s.outcome == "measured" and evidence.loss(s)]
+    harmed = [s for s in scored if evidence.is_lossy(s) or s.safety_regressions]
+    sound = [s for s in scored if s not in harmed and s.pair and s.pair.loss.estimate <= evidence.max_loss]
+    faults = Faults(evidence.coding, evidence.causes, *([s.measured[0] for s in side] for side in (harmed, sound)), 0.1)
+    for values, trials in faults.explanations():
+        harm = _harm([evidence.standings[settings_key(trial)] for trial in trials])
+        found.append(Avoid(values, "quality", harm, tuple(trial.number for trial in trials)))
+    return tuple(found)
+
+
+def _harm(standings: Sequence[Standing]) -> str:
+    if unsafe := sorted({name for standing in standings for name in standing.safety_regressions}):
+        return f"repeatedly fails the safety scenario {', '.join(unsafe)}"
+    return f"loses about {min(s.pair.loss.estimate for s in standings if s.pair):.1f} points of quality"
+
+
+def winners(contest: Contest, verdict: Verdict) -> tuple[WorkloadWinner, ...]:
+    """The fastest acceptable settings for each workload, concurrency and depth, if they are not all the verdict's."""
+    evidence = contest.evidence
+    chosen = evidence.standings[key_of(verdict.settings)]
+    rivals = [
+        contender.standing
+        for contender in contest.contenders.values()
+        if contest.is_acceptable(contender) and contest.is_running(contender)
+    ]
+    cells = list(dict.fromkeys((s.workload, s.concurrency, s.depth) for t in chosen.measured for s in t.speeds))
+    found = []
+    for cell in cells:
+        figure = _figure_in(cell)
+        noise = Noise.between_boots(evidence.measured, figure)
+        noise = noise if noise.freedom >= 2 else evidence.boot_noise
+        # The verdict has already decided the first cell, on better evidence than this.
+        leads = [(ratio(s.measured, chosen.measured, figure, noise), s) for s in rivals if cell != cells[0]]
+        clear = [(lead.estimate, s) for lead, s in leads if lead and lead.estimate > _CLEAR_LEAD and _is_clear(lead)]
+        best = max(clear, key=lambda entry: entry[0], default=(1.0, chosen))[1]
+        if speedup := ratio(best.measured, evidence.baseline.measured, figure, noise):
+            speedup = Interval(1.0, 1.0, 1.0) if best is evidence.baseline else speedup
+            found.append(WorkloadWinner(*cell, best.number, speedup))
+    return tuple(found) if any(winner.trial != verdict.trial for winner in found) else ()
+
+
+def _is_clear(lead: Interval) -> bool:
+    """With no repeats to give an interval, only a lead well beyond the usual noise counts."""
+    return lead.estimate > 1.1 if lead.low is None else lead.low > 1
+
+
+def _figure_in(cell: Cell) -> Figure:
+    return lambda trial: next(
+        (s.decode_tps for s in trial.speeds if (s.workload, s.concurrency, s.depth) == cell), None
+    )
+
+
+def drift(evidence: Evidence) -> Interval | None:
+    """The later half of the baseline's boots on each host over the earlier half."""
+    early: list[Trial] = []
+    late: list[Trial] = []
+    for boots in grouped(evidence.baseline.measured, lambda trial: trial.host).values():
+        # Halves in time, since confirmation boots come close together.
+        middle = (boots[0].number + boots[-1].number) / 2
+        early += [trial for trial in boots if trial.number <= middle]
+        late += [trial for trial in boots if trial.number > middle]
+    # Drift itself must not count as noise, so the two halves are kept apart as if they were two hosts.
+    turn = min((trial.number for trial in late), default=0)
+    apart = [replace(t, host=f"{t.host} later") if t.number >= turn else t for t in evidence.measured]
+    figure = figure_of(evidence.lead)
+    return ratio(late, early, figure, Noise.between_boots(apart, figure))
+
+
+def warnings(evidence: Evidence, drifted: Interval | None) -> Iterator[str]:
+    if throttled := [trial for trial in evidence.measured if trial.readings.throttled]:
+        yield f"The GPU was throttled during {_named(throttled)}, which may understate the speed."
+    idle = [(t, knob, why) for t in evidence.finished if t.boot for knob, why in t.boot.no_effect.items()]
+    for knob, rows in grouped(idle, lambda row: row[1]).items():
+        yield f"{knob} had no effect in {_named([row[0] for row in rows])}: {rows[0][2].rstrip('.')}."
+    lengths = grouped(evidence.measured, lambda trial: trial.boot.context_tokens if trial.boot else None)
+    if len(known := {length: trials for length, trials in lengths.items() if length}) > 1:
+        each = "; ".join(f"{length} tokens in {_named(trials)}" for length, trials in known.items())
+        yield f"The context lengths differ, which confounds speed, memory and KV capacity: {each}."
+    if drifted and drifted.low and drifted.high and not drifted.low <= 1 <= drifted.high:
+        yield f"The baseline's speed drifted by {drifted.estimate - 1:+.1%} during the study."
+    yield from _gaps(evidence)
+
+
+def _gaps(evidence: Evidence) -> Iterator[str]:
+    study = evidence.study
+    plain = evidence.standings.get(key_of(study.plain)) if study.plain is not None else None
+    if plain and not plain.measured:
+        yield f"Plain settings ({describe(plain.settings)}) failed, so damage in your own recipe would go unseen."
+    if failed := [trial for trial in evidence.baseline.trials if trial.outcome != "measured"]:
+        yield f"Your own recipe failed in {_named(failed)}: {failed[0].cause}."
+    if 0 < len(evidence.items) < len(evidence.suite.items):
+        yield f"The budget allowed only {len(evidence.items)} of the suite's {len(evidence.suite.items)} items."
+    standings = evidence.standings.values()
+    if blank := [s.trials[0] for s in standings if evidence.passes(s) >= 1 and not evidence.is_scored(s)]:
+        yield f"The suite could not score the replies of {_named(blank)}, whose quality is therefore unknown."
+    for objective in study.goal.objectives:
+        if objective != "quality" and not any(map(figure_of(objective), evidence.measured)):
+            yield f"No trial could measure {objective}, so the front leaves it out."
+
+
+def _named(trials: Sequence[Trial]) -> str:
+    numbers = ", ".join(str(trial.number) for trial in trials[:8])
+    more = f" and {len(trials) - 8} more" if len(trials) > 8 else ""
+    return f"trial{'s' * (len(trials) > 1)} {numbers}{more}"

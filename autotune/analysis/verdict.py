@@ -1,0 +1,74 @@
+"""The recommendation."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from autotune.analysis.contest import Contender, Contest
+from autotune.analysis.evidence import Evidence
+from autotune.analysis.figures import figure_of, ratio
+from autotune.analysis.findings import Interval, Repair, Verdict
+from autotune.space import changes
+
+_LEADER_RISK = 0.3
+
+
+def verdict(contest: Contest) -> Verdict:
+    evidence, challengers = contest.evidence, contest.challengers
+    if confirmed := [c for c in challengers if contest.is_confirmed(c)]:
+        reason = "Fresh boots confirmed that it is faster."
+        if evidence.needs_repair:
+            reason = "Your recipe is clearly worse than plain settings, and these settings repair it."
+        return _verdict(evidence, "better", confirmed[0], reason)
+    leaders = [c for c in challengers if contest.is_acceptable(c)]
+    leaders += [c for c in challengers if not evidence.is_scored(c.standing) and c.risk < _LEADER_RISK]
+    if leaders:
+        return _verdict(evidence, "unconfirmed", leaders[0], _what_is_missing(contest, leaders[0]))
+    baseline = contest.contenders[evidence.baseline.key]
+    if challengers:
+        return _verdict(evidence, "unconfirmed", baseline, "Faster settings were found, but their quality is in doubt.")
+    if len(evidence.standings) == 1 and evidence.study.space.size > 1:
+        return _verdict(evidence, "unconfirmed", baseline, "No other settings have been tried.")
+    reason = "No other settings were measurably faster within the limit on quality."
+    if any(contender.is_refuted for contender in contest.contenders.values()):
+        reason = "On fresh boots the leader was not measurably faster than your recipe."
+    return _verdict(evidence, "keep", baseline, reason)
+
+
+def _what_is_missing(contest: Contest, leader: Contender) -> str:
+    evidence = contest.evidence
+    if evidence.judges_quality and evidence.passes(leader.standing) < 1:
+        return "The leader has not run the whole suite."
+    if not leader.pairs:
+        return "The leader has not been measured against your recipe on fresh boots."
+    if not leader.standing.soaked:
+        return "The leader has not been soaked."
+    return "The fresh boots so far cannot exclude that the leader is no faster."
+
+
+def _verdict(
+    evidence: Evidence, kind: Literal["better", "keep", "unconfirmed"], chosen: Contender, reason: str
+) -> Verdict:
+    standing, baseline = chosen.standing, evidence.baseline
+    speedup = chosen.speedup
+    if speedup is None and standing is not baseline:
+        # The boots that chose a leader flatter it, so they give no interval.
+        seen = ratio(standing.measured, baseline.measured, figure_of(evidence.lead), evidence.boot_noise)
+        speedup = Interval(seen.estimate) if seen else None
+    repair = None
+    if evidence.needs_repair:
+        failed = evidence.baseline_failures + baseline.safety_regressions
+        loss = baseline.pair.loss if baseline.pair else None
+        repair = Repair(loss, failed, changes(baseline.settings, standing.settings))
+    return Verdict(
+        kind,
+        standing.number,
+        standing.settings,
+        reason,
+        speedup,
+        fresh_boots=len(chosen.pairs),
+        loss=evidence.loss(standing),
+        passes=standing.scores.passes,
+        soaked=standing.soaked,
+        repair=repair,
+    )

@@ -1,0 +1,82 @@
+"""The end of a study: fresh boots of the finalist and the baseline in turn."""
+
+from __future__ import annotations
+
+from autotune.analysis.contest import MOST_PAIRS, Contender, Contest
+from autotune.analysis.figures import settings_key
+from autotune.records import Trial
+from autotune.search.budget import Budget
+from autotune.search.proposal import Proposal
+
+_WANTED_PAIRS = 3
+_BASELINE_FAILURES = 2  # after which confirmation is given up
+_MOST_RESERVED = 0.45  # of the budget
+
+
+def suite_s(contest: Contest, budget: Budget, contender: Contender) -> float:
+    """One pass of the suite on the contender."""
+    return len(contest.evidence.items) * budget.item_s(contender.standing.measured[-1].speed)
+
+
+def leaves_room(contest: Contest, budget: Budget, searches: int) -> bool:
+    """Whether confirmation would still fit after so many more search trials."""
+    if not contest.challengers:
+        return budget.fits(searches + (2 * budget.planned_pairs if contest.evidence.study.goal.trials is None else 0))
+    boots, finalist = 2 * budget.planned_pairs, contest.challengers[0]
+    passes = 1 + min(1.0, 3 * finalist.risk)  # a doubtful finalist needs a second pass, or a successor
+    extra_s = budget.finals_s + passes * suite_s(contest, budget, finalist)
+    extra_s = min(extra_s, max(0.0, _MOST_RESERVED * budget.total_s - boots * budget.trial_s))
+    return budget.fits(searches + boots, extra_s)
+
+
+def open_boots(contest: Contest) -> dict[str, Trial]:
+    """By host, a finalist's confirmation boot that the baseline's has yet to follow."""
+    evidence = contest.evidence
+    latest = {
+        trial.host: trial
+        for trial in evidence.study.trials
+        if trial.purpose == "confirmation" and trial.outcome in (None, "measured")
+    }
+    return {host: trial for host, trial in latest.items() if settings_key(trial) != evidence.baseline.key}
+
+
+def next_confirmation(contest: Contest, budget: Budget, host: str) -> Proposal | None:
+    """The next boot that the finalist's case needs on `host`, if it fits."""
+    evidence = contest.evidence
+    if sum(trial.outcome != "measured" for trial in evidence.baseline.trials) >= _BASELINE_FAILURES:
+        return None
+    opened = open_boots(contest)
+    for contender in contest.challengers:
+        key, settings = contender.standing.key, contender.standing.settings
+        mine = [place for place, trial in opened.items() if settings_key(trial) == key]
+        if host in mine and budget.fits(1):
+            return Proposal(evidence.baseline.settings, "confirmation")
+        unscored = evidence.judges_quality and evidence.passes(contender.standing) < 1
+        extra_s = suite_s(contest, budget, contender) / 2 if contest.is_borderline(contender) else 0.0
+        if (
+            _wants_pair(contest, contender, len(mine))
+            and budget.fits(2, extra_s)
+            and budget.boots_left >= 2 + len(mine)
+        ):
+            return Proposal(settings, "confirmation")
+        unfinished = contest.is_borderline(contender) or (contender.pairs and not contender.standing.soaked)
+        if unfinished and not mine and budget.fits(1, extra_s or budget.finals_s) and _repeats(contender) < MOST_PAIRS:
+            return Proposal(settings, "repeat")
+        if not unscored or mine:
+            break
+    return None
+
+
+def _repeats(contender: Contender) -> int:
+    return sum(trial.purpose == "repeat" for trial in contender.standing.trials)
+
+
+def _wants_pair(contest: Contest, contender: Contender, opened: int) -> bool:
+    evidence = contest.evidence
+    closing = sum(t.outcome is None and settings_key(t) == evidence.baseline.key for t in evidence.study.trials)
+    pairs = len(contender.pairs) + opened + closing
+    if contender.is_faster or evidence.needs_repair:
+        return pairs < (
+            _WANTED_PAIRS if evidence.study.goal.trials is None else max(2, Budget(evidence.study).planned_pairs)
+        )
+    return pairs < MOST_PAIRS

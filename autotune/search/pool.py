@@ -1,0 +1,77 @@
+"""Settings worth weighing, drawn from a space that may be far too large to list."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from autotune.analysis.coding import Coding
+from autotune.analysis.memo import Bools, Ints
+from autotune.space import Space, Value, holds, key_of
+
+_MOST_VALUES = 24  # of one knob, among one settings' neighbours
+
+
+class Pool:
+    """Makes rows of codes that the space allows. A knob that is absent from a row is given a value when it applies."""
+
+    def __init__(self, space: Space, coding: Coding, rng: np.random.Generator) -> None:
+        self._space, self._coding, self._rng = space, coding, rng
+        alone = [exclusion.values for exclusion in space.exclusions if len(exclusion.values) == 1]
+        self._choices = [
+            np.array(
+                [code for code, value in enumerate(k.values) if not any(holds({k.name: value}, part) for part in alone)]
+                or [0]
+            )
+            for k in space.knobs
+        ]
+
+    def random(self, count: int) -> Ints:
+        return self._mended(np.tile(self._coding.absent, (count, 1)))
+
+    def neighbours(self, rows: Ints) -> Ints:
+        """Each row with one knob changed, in every way."""
+        found = [rows]
+        for column, choices in enumerate(self._choices):
+            values = self._rng.permutation(choices)[:_MOST_VALUES]
+            changed = np.repeat(rows, len(values), axis=0)
+            changed[:, column] = np.tile(values, len(rows))
+            found.append(changed)
+        return self._mended(np.concatenate(found))
+
+    def mutants(self, rows: Ints, count: int) -> Ints:
+        """Rows with a few knobs drawn afresh."""
+        parents = rows[self._rng.integers(len(rows), size=count)]
+        redrawn = self._rng.random(parents.shape) < min(0.5, 3 / max(1, len(self._choices)))
+        return self._mended(np.where(redrawn, self._coding.absent, parents))
+
+    def _mended(self, rows: Ints) -> Ints:
+        rows[:, len(self._choices) :] = self._coding.absent[len(self._choices) :]
+        for column, (knob, choices) in enumerate(zip(self._space.knobs, self._choices, strict=True)):
+            usable = np.zeros(self._coding.absent[column] + 1, dtype=bool)
+            usable[choices] = True
+            drawn = choices[self._rng.integers(len(choices), size=len(rows))]
+            codes = np.where(usable[rows[:, column]], rows[:, column], drawn)
+            applies = self._has(rows, *knob.when) if knob.when else True
+            rows[:, column] = np.where(applies, codes, self._coding.absent[column])
+        allowed = np.ones(len(rows), dtype=bool)
+        for exclusion in self._space.exclusions:
+            allowed &= ~np.all([self._has(rows, name, value) for name, value in exclusion.values.items()], axis=0)
+        return rows[allowed]
+
+    def _has(self, rows: Ints, name: str, value: Value) -> Bools:
+        has = np.zeros(len(rows), dtype=bool)
+        for column, knob in enumerate(self._space.knobs):
+            if knob.name == name and (code := self._coding.level(column, value)) < self._coding.absent[column]:
+                has |= rows[:, column] == code
+        return has
+
+
+def distinct(rows: Ints, known: Ints) -> Ints:
+    """The rows that are not among `known`, each once, in their order."""
+    seen = {row.tobytes() for row in known}
+    firsts = {row.tobytes(): at for at, row in enumerate(rows)}
+    return rows[[at for name, at in firsts.items() if name not in seen]]
+
+
+def first_untried(space: Space, taken: set[str]) -> dict[str, Value] | None:
+    return next((dict(settings) for settings in space.all_settings() if key_of(settings) not in taken), None)

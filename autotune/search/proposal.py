@@ -1,0 +1,19 @@
+"""What a host can be told to do."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from autotune.records import Purpose
+from autotune.space import Settings
+
+
+@dataclass(frozen=True)
+class Proposal:
+    settings: Settings
+    purpose: Purpose
+
+
+@dataclass(frozen=True)
+class Wait:
+    """There is nothing to do until trials in flight on other hosts end."""

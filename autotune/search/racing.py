@@ -1,0 +1,180 @@
+"""How long to probe a server. Every trial gets speed and checks; the rest goes only where it can change the result."""
+
+from __future__ import annotations
+
+import math
+import random
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from autotune.analysis.contest import SAFE_RISK, Contender, Contest
+from autotune.analysis.evidence import FEWEST_ITEMS, Evidence, Standing
+from autotune.analysis.figures import figure_of, ratio, settings_key
+from autotune.analysis.quality import Scores, paired, safety_doubts
+from autotune.records import MINIMISED, Item, Study, Suite, Trial
+from autotune.search.budget import Budget, spent_on
+from autotune.search.confirmation import leaves_room, suite_s
+
+_CHEAP_SUITE = 0.35  # of a trial's other costs
+# An early leader is soon overtaken, so a dear suite waits until this much of the budget is spent.
+_AUDITS_FROM = 0.35
+# Shares of the time so far that search trials may spend on the suite: for a doubtful leader, and for the front.
+_AUDIT_SHARE = 0.2
+_FRONT_SHARE = 0.03
+_TIE = 0.015  # in log speed
+_URGENT_RISK = 0.2
+_SAFETY_RUNS = 3
+
+
+def shuffled(study: Study, names: tuple[str, ...]) -> list[str]:
+    """One order for the whole study, so that any part of a pass is a fair sample and is paired with other parts."""
+    return random.Random(study.goal.seed).sample(sorted(names), len(names))
+
+
+class Race:
+    """Decisions about one trial in flight, made as if it ended now. `study` does not hold it."""
+
+    def __init__(self, study: Study, trial: Trial) -> None:
+        others = tuple(other for other in study.trials if other.number != trial.number)
+        self._study = replace(study, trials=(*others, replace(trial, outcome="measured")))
+        self._trial, self._budget = trial, Budget(self._study)
+        self._contest = Contest(Evidence(self._study))
+        self._evidence = self._contest.evidence
+        self._standing = self._evidence.standings[settings_key(trial)]
+
+    @property
+    def _me(self) -> Contender | None:
+        return self._contest.contenders.get(self._standing.key)
+
+    @property
+    def is_finalist(self) -> bool:
+        """Whether this boot should be swept and soaked, if its settings have not been."""
+        if self._trial.purpose == "search" or self._standing is self._evidence.baseline or not (me := self._me):
+            return False
+        return self._study.is_comparison or (me in self._contest.challengers and self._contest.is_acceptable(me))
+
+    def next_items(self) -> list[str]:
+        """The items to run before deciding again; none when this boot has run enough."""
+        evidence, scores = self._evidence, self._standing.scores
+        if not evidence.items:
+            return []
+        attempts = dict(zip(evidence.suite.items, scores.attempts, strict=True))
+        ran = {item.name for item in self._trial.items}
+        order = shuffled(self._study, evidence.items)
+        if self._runs_everything and (rest := [name for name in order if name not in ran]):
+            return rest
+        doubts = safety_doubts(scores, evidence.reference.scores)
+        lost = evidence.is_lossy(self._standing) or any(doubts.values())
+        if not lost and (again := [name for name in doubts if attempts[name] < _SAFETY_RUNS]):
+            return again
+        if not evidence.judges_quality or not self._wants_more():
+            return []
+        fewest = min(attempts[name] for name in order)
+        return [name for name in order if attempts[name] == fewest]
+
+    def until_hopeless(self, names: list[str], done: list[Item]) -> Iterator[str]:
+        """Yield `names` until the items that the caller adds to `done` show a loss clearly beyond the limit."""
+        evidence = self._evidence
+        exempt = self._runs_everything or self._standing in (evidence.baseline, evidence.reference)
+        for count, name in enumerate(names):
+            if not exempt and count and count % 4 == 0 and self._is_hopeless(evidence.suite, done):
+                return
+            yield name
+
+    def _is_hopeless(self, suite: Suite, done: list[Item]) -> bool:
+        pair = paired(self._standing.scores + Scores.of_items(suite, done), self._evidence.reference.scores)
+        return pair is not None and _is_beyond(pair.items, pair.loss.low, self._evidence.max_loss)
+
+    @property
+    def _runs_everything(self) -> bool:
+        return not self._study.goal.racing or self._study.is_comparison
+
+    def _wants_more(self) -> bool:
+        contest, evidence, me = self._contest, self._evidence, self._me
+        pair = self._standing.pair
+        if me is None or (pair and _is_beyond(pair.items, pair.loss.low, evidence.max_loss)):
+            return False
+        if self._standing is evidence.reference:
+            return not self._trial.items and self._reference_is_thin()
+        if not contest.is_borderline(me):
+            return False
+        if self._standing is evidence.baseline:
+            return not self._trial.items and self._trial.purpose == "repeat" and not contest.is_acceptable(me)
+        if evidence.passes(self._standing) < 1:
+            return self._trial.purpose != "search" or bool(self._trial.items) or self._deserves_suite(me)
+        return self._deserves_another_pass(me)
+
+    def _deserves_suite(self, me: Contender) -> bool:
+        contest, budget = self._contest, self._budget
+        if self._is_dominated(me):
+            return False
+        cost_s = suite_s(contest, budget, me)
+        if math.isinf(budget.total_s) or cost_s <= _CHEAP_SUITE * budget.trial_s:
+            return True
+        searches = [trial for trial in self._study.trials if trial.purpose == "search"]
+        share = spent_on(searches, "suite") / max(self._study.elapsed_s, 1e-9)
+        if self._leads(me) and not leaves_room(contest, budget, 1):
+            return True
+        if budget.progress < _AUDITS_FROM:
+            return False
+        if self._leads(me):
+            return share < (_AUDIT_SHARE if me.risk > SAFE_RISK else _FRONT_SHARE)
+        return share + cost_s / budget.total_s < _FRONT_SHARE * 2
+
+    def _deserves_another_pass(self, me: Contender) -> bool:
+        """The reference's error is in every difference too, so passes on one side alone soon stop helping."""
+        contest, budget, evidence = self._contest, self._budget, self._evidence
+        if not self._leads(me):
+            return False
+        if len(self._trial.items) >= 2 * len(evidence.items) or self._trial.purpose == "search":
+            return False
+        urgent = me.risk > _URGENT_RISK or not contest.is_acceptable(me)
+        owed = max(1, 2 * (budget.planned_pairs - len(me.pairs)) - 1) if not urgent else 1
+        return budget.left_s > suite_s(contest, budget, me) + (owed + 0.5) * budget.trial_s + budget.finals_s
+
+    def _reference_is_thin(self) -> bool:
+        contest, evidence, budget = self._contest, self._evidence, self._budget
+        rivals = [*contest.challengers[:1], contest.contenders[evidence.baseline.key]]
+        passes = evidence.passes(evidence.reference)
+        doubtful = [c for c in rivals if contest.is_borderline(c) and evidence.passes(c.standing) >= passes]
+        owed = max(0, 2 * (budget.planned_pairs - len(doubtful[0].pairs))) if doubtful else 0
+        cost_s = suite_s(contest, budget, contest.contenders[evidence.reference.key])
+        return bool(doubtful) and budget.left_s > cost_s + owed * budget.trial_s
+
+    def _leads(self, me: Contender) -> bool:
+        challengers = self._contest.challengers
+        return me in challengers and me.merit > challengers[0].merit - _TIE
+
+    def _is_dominated(self, me: Contender) -> bool:
+        """Whether some scored settings is as good on every other objective, and loses nothing that this could save."""
+        evidence = self._evidence
+        least_loss = float(np.quantile(evidence.loss_draws(evidence.coding.encode([me.standing.settings])), 0.1))
+        if me in self._contest.challengers[:1]:
+            return False
+        for rival in self._contest.contenders.values():
+            pair = rival.standing.pair
+            if rival is me or not pair or not evidence.is_scored(rival.standing) or rival.gain < me.gain:
+                continue
+            sound = self._contest.is_acceptable(rival) or least_loss > evidence.max_loss
+            if sound and pair.loss.estimate - pair.error <= max(least_loss, 0.0) and self._matches(rival.standing):
+                return True
+        return False
+
+    def _matches(self, rival: Standing) -> bool:
+        evidence = self._evidence
+        for objective in set(self._study.goal.objectives) - {"quality", evidence.lead}:
+            mine, theirs = (
+                ratio(side.measured, evidence.baseline.measured, figure_of(objective), evidence.boot_noise)
+                for side in (self._standing, rival)
+            )
+            if mine and (
+                not theirs or (mine.estimate / theirs.estimate) ** (-1 if objective in MINIMISED else 1) > 1.01
+            ):
+                return False
+        return True
+
+
+def _is_beyond(items: int, least_loss: float | None, max_loss: float) -> bool:
+    return items >= FEWEST_ITEMS and least_loss is not None and least_loss > max_loss
