@@ -99,6 +99,7 @@ class Losses:
     def _members(self, kinds: Ints, kind_weights: Floats, which: Ints) -> Ints:
         if not len(kinds):
             return which
+        which = which.clip(max=len(kind_weights) - 1)  # a draw of nothing has size 0, whatever it blames
         order = np.argsort(kinds, kind="stable")
         places = kind_weights.cumsum()[which] - kind_weights[which] * self._rng.random(which.shape)
         return order[np.searchsorted(self._causes.weights[order].cumsum(), places).clip(max=len(order) - 1)]
