@@ -175,7 +175,7 @@ class CommandWriter:
 
 def _is_inert(value: str) -> bool:
     """Whether `value`, as a default used between single quotes, reaches the server unchanged."""
-    return value.isprintable() and not re.search(r"'|\{\{|\{[\w.-]+[}!:]|\\\s*$", value)
+    return value.isascii() and value.isprintable() and not re.search(r"'|\{\{|\{[\w.-]+[}!:]|\\\s*$", value)
 
 
 def _without_braces_on_secrets(template: str) -> str:

@@ -10,7 +10,7 @@ from pathlib import PurePosixPath
 
 from autotune.errors import InputError
 from autotune.recipes.launch import Copy, Launch
-from autotune.recipes.shell import Word, quote
+from autotune.recipes.shell import Word, for_double_quotes, quote
 from autotune.recipes.snippet import DockerRun, Snippet
 from autotune.recipes.spans import Edit, Filled, Piece
 from autotune.recipes.word_edits import laid_out, removal, runs, separator, word_edits
@@ -128,7 +128,8 @@ def _env_edits(run: DockerRun, launch: Launch, changed: set[str], gap: str) -> I
     added = [_assignment(name, value) for name, value in launch.env.items() if name in changed and name not in names]
     if run.script:  # the container's shell expands these
         added += [name for name in launch.secrets if name not in launch.env and name in run.script.text]
-    anchor = [word for word in run.words[: run.words.index(run.image)] if word not in gone][-1]
+    places = [*run.words[: run.words.index(run.image)], *(option.words[-1] for option in stated)]
+    anchor = [word for word in places if word not in gone][-1]
     if added:
         yield Edit(anchor.end, anchor.end, "".join(f"{gap}-e {assignment}" for assignment in added))
 
@@ -147,15 +148,20 @@ def new_command(launch: Launch, origin: str) -> tuple[str, list[str]]:
     lines += [f"-e {_assignment(name, value)}" for name, value in launch.env.items()]
     if steps or launch.shell_before or launch.shell_after or launch.shell_words:
         lines += [f"-e {name}" for name in launch.secrets if name not in launch.env]
-        server = laid_out(launch.argv, lambda at: _spell(launch, launch.argv[at]))
-        before = launch.shell_before or ("" if launch.shell_after else "exec ")
-        script = "\n".join([*steps, f"{before}{server}{launch.shell_after}"])
-        lines += ["--entrypoint bash", f"{quote(launch.image)} -c {shlex.quote(script)}"]
+        server = laid_out(launch.argv, lambda at: _in_script(_spell(launch, launch.argv[at])))
+        before = "\n".join([*steps, launch.shell_before or ("" if launch.shell_after else "exec ")])
+        script = f"{_in_script(before)}{server}{_in_script(launch.shell_after)}"
+        lines += ["--entrypoint bash", f'{quote(launch.image)} -c "{script}"']
     else:
         words = launch.argv[1:]
         lines += [f"--entrypoint {quote(launch.argv[0])}", quote(launch.image)]
         lines += [laid_out(words, lambda at: quote(words[at]))] if words else []
     return " \\\n  ".join(lines) + "\n", list(_left_undone(launch))
+
+
+def _in_script(text: str) -> str:
+    """For double quotes, inside which a terminal's history expansion would still take a `!`."""
+    return for_double_quotes(text).replace("!", "\"'!'\"")
 
 
 def _flags(launch: Launch, mounts: list[str]) -> list[tuple[str, str | None]]:

@@ -5,9 +5,9 @@
 
 from __future__ import annotations
 
-import codecs
 import re
 import shlex
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -20,7 +20,8 @@ _BLANK_TO_FILL = re.compile(r"<[A-Za-z][\w /.-]*>")
 _PLAIN = re.compile(r"""[^\s;&|()<>'"\\$`]+|[^\S \t\n]""")
 _VARIABLE = re.compile(r"\$(?:([A-Za-z_]\w*)|[\d@*#?$!])")
 _ANSI_C = re.compile(r"\$'((?:\\.|[^'\\])*)'", re.DOTALL)
-_ANSI_ESCAPE = re.compile(r"""\\(?:x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|[0-7]{1,3}|[abfnrtv\\'"])""")
+# What an editor, or the repair of pasted text, could change if it were written out.
+_FRAGILE = re.compile(r"[\0-\x08\x0b-\x1f\x7f-\xa0\xad\u2000-\u206f\u2212\u3000\ufeff]|\\\s*\n|\n(\W|.*(:|docker))")
 _INSIDE_BRACKETS = re.compile(r"""\\.|(?<=\s)#[^\n]*|'[^']*'|"(?:\\.|[^"\\])*"|[(){}]""", re.DOTALL)
 _BACKTICKS = re.compile(r"`(?:\\.|[^`\\])*`", re.DOTALL)
 REFERENCE = re.compile(r"\$\{(\w+)\}")
@@ -130,7 +131,7 @@ class _WordReader:
         elif text[at] == '"':
             self._read_double_quoted()
         elif ansi := _ANSI_C.match(text, at):
-            self._take(_ANSI_ESCAPE.sub(lambda code: codecs.decode(code[0], "unicode_escape"), ansi[1]), ansi.end())
+            self._take(_unescaped(ansi[1]), ansi.end())
         elif text[at] in "$`" or text.startswith(("<(", ">("), at):
             self._read_expansion(quoted=False)
         else:
@@ -191,9 +192,26 @@ def quote(word: str, *, every_reference: bool = False) -> str:
     for match in REFERENCE.finditer(word):
         if every_reference or is_secret_name(match[1]):
             before = word[done : match.start()]
-            spelled += f'{shlex.quote(before) if before else ""}"${match[1]}"'
+            spelled += f'{_quoted(before) if before else ""}"${match[1]}"'
             done = match.end()
-    return spelled + (shlex.quote(word[done:]) if word[done:] or not spelled else "")
+    return spelled + (_quoted(word[done:]) if word[done:] or not spelled else "")
+
+
+def _quoted(text: str) -> str:
+    if not _FRAGILE.search(text):
+        return shlex.quote(text)
+    spelled = (chr(byte) if 32 <= byte < 127 and chr(byte) not in "'\\" else f"\\x{byte:02x}" for byte in text.encode())
+    return f"$'{''.join(spelled)}'"
+
+
+def _unescaped(text: str) -> str:
+    """What bash makes of the text between $' and '."""
+    with warnings.catch_warnings(action="ignore"):  # both keep an unknown escape, but Python warns
+        as_bytes = text.encode().decode("unicode_escape", errors="replace")
+    return "".join(
+        part.encode("latin-1").decode(errors="replace") if max(part) <= "\xff" else part
+        for part in re.findall("[\0-\xff]+|[^\0-\xff]+", as_bytes)
+    )
 
 
 def for_double_quotes(text: str) -> str:

@@ -17,7 +17,7 @@ from autotune.recipes.spans import Edit, apply
 KeyPath = tuple[str | int, ...]
 ABSENT: Any = object()  # the value that removes a key
 
-_PRINTABLE = re.compile(r"[\n\x20-\x7e\xa1-\u1fff]*")
+_PRINTABLE = re.compile(r"[\n\x20-\x7e\xa1-\xac\xae-\u1fff]*")
 
 
 @dataclass
@@ -107,9 +107,7 @@ def _candidates(text: str, path: KeyPath, wanted: object) -> Iterator[str]:
 def _without_aliases(text: str) -> str:
     while alias := next((node for node in tree(text).walk() if isinstance(node.event, yaml.AliasEvent)), None):
         anchored = next(node for node in tree(text).walk() if node.event.anchor == alias.event.anchor)
-        column = anchored.start - text.rfind("\n", 0, anchored.start) - 1
-        lines = text[anchored.start : anchored.end].split("\n", 1)
-        value = yaml.safe_load("\n".join([" " * (column if len(lines) == 1 else 0) + lines[0], *lines[1:]]))
+        value = yaml.safe_load(text[anchored.start : anchored.end])
         text = apply(text, [Edit(alias.start, alias.end, _flow(value))])
     return text
 

@@ -1,0 +1,41 @@
+import pytest
+
+from autotune.errors import InputError
+from autotune.files import load_yaml, read_text
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+def test_every_usual_encoding_gives_the_same_text(tmp_path, encoding):
+    (tmp_path / "f").write_bytes("name: caf\u00e9\r\nport: 1\r\n".encode(encoding))
+    assert read_text(tmp_path / "f") == "name: caf\u00e9\nport: 1\n"
+
+
+@pytest.mark.parametrize(("data", "cause"), [(b"GGUF\3\0\0\0\x81x", "not a text file"), (b"x" * 99, "larger than")])
+def test_a_wrong_file_is_refused(tmp_path, data, cause):
+    (tmp_path / "f").write_bytes(data)
+    with pytest.raises(InputError, match=cause):
+        read_text(tmp_path / "f", limit_bytes=50)
+
+
+def test_pasted_yaml_is_repaired_and_prose_is_not():
+    text = '\u2013block-size:\u00a0[\u201c16\u201d, \u2018a\u2019]\nnote: "the \u201cbest\u201d, it\u2019s said"\n'
+    assert load_yaml(text, "f") == {"--block-size": ["16", "a"], "note": "the \u201cbest\u201d, it\u2019s said"}
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("a:\n\tb: hunter2", "f, line 2 .* spaces, not tabs"),
+        ("a: 1\nb: 'hunter2\nc: 2", "f, line 2 "),
+        ("a: 2024-13-45", "Quote it"),
+        ("a: \x07", "U\\+0007"),
+        ("[" * 5000, "limit of 40 levels"),
+        ("a: &a [*a]", "aliases"),
+        ("a0: &a0 [1]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" for n in range(12)), "aliases"),
+    ],
+    ids=range(7),
+)
+def test_broken_or_endless_yaml_is_refused_without_quoting_it(text, cause):
+    with pytest.raises(InputError, match=cause) as caught:
+        load_yaml(text, "f")
+    assert "hunter2" not in str(caught.value)
