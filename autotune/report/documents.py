@@ -8,6 +8,7 @@ from autotune.analysis.findings import Candidate, Effect, Interval, Sensitivity
 from autotune.records import Speed, Study, Trial
 from autotune.report import wording
 from autotune.report.review import Review
+from autotune.report.sections.provenance import cautions
 from autotune.report.verdict import headline
 from autotune.report.wording import finite
 
@@ -45,7 +46,7 @@ def study_document(study: Study) -> Document:
         "sensitivity": _sensitivity(review.sensitivity),
         "drift": _interval(findings.drift),
         "blind_checks": list(findings.blind_checks),
-        "notes": [*findings.warnings, *study.notes],
+        "notes": cautions(review),
     }
 
 

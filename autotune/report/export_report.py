@@ -26,7 +26,7 @@ def write_report(
     study: Study, format: Format, path: Path, *, tuned: str | None = None, original: str | None = None
 ) -> Path:
     """Write the report and return its path. A folder gets `report.html` or the like; a post's charts go beside it."""
-    review = Review(study, tuned, original)
+    review = Review(study, original, tuned)
     try:
         if path.is_dir():
             path = path / f"report{SUFFIXES[format]}"

@@ -17,8 +17,8 @@ from autotune.space import Settings, key_of
 @dataclass
 class Review:
     study: Study
-    tuned: str | None = None  # the text of the recipe that the verdict recommends
-    original: str | None = None
+    original: str | None = None  # the text of the user's recipe
+    tuned: str | None = None  # and of the one that the verdict recommends
 
     @cached_property
     def findings(self) -> Findings:

@@ -22,7 +22,7 @@ from autotune.secrets import Secrets
 
 __all__ = ["Job", "Mirror", "anchored", "sync", "tracking_uri_for"]
 
-# The tuned recipe's text and the original's, or None while there is no verdict.
+# The original recipe's text and the tuned one's, or None while there is no verdict.
 Tuned = Callable[[Study], tuple[str, str] | None]
 Lock = Callable[[], AbstractContextManager[object]]
 
@@ -114,17 +114,11 @@ class Mirror:
                 if standing == self._mirrored and not is_last:
                     return None
                 uri = tracking_uri_for(study, self._home, self._override)
-                problem = worker.run(Job(study, self._recipes(study), uri, self._home, self._folder, is_last))
+                problem = worker.run(Job(study, self._tuned(study), uri, self._home, self._folder, is_last))
                 self._mirrored = None if problem else standing
         except Exception as error:  # noqa: BLE001 - the store, the lock and the disk may all fail; the study may not
             problem = str(error) or type(error).__name__
         return problem and wording.clip(wording.one_line(Secrets().scrub(problem)), 200)
-
-    def _recipes(self, study: Study) -> tuple[str, str] | None:
-        """A recipe that cannot be exported is no reason to go without the runs."""
-        with suppress(AutotuneError):
-            return self._tuned(study)
-        return None
 
 
 def sync(

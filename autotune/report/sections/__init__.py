@@ -20,6 +20,7 @@ _FULL: dict[str, Writer] = {
     "Draft length": effects.draft_length,
     "Quality in detail": quality.details,
     "Speed by workload and concurrency": speed.workloads,
+    "Boot and memory": speed.boots,
     "What to avoid": failures.avoid,
     "Crashes and damage": failures.by_cause,
     "How to reproduce it": provenance.reproduce,

@@ -10,7 +10,7 @@ from functools import partial
 from autotune.analysis.findings import Candidate
 from autotune.records import Speed
 from autotune.report import charts, wording
-from autotune.report.blocks import Block, Chart, Table, Text
+from autotune.report.blocks import Block, Chart, Facts, Table, Text
 from autotune.report.review import Review
 
 _PANELS = {
@@ -24,8 +24,7 @@ _Repeats = dict[tuple[str, int, int], list[Speed]]
 
 
 def workloads(review: Review) -> Iterator[Block]:
-    everyone = review.findings.candidates if review.study.is_comparison else review.principals
-    by_name = {review.short_name(candidate): _repeats(review, candidate) for candidate in everyone}
+    by_name = {review.short_name(candidate): _repeats(review, candidate) for candidate in _compared(review)}
     keys = list(dict.fromkeys(key for repeats in by_name.values() for key in repeats))
     if not keys:
         return
@@ -57,11 +56,39 @@ def workloads(review: Review) -> Iterator[Block]:
     )
 
 
+def boots(review: Review) -> Iterator[Block]:
+    """Of the first boot of each."""
+    for candidate in _compared(review):
+        trial = review.trial(candidate.trial)
+        if (boot := trial.boot) is None:
+            continue
+        phases = ", ".join(f"{name} {wording.duration(seconds)}" for name, seconds in boot.phases_s.items())
+        readings = trial.readings
+        amounts = {
+            "Context": (boot.context_tokens, "{:,} tokens"),
+            "KV capacity": (boot.kv_capacity_tokens, "{:,} tokens"),
+            "Peak memory": (readings.peak_memory_gib, "{:.1f} GiB"),
+            "Highest temperature": (readings.max_temperature_c, "{:.0f} °C"),
+            "Lowest clock": (readings.min_clock_mhz, "{:,.0f} MHz" + (", throttled" if readings.throttled else "")),
+        }
+        yield Text(review.short_name(candidate), "heading")
+        yield Facts(
+            {
+                "Boot": wording.duration(boot.seconds) + (f" ({phases})" if phases else ""),
+                **{name: form.format(amount) for name, (amount, form) in amounts.items() if amount is not None},
+            }
+        )
+
+
 def accepted_share(speeds: Sequence[Speed]) -> float | None:
     counted = [
         (s.accepted_tokens, s.drafted_tokens) for s in speeds if s.accepted_tokens is not None and s.drafted_tokens
     ]
     return sum(accepted for accepted, _ in counted) / sum(drafted for _, drafted in counted) if counted else None
+
+
+def _compared(review: Review) -> Sequence[Candidate]:
+    return review.findings.candidates if review.study.is_comparison else review.principals
 
 
 def _cache_hit_rate(speeds: Sequence[Speed]) -> float | None:
