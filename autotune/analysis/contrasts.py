@@ -51,7 +51,7 @@ class Change:
         }
 
 
-class Evidence:
+class Contrasts:
     """One figure's regression, with the trials that it was fitted to."""
 
     def __init__(

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from autotune.analysis.coding import coding_of
-from autotune.analysis.contrasts import Change, Evidence, independent_pairs, unshrunk
+from autotune.analysis.contrasts import Change, Contrasts, independent_pairs, unshrunk
 from autotune.analysis.drafting import acceptance, token_shapes
 from autotune.analysis.figures import Noise, figure_of, grouped
 from autotune.analysis.findings import Effect, Findings, Interval, Reading, Sensitivity, TokenCurve, TokenPoint
@@ -25,7 +25,7 @@ _LEAST_NOISE = 0.02
 _LEAST_SPEED_INTERACTION = 0.01
 _LEAST_SHARE_OF_MAX_LOSS = 1 / 3
 
-Contexts = Callable[[Evidence, Change], Sequence[Settings]]
+Contexts = Callable[[Contrasts, Change], Sequence[Settings]]
 
 
 def sensitivity(study: Study, findings: Findings) -> Sensitivity:
@@ -34,7 +34,7 @@ def sensitivity(study: Study, findings: Findings) -> Sensitivity:
     singles = [change for knob in coding_of(study).knobs for change in _changes_of(knob, study, reader.ran)]
     winner = findings.verdict.settings if findings.verdict else study.baseline
     return Sensitivity(
-        effects=reader.effects(singles, Evidence.contexts),
+        effects=reader.effects(singles, Contrasts.contexts),
         interactions=reader.interactions(singles),
         contributions=reader.effects(_winning_changes(winner, study), lambda *_: [winner]),
         curves=tuple(reader.curves()),
@@ -79,23 +79,23 @@ class _Reader:
         self._sound = [trial for trial in timed if trial.outcome == "measured"]
         # Garbage can decode at any speed, so damaged trials answer only what the sound ones cannot.
         pools = [self._sound, timed] if len(timed) > len(self._sound) else [self._sound]
-        self._speed = [evidence for pool in pools for evidence in self._of_speed(pool)]
+        self._speed = [contrasts for pool in pools for contrasts in self._of_speed(pool)]
         self._quality = list(self._of_quality())
 
-    def _of_speed(self, trials: Sequence[Trial]) -> Iterator[Evidence]:
+    def _of_speed(self, trials: Sequence[Trial]) -> Iterator[Contrasts]:
         if fit := objective_model(coding_of(self._study), trials, "speed"):
             # Started too low, the fit takes a noisy host's scatter for interactions.
             noise = max(_LEAST_NOISE, math.sqrt(Noise.between_boots(trials, figure_of("speed")).variance))
             free = unshrunk(fit, Prior(effect=_TYPICAL_EFFECT, noise=noise), token_shapes(fit.coding, trials))
-            yield Evidence(self._study, free, trials, self._boots, noise_known=False)
+            yield Contrasts(self._study, free, trials, self._boots, noise_known=False)
 
-    def _of_quality(self) -> Iterator[Evidence]:
+    def _of_quality(self) -> Iterator[Contrasts]:
         """Its noise is known from the spread of the items."""
         if fit := quality_model(self._study):
             unit = max(self._study.max_loss, 0.1)
             typical = math.sqrt(unit * max(unit, float(np.ptp(fit.seen.values))))
             free = unshrunk(fit, Prior(effect=typical, noise=unit / 10))
-            yield Evidence(self._study, free, (t for t in self.ran if t.items), self._boots, noise_known=True)
+            yield Contrasts(self._study, free, (t for t in self.ran if t.items), self._boots, noise_known=True)
 
     def _boots(self, settings: Settings) -> bool:
         return self._study.space.allows(settings) and not any(holds(settings, part) for part in self._crashes)
@@ -111,7 +111,7 @@ class _Reader:
         return (*effects, *(effect for effect in joint if effect.speed or effect.quality))
 
     def _effect(self, change: Change, contexts: Contexts) -> Effect:
-        return self._ask(change, lambda evidence: evidence.effect(change, contexts(evidence, change)))
+        return self._ask(change, lambda contrasts: contrasts.effect(change, contexts(contrasts, change)))
 
     def interactions(self, singles: Sequence[Change]) -> tuple[Effect, ...]:
         """Those that matter, the largest first."""
@@ -120,14 +120,14 @@ class _Reader:
         return tuple(sorted((effect for effect in found if self._size(effect) >= 1), key=self._size, reverse=True))
 
     def _interaction(self, one: Change, other: Change) -> Effect:
-        return self._ask(Change.joint([one, other]), lambda evidence: evidence.interaction(one, other))
+        return self._ask(Change.joint([one, other]), lambda contrasts: contrasts.interaction(one, other))
 
     def _size(self, effect: Effect) -> float:
         """The least that its intervals allow, in units of the least that matters."""
         points = max(self._study.max_loss * _LEAST_SHARE_OF_MAX_LOSS, 0.01)
         return max(_distance(effect.speed, 1) / _LEAST_SPEED_INTERACTION, _distance(effect.quality, 0) / points)
 
-    def _ask(self, change: Change, question: Callable[[Evidence], Interval | None]) -> Effect:
+    def _ask(self, change: Change, question: Callable[[Contrasts], Interval | None]) -> Effect:
         speed, quality = (next(filter(None, map(question, pool)), None) for pool in (self._speed, self._quality))
         trials = sum(holds(trial.settings, change.values) for trial in self.ran)
         ratio = _as_ratio(speed) if speed else None
@@ -155,7 +155,7 @@ class _Reader:
         return TokenPoint(count, speedup, any(holds(trial.settings, {TOKENS: count}) for trial in trials))
 
 
-def _inseparable(unanswered: Sequence[Change], pool: Sequence[Evidence], contexts: Contexts) -> list[Change]:
+def _inseparable(unanswered: Sequence[Change], pool: Sequence[Contrasts], contexts: Contexts) -> list[Change]:
     """Joint changes, of those that ran in exactly the same settings."""
     groups: defaultdict[tuple[str, ...], list[Change]] = defaultdict(list)
     for change in unanswered if pool else ():

@@ -10,8 +10,7 @@ from autotune.demo.model import NAME
 
 _RECIPE = """\
 recipe_version: "2"
-name: {name}
-description: A small model on one CPU core, with untuned settings.
+description: {name} on one CPU core, with untuned settings.
 runtime: llama-cpp
 model: {model}
 {container}
@@ -20,6 +19,7 @@ defaults:
   port: 8000
   ctx_size: 4096
   threads: 1
+  served_model_name: smollm2
 
 env:
   MKL_NUM_THREADS: "1"
@@ -27,7 +27,7 @@ env:
 command: |
   {program} \\
     --model {model_word} \\
-    --alias smollm2 \\
+    --alias {{served_model_name}} \\
     --host {{host}} \\
     --port {{port}} \\
     --ctx-size {{ctx_size}} \\
