@@ -119,6 +119,8 @@ class Sample:
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
     cached_tokens: int | None = None
+    ttfr_ms: float | None = None  # arena: to the first chunk, even an empty one
+    peak_tps: float | None = None  # arena: the most tokens in any one second
 
 
 @dataclass(frozen=True)
@@ -135,6 +137,8 @@ class Speed:
     accepted_tokens: int | None = None
     cache_hit_rate: float | None = None
     errors: tuple[str, ...] = ()  # why requests were left out
+    batch_prefill_tps: tuple[float, ...] = ()  # arena: all streams together, one for each batch
+    batch_peak_tps: tuple[float, ...] = ()  # arena: likewise
 
     @property
     def decode_tps(self) -> float | None:
@@ -171,6 +175,8 @@ class Check:
     detail: str = ""
     reply: str | None = None  # the offending reply
     reading: float | None = None  # a graded hint of damage, higher is worse, comparable between trials
+    shaky: bool = False  # it passed only some of its tries, so as a reference it is blind
+    logprobs: tuple[Mapping[str, float], ...] = ()  # what later trials' `reading` is taken against
 
 
 @dataclass(frozen=True)
