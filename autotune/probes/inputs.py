@@ -1,0 +1,96 @@
+"""Workloads and suites as users name them: by a shipped name, a file, or a study file's mapping."""
+
+from __future__ import annotations
+
+import difflib
+import math
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from autotune.errors import InputError
+from autotune.probes.conversations import read_conversations
+from autotune.probes.workloads import MIXED, SHIPPED
+from autotune.records import Conversation, Workload
+
+_SUITES = ("auto", "tools", "fidelity", "none")
+_KEYS = ("name", "prompts", "concurrency", "depth", "prompt_tokens", "max_tokens", "time_cap", "time_cap_s")
+_MOST_STREAMS, _MOST_TOKENS = 32, 2_000_000
+_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600}
+
+
+def read_workload(spec: str | Mapping[str, Any], *, relative_to: Path, origin: str) -> Workload:
+    if isinstance(spec, str):
+        spec = {"prompts" if _is_file(spec, SHIPPED, relative_to) else "name": spec.strip()}
+    if not isinstance(spec, Mapping):
+        raise InputError(f"{origin}: a workload is a name, a file or a mapping, not {spec!r}. Try {MIXED!r}.")
+    if unknown := [key for key in spec if key not in _KEYS]:
+        raise InputError(f"{origin}: a workload has no key {unknown[0]!r}. {_choices(str(unknown[0]), _KEYS)}")
+    name, prompts = str(spec.get("name") or ""), ()
+    if (file := spec.get("prompts")) is not None:
+        if not isinstance(file, str):
+            raise InputError(f"{origin}: a workload's `prompts` is the path of a file. Put them in a JSONL file.")
+        path = _path(file, relative_to)
+        return _sized(name or path.stem, read_conversations(path, scored=False), spec, origin)
+    if _spelt(name) not in SHIPPED:
+        raise InputError(
+            f"{origin}: {name!r} is neither a shipped workload nor a file of prompts. {_choices(name, SHIPPED)}"
+        )
+    return _sized(_spelt(name), prompts, spec, origin)
+
+
+def read_quality(spec: str, *, relative_to: Path) -> tuple[str, tuple[Conversation, ...]]:
+    if _is_file(spec, _SUITES, relative_to):
+        path = _path(spec, relative_to)
+        return path.name, read_conversations(path, scored=True)
+    if _spelt(spec) not in _SUITES:
+        raise InputError(f"Quality {spec!r} is neither a shipped suite nor a JSONL file. {_choices(spec, _SUITES)}")
+    return _spelt(spec), ()
+
+
+def _sized(name: str, prompts: tuple[Conversation, ...], spec: Mapping[str, Any], origin: str) -> Workload:
+    def numbers(key: str, low: int, high: int, *, several: bool = True) -> tuple[int, ...]:
+        given = spec.get(key)
+        words = [] if given is None else given if isinstance(given, list | tuple) else str(given).split(",")
+        found = [int(word) if re.fullmatch(r"\s*\d{1,9}\s*", str(word)) else -1 for word in words]
+        if not all(low <= number <= high for number in found) or (len(found) > 1 and not several):
+            kind = "whole numbers" if several else "one whole number"
+            raise InputError(f"{origin}: workload {name!r} has {key} {given!r}. Use {kind} from {low} to {high:,}.")
+        return tuple(dict.fromkeys(found))
+
+    return Workload(
+        name,
+        concurrency=numbers("concurrency", 1, _MOST_STREAMS),
+        depth=numbers("depth", 0, _MOST_TOKENS),
+        prompt_tokens=next(iter(numbers("prompt_tokens", 1, _MOST_TOKENS, several=False)), None),
+        max_tokens=next(iter(numbers("max_tokens", 2, _MOST_TOKENS, several=False)), None),
+        time_cap_s=_seconds(spec.get("time_cap", spec.get("time_cap_s")), f"{origin}: workload {name!r}"),
+        prompts=prompts,
+    )
+
+
+def _seconds(given: object, where: str) -> float | None:
+    if given is None:
+        return None
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) *([smh]?)", str(given).strip().lower())
+    if not match or not 0 < float(match[1]) < math.inf:
+        raise InputError(f"{where} has time_cap {given!r}. Write a duration such as 90s or 5m.")
+    return float(match[1]) * _SECONDS[match[2]]
+
+
+def _spelt(name: str) -> str:
+    return name.strip().lower().replace("_", "-")
+
+
+def _is_file(spec: str, names: tuple[str, ...], relative_to: Path) -> bool:
+    return _spelt(spec) not in names and (bool(re.search(r"[./]", spec)) or _path(spec, relative_to).is_file())
+
+
+def _path(spec: str, relative_to: Path) -> Path:
+    return relative_to / (Path.home() / spec[2:] if spec.startswith("~/") else spec.strip())
+
+
+def _choices(given: str, known: tuple[str, ...]) -> str:
+    near = difflib.get_close_matches(given, known, n=1)
+    return (f"Did you mean {near[0]!r}? " if near else "") + f"Use one of: {', '.join(known)}."

@@ -1,0 +1,36 @@
+"""tool-eval-bench's summary figures, from stored items. Pure, and cheap to import."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Iterable
+
+from autotune.records import Item
+
+_HALF_MARKS_MS = 3000
+_QUALITY_WEIGHT = 0.7
+
+
+def median_turn_ms(items: Iterable[Item]) -> float | None:
+    turns = [ms for item in items for ms in item.turn_ms]
+    return statistics.median(turns) if turns else None
+
+
+def responsiveness(items: Iterable[Item]) -> int | None:
+    """0-100, and 50 where the median turn takes three seconds."""
+    median = median_turn_ms(items)
+    return None if median is None else int(round(100 / (1 + (median / _HALF_MARKS_MS) ** 1.5)))
+
+
+def deployability(items: Iterable[Item]) -> int | None:
+    """0-100: seven parts quality to three parts responsiveness. Each scenario counts once, however often it ran."""
+    items = list(items)
+    scores: dict[str, list[float]] = {}
+    for item in items:
+        if item.score is not None:
+            scores.setdefault(item.name, []).append(item.score)
+    pace = responsiveness(items)
+    if pace is None or not scores:
+        return None
+    quality = round(statistics.fmean(map(statistics.fmean, scores.values())))
+    return round(_QUALITY_WEIGHT * quality + (1 - _QUALITY_WEIGHT) * pace)

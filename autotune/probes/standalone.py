@@ -1,0 +1,106 @@
+"""Every probe, on a server that someone else started."""
+
+from __future__ import annotations
+
+import math
+import secrets
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import httpx
+
+from autotune.errors import AutotuneError, InputError
+from autotune.probes import fidelity
+from autotune.probes.client import Client, run
+from autotune.probes.http_probes import HttpProbes
+from autotune.probes.target import listed_models
+from autotune.records import Check, Item, ProbeOptions, Speed, Suite
+from autotune.secrets import Secrets, hide_password
+
+_NO_REFERENCE = (
+    "Quality was not measured: fidelity needs a reference, which only a study has. "
+    "Use --quality tools, or a JSONL file of your own prompts and answers."
+)
+
+
+@dataclass(frozen=True)
+class ProbeResult:
+    model: str
+    speeds: tuple[Speed, ...]
+    checks: tuple[Check, ...]
+    suite: Suite
+    items: tuple[Item, ...]
+    quality: float | None
+    notes: tuple[str, ...] = ()
+
+
+def probe_server(
+    url: str,
+    options: ProbeOptions,
+    *,
+    api_key: str | None = None,
+    model: str | None = None,
+    say: Callable[[str], None] = lambda _: None,
+) -> ProbeResult:
+    """Speed over the full sweep, then the checks, then the suite."""
+    root = _root(url)
+    api_key = api_key.strip() if api_key else None
+    if api_key and not (api_key.isascii() and api_key.isprintable()):
+        raise InputError("The API key holds characters that cannot be sent in a header. Copy it again.")
+    model = _choose_model(Client(root, api_key=api_key, model=model, stall_timeout_s=options.stall_timeout_s), api_key)
+    scrub = Secrets({"API_KEY": api_key} if api_key else None).scrub
+    nonce = secrets.token_hex(8)  # the server may have cached an earlier run's prompts
+    with HttpProbes(
+        root, options, api_key=api_key, model=model, has_draft_model=None, scrub=scrub, nonce=nonce
+    ) as probes:
+        say(f"Measuring the speed of {model}")
+        speeds = probes.speed(within_s=math.inf)
+        say("Sweeping workloads, concurrency and depth")
+        speeds += probes.sweep(within_s=math.inf)
+        say("Running the checks")
+        checks = tuple(check for check in probes.checks() if check.name != "divergence")
+        suite = probes.choose_suite(checks)
+        if suite.name == fidelity.NAME and not options.own_items:
+            return ProbeResult(model, speeds, checks, suite, (), None, (_NO_REFERENCE,))
+        items = []
+        for number, name in enumerate(suite.items, 1):
+            say(f"Running {suite.name}: {number} of {len(suite.items)}")
+            items.append(probes.item(suite, name))
+    quality = suite.pool(item.score for item in items if item.score is not None)
+    return ProbeResult(model, speeds, checks, suite, tuple(items), quality)
+
+
+def _root(url: str) -> str:
+    root = url.strip() if "://" in url else f"http://{url.strip()}"
+    for ending in ("/", "/chat/completions", "/models", "/v1"):
+        root = root.removesuffix(ending)
+    try:
+        address = httpx.URL(root)
+        if address.scheme in ("http", "https") and address.host and 0 < (address.port or 80) < 65_536:
+            return root
+    except (httpx.InvalidURL, ValueError):
+        pass
+    raise InputError(f"{hide_password(url)!r} is not a server's address. Write it like http://localhost:8000.")
+
+
+def _choose_model(client: Client, api_key: str | None) -> str:
+    status, body = run(client.fetch("/v1/models"))
+    where = hide_password(client.url)
+    if status == 0:
+        raise AutotuneError(f"Nothing answers at {where} ({body}). Check that the server is up, and its host and port.")
+    if status in (401, 403):
+        problem = "refused the API key" if api_key else "needs an API key"
+        raise InputError(f"The server at {where} {problem} (HTTP {status}). Put the right one in OPENAI_API_KEY.")
+    if status >= 500:
+        raise AutotuneError(f"The server at {where} is not ready (HTTP {status}). Wait until its model has loaded.")
+    names = [model["id"] for model in listed_models(body)]
+    if client.model and (not names or client.model in names):
+        return client.model
+    if not names:
+        raise InputError(f"{where}/v1/models lists no model (HTTP {status}). Check the URL, or name one with --model.")
+    if not client.model and len(names) == 1:
+        return str(names[0])
+    if f"{client.model}:latest" in names:  # Ollama's full name
+        return f"{client.model}:latest"
+    problem = f"has no model {client.model!r}" if client.model else "has several models"
+    raise InputError(f"The server at {where} {problem}. Choose one with --model: {', '.join(names[:20])}.")
