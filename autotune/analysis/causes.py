@@ -12,8 +12,8 @@ from autotune.analysis.memo import Bools, Floats, Ints
 
 _MOST_CUTS = 4
 # How much less likely a condition is to be to blame if settings that are known to be sound meet it too.
-_SOUND_SHARE = 0.3
-_PAIR_ODDS = 0.2
+_SOUND_SHARE = 0.15
+_PAIR_ODDS = 0.35
 
 
 class Causes:

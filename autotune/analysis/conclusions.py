@@ -5,7 +5,7 @@ from __future__ import annotations
 from autotune.analysis import caveats
 from autotune.analysis.candidates import candidates, front
 from autotune.analysis.contest import Contest
-from autotune.analysis.evidence import Evidence
+from autotune.analysis.evidence import Evidence, blind_checks
 from autotune.analysis.findings import Findings
 from autotune.analysis.memo import per_record
 from autotune.analysis.verdict import verdict
@@ -27,6 +27,6 @@ def conclude(study: Study) -> Findings:
         caveats.values_to_avoid(evidence),
         caveats.winners(contest, decided),
         drift,
-        tuple(check.name for check in evidence.reference_trial.checks if check.passed is False),
+        blind_checks(evidence.reference_trial),
         tuple(caveats.warnings(evidence, drift)),
     )

@@ -16,9 +16,10 @@ from autotune.analysis.memo import Floats, Ints
 from autotune.records import Trial
 
 MOST_PAIRS = 4
-MOST_PASSES = 4
+MOST_ROUNDS = 5
 # Chances that the loss is beyond the limit: below the first a case is closed as safe, above the last as harmful.
 SAFE_RISK = 0.08
+_DOUBTFUL_RISK = 0.25
 _ACCEPTABLE_RISK = 0.5
 _HOPELESS_RISK = 0.8
 _RISK_PRICE = 0.03  # log speed given up to avoid even odds of harm
@@ -106,16 +107,26 @@ class Contest:
         evidence, standing = self.evidence, contender.standing
         if not evidence.judges_quality or standing is evidence.reference or standing.safety_regressions:
             return False
-        if (passes := evidence.passes(standing)) < 1:
+        if evidence.passes(standing) < 1:
             return not (evidence.is_lossy(standing) and contender.risk > _HOPELESS_RISK)
         noise = evidence.repeat_noise
-        repeatable = noise.variance > 1e-6 or noise.freedom < len(evidence.items) / 2
-        if not standing.pair or passes >= MOST_PASSES or not repeatable or contender.risk > _HOPELESS_RISK:
+        repeatable = noise.variance > 1e-6 or noise.freedom < evidence.unsteady.sum() / 2
+        spent = evidence.rounds(standing) >= MOST_ROUNDS
+        if not standing.pair or spent or not repeatable or contender.risk > _HOPELESS_RISK:
             return False
         loss = standing.pair.loss
         if loss.low is not None and loss.high is not None and not loss.low <= evidence.max_loss < loss.high:
             return False
         return contender.risk > SAFE_RISK or loss.estimate > evidence.max_loss
+
+    @property
+    def doubts_reference(self) -> bool:
+        """Whether the fastest scored settings that are still plausible may only look poor beside one lucky pass."""
+        evidence = self.evidence
+        scored = (c for c in self.contenders.values() if evidence.is_scored(c.standing) and c.risk < _HOPELESS_RISK)
+        best = next(scored, None)
+        thin = evidence.rounds(evidence.reference) < 1.5 and evidence.repeat_noise.variance > 0
+        return thin and best is not None and (best.risk > _DOUBTFUL_RISK or not self.is_acceptable(best))
 
     def is_running(self, contender: Contender) -> bool:
         """Whether its quality is acceptable, or may yet turn out to be."""

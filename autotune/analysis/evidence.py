@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,7 +16,7 @@ from autotune.analysis.faults import Faults
 from autotune.analysis.figures import Noise, figure_of, grouped, lead_objective, settings_key
 from autotune.analysis.findings import Interval
 from autotune.analysis.losses import DRAWS, Losses, Scored
-from autotune.analysis.memo import Floats, Ints
+from autotune.analysis.memo import Bools, Floats, Ints
 from autotune.analysis.models import MOST_TRIALS, objective_model, reading_models
 from autotune.analysis.quality import Paired, Scores, paired, safety_doubts
 from autotune.analysis.regression import Fit
@@ -25,6 +26,12 @@ from autotune.space import Settings, key_of
 NO_SUITE = Suite("none", ())
 FEWEST_ITEMS = 8  # from which anything is concluded
 _MOST_SCORED = 40
+_WRECKED = 8  # times the usual limit: a loss that says nothing of which items are close calls
+
+
+def blind_checks(reference: Trial) -> tuple[str, ...]:
+    """Checks that count against nobody, since the reference fails them or only just passes."""
+    return tuple(check.name for check in reference.checks if check.passed is False or check.shaky)
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,6 +96,19 @@ class Evidence:
         """Runs of items, in whole sets of the reference's."""
         return float(standing.scores.attempts.sum()) / len(self.items) if self.items else 0.0
 
+    @cached_property
+    def unsteady(self) -> Bools:
+        """Items that are worth repeating: all but those that every run has passed, or every run has failed."""
+        fair = [s for s in self.standings.values() if s.pair and s.pair.loss.estimate < _WRECKED * self.suite.max_loss]
+        scores = Scores.of_trials(self.suite, (trial for standing in fair for trial in standing.trials))
+        ran: Bools = self._reference_scores.runs > 0
+        unsteady = ran & (scores.means > 0) & (scores.means < 100)
+        return unsteady if unsteady.any() and not self.suite.geometric else ran
+
+    def rounds(self, standing: Standing) -> float:
+        """How often it has run the unsteady items."""
+        return float(standing.scores.attempts[self.unsteady].mean()) if self.judges_quality else 0.0
+
     def is_scored(self, standing: Standing) -> bool:
         """Whether enough items were compared to speak of its quality."""
         enough = min(FEWEST_ITEMS, math.ceil((self._reference_scores.runs > 0).sum() / 2))
@@ -149,14 +169,13 @@ class Evidence:
 
     @cached_property
     def baseline_failures(self) -> tuple[str, ...]:
-        """Checks that plain settings pass, and that the baseline fails on most of its boots."""
+        """Checks that are not blind, and that the baseline fails on most of its boots."""
         if self.reference is self.baseline:
             return ()
         boots = self.baseline.measured
-        failures = [check.name for trial in boots for check in trial.checks if check.passed is False]
-        return tuple(
-            c.name for c in self.reference_trial.checks if c.passed and 2 * failures.count(c.name) > len(boots)
-        )
+        failures = Counter(check.name for trial in boots for check in trial.checks if check.passed is False)
+        blind = blind_checks(self.reference_trial)
+        return tuple(name for name, count in failures.items() if name not in blind and 2 * count > len(boots))
 
     @property
     def needs_repair(self) -> bool:
@@ -180,5 +199,5 @@ class Evidence:
 
     def _shared_variance(self, standing: Standing, pair: Paired) -> float:
         """The part of a loss's error that comes from the reference's own runs."""
-        own, theirs = max(self.passes(standing), 1.0), max(self.passes(self.reference), 1.0)
+        own, theirs = max(self.rounds(standing), 1.0), max(self.rounds(self.reference), 1.0)
         return pair.error**2 * pair.coverage * own / (own + theirs)

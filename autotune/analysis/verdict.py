@@ -10,7 +10,7 @@ from autotune.analysis.figures import figure_of, ratio
 from autotune.analysis.findings import Interval, Repair, Verdict
 from autotune.space import changes
 
-_LEADER_RISK = 0.3
+_LEADER_RISK = 0.15  # the most for a leader that has not run the suite
 
 
 def verdict(contest: Contest) -> Verdict:

@@ -9,13 +9,16 @@ from autotune.search.budget import Budget
 from autotune.search.proposal import Proposal
 
 _WANTED_PAIRS = 3
+_PASSES_KEPT = 0.9
 _BASELINE_FAILURES = 2  # after which confirmation is given up
 _MOST_RESERVED = 0.45  # of the budget
 
 
 def suite_s(contest: Contest, budget: Budget, contender: Contender) -> float:
-    """One pass of the suite on the contender."""
-    return len(contest.evidence.items) * budget.item_s(contender.standing.measured[-1].speed)
+    """The contender's first pass of the suite, or else one more round of the unsteady items."""
+    evidence = contest.evidence
+    items = int(evidence.unsteady.sum()) if evidence.passes(contender.standing) >= 1 else len(evidence.items)
+    return items * budget.item_s(contender.standing.measured[-1].speed)
 
 
 def leaves_room(contest: Contest, budget: Budget, searches: int) -> bool:
@@ -23,8 +26,10 @@ def leaves_room(contest: Contest, budget: Budget, searches: int) -> bool:
     if not contest.challengers:
         return budget.fits(searches + (2 * budget.planned_pairs if contest.evidence.study.goal.trials is None else 0))
     boots, finalist = 2 * budget.planned_pairs, contest.challengers[0]
-    passes = 1 + min(1.0, 3 * finalist.risk)  # a doubtful finalist needs a second pass, or a successor
-    extra_s = budget.finals_s + passes * suite_s(contest, budget, finalist)
+    # The search may yet find a new finalist, and a doubtful one needs more rounds or a successor.
+    passes = _PASSES_KEPT + min(1.0, 2 * finalist.risk)
+    pass_s = len(contest.evidence.items) * budget.item_s(finalist.standing.measured[-1].speed)
+    extra_s = budget.finals_s + passes * pass_s
     extra_s = min(extra_s, max(0.0, _MOST_RESERVED * budget.total_s - boots * budget.trial_s))
     return budget.fits(searches + boots, extra_s)
 
@@ -52,7 +57,7 @@ def next_confirmation(contest: Contest, budget: Budget, host: str) -> Proposal |
         if host in mine and budget.fits(1):
             return Proposal(evidence.baseline.settings, "confirmation")
         unscored = evidence.judges_quality and evidence.passes(contender.standing) < 1
-        extra_s = suite_s(contest, budget, contender) / 2 if contest.is_borderline(contender) else 0.0
+        extra_s = suite_s(contest, budget, contender) if contest.is_borderline(contender) else 0.0
         if (
             _wants_pair(contest, contender, len(mine))
             and budget.fits(2, extra_s)

@@ -71,8 +71,8 @@ class Race:
             return again
         if not evidence.judges_quality or not self._wants_more():
             return []
-        fewest = min(attempts[name] for name in order)
-        return [name for name in order if attempts[name] == fewest]
+        unsteady = dict(zip(evidence.suite.items, evidence.unsteady, strict=True))
+        return [name for name in order if not attempts[name]] or [name for name in order if unsteady[name]]
 
     def until_hopeless(self, names: list[str], done: list[Item]) -> Iterator[str]:
         """Yield `names` until the items that the caller adds to `done` show a loss clearly beyond the limit."""
@@ -91,17 +91,22 @@ class Race:
     def _runs_everything(self) -> bool:
         return not self._study.goal.racing or self._study.is_comparison
 
+    @property
+    def _rounds_here(self) -> float:
+        evidence = self._evidence
+        return float(Scores.of_items(evidence.suite, self._trial.items).attempts[evidence.unsteady].mean())
+
     def _wants_more(self) -> bool:
         contest, evidence, me = self._contest, self._evidence, self._me
         pair = self._standing.pair
         if me is None or (pair and _is_beyond(pair.items, pair.loss.low, evidence.max_loss)):
             return False
         if self._standing is evidence.reference:
-            return not self._trial.items and self._reference_is_thin()
+            return self._rounds_here < 2.5 and self._reference_is_thin()
         if not contest.is_borderline(me):
             return False
         if self._standing is evidence.baseline:
-            return not self._trial.items and self._trial.purpose == "repeat" and not contest.is_acceptable(me)
+            return self._rounds_here < 1.5 and self._trial.purpose == "repeat" and not contest.is_acceptable(me)
         if evidence.passes(self._standing) < 1:
             return self._trial.purpose != "search" or bool(self._trial.items) or self._deserves_suite(me)
         return self._deserves_another_pass(me)
@@ -120,28 +125,43 @@ class Race:
         if budget.progress < _AUDITS_FROM:
             return False
         if self._leads(me):
-            return share < (_AUDIT_SHARE if me.risk > SAFE_RISK else _FRONT_SHARE)
+            return share < (_AUDIT_SHARE if self._own_risk(me) > SAFE_RISK else _FRONT_SHARE)
         return share + cost_s / budget.total_s < _FRONT_SHARE * 2
+
+    def _own_risk(self, me: Contender) -> float:
+        """The chance that it does harm that no scored settings shares, and so none could have shown."""
+        evidence = self._evidence
+        scored = [s.settings for s in evidence.standings.values() if evidence.is_scored(s) and s is not me.standing]
+        harmful = evidence.loss_draws(evidence.coding.encode([me.standing.settings, *scored])) > self._contest.tolerance
+        return float((harmful[:, :1] != harmful[:, 1:]).mean(axis=0).min(initial=1.0))
 
     def _deserves_another_pass(self, me: Contender) -> bool:
         """The reference's error is in every difference too, so passes on one side alone soon stop helping."""
         contest, budget, evidence = self._contest, self._budget, self._evidence
         if not self._leads(me):
             return False
-        if len(self._trial.items) >= 2 * len(evidence.items) or self._trial.purpose == "search":
-            return False
         urgent = me.risk > _URGENT_RISK or not contest.is_acceptable(me)
+        if self._trial.purpose == "search":
+            return urgent and self._rounds_here < 1.5 and leaves_room(contest, budget, 0)
+        if self._rounds_here >= 1 and evidence.rounds(self._standing) > evidence.rounds(evidence.reference) + 1.5:
+            return False
         owed = max(1, 2 * (budget.planned_pairs - len(me.pairs)) - 1) if not urgent else 1
-        return budget.left_s > suite_s(contest, budget, me) + (owed + 0.5) * budget.trial_s + budget.finals_s
+        owed_s = (owed + 0.2) * budget.trial_s * (self._trial.purpose == "confirmation")
+        return budget.left_s > suite_s(contest, budget, me) + owed_s + budget.finals_s * (not me.standing.soaked)
 
     def _reference_is_thin(self) -> bool:
         contest, evidence, budget = self._contest, self._evidence, self._budget
         rivals = [*contest.challengers[:1], contest.contenders[evidence.baseline.key]]
-        passes = evidence.passes(evidence.reference)
-        doubtful = [c for c in rivals if contest.is_borderline(c) and evidence.passes(c.standing) >= passes]
-        owed = max(0, 2 * (budget.planned_pairs - len(doubtful[0].pairs))) if doubtful else 0
+        rounds = evidence.rounds(evidence.reference)
+        doubtful = [c for c in rivals if contest.is_borderline(c) and evidence.rounds(c.standing) > rounds - 0.5]
+        if self._trial.purpose == "repeat" and not self._trial.items and contest.doubts_reference:
+            return True
+        if not doubtful:
+            return False
+        urgent = doubtful[0].risk > _URGENT_RISK or not contest.is_acceptable(doubtful[0])
+        owed = 0 if urgent else max(0, 2 * (budget.planned_pairs - len(doubtful[0].pairs)))
         cost_s = suite_s(contest, budget, contest.contenders[evidence.reference.key])
-        return bool(doubtful) and budget.left_s > cost_s + owed * budget.trial_s
+        return budget.left_s > cost_s + owed * budget.trial_s
 
     def _leads(self, me: Contender) -> bool:
         challengers = self._contest.challengers

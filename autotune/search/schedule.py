@@ -83,18 +83,19 @@ def _search(contest: Contest, budget: Budget) -> Proposal | None:
 
 
 def _upkeep(contest: Contest, budget: Budget, here: list[Trial]) -> Proposal | None:
-    """Boot the baseline again to see drift, or to settle whether it is worse than plain settings."""
+    """Boot the baseline or the reference again: to see drift, or to settle a doubt that hangs on its quality."""
     evidence = contest.evidence
-    baseline = contest.contenders[evidence.baseline.key]
-    if not leaves_room(contest, budget, 6) or any(
-        t.outcome is None and t.purpose == "repeat" for t in evidence.study.trials
-    ):
+    if any(trial.outcome is None and trial.purpose == "repeat" for trial in evidence.study.trials):
         return None
-    since = next(age for age, trial in enumerate(reversed(here)) if settings_key(trial) == baseline.standing.key)
+    if contest.doubts_reference and len(evidence.reference.trials) < 3 and leaves_room(contest, budget, 2):
+        return Proposal(evidence.reference.settings, "repeat")
+    if not leaves_room(contest, budget, 6):
+        return None
+    baseline = contest.contenders[evidence.baseline.key]
     doubtful = contest.is_borderline(baseline) and not contest.is_acceptable(baseline) and not evidence.needs_repair
     if doubtful and len(baseline.standing.trials) + len(evidence.reference.trials) < 5:
-        fewer = min(baseline.standing, evidence.reference, key=evidence.passes)
-        return Proposal(fewer.settings, "repeat")
+        return Proposal(min(baseline.standing, evidence.reference, key=evidence.rounds).settings, "repeat")
+    since = next(age for age, trial in enumerate(reversed(here)) if settings_key(trial) == baseline.standing.key)
     return Proposal(baseline.standing.settings, "repeat") if since >= _BASELINE_EVERY else None
 
 

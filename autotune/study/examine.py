@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
+from autotune.analysis.evidence import blind_checks
 from autotune.errors import ServerFault
 from autotune.records import Check, Failure, Item, Study, Suite, Trial
 from autotune.search.budget import Budget
@@ -93,8 +94,8 @@ class _Examination:
             or self._has(reference.settings)
         ):
             return None
-        counted = {check.name for check in reference.checks if check.passed}
-        failed = [check for check in self.trial.checks if check.passed is False and check.name in counted]
+        blind = blind_checks(reference)
+        failed = [check for check in self.trial.checks if check.passed is False and check.name not in blind]
         return _failure(failed, when) if failed else None
 
     def _has(self, settings: Settings) -> bool:
