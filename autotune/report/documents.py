@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from autotune.analysis.findings import Candidate, Effect, Interval, Sensitivity
+from autotune.probes import scorecard
+from autotune.probes.figures import latency_percentiles, ttft_percentiles
 from autotune.records import Speed, Study, Trial
-from autotune.report import wording
 from autotune.report.review import Review
-from autotune.report.sections.provenance import cautions
 from autotune.report.verdict import headline
 from autotune.report.wording import finite
 
@@ -46,7 +46,7 @@ def study_document(study: Study) -> Document:
         "sensitivity": _sensitivity(review.sensitivity),
         "drift": _interval(findings.drift),
         "blind_checks": list(findings.blind_checks),
-        "notes": cautions(review),
+        "notes": [*findings.warnings, *study.notes],
     }
 
 
@@ -66,6 +66,48 @@ def status_document(study: Study) -> Document:
             if trial.outcome is None and study.state == "running"
         ],
     }
+
+
+def probe_document(result: ProbeResult) -> Document:
+    return {
+        "model": result.model,
+        "workloads": [_workload(speed) for speed in result.speeds],
+        "checks": [
+            {"name": check.name, "passed": check.passed, "detail": check.detail, "reply": check.reply}
+            for check in result.checks
+        ],
+        "quality": finite(result.quality),
+        "suite": result.suite.name,
+        "items": [
+            {"name": item.name, "score": finite(item.score), "category": item.category, "difficulty": item.difficulty}
+            for item in result.items
+        ],
+        "responsiveness": scorecard.responsiveness(result.items),
+        "deployability": scorecard.deployability(result.items),
+        "notes": list(result.notes),
+    }
+
+
+def _workload(speed: Speed) -> Document:
+    return {
+        "name": speed.workload,
+        "concurrency": speed.concurrency,
+        "depth": speed.depth,
+        "decode_tps": finite(speed.decode_tps),
+        "prefill_tps": finite(speed.prefill_tps),
+        "ttft_ms": finite(speed.ttft_ms),
+        "total_tps": finite(speed.total_tps),
+        "ttft_percentiles_ms": _percentiles(ttft_percentiles(speed)),
+        "latency_percentiles_ms": _percentiles(latency_percentiles(speed)),
+        "acceptance": [finite(share) for share in speed.acceptance] or None,
+        "cache_hit_rate": finite(speed.cache_hit_rate),
+        "samples": len(speed.samples),
+        "errors": list(speed.errors),
+    }
+
+
+def _percentiles(by_percent: dict[int, float]) -> Document | None:
+    return {f"p{percent}": finite(value) for percent, value in by_percent.items()} or None
 
 
 def _interval(interval: Interval | None) -> Document | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import textwrap
 from collections.abc import Iterable
 
 import rich.box
@@ -21,8 +22,9 @@ def literal(text: str, style: str = "") -> rich.text.Text:
 
 
 def say(console: Console, text: str, style: str = "") -> None:
-    """A pipe gets the line whole, so that it can be searched."""
-    console.print(literal(text, style), soft_wrap=not console.is_terminal)
+    """A pipe gets the line whole, so that it can be searched. So does a link or a path that wrapping would break."""
+    unbreakable = any(len(word) > console.width for word in text.split())
+    console.print(literal(text, style), soft_wrap=unbreakable or not console.is_terminal)
 
 
 def show_sections(console: Console, sections: Iterable[Section]) -> None:
@@ -42,7 +44,9 @@ def show(console: Console, blocks: Iterable[Block]) -> None:
             case Facts():
                 _hanging(console, [(f"{name}:", value) for name, value in block.known.items()])
             case Code():
-                say(console, "\n".join(f"  {line}" for line in wording.printable(block.text).split("\n")), "cyan")
+                # Never wrapped by us, so that a command or a table can be copied.
+                lines = textwrap.indent(wording.printable(block.text), "  ")
+                console.print(literal(lines, "cyan"), soft_wrap=True)
             case Table():
                 _table(console, block)
             case Chart():

@@ -5,6 +5,7 @@ from __future__ import annotations
 import shlex
 from collections.abc import Sequence
 from datetime import datetime
+from typing import TYPE_CHECKING
 
 from rich.console import Console
 
@@ -14,8 +15,12 @@ from autotune.report.blocks import Facts, Table, Text
 from autotune.report.documents import status_document
 from autotune.report.progress import doing, time_left
 from autotune.report.review import Review
+from autotune.report.sections import probe
 from autotune.report.sections.provenance import subtitle
 from autotune.report.verdict import verdict_blocks
+
+if TYPE_CHECKING:
+    from autotune.probes import ProbeResult
 
 
 def show_study(console: Console, study: Study) -> None:
@@ -25,8 +30,9 @@ def show_study(console: Console, study: Study) -> None:
     screen.show_sections(console, sections.brief(review))
 
 
-def show_verdict(console: Console, study: Study) -> None:
-    screen.show(console, verdict_blocks(Review(study)))
+def show_probe(console: Console, result: ProbeResult) -> None:
+    screen.show(console, [Text(result.model, "lead")])
+    screen.show_sections(console, probe.sections(result))
 
 
 def show_status(console: Console, study: Study) -> None:

@@ -12,7 +12,7 @@ from autotune.report.blocks import Block, Code, Text
 from autotune.report.review import Review
 from autotune.space import RECIPE
 
-_MOST_AVOIDED = 4
+_MOST_NAMED = 3
 _KEY_FIGURES: dict[Objective, str] = {"speed": "Tokens/s", "quality": "Quality", "ttft": "First token, ms"}
 _ITEM_NOUNS = {"tools": "tool-calling scenario", "fidelity": "fidelity prompt"}
 
@@ -33,9 +33,11 @@ def verdict_blocks(review: Review) -> Iterator[Block]:
         yield Text(wording.sentence(verdict.reason))
     yield Text(_quality(review, verdict))
     yield from map(Text, _assurances(review, verdict))
+    if elsewhere := [winner for winner in review.findings.winners if winner.trial != verdict.trial]:
+        wins = (f"trial {w.trial} on {wording.conditions(w.workload, w.concurrency, w.depth)}" for w in elsewhere)
+        yield Text(f"Other settings win elsewhere: {_first_few(list(wins))}.")
     if avoid := review.findings.avoid:
-        more = f", and {len(avoid) - _MOST_AVOIDED} more" if len(avoid) > _MOST_AVOIDED else ""
-        yield Text(f"Avoid: {', '.join(map(_avoided, avoid[:_MOST_AVOIDED]))}{more}.")
+        yield Text(f"Avoid: {_first_few([_avoided(found) for found in avoid])}.")
     yield from (Text(limit, "quiet") for limit in _limits(review))
 
 
@@ -44,6 +46,8 @@ def headline(review: Review) -> str:
     if verdict is None:
         return _no_verdict(study)
     baseline = wording.baseline_name(study)
+    if verdict.repair and verdict.settings == study.baseline:
+        return "No repair has been confirmed."
     if verdict.kind == "keep":
         return f"Keep {baseline}."
     name = _trial_name(review, verdict.trial)
@@ -197,6 +201,11 @@ def _assurances(review: Review, verdict: Verdict) -> Iterator[str]:
         yield "The checks still passed after a soak under concurrent, long, shared-prefix load."
 
 
+def _first_few(names: list[str]) -> str:
+    more = [f"and {len(names) - _MOST_NAMED} more"] if len(names) > _MOST_NAMED else []
+    return "; ".join([*names[:_MOST_NAMED], *more])
+
+
 def _avoided(avoid: Avoid) -> str:
     return f"{wording.assignments(avoid.values)} ({wording.clip(wording.one_line(avoid.cause), 90).rstrip('.')})"
 
@@ -205,4 +214,4 @@ def _limits(review: Review) -> Iterator[str]:
     if blind := review.findings.blind_checks:
         yield f"Blind checks, which the reference fails too and so count against nobody: {', '.join(blind)}."
     if (suite := review.study.suite) and suite.blind_spot:
-        yield wording.sentence(f"What the suite cannot see: {suite.blind_spot}")
+        yield wording.sentence(f"Limits of the suite: {suite.blind_spot}")

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from autotune.analysis.findings import Interval
-from autotune.records import Objective, Speed, Study
+from autotune.records import Objective, Study
 from autotune.space import METHOD, RECIPE, TOKENS, Settings, changes, spell
 
 OBJECTIVE_LABELS: dict[Objective, str] = {
@@ -66,6 +66,14 @@ def figure(value: float | None) -> str:
     if (value := finite(value)) is None:
         return ""
     return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:z.1f}"
+
+
+def whole(value: float | None) -> str:
+    return "" if finite(value) is None else f"{value:,.0f}"
+
+
+def percentiles(by_percent: Mapping[int, float]) -> str:
+    return " / ".join(map(whole, by_percent.values()))
 
 
 def share(value: float | None) -> str:
@@ -149,9 +157,9 @@ def transitions(before: Settings, after: Settings) -> list[str]:
     ]
 
 
-def conditions(speed: Speed) -> str:
+def conditions(workload: str, concurrency: int, depth: int) -> str:
     """Where a speed was measured: `chat, 4 streams, depth 4096`."""
-    return f"{speed.workload}, {count(speed.concurrency, 'stream')}" + (f", depth {speed.depth}" if speed.depth else "")
+    return f"{workload}, {count(concurrency, 'stream')}" + (f", depth {depth}" if depth else "")
 
 
 def spent(study: Study, since_s: float = 0.0) -> str:

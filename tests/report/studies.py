@@ -3,6 +3,7 @@
 import random
 from dataclasses import replace
 
+from autotune.probes import ProbeResult
 from autotune.records import (
     Boot,
     Check,
@@ -202,6 +203,16 @@ def hostile():
         for one in (*study.trials, *extra)
     )
     return replace(study, space=space, baseline=trials[0].settings, trials=trials, notes=(HOSTILE,), model=HOSTILE)
+
+
+def probed():
+    rng = random.Random(0)
+    arena = replace(speed(50, rng, "arena", 2, 4096), batch_prefill_tps=(5000.0,))
+    lost = Speed("code", 4, 0, (), errors=("an error inside a 200 stream",) * 2)
+    checks = Check("loops", True), Check("recall", False, "the wrong code", HOSTILE), Check("drafts", None)
+    scored = items(rng, failing=("TC-34",))
+    quality = TOOLS.pool(item.score for item in scored)
+    return ProbeResult("example/model-35b", (speed(50, rng, tokens=2), arena, lost), checks, TOOLS, scored, quality)
 
 
 def comparison():

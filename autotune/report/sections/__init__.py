@@ -20,6 +20,7 @@ _FULL: dict[str, Writer] = {
     "Draft length": effects.draft_length,
     "Quality in detail": quality.details,
     "Speed by workload and concurrency": speed.workloads,
+    "Arena": speed.arena,
     "Boot and memory": speed.boots,
     "What to avoid": failures.avoid,
     "Crashes and damage": failures.by_cause,
@@ -29,6 +30,7 @@ _FULL: dict[str, Writer] = {
 _BRIEF: dict[str, Writer] = {
     "The front": ranking.front,
     "Winners by workload": ranking.winners,
+    "Arena": speed.arena,
     "What each knob does": effects.in_words,
     "What to avoid": failures.avoid,
     "Trials": ranking.trials,

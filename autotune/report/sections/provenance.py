@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import difflib
 import shlex
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime
 from pathlib import PurePath
@@ -30,22 +29,9 @@ def diff(review: Review) -> Iterator[Block]:
         yield Code("\n".join(lines), "diff")
 
 
-def cautions(review: Review) -> list[str]:
-    """What analysis, the servers and the plan each want a reader to bear in mind."""
-    idle = defaultdict(list)
-    for trial in review.finished:
-        for knob, why in (trial.boot.no_effect if trial.boot else {}).items():
-            idle[f"{knob}={spell(trial.settings[knob])}" if knob in trial.settings else knob, why].append(trial.number)
-    ignored = [
-        wording.sentence(f"{value} had no effect in {wording.trial_list(numbers)}: {why}")
-        for (value, why), numbers in idle.items()
-    ]
-    return [*review.findings.warnings, *ignored, *review.study.notes]
-
-
 def notes(review: Review) -> Iterator[Block]:
     study, findings = review.study, review.findings
-    said = cautions(review)
+    said = [*findings.warnings, *study.notes]
     if findings.drift and not any("drift" in warning for warning in findings.warnings):
         said.append(f"Drift of the baseline's speed over the study: {wording.speed_change(findings.drift)}.")
     if study.state == "interrupted":

@@ -9,12 +9,13 @@ from functools import partial
 
 from autotune.analysis.findings import Candidate
 from autotune.probes import scorecard as bench
+from autotune.probes.figures import percentiles
 from autotune.records import Item
 from autotune.report import charts, wording
 from autotune.report.blocks import Block, Bullets, Chart, Table, Text
 from autotune.report.review import Review, scores_by_item
 
-SCORECARD = ("Pass / partial / fail", "Median turn ms", "Deployability", "Responsiveness", "Weakest category")
+SCORECARD = ("Pass / partial / fail", "Median latency ms", "Deployability", "Responsiveness", "Weakest category")
 _MOST_COMPARED = 6
 _MOST_LISTED = 10
 
@@ -22,17 +23,16 @@ _MOST_LISTED = 10
 def scorecard(review: Review, candidate: Candidate) -> dict[str, str]:
     """Counts are of items, each graded on its mean over all its runs."""
     items, suite = review.items(candidate), review.study.suite
-    if not items or suite is None:
-        return dict.fromkeys(SCORECARD, "")
-    grades = Counter(_grade(statistics.fmean(scores)) for scores in scores_by_item(items).values())
+    grades = Counter(grade(statistics.fmean(scores)) for scores in scores_by_item(items).values())
     categories = _by_category(review, items)
     weakest = min(categories, key=lambda name: categories[name], default="")
     differ = len({round(score) for score in categories.values()}) > 1
+    counts = " / ".join(str(grades[name]) for name in ("pass", "partial", "fail"))
     cells = (
-        "" if suite.geometric else " / ".join(str(grades[grade]) for grade in ("pass", "partial", "fail")),
-        _whole(bench.median_turn_ms(items)),
-        _whole(bench.deployability(items)),
-        _whole(bench.responsiveness(items)),
+        counts if items and suite and not suite.geometric else "",
+        wording.whole(_median_latency_ms(review, candidate)),
+        wording.whole(bench.deployability(items)),
+        wording.whole(bench.responsiveness(items)),
         f"{weakest} ({categories[weakest]:.0f})" if differ else "",
     )
     return dict(zip(SCORECARD, cells, strict=True))
@@ -50,18 +50,23 @@ def details(review: Review) -> Iterator[Block]:
         yield Bullets(regressions)
 
 
-def _grade(score: float) -> str:
+def grade(score: float) -> str:
     return "pass" if score >= 75 else "partial" if score >= 25 else "fail"
 
 
-def _whole(value: float | None) -> str:
-    return "" if value is None else f"{value:,.0f}"
+def _median_latency_ms(review: Review, candidate: Candidate) -> float | None:
+    """Of the suite's turns where it times them, and otherwise of the first workload's requests."""
+    if review.baseline and any(item.turn_ms for item in review.items(review.baseline)):
+        return bench.median_turn_ms(review.items(candidate))
+    speeds = [trial.speeds[0] for trial in review.trials(candidate) if trial.speeds]
+    return percentiles(sample.latency_ms for speed in speeds for sample in speed.samples).get(50)
 
 
 def _by_category(review: Review, items: Sequence[Item]) -> dict[str, float]:
-    groups = defaultdict(list)
+    """A geometric suite compares probabilities; its categories are ways of reading them, not skills."""
+    groups, geometric = defaultdict(list), review.study.suite and review.study.suite.geometric
     for item in items:
-        if item.category:
+        if item.category and not geometric:
             groups[item.category].append(item)
     return {name: score for name, group in groups.items() if (score := review.quality(group)) is not None}
 
@@ -97,10 +102,10 @@ def _unstable(review: Review) -> Iterator[Block]:
     if review.study.suite is None or review.study.suite.geometric:
         return
     rows = [
-        {"Item": name, "Settings": review.short_name(candidate), "Runs": ", ".join(map(_grade, scores))}
+        {"Item": name, "Settings": review.short_name(candidate), "Runs": ", ".join(map(grade, scores))}
         for candidate in review.findings.candidates
         for name, scores in sorted(scores_by_item(review.items(candidate)).items())
-        if len(set(map(_grade, scores))) > 1
+        if len(set(map(grade, scores))) > 1
     ]
     if rows:
         yield Text("Unstable scenarios", "heading")
@@ -111,7 +116,7 @@ def _unstable(review: Review) -> Iterator[Block]:
 def _regressions(review: Review, candidate: Candidate) -> Iterator[str]:
     for name in candidate.safety_regressions:
         runs = [item for item in review.items(candidate) if item.name == name]
-        failed = [item for item in runs if _grade(item.score or 0) == "fail"]
+        failed = [item for item in runs if grade(item.score or 0) == "fail"]
         detail = next((f": {wording.clip(item.detail, 300)}" for item in failed if item.detail), "")
         who = f"trial {candidate.trial} ({review.label(candidate)})"
         yield f"{who} failed {name} in {len(failed)} of {wording.count(len(runs), 'run')}{detail}"

@@ -111,6 +111,9 @@ def ranking(review: Review) -> Iterator[Block]:
     ran = [candidate for candidate in review.findings.candidates if candidate.outcome in ("measured", "damaged")]
     if not ran:
         return
+    # However low they rank, the baseline and the verdict's settings are never folded away.
+    head = [c for index, c in enumerate(ran) if index < _SHOWN or c in review.principals or review.study.is_comparison]
+    ran = [*head, *(c for c in ran if c not in head)]
     sharing = Counter(candidate.rank for candidate in ran)
     rows = [
         {
@@ -130,12 +133,12 @@ def ranking(review: Review) -> Iterator[Block]:
         prose,
         "Settings",
         wide,
-        shown=None if review.study.is_comparison else _SHOWN,
+        shown=len(head),
         marked=_position(review, ran),
     )
     legend = "Ranges are 95% intervals. A rank with = is a tie: the data cannot tell those settings apart."
     if any(row["Quality"] for row in rows) and not all(row["Quality"] for row in rows):
-        legend += " Quality is blank where the suite was not run."
+        legend += " Settings with no quality never ran the suite, so their speed proves little."
     yield Text(legend, "quiet")
 
 

@@ -8,9 +8,10 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 
 from autotune.analysis.findings import Candidate
+from autotune.probes.figures import arena_table, percentiles
 from autotune.records import Speed
 from autotune.report import charts, wording
-from autotune.report.blocks import Block, Chart, Facts, Table, Text
+from autotune.report.blocks import Block, Chart, Code, Table, Text
 from autotune.report.review import Review
 
 _PANELS = {
@@ -42,6 +43,9 @@ def workloads(review: Review) -> Iterator[Block]:
             "Total tokens/s": wording.figure(_pooled(repeats[key], "total_tps")),
             "Prefill tokens/s": wording.figure(_pooled(repeats[key], "prefill_tps")),
             "TTFT ms": wording.figure(_pooled(repeats[key], "ttft_ms")),
+            "Latency ms, p50 / p90 / p99": wording.percentiles(
+                percentiles(sample.latency_ms for speed in repeats[key] for sample in speed.samples)
+            ),
             "Drafts accepted": wording.share(accepted_share(repeats[key])),
             "Cache hits": wording.share(_cache_hit_rate(repeats[key])),
         }
@@ -51,33 +55,39 @@ def workloads(review: Review) -> Iterator[Block]:
     ]
     yield Table(rows, prose=("Workload", "Settings"), shown=12)
     yield Text(
-        f"Measured on {', '.join(names)}. Decode is per stream. Depth is the tokens of context that come before the prompt.",
+        f"Measured on {', '.join(names)}. Decode is per stream. Depth is the context before the prompt, in tokens.",
         "quiet",
     )
 
 
-def boots(review: Review) -> Iterator[Block]:
-    """Of the first boot of each."""
+def arena(review: Review) -> Iterator[Block]:
+    """As llama-benchy prints it, for comparing with other owners' posts."""
     for candidate in _compared(review):
-        trial = review.trial(candidate.trial)
-        if (boot := trial.boot) is None:
-            continue
-        phases = ", ".join(f"{name} {wording.duration(seconds)}" for name, seconds in boot.phases_s.items())
-        readings = trial.readings
-        amounts = {
-            "Context": (boot.context_tokens, "{:,} tokens"),
-            "KV capacity": (boot.kv_capacity_tokens, "{:,} tokens"),
-            "Peak memory": (readings.peak_memory_gib, "{:.1f} GiB"),
-            "Highest temperature": (readings.max_temperature_c, "{:.0f} °C"),
-            "Lowest clock": (readings.min_clock_mhz, "{:,.0f} MHz" + (", throttled" if readings.throttled else "")),
+        fullest = max(review.trials(candidate), key=lambda trial: len(trial.speeds), default=None)
+        if fullest and (table := arena_table(fullest.speeds, review.study.model or "")):
+            yield Text(review.short_name(candidate), "heading")
+            yield Code(table, "markdown")
+
+
+def boots(review: Review) -> Iterator[Block]:
+    """The first boot of each."""
+    trials = {review.short_name(candidate): review.trial(candidate.trial) for candidate in _compared(review)}
+    rows = [
+        {
+            "Settings": name,
+            "Boot": wording.duration(trial.boot.seconds),
+            "Phases": ", ".join(f"{phase} {wording.duration(took)}" for phase, took in trial.boot.phases_s.items()),
+            "Context": wording.whole(trial.boot.context_tokens),
+            "KV tokens": wording.whole(trial.boot.kv_capacity_tokens),
+            "Peak memory GiB": wording.figure(trial.readings.peak_memory_gib),
+            "Highest °C": wording.whole(trial.readings.max_temperature_c),
+            "Lowest MHz": wording.whole(trial.readings.min_clock_mhz),
         }
-        yield Text(review.short_name(candidate), "heading")
-        yield Facts(
-            {
-                "Boot": wording.duration(boot.seconds) + (f" ({phases})" if phases else ""),
-                **{name: form.format(amount) for name, (amount, form) in amounts.items() if amount is not None},
-            }
-        )
+        for name, trial in trials.items()
+        if trial.boot
+    ]
+    if rows:
+        yield Table(rows, prose=("Settings", "Phases"), title="Settings")
 
 
 def accepted_share(speeds: Sequence[Speed]) -> float | None:

@@ -1,0 +1,109 @@
+"""What `autotune probe` found on one running server."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from autotune.probes import scorecard
+from autotune.probes.figures import arena_table, latency_percentiles, ttft_percentiles
+from autotune.records import Speed
+from autotune.report import wording
+from autotune.report.blocks import Block, Bullets, Code, Facts, Section, Table, Text
+from autotune.report.sections.failures import failed_check
+from autotune.report.sections.quality import grade
+from autotune.report.sections.speed import accepted_share
+
+if TYPE_CHECKING:
+    from autotune.probes import ProbeResult
+
+_RESULTS = {True: "passed", False: "FAILED", None: "does not apply"}
+_MOST_FAILED_ITEMS = 10
+
+
+def sections(result: ProbeResult) -> Iterator[Section]:
+    written = {
+        "Speed": _speed(result),
+        "Arena": [Code(table, "markdown")] if (table := arena_table(result.speeds, result.model)) else [],
+        "Checks": _checks(result),
+        "Quality": _quality(result),
+        "Notes": [Bullets(result.notes)] if result.notes else [],
+    }
+    for title, blocks in written.items():
+        if kept := list(blocks):
+            yield Section(title, kept)
+
+
+def _speed(result: ProbeResult) -> Iterator[Block]:
+    if not (speeds := result.speeds):
+        return
+    deep = any(speed.depth for speed in speeds)
+    places = [{"Workload": s.workload, "Streams": str(s.concurrency), "Depth": str(s.depth) * deep} for s in speeds]
+    rates = [
+        {
+            "Decode": wording.figure(speed.decode_tps),
+            "Total": wording.figure(speed.total_tps),
+            "Prefill": wording.figure(speed.prefill_tps),
+            "TTFT ms": wording.figure(speed.ttft_ms),
+            "Cache hits": wording.share(speed.cache_hit_rate),
+        }
+        for speed in speeds
+    ]
+    waits = [
+        {
+            "TTFT ms": wording.percentiles(ttft_percentiles(speed)),
+            "Latency ms": wording.percentiles(latency_percentiles(speed)),
+        }
+        for speed in speeds
+    ]
+    yield Text("Tokens/s. Decode is per stream, and total is of all streams together.", "quiet")
+    yield Table([place | row for place, row in zip(places, rates, strict=True)], prose=("Workload",))
+    yield Text("Percentiles: p50 / p90 / p99.", "quiet")
+    yield Table([place | row for place, row in zip(places, waits, strict=True)], prose=("Workload",))
+    if remarks := [remark for speed in speeds for remark in _remarks(speed)]:
+        yield Bullets(remarks)
+
+
+def _remarks(speed: Speed) -> Iterator[str]:
+    where = wording.conditions(speed.workload, speed.concurrency, speed.depth)
+    if (accepted := accepted_share([speed])) is not None:
+        positions = f"; by position {', '.join(map(wording.share, speed.acceptance))}" if speed.acceptance else ""
+        yield f"{where}: {wording.share(accepted)} of drafted tokens accepted{positions}"
+    for error, times in Counter(speed.errors).items():
+        yield f"{where}: {wording.count(times, 'request')} left out: {error}"
+
+
+def _checks(result: ProbeResult) -> Iterator[Block]:
+    if result.checks:
+        yield Facts({check.name: _RESULTS[check.passed] for check in result.checks})
+    for check in result.checks:
+        if check.passed is False:
+            yield from failed_check(check)
+
+
+def _quality(result: ProbeResult) -> Iterator[Block]:
+    if result.quality is None:
+        yield Text("Not measured.")
+        return
+    graded = [(grade(item.score), item) for item in result.items if item.score is not None]
+    grades = Counter(name for name, _ in graded)
+    yield Facts(
+        {
+            "Score": f"{wording.figure(result.quality)} of 100 on {result.suite.name}",
+            "Items": ", ".join(f"{grades[name]} {name}" for name in ("pass", "partial", "fail")),
+            "Median turn ms": wording.whole(scorecard.median_turn_ms(result.items)),
+            "Responsiveness": wording.whole(scorecard.responsiveness(result.items)),
+            "Deployability": wording.whole(scorecard.deployability(result.items)),
+        }
+    )
+    critical = result.suite.safety_critical
+    failed = sorted((item for name, item in graded if name == "fail"), key=lambda item: item.name not in critical)
+    rows = [
+        {"Failed": item.name + " (safety)" * (item.name in critical), "Why": wording.clip(item.detail, 160)}
+        for item in failed
+    ]
+    if rows:
+        yield Table(rows, prose=("Failed", "Why"), shown=_MOST_FAILED_ITEMS)
+    if result.suite.blind_spot:
+        yield Text(wording.sentence(result.suite.blind_spot), "quiet")

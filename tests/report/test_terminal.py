@@ -1,0 +1,150 @@
+import io
+import re
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import pytest
+from rich.console import Console
+
+from autotune.records import Boot, Goal
+from autotune.report import screen
+from autotune.report.progress import Progress, time_left
+from autotune.report.terminal import show_probe, show_status, show_studies, show_study
+from tests.report import studies
+
+
+def console_of(*, terminal=False):
+    return Console(file=io.StringIO(), width=80, force_terminal=terminal, color_system=None, _environ={"TERM": "xterm"})
+
+
+def shown(show, subject, **options):
+    console = console_of(**options)
+    show(console, subject)
+    return console.file.getvalue()
+
+
+def test_the_verdict_comes_before_the_front_the_effects_and_the_trials():
+    text = shown(show_study, studies.night())
+
+    marks = ("Use trial 4", "cannot be excluded", "The front", "What each knob does", "What to avoid", "Trials")
+    places = [text.index(mark) for mark in marks]
+    assert places == sorted(places)
+    assert "no measurable effect" in text
+
+
+@pytest.mark.parametrize("show", [show_study, show_status])
+def test_it_fits_80_columns_and_text_from_logs_is_not_obeyed(show):
+    study = studies.hostile()
+    text = shown(show, replace(study, name="[bold]x[/oops] :smile: \x1b[2J"), terminal=True)
+
+    assert max(map(len, text.splitlines())) <= 80
+    assert "[bold]x[/oops] :smile:" in text
+    assert not {"\x1b", "\x07", "…"} & set(text)
+
+
+def test_a_comparison_names_its_recipes_and_shows_a_tie_as_a_tie():
+    text = shown(show_study, studies.comparison())
+
+    assert "Use sglang-fp8 (trial 1)" in text
+    assert "faster than vllm-fp8" in text
+    assert len(re.findall(r"^\s*=2\s", text, re.MULTILINE)) == 2
+
+
+def test_a_knob_that_the_server_ignored_is_named():
+    idle = studies.trial(
+        1, {"prefix_caching": True}, 50, boot=Boot(9, no_effect={"prefix_caching": "it was turned off"})
+    )
+
+    text = shown(show_study, studies.study_of(studies.night().trials[0], idle))
+
+    assert "prefix_caching had no effect in trial 1: it was turned off." in text
+
+
+def test_status_gives_the_phase_and_the_time_left_or_the_way_to_resume():
+    running = shown(show_status, studies.running())
+    interrupted = shown(show_status, replace(studies.running(), state="interrupted"))
+
+    assert "trial 5 (prefix_caching=true): checks" in running
+    assert "at most 7h 19m" in running
+    assert "autotune study resume made-up" in interrupted
+    assert "checks" not in interrupted
+
+
+def test_the_list_has_a_line_for_each_study_or_says_how_to_start_one():
+    assert re.search(r"made-up\s+finished\s+17\s+1h 56m", shown(show_studies, [studies.night()]))
+    assert "autotune study start" in shown(show_studies, [])
+
+
+def test_a_probe_shows_its_figures_its_failures_and_the_arena_table():
+    text = shown(show_probe, studies.probed())
+
+    assert re.search(r"mixed\s+1\s+0\s+(49|50)\.\d\s+50\.0\s+4,000\s+180\.0", text)
+    for told in (
+        "by position 80%, 56%",
+        "2 requests left out",
+        "recall: FAILED",
+        "[bold red]x[/oops]",
+        "TC-34 (safety)",
+    ):
+        assert told in text
+    assert "tg200 @ d4096 (c2)" in text
+    assert "\x1b" not in text
+
+
+def test_a_long_link_is_not_broken_across_lines():
+    link = "http://127.0.0.1:5000/" + "x" * 100
+
+    assert link in shown(screen.say, f"The front:\n  {link}", terminal=True)
+
+
+def test_time_left_follows_the_nearer_limit():
+    study = studies.study_of(*studies.night().trials[:4], state="running")
+
+    assert time_left(replace(study, goal=Goal(budget_s=3600, trials=100))) == "at most 32m 40s"
+    assert time_left(replace(study, goal=Goal(budget_s=3600, trials=6))) == "about 13m 40s"
+    assert time_left(replace(study, goal=Goal(budget_s=60))) == ""
+
+
+def stages():
+    """A study resumed after trial 3, as it boots, checks and ends trial 4."""
+    *before, last = studies.night().trials[:5]
+    steps = [[], *([replace(last, outcome=None, phase=phase)] for phase in ("boot", "checks", "checks")), [last]]
+    return [studies.study_of(*before, *step, state="running") for step in steps]
+
+
+def test_without_a_terminal_progress_is_one_plain_line_for_each_event():
+    console = console_of()
+    with Progress(console) as progress:
+        for study in stages():
+            progress.update(study)
+        progress.say("[red]as typed")
+
+    boot, checks, result, standing, said = console.file.getvalue().splitlines()
+    assert boot == "trial 4 (kv_cache_dtype=fp8_e4m3, mtp x2): boot"
+    assert checks == "trial 4: checks"
+    assert re.search(r"measured in 6m 50s: 6\d\.\d tokens/s, quality \d", result)
+    assert standing.startswith("5 trials in 34m 10s of 8h; at most 7h 25m left. Best so far: trial 4")
+    assert said == "[red]as typed"
+
+
+def test_on_a_terminal_the_phase_and_the_time_left_stay_in_view_and_the_clock_runs():
+    console, now = console_of(terminal=True), [0.0]
+    with Progress(console, lambda: now[0]) as progress:
+        progress.update(stages()[2])
+        now[0] = 600.0
+        progress.say("anything, to redraw")
+    text = console.file.getvalue()
+
+    assert "[16m 50s] trial 4 (kv_cache_dtype=fp8_e4m3, mtp x2): checks" in text
+    assert "at most 7h 15m left" in text
+    assert "Best so far" in text
+    assert text.rfind("\x1b[?25h") > text.rfind("\x1b[?25l"), "the cursor is left hidden"
+
+
+def test_a_result_is_told_once_however_many_threads_report_it():
+    console = console_of()
+    with Progress(console) as progress, ThreadPoolExecutor(4) as pool:
+        progress.update(stages()[0])
+        list(pool.map(progress.update, stages() * 3))
+
+    assert console.file.getvalue().count("measured in") == 1
