@@ -1,1 +1,56 @@
-"""Parse, call, print."""
+"""Parse, call, print. Commands import what they need when they run, so that `--help` is instant."""
+
+from __future__ import annotations
+
+import signal
+import sys
+
+import typer
+
+from autotune.cli import results, runs, tools
+from autotune.errors import AutotuneError
+from autotune.secrets import Secrets
+
+INTERRUPTED = 130
+
+
+def _group(help: str) -> typer.Typer:
+    return typer.Typer(
+        help=help,
+        no_args_is_help=True,
+        add_completion=False,
+        rich_markup_mode=None,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+    )
+
+
+app = _group("Tune the serving recipe of a language model on a DGX Spark. Begin with `autotune study plan RECIPE`.")
+app.callback()(tools.version)
+_study, _recipe = _group("Plan, run, review and export studies."), _group("Work with a recipe outside any study.")
+for _command in (runs.plan, runs.start, runs.resume, results.status, runs.stop, results.show, results.report):
+    _study.command()(_command)
+_study.command()(results.export)
+_study.command("list")(results.list_studies)
+_study.command()(runs.delete)
+_recipe.command()(tools.render)
+for _command in (runs.demo, tools.doctor, runs.compare, tools.probe, results.ui):
+    app.command()(_command)
+app.add_typer(_study, name="study")
+app.add_typer(_recipe, name="recipe")
+
+
+def main() -> None:
+    # A closed terminal or a polite kill winds a study down as Ctrl-C does. Under nohup, SIGHUP stays ignored.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, signal.default_int_handler)
+    try:
+        app(prog_name="autotune")
+    except AutotuneError as error:
+        from autotune.report.wording import printable
+
+        print(f"Error: {printable(Secrets().scrub(str(error)))}", file=sys.stderr)
+        sys.exit(error.exit_code)
+    except KeyboardInterrupt:
+        sys.exit(INTERRUPTED)

@@ -7,7 +7,23 @@ from pathlib import Path
 
 import platformdirs
 
+from autotune.records import Study
+
 
 def home() -> Path:
     chosen = os.environ.get("AUTOTUNE_HOME")
     return (Path(chosen).expanduser() if chosen else platformdirs.user_data_path("autotune")).absolute()
+
+
+def study_folder(study: Study) -> Path:
+    """Named with part of the uid too, since two databases may each hold a study of one name."""
+    return home() / "studies" / f"{study.name}-{study.uid[:8]}"
+
+
+def log_file(folder: Path, trial: int) -> Path:
+    return folder / "logs" / f"trial-{trial:03d}.log"
+
+
+def state_folder(study: Study) -> Path:
+    """Where the launchers keep what they need to clean up after a kill."""
+    return study_folder(study) / "state"

@@ -7,7 +7,7 @@ import os
 import threading
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,7 @@ from autotune.records import Failure, State, Study, Trial
 from autotune.secrets import Secrets
 from autotune.store import codec, optuna_view
 from autotune.store.database import Database
-from autotune.store.home import home
+from autotune.store.home import log_file, study_folder
 from autotune.store.workers import Worker
 
 # Keys of Optuna's user attributes: on the study, then on each trial.
@@ -55,10 +55,10 @@ class StoredStudy:
         self._unsealed: dict[int, int] = {}  # trial number -> Optuna's id
         self._rescored: dict[tuple[int, int], Trial] = {}
         self._attributes()
-        self.folder = home() / "studies" / f"{name}-{self.header.uid[:8]}"
+        self.folder = study_folder(self.header)
 
     def log_file(self, number: int) -> Path:
-        return self.folder / "logs" / f"trial-{number:03d}.log"
+        return log_file(self.folder, number)
 
     @contextmanager
     def lock(self, purpose: str) -> Iterator[None]:
@@ -121,7 +121,7 @@ class StoredStudy:
             self._unsealed[frozen.number] = frozen._trial_id
 
     def _against_reference(self, study: Study) -> Study:
-        """Fidelity is relative, so trials that ran before a plain reference did are scored again from their logprobs."""
+        """Fidelity is relative, so trials that ran before the plain reference are scored again, against it."""
         reference = study.reference
         if reference is None or reference.purpose != "reference" or not any(i.logprobs for i in reference.items):
             return study
@@ -139,9 +139,10 @@ class StoredStudy:
 
         return replace(study, trials=tuple(map(scored, study.trials)))
 
-    def unsealed(self, study: Study, host: str) -> list[Trial]:
+    def lost(self, study: Study) -> list[Trial]:
+        """Trials that lost their host or their worker, and whose server may still be there."""
         with self._mutex:
-            return [trial for trial in study.trials if trial.number in self._unsealed and trial.host == host]
+            return [trial for trial in study.trials if trial.outcome and trial.number in self._unsealed]
 
     def begin(self, trial: Trial) -> None:
         """Record `trial` before it boots. The caller holds the `trials` lock and has just loaded the study."""
@@ -186,14 +187,12 @@ class StoredStudy:
     def live_workers(self) -> list[Worker]:
         return list(filter(self._is_alive, self._workers(self._attributes()).values()))
 
-    def working_on(self, host: str) -> AbstractContextManager[Worker]:
-        """Be the worker of `host`. The caller holds that host's lock, so any earlier worker is gone."""
-        for trial in self.unsealed(self.load(), host):
-            self.save(trial if trial.outcome else _lost(trial))
-        return self._registered(host)
-
     @contextmanager
-    def _registered(self, host: str) -> Iterator[Worker]:
+    def working_on(self, host: str) -> Iterator[Worker]:
+        """Be the worker of `host`. The caller holds that host's lock, so any earlier worker is gone."""
+        for trial in self.load().trials:
+            if trial.host == host and trial.number in self._unsealed:
+                self.save(trial if trial.outcome else _lost(trial))
         now = self.database.time()
         worker = Worker(host, uuid.uuid4().hex, os.getpid(), now, now)
         path = worker.lock_file(self.folder)

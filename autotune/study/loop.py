@@ -34,6 +34,20 @@ def run_trials(stored: StoredStudy, rig: Rig, clock: Clock, watcher: Watcher | N
     _Loop(stored, rig, clock, watcher or Watcher()).run()
 
 
+def settle_lost_trials(stored: StoredStudy, host: str, recover: Callable[[], str | None]) -> list[Trial]:
+    """Seal the host's lost trials. One in flight when the host went down is a suspect, and is returned as a crash."""
+    if not (lost := [trial for trial in stored.lost(stored.load()) if trial.host == host]):
+        return []
+    boot_id, suspects = recover(), []
+    for trial in lost:
+        if trial.outcome == "interrupted" and boot_id and trial.host_boot_id not in (None, boot_id):
+            advice = "These settings may have exhausted its memory; lower the memory share before you try them again."
+            failure = Failure("the host went down during this trial", trial.stage, advice)
+            suspects.append(trial := replace(trial, outcome="crashed", failure=failure))
+        stored.seal(replace(trial, host_boot_id=None) if trial.number == 0 else trial)
+    return suspects
+
+
 class _Loop:
     def __init__(self, stored: StoredStudy, rig: Rig, clock: Clock, watcher: Watcher) -> None:
         self._stored, self._rig, self._clock, self._watcher = stored, rig, clock, watcher
@@ -51,7 +65,10 @@ class _Loop:
 
     def _step(self) -> bool:
         started_at = self._clock.time()
-        self._settle_lost_trials()
+        for suspect in settle_lost_trials(self._stored, self._rig.host, lambda: self._rig.recover()):
+            if suspect.number == 0:
+                raise self._baseline_failed(suspect)
+            self._watcher.say(f"Trial {suspect.number}: {suspect.cause}, so it counts as a crash.")
         with self._stored.lock("trials"):
             study = self._stored.load()
             step = _next_step(study, self._rig.host)
@@ -104,26 +121,10 @@ class _Loop:
         if unbootable:
             raise self._baseline_failed(trial)
 
-    def _settle_lost_trials(self) -> None:
-        """A trial in flight when its host went down is the suspect, and counts as a crash. Any other runs again."""
-        if not (lost := self._stored.unsealed(self._stored.load(), self._rig.host)):
-            return
-        boot_id = self._rig.recover()
-        for trial in lost:
-            if trial.outcome == "interrupted" and boot_id and trial.host_boot_id not in (None, boot_id):
-                advice = "These settings may have exhausted its memory, so they are not booted again."
-                failure = Failure("the host went down during this trial", trial.stage, advice)
-                self._stored.seal(suspect := replace(trial, outcome="crashed", failure=failure))
-                self._watcher.say(f"Trial {trial.number}: {failure.cause}. {advice}")
-                if trial.number == 0:
-                    raise self._baseline_failed(suspect)
-            else:
-                self._stored.seal(trial)
-
     def _baseline_failed(self, trial: Trial) -> AutotuneError:
         failure = trial.failure or Failure("unknown")
         return AutotuneError(
-            f"Your recipe itself failed on {trial.host}, so there is nothing to compare with: {failure.cause.rstrip('.')}. "
+            f"The baseline failed on {trial.host}, so there is nothing to compare with: {failure.cause.rstrip('.')}. "
             f"{failure.advice + ' ' if failure.advice else ''}The log is {self._stored.log_file(trial.number)}. "
             "Fix the recipe and start a new study, or run `autotune study resume` to try it again."
         )
@@ -160,6 +161,7 @@ def _without_spent_logprobs(study: Study, trial: Trial) -> Trial:
     awaits_plain = study.plain is not None and not any(
         other.purpose == "reference" and other.outcome not in (None, "interrupted") for other in study.trials
     )
-    if study.reference is None or awaits_plain:
+    if study.reference is None or awaits_plain or trial.purpose == "reference":
         return trial
-    return replace(trial, items=tuple(replace(item, logprobs=()) if item.logprobs else item for item in trial.items))
+    items = tuple(replace(item, logprobs=()) if item.logprobs else item for item in trial.items)
+    return replace(trial, items=items, checks=tuple(replace(check, logprobs=()) for check in trial.checks))

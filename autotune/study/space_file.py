@@ -61,7 +61,7 @@ def read_space(space: str | Path | Mapping[Any, Any] | None, engine: str, origin
             f"There is no space called {name!r}.{did_you_mean(path.name, shipped)} Name a YAML file, or one of "
             f"{', '.join(shipped)}."
         )
-    parsed = _parse(_load(path), engine, str(path))
+    parsed = _parse(load_as_typed(path), engine, str(path))
     return replace(parsed, origin=f"the space {name!r}", shipped=True) if path is shipped.get(name) else parsed
 
 
@@ -77,7 +77,9 @@ class _Loader(yaml.SafeLoader):
         for key in keys if not getattr(node, "merged", False) else ():
             if key.value in seen:
                 line = key.start_mark.line + 1
-                raise InputError(f"{self.name}, line {line}: {key.value!r} is given twice. Put its values in one list.")
+                raise InputError(
+                    f"{self.name}, line {line}: {key.value!r} is given twice. Keep one, with all its values."
+                )
             seen.add(key.value)
         node.merged = True  # type: ignore[attr-defined]  # from here on it also holds the keys that it overrides
         super().flatten_mapping(node)
@@ -87,7 +89,7 @@ for _tag in ("int", "float", "timestamp"):
     _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", _Loader.as_typed)
 
 
-def _load(path: Path) -> object:
+def load_as_typed(path: Path) -> object:
     text = read_text(path)
     load_yaml(text, str(path))  # for its caps and its error messages
     loader = _Loader(repair_yaml(text))

@@ -1,0 +1,40 @@
+"""A recipe with knobs set, outside any study."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from autotune.recipes import Export, read_source, write_back
+from autotune.recipes.launch import Launch
+from autotune.records import LaunchOptions, ModelFacts, Source
+from autotune.space import Settings
+from autotune.study.draft import facts_for, lift_secrets
+from autotune.study.tuning import apply_sets, launch_for, placeholder_values
+
+
+@dataclass(frozen=True)
+class Rendered:
+    source: Source
+    settings: Settings
+    launch: Launch
+
+    def as_recipe(self, folder: Path) -> Export:
+        defaults = placeholder_values(self.settings)
+        return write_back(self.source, self.launch, format=None, comment="", folder=folder, defaults=defaults)
+
+
+def render_recipe(reference: str, sets: Mapping[str, str]) -> Rendered:
+    source, settings = apply_sets(read_source(reference)[0], lift_secrets(sets)[0])
+    # Only dtype depends on the checkpoint: it may pick another file, or be what `auto` already gives.
+    facts = facts_for(source, settings, LaunchOptions()) if "dtype" in settings else ModelFacts()
+    return Rendered(source, settings, launch_for(source, settings, facts))
+
+
+def command_lines(launch: Launch) -> str:
+    """The server's command with one flag on each line, ready to paste into a shell."""
+    words = [launch.shell_words.get(word) or shlex.quote(word) for word in launch.argv]
+    flags = (word.startswith("-") and not word[1:2].isdigit() and word != "-m" for word in words)
+    return "".join(f" \\\n  {word}" if is_flag else f" {word}" for word, is_flag in zip(words, flags, strict=True))[1:]
