@@ -210,10 +210,11 @@ class Client:
     async def _follow(
         self, response: httpx.Response, reply: Reply, max_tokens: int, on_event: Callable[[Json], None] | None
     ) -> None:
-        limit, chars, rest = max_tokens * 1.1 + 16, 0, b""
+        limit, chars, rest = max_tokens * 1.1 + 16, 0, bytearray()
         async for block in response.aiter_bytes():
             now = time.perf_counter()
-            *lines, rest = (rest + block).split(b"\n")
+            rest += block
+            *lines, rest = rest.split(b"\n") if b"\n" in block else [rest]
             for kind, _, data in (line.partition(b":") for line in lines):
                 if data.strip() == b"[DONE]":
                     return

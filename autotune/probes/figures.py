@@ -55,8 +55,8 @@ def _rows(speed: Speed, several: bool) -> list[list[str]]:
         for s in samples
         if s.prompt_tokens and s.prefill_tps
     ]
-    reading = (speed.batch_prefill_tps, [s.prefill_tps for s in samples], (), ())
-    waits = ([s.ttfr_ms for s in samples], prefill_ms, [s.ttft_ms for s in samples])
+    reading: tuple[Sequence[float | None], ...] = (speed.batch_prefill_tps, [s.prefill_tps for s in samples], (), ())
+    waits: tuple[Sequence[float | None], ...] = ([s.ttfr_ms for s in samples], prefill_ms, [s.ttft_ms for s in samples])
     writing = (speed.batch_tps, [s.decode_tps for s in samples], speed.batch_peak_tps, [s.peak_tps for s in samples])
     return [
         [f"pp{prompt}{where}", *map(_spread, reading), *map(_spread, waits)],

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from autotune.probes.asking import ask
@@ -38,7 +38,7 @@ async def item(target: Target, name: str, question: Conversation) -> tuple[Item,
 
 def is_right(answer: str, expected: Mapping[str, Any]) -> bool:
     """Whether `answer` meets every rule in `expected`."""
-    return all(RULES[rule](answer, wanted) for rule, wanted in expected.items())
+    return all(_RULES[rule](answer, wanted) for rule, wanted in expected.items())
 
 
 def _plain(text: object) -> str:
@@ -55,7 +55,7 @@ def _contains(answer: str, wanted: Any) -> bool:
     return bool(re.search(before + re.escape(words) + after, _plain(answer)))
 
 
-RULES = {
+_RULES: dict[str, Callable[[str, Any], bool]] = {
     "contains": _contains,
     "any": lambda answer, wanted: any(_contains(answer, each) for each in wanted),
     "exact": lambda answer, wanted: _plain(answer).strip(" .*`\"'") == _plain(wanted).strip(" .*`\"'"),

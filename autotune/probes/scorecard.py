@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import statistics
 from collections.abc import Iterable
 
@@ -19,7 +20,7 @@ def median_turn_ms(items: Iterable[Item]) -> float | None:
 def responsiveness(items: Iterable[Item]) -> int | None:
     """0-100, and 50 where the median turn takes three seconds."""
     median = median_turn_ms(items)
-    return None if median is None else int(round(100 / (1 + (median / _HALF_MARKS_MS) ** 1.5)))
+    return None if median is None else round(100 / (1 + math.pow(median / _HALF_MARKS_MS, 1.5)))
 
 
 def deployability(items: Iterable[Item]) -> int | None:
