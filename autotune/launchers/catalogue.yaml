@@ -15,6 +15,12 @@ failures:
       No CUDA GPUs are available|Failed to initialize NVML|Found no NVIDIA driver|GPU has fallen off the bus|CUDA.capable device.s. is/are busy
     blame: machine
     advice: Check `nvidia-smi` on the host, and run `autotune doctor`.
+  - match: could not select device driver
+    blame: machine
+    advice: Docker cannot attach the GPU. Install the NVIDIA Container Toolkit, and restart Docker.
+  - match: cluster has no free capacity
+    blame: machine
+    advice: sparkrun finds no free GPU; `sparkrun status` shows what runs on the cluster.
   - match: is less than desired GPU memory utilization
     blame: memory
     advice: Stop whatever holds the memory, or lower the recipe's memory share.

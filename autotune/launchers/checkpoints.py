@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +12,7 @@ import httpx
 
 from autotune.engines import Weights, engine_for
 from autotune.errors import InputError
+from autotune.launchers.agent import machine
 from autotune.launchers.agent import weights as disk
 from autotune.launchers.flags import apply_flags
 from autotune.launchers.host import Host
@@ -26,10 +28,14 @@ import sys
 from huggingface_hub import list_repo_files, snapshot_download
 repo, revision, quant, cache = (word or None for word in sys.argv[1:])
 names = list_repo_files(repo, revision=revision)
+kinds = {name.rpartition(".")[2] for name in names}
+if not quant and "gguf" in kinds and "safetensors" not in kinds:
+    quant = "Q4_K_M"  # llama.cpp's own choice; such a repository holds every size
 if quant:
     names = [name for name in names if name.endswith(".gguf") and quant.lower() in name.lower()]
-elif any(name.endswith(".safetensors") for name in names):
+elif "safetensors" in kinds:
     names = [name for name in names if not name.endswith((".bin", ".pt", ".pth", ".gguf", ".onnx", ".h5", ".msgpack"))]
+    names = [name for name in names if not name.startswith(("original/", "metal/"))]
 snapshot_download(repo, revision=revision, cache_dir=cache, allow_patterns=names)
 """
 
@@ -66,7 +72,8 @@ def places(host: Host, launch: Launch, layout: Layout | None) -> list[Place]:
     found = []
     for weights in engine_for(launch.engine).weights(launch):
         name = weights.name
-        hub_id = None if name.endswith(".gguf") else _HUB_ID.fullmatch(name)
+        is_path = name.endswith(".gguf") or (not layout and host.call(machine.existing, [name]))
+        hub_id = None if is_path else _HUB_ID.fullmatch(name)
         if hub_id:
             name = f"{layout.hub(launch) if layout else _own_hub(host, launch)}/models--{hub_id[1].replace('/', '--')}"
         outside = (
@@ -96,10 +103,8 @@ def trusted_layout(host: Host, launch: Launch, image_user: str = "") -> Layout:
 def model_facts(host: Host, launch: Launch) -> ModelFacts:
     """From the host's cache or folder, or else briefly from the hub. Empty for a model that is nowhere."""
     candidates = places(host, launch, None)[:1]
-    try:
+    with suppress(InputError):  # a flag is wrong, which `missing` and `prepare` report
         candidates = places(host, launch, trusted_layout(host, launch))[:1] + candidates
-    except InputError:
-        pass  # a flag is wrong, which `missing` and `prepare` report
     for place in candidates:
         if (found := place.find(host)) and (found["config"] or found["files"]) and not place.quant:
             return ModelFacts(found["config"], tuple(found["files"]))

@@ -6,7 +6,7 @@ import io
 import tarfile
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -57,6 +57,16 @@ def absent_files(launch: Launch) -> Iterator[str]:
     for step in launch.pre_exec:
         if isinstance(step, Copy) and not Path(step.source).exists():
             yield f"pre_exec copies {step.source}, which does not exist. Put it there, or take the step out."
+
+
+@contextmanager
+def _seen_through() -> Iterator[None]:
+    """Docker finishes a request that Ctrl-C cut short. Give it time to, or the container would appear too late."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        time.sleep(1)
+        raise
 
 
 class DockerBackend(Backend):
@@ -145,7 +155,7 @@ class DockerBackend(Backend):
             self.site.say(f"Docker on {host} has no GPU to give, so trials run without one; see `autotune doctor`.")
         limits = [Ulimit(name=kind, soft=soft, hard=hard) for kind, (soft, hard) in layout.ulimits.items()]
         options = {"ulimits": limits} | layout.options | options
-        with self.dockerd.client() as client:
+        with self.dockerd.client() as client, _seen_through():
             client.containers.create(
                 image or "",
                 name=name,
@@ -237,6 +247,7 @@ class DockerRun(Run):
         env = layout.env | shell.environment(self.site, launch)
         of_image = dict(entry.partition("=")[::2] for entry in config.get("Env") or ())
         env |= compile_variables(launch, of_image | env, "/root", self.attempt.cache_key)
+        self.attempt.log.hide(shell.hidden_values(self.site, env))
         options = {"environment": env, "init": True, **self._command(config.get("Entrypoint"))}
         if self.site.options.untrusted:
             options["network_mode"] = f"container:{self._relay}"

@@ -64,7 +64,7 @@ class Dockerd:
     def image(self, reference: str) -> dict[str, Any] | None:
         with self.client() as client:
             try:
-                return dict(client.api.inspect_image(reference))
+                return dict(client.images.get(reference).attrs)
             except APIError as error:
                 if error.is_client_error() or "invalid reference" in reason_of(error):
                     return None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.resources import files
 from typing import Literal
 
@@ -100,13 +100,13 @@ def diagnose(log: str) -> Diagnosis:
     errors = _errors(lines)
     if not errors:
         return Diagnosis(None, tuple(lines[-_MOST_LINES:]))
-    first = min(errors, key=lambda error: (error.rank, not (error.known and error.known.blame == "machine")))
     # A full disk or a taken port explains whatever else went wrong; otherwise the first error does.
+    first = min(errors, key=lambda error: (error.rank, not (error.known and error.known.blame == "machine")))
     before = range(max(0, first.index - 4), first.index + 1)
     others = list({error.message: error.index for error in reversed(errors) if error.index != first.index}.values())
     shown = sorted({*before, *others[::-1][: _MOST_LINES - len(before) - 2], *range(len(lines))[-2:]})
-    blame, advice = (first.known.blame, first.known.advice) if first.known else ("settings", None)
-    return Diagnosis(alike(first.message), tuple(lines[index] for index in shown), blame, advice)
+    found = Diagnosis(alike(first.message), tuple(lines[index] for index in shown))
+    return replace(found, blame=first.known.blame, advice=first.known.advice) if first.known else found
 
 
 def _split(line: str) -> tuple[str, str]:

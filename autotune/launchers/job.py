@@ -77,13 +77,15 @@ class Job:
 
     def copy_output(self, sink: Callable[[bytes], None], *, to_the_end: bool = False) -> None:
         with self._reading:
+            first_end = None  # a server that still floods its log would move the end for ever
             while True:
                 text, start, end = self._host.call(jobs.output, self.name, self._offset)
+                first_end = first_end or end
                 if start > self._offset:  # what is left of the first line could be the end of a secret
                     sink(b"\n[autotune] output came too fast, and some was dropped\n")
                 sink((text.partition("\n")[2] if start > self._offset else text).encode("latin-1"))
                 self._offset = start + len(text)
-                if not (to_the_end and text and self._offset < end):
+                if not (to_the_end and text and self._offset < first_end):
                     return
 
     def wait(self, sink: Callable[[bytes], None], check: Callable[[], None] = lambda: None) -> int | None:

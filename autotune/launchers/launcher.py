@@ -42,7 +42,7 @@ class Launcher:
         self._backend.clean_up()
 
     def prepare(self, launches: Iterable[Launch], pins: Pins | None) -> Pins:
-        """Check the launches, fetch what they lack, and pin images and revisions; `pins` are those of an earlier run."""
+        """Check the launches, fetch what they lack, and pin images and revisions; `pins` are an earlier run's."""
         launches = list(launches)
         self._preparation.check(launches)
         self.clean_up()
@@ -148,7 +148,19 @@ def open_launcher(
         backend = stack.enter_context(open_backend(Site(host, options, secrets, study_uid, state_dir, say)))
         for site in backend.sites():
             stack.enter_context(host_lock(site))
+        if host.is_local:
+            _work_where_it_began(host, state_dir / "launched-from")
         yield Launcher(backend)
+
+
+def _work_where_it_began(host: Host, note: Path) -> None:
+    """So that a recipe's relative paths mean the same after a resume from another folder."""
+    with suppress(OSError):
+        if note.is_file():
+            host.account["cwd"] = host.call(machine.enter, note.read_text())
+        else:
+            note.parent.mkdir(parents=True, exist_ok=True)
+            note.write_text(host.account["cwd"])
 
 
 def clean_up(host: Host, options: LaunchOptions, *, study_uid: str, state_dir: Path) -> None:

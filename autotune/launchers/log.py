@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import codecs
+import io
 import re
 import threading
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -22,11 +24,11 @@ class Log:
 
     def __init__(self, path: Path, scrub: Callable[[str], str]) -> None:
         self.listener: Callable[[str], None] = lambda text: None
-        self._scrub = scrub
+        self._scrub_known = scrub
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        self._head = self._tail = self._pending = ""
-        self._cut = False
-        self._length = 0
+        self._head, self._tail, self._pending = io.StringIO(), deque[str](), ""
+        self._length = self._tail_length = 0
+        self._hidden: dict[str, str] = {}
         self._turn = threading.RLock()
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -45,6 +47,11 @@ class Log:
                 self._pending = clean[-_LONGEST_LINE:]
                 self._keep(clean[:-_LONGEST_LINE] + "\n")
 
+    def hide(self, masks: Mapping[str, str]) -> None:
+        """Secrets that only the host knew of, such as those in an --env-file."""
+        with self._turn:
+            self._hidden |= masks
+
     def note(self, text: str) -> None:
         """A line of autotune's own."""
         with self._turn:
@@ -62,12 +69,14 @@ class Log:
     def text(self, since: int = 0) -> str:
         """What is kept of all that followed a `mark`."""
         with self._turn:
-            return self._head[since:] + self._tail[max(0, since - (self._length - len(self._tail))) :]
+            tail = "".join(self._tail)
+            return self._head.getvalue()[since:] + tail[max(0, since - (self._length - len(tail))) :]
 
     def close(self) -> None:
         with self._turn:
             self.end_line()
-            self._write(("[autotune] the middle of this log was cut\n" if self._cut else "") + self._tail)
+            is_cut = self._head.tell() + self._tail_length < self._length
+            self._write("[autotune] the middle of this log was cut\n" * is_cut + "".join(self._tail))
             self._file.close()
 
     def _keep(self, text: str) -> None:
@@ -76,12 +85,19 @@ class Log:
         text = self._scrub(_CONTROLS.sub("", text))
         self._length += len(text)
         self.listener(text)
-        room = 0 if self._tail else text.rfind("\n", 0, HEAD_CHARACTERS - len(self._head)) + 1
-        self._head += text[:room]
+        room = 0 if self._tail else text.rfind("\n", 0, HEAD_CHARACTERS - self._head.tell()) + 1
+        self._head.write(text[:room])
         self._write(text[:room])
-        self._tail += text[room:]
-        if len(self._tail) > TAIL_CHARACTERS:
-            self._tail, self._cut = self._tail[-TAIL_CHARACTERS:].partition("\n")[2] or "\n", True
+        for line in text[room:][-TAIL_CHARACTERS:].splitlines(keepends=True):
+            self._tail.append(line)
+            self._tail_length += len(line)
+        while self._tail_length > TAIL_CHARACTERS:
+            self._tail_length -= len(self._tail.popleft())
+
+    def _scrub(self, text: str) -> str:
+        for value, mask in self._hidden.items():
+            text = text.replace(value, mask)
+        return self._scrub_known(text)
 
     def _write(self, text: str) -> None:
         if text and not self._file.closed:

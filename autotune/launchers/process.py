@@ -2,25 +2,14 @@
 
 from __future__ import annotations
 
-import os
-
 from autotune.launchers import shell
 from autotune.launchers.agent import machine
 from autotune.launchers.backend import Attempt, Backend, Ending, Needs, Run
 from autotune.launchers.checkpoints import Place, places
-from autotune.launchers.job import Site
 from autotune.launchers.layout import compile_variables
 from autotune.recipes.launch import Launch
-from autotune.secrets import is_secret_name
 
-_SHORTEST_SECRET = 6
 _INHERITED = ("MAX_JOBS", "VLLM_CACHE_ROOT", "TORCHINDUCTOR_CACHE_DIR")
-
-
-def hidden_values(site: Site, env: dict[str, str]) -> dict[str, str]:
-    """The secrets that a job on this host could print, each with what stands for it."""
-    held = [*env.items(), *(os.environ.items() if site.host.is_local else ())]
-    return {value: f"${{{name}}}" for name, value in held if is_secret_name(name) and len(value) >= _SHORTEST_SECRET}
 
 
 class ProcessBackend(Backend):
@@ -57,7 +46,7 @@ class ProcessRun(Run):
             {
                 "argv": [site.host.call(machine.which, "bash") or "bash", "-c", shell.script(launch)],
                 "env": {"PYTHONUNBUFFERED": "1", **env},
-                "hidden": hidden_values(site, env),
+                "hidden": shell.hidden_values(site, env),
                 "floor_gib": site.options.memory_floor_gib,
             }
         )

@@ -21,7 +21,6 @@ from autotune.launchers.job import pauses, running
 from autotune.launchers.log import Log
 from autotune.launchers.memory import readings_of
 from autotune.launchers.patience import Patience
-from autotune.launchers.process import hidden_values
 from autotune.recipes.launch import Launch
 from autotune.records import Boot, Failure, HostReadings
 
@@ -29,6 +28,7 @@ _COPY_LOG_EVERY_S = 1.0
 _DYING_S = 1.0  # a server drops its connections a moment before it exits
 _HOOK_LIMIT_S = 1800.0
 _LONGEST_PAGE_BYTES = 2 << 20
+_STARVED_ADVICE = "Lower the memory share, the batch size or the context length; or lower the memory floor."
 _STOPPED_FROM_OUTSIDE = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
 
 
@@ -159,7 +159,7 @@ class Served:
         env = {name: env[name] for name in self._launch.secrets if name in env}
         for step in self._launch.post_commands:
             argv = ["bash", "-c", shell.aimed_at(step, own_port, port)]
-            with running(self._site, {"argv": argv, "env": env, "hidden": hidden_values(self._site, env)}) as job:
+            with running(self._site, {"argv": argv, "env": env, "hidden": shell.hidden_values(self._site, env)}) as job:
                 if job.wait(self._log.feed, self._check) != 0:
                     raise HookFailed("a post_commands step failed")
 
@@ -186,10 +186,12 @@ class Served:
         self._log.end_line()
         phase: Literal["boot", "probe"] = "probe" if in_service else "boot"
         found = diagnose(self._log.text(self._since))
-        if any("starved_at_gib" in job.state()["extremes"] for job in self._run.jobs()):
+        watchdogs = [job.state() for job in self._run.jobs()]
+        if any("starved_at_gib" in state["extremes"] for state in watchdogs):
             cause = f"out of memory: the watchdog killed it with under {self._site.options.memory_floor_gib:g} GiB left"
-            advice = "Lower the memory share, the batch size or the context length; or lower the memory floor."
-            return Died(Failure(cause, phase, advice, found.lines))
+            return Died(Failure(cause, phase, _STARVED_ADVICE, found.lines))
+        if any(state["lost"] for state in watchdogs):
+            return HostUnavailable(f"The trial's watchdog on {host} is gone: it was killed, or the host restarted.")
         if ending and (ending.lost or (found.cause is None and _signal_of(ending) in _STOPPED_FROM_OUTSIDE)):
             return HostUnavailable(f"The server on {host} is gone: {ending.lost or 'something else stopped it'}.")
         if not ending and in_service and host.connections != self._connections:

@@ -5,8 +5,10 @@ from __future__ import annotations
 import re
 import secrets as randomness
 import shlex
+from collections.abc import Mapping
 from dataclasses import replace
 
+from autotune.launchers.agent import machine
 from autotune.launchers.job import Site
 from autotune.recipes.launch import Launch
 from autotune.secrets import TOKEN_SHAPE, hide_password, is_secret_name
@@ -14,6 +16,8 @@ from autotune.secrets import TOKEN_SHAPE, hide_password, is_secret_name
 REFERENCE = re.compile(r"\$\{(\w+)\}")
 SERVER_EXIT = re.compile(r"^\[autotune\] the server exited with status (\d+)$", re.MULTILINE)
 _REPORT_EXIT = '"$@"; s=$?; printf "\\n[autotune] the server exited with status %s\\n" $s >&9; exit $s'
+_SHORTEST_SECRET = 6
+_SERVER_KEYS = ("VLLM_API_KEY", "LLAMA_API_KEY")
 _STAND_IN = f"sk-{randomness.token_hex(16)}"  # the API key of an untrusted server
 
 
@@ -30,15 +34,16 @@ def environment(site: Site, launch: Launch) -> dict[str, str]:
     if site.options.untrusted:
         used = set(REFERENCE.findall(" ".join(launch.argv)))
         safe = {name: text for name, text in stated.items() if not _is_credential(name, text)}
-        return safe | {
-            name: _STAND_IN for name in stated if name in used or name.endswith("_API_KEY") and _guards(name)
-        }
+        return safe | {name: _STAND_IN for name in stated if name in used or name in _SERVER_KEYS}
     revealed = {name: reveal(site, text) for name, text in stated.items()}
     return {name: value for name, value in revealed.items() if value or not stated[name]}
 
 
-def _guards(name: str) -> bool:
-    return name.startswith(("VLLM_", "LLAMA_", "SGLANG_"))
+def hidden_values(site: Site, env: Mapping[str, str]) -> dict[str, str]:
+    """The secrets that a server with `env` could print, the host's own too, each with what stands for it."""
+    names = filter(is_secret_name, site.host.call(machine.variable_names))
+    held = [*env.items(), *((name, site.host.call(machine.variable, name) or "") for name in names)]
+    return {value: f"${{{name}}}" for name, value in held if is_secret_name(name) and len(value) >= _SHORTEST_SECRET}
 
 
 def _is_credential(name: str, text: str) -> bool:

@@ -27,11 +27,11 @@ from autotune.launchers.host import open_host
 from autotune.launchers.inside import Inside
 from autotune.launchers.job import Job, Site, remove_orphaned_jobs, running
 from autotune.launchers.layout import compile_variables
-from autotune.launchers.process import hidden_values
 from autotune.recipes.docker_flags import to_executor_config
 from autotune.recipes.launch import Copy, Launch
 from autotune.records import LOCAL
 
+_PINNED = "localhost/autotune-pinned"
 _SERVER_LOG = "/tmp/sparkrun_serve.log"
 _READ_BYTES = 1 << 20
 _LONGEST_LOG_BYTES = 64 << 20
@@ -120,9 +120,9 @@ class SparkrunBackend(DockerBackend):
     def pin_image(self, reference: str, pinned: Mapping[str, str]) -> str | None:
         """sparkrun swaps its own build for a name that it knows, and cannot be given an id; so the id gets a tag."""
         if image_id := super().pin_image(reference, pinned):
-            self.tags[image_id] = f"localhost/autotune-pinned:{image_id[7:19]}"
+            self.tags[image_id] = f"{_PINNED}:{image_id[7:19]}"
             with self.dockerd.client() as client:
-                client.api.tag(image_id, *self.tags[image_id].split(":"))
+                client.api.tag(image_id, _PINNED, image_id[7:19])
         return image_id
 
     def run(self, attempt: Attempt) -> Run:
@@ -187,7 +187,9 @@ class SparkrunRun(Run):
         argv += [f"--label={key}={value}" for key, value in labels.items()]
         argv += [] if launch.style == "sparkrun" else ["--rootful"]
         recipe = yaml.safe_dump(trial_recipe(launch, name=attempt.name, port=attempt.port, env=env), sort_keys=False)
-        self._sparkrun.start({"argv": argv, "env": {"RECIPE": recipe}, "hidden": hidden_values(backend.here, env)})
+        self._sparkrun.start(
+            {"argv": argv, "env": {"RECIPE": recipe}, "hidden": shell.hidden_values(backend.here, env)}
+        )
         status = self._sparkrun.wait(attempt.log.feed, attempt.check)
         self._sparkrun.remove()
         found = sorted(backend.dockerd.labelled(self._label), key=lambda one: one["Names"])
@@ -208,7 +210,8 @@ class SparkrunRun(Run):
                 data = self._rest(client.api.get_archive(self._head, _SERVER_LOG)[0])
             else:
                 read = f"tail -c +{self._offset + 1} {_SERVER_LOG} | head -c {_READ_BYTES}"
-                data = client.api.exec_start(client.api.exec_create(self._head, ["sh", "-c", read], stderr=False))
+                step = client.api.exec_create(self._head, ["sh", "-c", read], stderr=False)
+                data = client.api.exec_start(str(step["Id"]))
             self._offset += len(data)
             self.attempt.log.feed(data)
 

@@ -102,5 +102,4 @@ def _mount_weights(layout: Layout, site: Site, place: Place) -> None:
 def _is_checkpoint(found: disk.Checkpoint | None) -> bool:
     if not found or any(map(_CREDENTIAL.search, found["files"])):
         return False
-    described = bool({"model_type", "architectures"} & set(found["config"] or ())) or "params.json" in found["files"]
-    return described and found["complete"]
+    return bool({"model_type", "architectures"} & set(found["config"] or ())) or "params.json" in found["files"]

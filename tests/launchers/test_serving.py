@@ -174,8 +174,8 @@ def test_a_boot_survives_a_dropped_link_and_a_probe_is_not_blamed_for_one(bench,
 
 def test_the_watchdog_kills_a_server_while_the_link_is_down(bench, kind, launch, sshd):
     floor_gib = machine.memory()["available_gib"] - 1.5
-    hog = "python3 -c 'import time; time.sleep(1); held = []\nfor _ in range(40): held += [b\"x\" * 2**27]; time.sleep(0.03)'"
-    recipe = launch(shell_before=f"({hog}; sleep 600) & ")
+    hog = "import time; time.sleep(2); held = [(bytes([1]) * 2**27, time.sleep(0.03)) for _ in range(40)]"
+    recipe = launch(shell_before=f"python3 -c '{hog}' & ")
     launcher = bench.open(kind, "spark-a", memory_floor_gib=floor_gib)
     with pytest.raises(ServerDied, match="watchdog"), bench.serve(launcher, recipe):
         sshd.stop()

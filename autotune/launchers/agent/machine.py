@@ -92,6 +92,17 @@ def make_folders(paths: list[str], open_to_all: bool = False) -> None:
                 path.chmod(0o777)
 
 
+def enter(folder: str) -> str:
+    """Work in `folder`, if it is still there. Returns the folder that is worked in."""
+    with suppress(OSError):
+        os.chdir(folder)
+    return os.path.realpath(".")
+
+
+def variable_names() -> list[str]:
+    return list(os.environ)
+
+
 def variable(name: str) -> str | None:
     return os.environ.get(name)
 

@@ -1,0 +1,113 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from autotune.launchers.failures import catalogue, diagnose
+from autotune.launchers.log import HEAD_CHARACTERS, TAIL_CHARACTERS, Log
+from autotune.launchers.patience import OVERALL_LIMIT_S, SILENCE_LIMIT_S, Patience
+from autotune.secrets import Secrets
+
+
+def vllm_crash(error, pid=7, function="load"):
+    core = f"(EngineCore pid={pid}) ERROR 05-01 10:00:0{pid} [core.py:9]"
+    return f"""\
+(APIServer pid=1) INFO 05-01 10:00:00 [worker.py:3] Free memory on device (110.2/119.7 GiB) on startup.
+(APIServer pid=1) WARNING 05-01 10:00:00 [ops.py:2] ImportError: an optional kernel is missing
+{core} EngineCore failed to start.
+{core} Traceback (most recent call last):
+{core}   File "/vllm/core.py", line 9, in {function}
+{core}     raise ValueError("No valid attention backend found")
+{core} {error}
+(APIServer pid=1) RuntimeError: Engine core initialization failed. See root cause above.
+"""
+
+
+@pytest.mark.parametrize(
+    ("log", "cause", "blame"),
+    [
+        (vllm_crash("KeyError: 'layers.0'"), "KeyError: 'layers.0'", "settings"),
+        (vllm_crash("AssertionError", function="unify_kv"), "AssertionError in unify_kv", "settings"),
+        (
+            vllm_crash("AssertionError: expected size 7==9, stride 1"),
+            "AssertionError: expected size 7==9, stride 1",
+            "cache",
+        ),
+        (vllm_crash("OSError: No space left on device"), "OSError: No space left on device", "machine"),
+        (
+            "0.00.287.394 E llama_init: V cache quantization requires flash_attn\n0.00.477.141 E main: failed\n",
+            "llama_init: V cache quantization requires flash_attn",
+            "settings",
+        ),
+        (
+            "ValueError: optional\nINFO Model loading took 3 GiB\n[2026-05-01 10:00:00 TP0] RuntimeError: real\n",
+            "RuntimeError: real",
+            "settings",
+        ),
+        (
+            "pydantic_core.ValidationError: 1 validation error for Config\n  Value error, k is 0 [type=value_error]\n",
+            "ValidationError: Value error, k is 0",
+            "settings",
+        ),
+        ("vllm serve: error: argument --x: too big\n", "vllm serve: error: argument --x: too big", "settings"),
+    ],
+)
+def test_the_first_real_error_is_the_cause(log, cause, blame):
+    found = diagnose(log)
+    assert (found.cause, found.blame) == (cause, blame)
+
+
+def test_alike_failures_have_one_cause():
+    logs = [vllm_crash(f"RuntimeError: CUDA out of memory. Tried {n}.5 GiB at 0x7f00ab{n}0", n) for n in (2, 3)]
+    assert {diagnose(log).cause for log in logs} == {"RuntimeError: CUDA out of memory. Tried N GiB at ..."}
+
+
+def test_an_unknown_crash_shows_its_telling_lines_however_much_follows():
+    found = diagnose(vllm_crash("NovelError: unheard of") + "INFO shutting down\n" * 500)
+    assert found.advice is None and len(found.lines) <= 12 and any("unheard of" in line for line in found.lines)
+
+
+def test_the_catalogue_uses_only_known_blames():
+    assert {known.blame for known in catalogue().failures} == {"settings", "cache", "machine", "memory"}
+
+
+def given_up_at(limit_s, line_at, step_s):
+    patience, now = Patience(limit_s, 0.0), 0.0
+    while not patience.exhausted(now):
+        now += step_s
+        patience.hear(line_at(now), now)
+    return now
+
+
+@pytest.mark.parametrize(
+    ("limit_s", "line_at", "expected_s"),
+    [
+        (100, lambda now: "", 100),
+        (100, lambda now: f"INFO 05-01 10:00:{now % 60:02.0f} Waiting for 1 engine to load, {now}", 100),
+        (100, lambda now: f"Loading shards: {now}/300" * (now <= 150), 250),
+        (100, lambda now: f"Loading shards: {now}", 400),
+        (None, lambda now: "the same line", SILENCE_LIMIT_S),
+        (None, lambda now: f"step {now}", OVERALL_LIMIT_S),
+    ],
+)
+def test_only_progress_buys_a_boot_more_time(limit_s, line_at, expected_s):
+    assert given_up_at(limit_s, line_at, 5) == pytest.approx(expected_s, abs=10)
+
+
+@given(cut=st.integers(0, 40), padding=st.sampled_from([0, 15_990, 31_990, 70_000]))
+def test_a_secret_is_scrubbed_wherever_the_output_is_cut(tmp_path_factory, cut, padding):
+    path = tmp_path_factory.mktemp("log") / "trial.log"
+    log, data = Log(path, Secrets({"HF_TOKEN": "private-value"}).scrub), b"\x1b[31mkey private-value\x1b[0m end"
+    log.feed(b"." * padding + data[:cut])
+    log.feed(data[cut:])
+    log.close()
+    assert path.read_text().endswith("key ${HF_TOKEN} end\n")
+
+
+def test_an_endless_log_keeps_its_head_and_tail(tmp_path):
+    log = Log(tmp_path / "trial.log", str)
+    for data in (b"first\n", *[(b"x" * 99 + b"\n") * 5000] * 12, b"last"):
+        log.feed(data)
+    log.close()
+    text = (tmp_path / "trial.log").read_text()
+    assert text.startswith("first\n") and text.endswith("\nlast\n") and "was cut" in text
+    assert len(text) < HEAD_CHARACTERS + TAIL_CHARACTERS + 100

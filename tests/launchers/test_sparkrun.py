@@ -1,0 +1,88 @@
+"""The sparkrun launcher, with the real sparkrun on localhost."""
+
+import os
+import shutil
+import subprocess
+
+import httpx
+import pytest
+import yaml
+
+from autotune.errors import InputError, ServerDied
+from autotune.launchers.sparkrun import trial_recipe
+from autotune.recipes.launch import Mod
+from tests.support.images import need_docker
+from tests.support.needs import need
+
+# Enough of a GPU for sparkrun to place a job on.
+NVIDIA_SMI = """case "$*" in
+  *query-gpu=name,driver_version,memory.total*) echo "NVIDIA GB10, 580.95, [N/A]";;
+  *compute-apps*) ;;
+  *) echo "NVIDIA GB10";;
+esac"""
+# Takes the GPU and the raised limits out of `docker run`, so that any engine can start the container.
+MODEST_DOCKER = """words=()
+while (($#)); do
+  case "$1" in --gpus | --ulimit) shift;; --gpus=* | --ulimit=*) ;; *) words+=("$1");; esac
+  shift
+done
+exec %s "${words[@]}"
+"""
+
+
+@pytest.fixture
+def sparkrun(bench):
+    program = os.environ.get("AUTOTUNE_TEST_SPARKRUN") or shutil.which("sparkrun")
+    need(program, "sparkrun")
+    bench.program("sparkrun", f'echo "$@" >> {bench.folder}/calls; exec {program} "$@"')
+    for name in ("git", "ssh", "sudo"):  # it would clone its registries, and drop the page cache
+        bench.program(name, "exit 1")
+    for name in ("python", "python3"):
+        (bench.folder / "bin" / name).unlink()
+
+
+def test_a_trial_never_has_the_identity_of_the_owners_server(bench, sparkrun):
+    speculation = '{"method":"mtp","extra":{"k":2}}'
+    launch = bench.launch("--served-model-name", "live", "--speculative-config", speculation, image="org/image:1")
+
+    def dry_run(name, port):
+        (bench.folder / "r.yaml").write_text(yaml.safe_dump(trial_recipe(launch, name=name, port=port, env={})))
+        command = ["sparkrun", "run", bench.folder / "r.yaml", "-H", "localhost", "--dry-run", "--no-auto-detect"]
+        output = subprocess.run([*command, "--no-sync-tuning"], capture_output=True, text=True, check=True).stdout
+        assert f"--served-model-name {name}" in output and speculation in output
+        return output.partition("Cluster:   ")[2].split("_")[1]
+
+    assert dry_run("live", 8000) != dry_run("autotune-1-ab", 41234)
+
+
+def test_too_few_hosts_are_refused(bench, sparkrun):
+    with pytest.raises(InputError, match="needs 2 nodes, not 1"):
+        bench.open("sparkrun").prepare([bench.boxed(nodes=2)], None)
+
+
+@pytest.fixture
+def launcher(bench, sparkrun):
+    bench.cache_model()
+    bench.program("nvidia-smi", NVIDIA_SMI)
+    yield bench.open("sparkrun")
+    assert not need_docker().containers.list(all=True, filters={"label": f"autotune.study={bench.uid}"})
+
+
+def test_sparkrun_serves_a_trial_and_it_is_stopped_by_id(bench, launcher):
+    bench.program("docker", MODEST_DOCKER % shutil.which("docker"))
+    (bench.folder / "fix").mkdir()
+    (bench.folder / "fix/run.sh").write_text("#!/bin/bash\necho patched > /tmp/by-mod\n")
+    mod = Mod("mods/fix", str(bench.folder / "fix"))
+    recipe = bench.boxed(style="sparkrun", mods=(mod,), shell_before="cat /tmp/by-mod; ")
+    launcher.prepare([recipe], None)
+    with bench.serve(launcher, recipe) as served:
+        assert httpx.get(f"{served.url}/v1/models").json()["data"][0]["id"].startswith("autotune-1-")
+    assert "\npatched\n" in bench.log.read_text()
+    assert (bench.folder / "calls").read_text().splitlines()[-1].startswith("stop sparkrun_")
+
+
+def test_a_crash_under_sparkrun_is_named_from_the_log_in_its_container(bench, launcher):
+    bench.program("docker", MODEST_DOCKER % shutil.which("docker"))
+    recipe = bench.boxed(style="sparkrun", script={"boot_s": 2, "crash": "ValueError: no such backend"})
+    with pytest.raises(ServerDied, match=r"^ValueError: no such backend$"), bench.serve(launcher, recipe):
+        pass
