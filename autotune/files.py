@@ -30,8 +30,8 @@ _BULLET = re.compile(rf"^(\s*)[{_DASHES}\u2022](?= )")
 _DASHED_FLAG = re.compile(rf"(?<!\S)(-?[{_DASHES}][-{_DASHES}]?)([A-Za-z][\w{_DASHES}-]*)")
 _SHORT_FLAG = re.compile(r"[A-Za-z]|[dit]{2,3}|tp|pp|dp|cc|fa|hf|md|np|ub|lc|ngl|ctk|ctv|O\d")
 # Typographic quotes count as quotes where they enclose a whole key, value or argument, and not in prose.
-_OPENS = r"""(^\s*|[\[{,:=]\s*|(?<!\S)-[\w.-]*\s+|serve\s+|['\u2018])"""
-_CLOSES = r"""(?=\s*(?:[:,;}\]\\'\u2019]|$|-))"""
+_OPENS = r"""(^\s*|(?P<argument>=|(?<!\S)-[\w.-]+\s+|serve\s+)|[\[{,:]\s*|['\u2018])"""
+_CLOSES = r"""(?=\s*(?:[:,;}\]\\'\u2019]|$|-)|(?(argument)\s|$))"""
 _CURLY = (
     ('"', re.compile(rf"{_OPENS}[\u201c\u201d\u201e]([^\u201c\u201d\u201e]*)[\u201c\u201d]{_CLOSES}")),
     ("'", re.compile(rf"{_OPENS}[\u2018\u2019\u201a]([^\u2018\u2019\u201a]*)[\u2018\u2019]{_CLOSES}")),
@@ -123,7 +123,7 @@ def _plain_flag(match: re.Match[str]) -> str:
 def _straighten(code: str, straight: str, curly: re.Pattern[str]) -> str:
     def plain(match: re.Match[str]) -> str:
         inside_real_quotes = code.count(straight, 0, match.end(1)) % 2
-        return match[0] if inside_real_quotes else f"{match[1]}{straight}{match[2]}{straight}"
+        return match[0] if inside_real_quotes else f"{match[1]}{straight}{match[3]}{straight}"
 
     return curly.sub(plain, code)
 

@@ -46,7 +46,8 @@ def dry_run(sparkrun: str, text: str, launch: Launch, folder: Path) -> str:
     stubs = folder / "bin"
     stubs.mkdir(parents=True, exist_ok=True)
     for name in ("git", "docker", "ssh", "rsync", "sudo"):
-        (stubs / name).write_text("#!/bin/sh\nexit 1\n")
+        # Docker has every image, so that sparkrun does not set out to build one.
+        (stubs / name).write_text('#!/bin/sh\n[ "$1 $2" = "image inspect" ]\n')
         (stubs / name).chmod(0o755)
     for mod in yaml.safe_load(text).get("mods") or ():
         empty = folder / "mods" / mod.removeprefix("mods/")

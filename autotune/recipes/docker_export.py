@@ -11,7 +11,7 @@ from pathlib import PurePosixPath
 from autotune.errors import InputError
 from autotune.recipes.launch import Copy, Launch
 from autotune.recipes.shell import Word, for_double_quotes, quote
-from autotune.recipes.snippet import DockerRun, Snippet
+from autotune.recipes.snippet import DockerRun, Snippet, implied_words
 from autotune.recipes.spans import Edit, Filled, Piece
 from autotune.recipes.word_edits import laid_out, removal, runs, separator, word_edits
 from autotune.records import Source
@@ -46,8 +46,12 @@ def edit_snippet(source: Source, launch: Launch, supplied: Mapping[str, Value]) 
     changed = {name for name in {**run.env, **launch.env} if run.env.get(name) != launch.env.get(name)}
     if run.script:
         edits += _script_edits(run, run.script, launch, changed)
-    elif launch.argv[: len(run.lead)] == run.lead:
+    else:
         new = launch.argv[len(run.lead) :]
+        if run.is_lead_implied and implied_words(launch.image or run.image.text, new) != run.lead:
+            # Nothing says that the new image has the old one's entrypoint.
+            edits.append(Edit(run.image.start, run.image.start, f"--entrypoint {quote(launch.argv[0])} "))
+            new = launch.argv[1:]
         skipped = len(run.lead) + len(run.arguments) - len(run.server.words)  # words such as `env X=1`
         edits += word_edits(
             text,

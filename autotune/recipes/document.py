@@ -16,6 +16,7 @@ _TEXT = ((str,), "text")
 _MAPPING = ((dict,), "a mapping of NAME: value lines")
 _STEPS = ((list, str, dict), "a list")
 _COUNT = ((int, str), "a whole number")
+_FOUND: dict[type, str] = {dict: "a mapping", list: "a list", str: "text"}
 _KINDS: dict[str, tuple[tuple[type, ...], str]] = {
     "model": _TEXT,
     "container": _TEXT,
@@ -62,7 +63,7 @@ def _what_it_is(text: str, data: object) -> str:
 def _check_kinds(data: Document, origin: str) -> None:
     for key, (kinds, wanted) in _KINDS.items():
         if data.get(key) is not None and not isinstance(data[key], kinds):
-            found = {dict: "a mapping", list: "a list", str: "text"}.get(type(data[key]), "a number or a switch")
+            found = _FOUND.get(type(data[key]), "a number or a switch")
             raise InputError(f"{origin}: `{key}` is {found}, but must be {wanted}. Rewrite it that way.")
     for name, value in (data.get("env") or {}).items():
         if isinstance(value, dict | list) or not re.fullmatch(r"[^\s=]+", str(name)):

@@ -108,7 +108,7 @@ def _secret_advice(launch: Launch, format: Format) -> list[str]:
 
 def _commented(text: str, comment: str) -> str:
     """`text` with `comment` at its head, in place of any that an earlier export wrote."""
-    first_line = re.findall(r"\A#!.*\n|\A", text)[0]
+    first_line: str = re.findall(r"\A#!.*\n|\A", text)[0]
     rest = re.sub(rf"(?m)^{_MARK}.*\n", "", text.removeprefix(first_line))
     lines = [
         "".join(char if char.isprintable() else " " for char in line).rstrip("\\ ") for line in comment.splitlines()

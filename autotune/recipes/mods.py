@@ -10,7 +10,7 @@ from autotune.recipes.registries import registries, registry
 
 
 def find_mod(reference: str, folder: str | Path | None, style: Style) -> Mod:
-    """eugr looks in its checkout. sparkrun, which runs eugr's recipes too, looks beside the recipe and in registries."""
+    """eugr looks in its checkout. sparkrun, which runs both formats, looks beside the recipe and in registries."""
     places = list(dict.fromkeys(_places(reference, Path(folder) if folder else None, style)))
     # os.path.isfile answers False for a name that is too long or a folder that may not be read.
     found = next((p for p in places if isfile(p / "run.sh") or (p.suffix == ".zip" and isfile(p))), None)  # noqa: PTH113

@@ -25,6 +25,7 @@ from autotune.secrets import is_secret_name
 from autotune.space import Value
 
 HOOKS = ("pre_exec", "post_exec", "post_commands")
+_OF_THE_CONTAINER = re.compile(r"\$\{?(HOME|PWD|\w*PATH|LD_PRELOAD)\b")
 ENV_FIELD = re.compile(r"(?<![${])\{(config|launch)\.(\w+)\}")
 
 
@@ -175,7 +176,14 @@ class Recipe:
             return f"${{{name}}}" if is_secret_name(name) else match[0]
 
         texts = {name: re.sub(r"\$(\w+)|\$\{(\w+):?-\}", reference, text) for name, text in self._raw_env.items()}
-        return {name: ENV_FIELD.sub(field, text) for name, text in texts.items()} | self.server.env
+        plain = {name: ENV_FIELD.sub(field, text) for name, text in texts.items() if name not in self._shell_env}
+        return plain | self.server.env
+
+    @property
+    def _shell_env(self) -> dict[str, str]:
+        """Values such as `/opt/bin:$PATH`, which eugr leaves to the container's shell."""
+        own = self._raw_env.items() if self.style == "eugr" else ()
+        return {name: text for name, text in own if _OF_THE_CONTAINER.search(text)}
 
     def _steps(self, key: str) -> list[str | Copy]:
         steps: list[str | Copy] = []
@@ -202,7 +210,7 @@ class Recipe:
 
     def _notes(self, unknown_options: list[str]) -> Iterator[str]:
         if self.server.stray:
-            yield f"The server never gets {self.server.stray.text} or what follows: the line before lacks its backslash."
+            yield f"The server never gets {self.server.stray.text} or what follows: the line before lacks a backslash."
         if self.data.get("volumes"):
             yield "The top-level `volumes` is not mounted, by sparkrun either. Move it under `executor_config`."
         if unknown_options:
@@ -234,7 +242,7 @@ class Recipe:
             env=self._env(),
             model=str(model) if model else None,
             revision=str(revision) if revision else None,
-            shell_before=server.before,
+            shell_before="".join(f'export {name}="{text}"; ' for name, text in self._shell_env.items()) + server.before,
             shell_after=server.after,
             shell_words=server.shell_words,
             docker_flags=flags,

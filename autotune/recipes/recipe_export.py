@@ -22,6 +22,8 @@ from autotune.records import Source
 from autotune.space import Value
 
 _PLAIN = re.compile(r"[\w@%+=:,./ -]*", re.ASCII)
+_HUB_CACHE = "/root/.cache/huggingface"
+_USUAL_MOUNT = re.compile(rf"(~|\$\{{HOME\}})/\.cache/huggingface/?:{_HUB_CACHE}/?")
 # sparkrun starts, names and removes its containers itself.
 _LAUNCHERS_OWN = ("--name", "--detach", "--interactive", "--tty", "--rm", "--entrypoint", "--gpus", "--runtime")
 
@@ -100,7 +102,8 @@ class RecipeEditor:
             self._put(("model",), launch.model)
             if "model" in (recipe.data.get("defaults") or {}):
                 self._put(("defaults", "model"), launch.model)
-            models = (recipe.data.get("distribution_config") or {}).get("models")
+            fetching = recipe.data.get("distribution_config")
+            models = fetching.get("models") if isinstance(fetching, dict) else None
             for index, entry in enumerate(listed(models.get("entries")) if isinstance(models, dict) else ()):
                 if isinstance(entry, dict) and entry.get("name") == was.model and not self._source.includes:
                     self._put(("distribution_config", "models", "entries", index, "name"), launch.model)
@@ -161,11 +164,15 @@ class RecipeEditor:
 def new_recipe(launch: Launch, origin: str) -> tuple[str, list[str]]:
     """A sparkrun recipe for a docker command's launch, and what it could not carry over."""
     flags = [(name, value) for name, value in launch.docker_flags if name not in _LAUNCHERS_OWN]
+    if _HUB_CACHE not in f"{launch.script()} {launch.env}":  # sparkrun mounts it too, at a place of its own
+        flags = [flag for flag in flags if not _USUAL_MOUNT.fullmatch(str(flag[1]))]
     config, left = to_executor_config(flags)
     # A docker command's paths and caches are those of the image's own user, and its entrypoint is now in `command`.
     config = {"entrypoint": "", "user": "root", **config}
-    if volumes := config.get("volumes"):
-        config["volumes"] = [re.sub(r"^\$\{HOME\}", "~", volume) for volume in volumes]
+    warnings = []
+    if (volumes := config.get("volumes")) and volumes != (absolute := [_absolute(volume) for volume in volumes]):
+        config["volumes"] = absolute
+        warnings.append("sparkrun takes only absolute paths in `volumes`, so they are this machine's. Check them.")
     data: dict[str, object] = {"recipe_version": "2", "name": Path(origin).stem or "tuned"}
     data |= {"model": launch.model or "unknown", "runtime": launch.engine.replace("_", "-")}
     data |= {"container": launch.image, "min_nodes" if launch.nodes > 1 else "max_nodes": launch.nodes}
@@ -176,7 +183,6 @@ def new_recipe(launch: Launch, origin: str) -> tuple[str, list[str]]:
         if match := re.search(rf"(?m)^ +--{name} ([\w.]+)(?=\s)", command):
             text = put(text, ("defaults", name), typed(match[1]))
             text = put(text, ("command",), f"{command[: match.start(1)]}{{{name}}}{command[match.end(1) :]}")
-    warnings = []
     if left:
         spelled = ", ".join(name if value is None else f"{name} {value}" for name, value in left)
         reach = " sparkrun uses the host's network, so --host decides who can connect." * ("--publish" in dict(left))
@@ -184,3 +190,8 @@ def new_recipe(launch: Launch, origin: str) -> tuple[str, list[str]]:
     if not re.fullmatch(r"\w[\w.-]*/[\w.:-]+", launch.model or ""):
         warnings.append("sparkrun looks for `model` on the hub or on the host. Set it to the model's id or host path.")
     return text, warnings
+
+
+def _absolute(volume: str) -> str:
+    at_home = re.sub(r"^(~|\$\{HOME\})(?=[/:])", lambda _: str(Path.home()), volume)
+    return re.sub(r"^(\.|\$\{PWD\}|\$\(pwd\))(?=[/:])", lambda _: str(Path.cwd()), at_home)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
-from autotune.recipes.shell import ASSIGNMENT, Command, ShellError, Word, commands, hides_secret, quote
+from autotune.recipes.shell import ASSIGNMENT, REFERENCE, Command, ShellError, Word, commands, hides_secret, quote
 from autotune.recipes.shell import with_live_secrets as live
 from autotune.recipes.spans import Edit, apply
 from autotune.secrets import is_secret_name
@@ -48,10 +48,15 @@ class Server:
     @property
     def shell_words(self) -> dict[str, str]:
         return {
-            word.text: quote(word.text) if hides_secret(word) else self.text[word.start : word.end]
+            word.text: quote(word.text) if _expands_only_secrets(word) else self.text[word.start : word.end]
             for word in self.words
             if word.is_live or hides_secret(word)
         }
+
+
+def _expands_only_secrets(word: Word) -> bool:
+    rest = REFERENCE.sub(lambda match: "" if is_secret_name(match[1]) else "$", word.text)
+    return hides_secret(word) or not re.search(r"[$`*~(]", rest)
 
 
 def engine_of(words: Sequence[str]) -> str | None:
@@ -107,6 +112,9 @@ def _program_at(command: Command) -> int | None:
 def _server(text: str, found: list[Command], index: int, first: int) -> Server:
     words = found[index].words[first:]
     check_continuations(text, words)
+    if any(word.text in ("docker", "podman") for word in found[index].words[:first]):
+        problem = "this runs inside a container, so it cannot call docker. Save the docker command as a file by itself."
+        raise ShellError(problem, found[index].words[0].start)
     prefix = [word for word in found[index].words[:first] if _is_literal_assignment(word)]
     cuts = [Edit(word.start, following.start, "") for word, following in pairwise(found[index].words) if word in prefix]
     exported: list[Word] = []

@@ -22,7 +22,7 @@ from autotune.space import Value
 
 # Whatever leads up to it on its line must be shell, not a comment or a sentence.
 DOCKER_RUN = re.compile(
-    r"^[ \t]*(?:[^#\n]{0,300}?(?:&&|\|\||;|\$\(|\bthen)[ \t]*)?"
+    r"^[ \t]*+(?:[^#\n]{0,300}?(?:&&|\|\||;|\$\(|\bthen)[ \t]*+)?"
     r"(?:(?:sudo|exec|time|nohup|env|-\w+|\w+=\S*)[ \t]+){0,12}"
     r"(?P<command>(?:/\S*/)?(?:docker|podman)[ \t]+(?:container[ \t]+)?(?:\\\n\s*)?(?:run|create))(?=\s|\\)",
     re.MULTILINE,
@@ -32,6 +32,7 @@ _ENTRYPOINTS = (
     (("vllm", "serve"), "vllm", r"--(gpu.memory.utilization|max.model.len|max.num.seqs|tensor.parallel.size)"),
     (("llama-server",), r"llama[-._]?cpp|llama-server", r"-hf|-ngl|--n-gpu-layers|--ctx-size|.*\.gguf"),
     (("python3", "-m", "sglang.launch_server"), "sglang", r"--mem-fraction-static|--model-path"),
+    (("vllm", "serve"), "vllm", r"--(model|served.model.name)(=|$)"),
 )
 _MOST_COMMANDS = 50
 
@@ -94,7 +95,9 @@ class Snippet:
                 raise ShellError("the docker command names no image. Add it after docker's own options.", start)
         image, arguments = words[at], words[at + 1 :]
         stated = [option.value for option in options if option.name == "--entrypoint"]
-        lead = tuple(filter(None, stated[-1:])) if stated else _implied(image.text, [word.text for word in arguments])
+        lead = (
+            tuple(filter(None, stated[-1:])) if stated else implied_words(image.text, [word.text for word in arguments])
+        )
         script = script_of([*(Word(word, 0, 0) for word in lead), *arguments])
         spelled = [quote(word) for word in (*lead, *(word.text for word in arguments))]
         with self._located(text, (script or image).start):
@@ -109,7 +112,7 @@ class Snippet:
         return {**dict.fromkeys(self._missing()), **self.variables.used}
 
     def _missing(self) -> list[str]:
-        """Variables that the shell would take from the environment. Docker's options may; the server's words may not."""
+        """Variables left to the user's environment. Docker's options may have them; the server's words may not."""
         run = self.run
         words = [word for word in (run.image, *run.arguments) if word.expansions]
         spelled = [run.filled.text[part.start : part.end] for word in words for part in word.expansions]
@@ -156,7 +159,7 @@ def _check_end(text: str, words: Sequence[Word], end: int) -> None:
         )
 
 
-def _implied(image: str, arguments: Sequence[str]) -> tuple[str, ...]:
+def implied_words(image: str, arguments: Sequence[str]) -> tuple[str, ...]:
     """The words that the image's entrypoint must be supplying, given what follows the image."""
     first = arguments[0] if arguments else "-"
     if first in ("-c", "-lc"):

@@ -6,12 +6,16 @@ import re
 from difflib import SequenceMatcher
 
 from autotune.files import FENCE, repair_paste, repair_yaml, unix_lines
+from autotune.recipes.shell import ShellError, commands
 from autotune.recipes.snippet import DOCKER_RUN
 
 _RECIPE_KEY = re.compile(
     r"""^["']?(command|model|include|recipe_version|container|services)["']?[ \t]*:""", re.MULTILINE
 )
-_PROMPT = re.compile(r"^[ \t]*(?:\(\w+\) )?(?:[\w.-]+@[\w.-]+[: ][^\s$#]* ?[$#%]|[$%\u276f])[ \t]+(?=\S)", re.MULTILINE)
+_SSH = re.compile(r"""(?m)^[ \t]*+ssh [^\n]{1,200}?[ \t](?=["'](?:sudo )?docker (?:run|create)\s)""")
+_PROMPT = re.compile(
+    r"^[ \t]*+(?:\(\w+\) )?(?:[\w.-]+@[\w.-]+[: ][^\s$#]* ?[$#%]|[$%\u276f])[ \t]+(?=\S)", re.MULTILINE
+)
 
 
 def is_snippet(text: str) -> bool:
@@ -22,7 +26,8 @@ def is_snippet(text: str) -> bool:
 def tidy(text: str) -> str:
     """Clean text comes back as it is, but for its line ends. Every line keeps its number."""
     text = _without_prose(unix_lines(text).lstrip("\ufeff"))
-    as_shell = _without_prompts(_mend_continuations(repair_paste(text)))
+    as_shell = _without_ssh(_without_prompts(_mend_continuations(repair_paste(text))))
+    as_shell = re.sub(r"(?m)(?<= )[`^][ \t]{0,80}$", r"\\", as_shell)  # how PowerShell and cmd continue a line
     return as_shell if is_snippet(as_shell) else _mend_continuations(repair_yaml(text))
 
 
@@ -49,6 +54,21 @@ def _without_prompts(text: str) -> str:
         text = re.sub(r"(?m)^> ?", "", text)
     text, prompts = _PROMPT.subn("", text)
     return re.sub(r"(?<=\\\n)> ", "  ", text) if prompts else text
+
+
+def _without_ssh(text: str) -> str:
+    """`ssh spark 'docker run ...'` as the Spark's shell gets it."""
+    wrapper = _SSH.search(text)
+    if wrapper is None:
+        return text
+    try:
+        word = next(commands(text, wrapper.end())).words[0]
+    except ShellError:
+        return text
+    written = text[word.start : word.end]
+    is_double_quoted = re.fullmatch(r'"(?:\\.|[^"\\])*"', written, re.DOTALL)
+    inner = re.sub(r'\\(["$`\\])', r"\1", written[1:-1]) if is_double_quoted else word.text
+    return text[: wrapper.start()] + inner + text[word.end :]
 
 
 def with_line_ends(text: str, original: str) -> str:

@@ -12,7 +12,7 @@ from autotune.secrets import is_secret_name
 from autotune.space import Value, spell
 
 _ASSIGNING = re.compile(
-    r"(?:^|;|&&)[ \t]*(?:(?:export|readonly|local|declare(?: -\w+)?)[ \t]+)?(?=\w+\+?=)", re.MULTILINE
+    r"(?:^|;|&&)[ \t]*+(?:(?:export|readonly|local|declare(?: -\w+)?)[ \t]+)?(?=\w+\+?=)", re.MULTILINE
 )
 _ARRAY = re.compile(r"(\w+)(\+?)=\(")
 _USE = re.compile(r"\$(\w+)|\$\{(\w+)(\[@\])?(?::?([-=?])(.*))?\}", re.DOTALL)

@@ -49,12 +49,12 @@ def tree(text: str) -> Node:
     stack = [Node(None, 0, 0)]
     events: Iterator[Any] = yaml.parse(text, Loader=yaml.SafeLoader)
     for event in events:
+        start, end = event.start_mark.index, event.end_mark.index
         if isinstance(event, yaml.CollectionEndEvent):
             done = stack.pop()
-            done.end = event.end_mark.index if done.is_flow else done.children[-1].end
+            done.end = end if done.is_flow else done.children[-1].end
         elif isinstance(event, yaml.NodeEvent):
-            start = event.start_mark.index
-            node = Node(event, start, start + len(text[start : event.end_mark.index].rstrip()))
+            node = Node(event, start, start + len(text[start:end].rstrip()))
             stack[-1].children.append(node)
             if isinstance(event, yaml.CollectionStartEvent):
                 stack.append(node)

@@ -43,7 +43,7 @@ executor_config:
   entrypoint: ""
   cap_add: [IPC_LOCK]
   volumes: [/data]
-defaults: {port: 8000, kv: fp8, speculative_config: '{"method":"dflash","model":"acme/draft","num_speculative_tokens":7}'}
+defaults: {port: 8000, kv: fp8, speculative_config: '{"method":"dflash","model":"acme/draft"}'}
 pre_exec:
   - echo {model}
 command: >-

@@ -1,6 +1,7 @@
 import difflib
 import subprocess
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import yaml
@@ -12,6 +13,7 @@ from autotune.recipes.template import as_sparkrun
 from autotune.records import Source
 from tests.recipes import samples
 from tests.recipes.samples import exported, rendered
+from tests.support.images import scripted_image
 
 AWKWARD = ["on", "010", "1e3", "~", "", "a b", "it's", '"', "$(id)", "`id`", "$HOME", "{port}", "{{x}}", "}", "#x"]
 AWKWARD += ["a: b", "a\nb", "\\", "\\ \n", "*", "!", "\u201cq\u201d", "\u00a0", "\u00e9", '{"a":{"b":"it\'s"}}', "\r"]
@@ -108,15 +110,29 @@ def test_a_supplied_placeholder_is_written_into_the_export(text, value):
     assert rendered(write_back(source, launch).text).argv == launch.argv
 
 
+def test_a_snippet_states_the_entrypoint_that_its_new_image_may_lack():
+    text = exported("docker run vllm/vllm-openai a/b --port 1\n", image="mine").text
+    assert text == "docker run --entrypoint vllm mine serve a/b --port 1\n"
+
+
 def test_a_docker_command_mounts_the_cache_and_warns_of_a_mod_that_it_cannot_apply():
     export = exported(samples.EUGR, format="docker")
     assert "--volume ~/.cache/huggingface:/root/.cache/huggingface" in export.text
     assert "does not apply them: fix-template" in export.warnings[0]
 
 
+def test_a_docker_command_applies_mods_and_hooks_in_a_real_container(tmp_path):
+    (tmp_path / "mods/fix").mkdir(parents=True)
+    (tmp_path / "mods/fix/run.sh").write_text('#!/bin/bash\necho mod > "$WORKSPACE_DIR/made"\n')
+    recipe = f"model: a/b\ncontainer: {scripted_image()}\nmods: [fix]\npre_exec: [echo 'hook!' >> made]\n"
+    source = Source("r", recipe + "command: cat --squeeze-blank made\n", str(tmp_path))
+    command = write_back(source, render(source), format="docker").text.replace("--gpus all", "")
+    assert subprocess.check_output(["bash", "-c", f"HOME={tmp_path}\n{command}"], text=True) == "mod\nhook!\n"
+
+
 def test_a_recipe_from_a_snippet_keeps_its_mounts_and_says_what_it_cannot_keep():
-    export = exported(samples.SNIPPET, format="recipe")
+    export = exported(samples.SNIPPET.replace("-dit", "-v ~/models:/models:ro"), format="recipe")
     recipe = yaml.safe_load(export.text)
-    assert recipe["executor_config"]["volumes"][0].endswith("/.cache/huggingface:/root/.cache/huggingface")
+    assert recipe["executor_config"]["volumes"] == [f"{Path.home()}/models:/models:ro"]
     assert (recipe["model"], recipe["defaults"]["port"]) == ("acme/heron-30b", 8000)
-    assert "--publish 127.0.0.1:8000:8000" in export.warnings[0]
+    assert "--publish 127.0.0.1:8000:8000" in export.warnings[1]

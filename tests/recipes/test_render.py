@@ -64,6 +64,11 @@ def test_the_shell_around_the_server_is_kept_and_its_assignments_become_env():
     assert launch.script().endswith('--template "$HOME/t.jinja" 2>&1 | tee /tmp/log')
 
 
+def test_eugr_leaves_a_search_path_to_the_containers_shell():
+    launch = rendered(samples.EUGR.replace("ATOMIC_ADD: 1", "PATH: /opt/bin:$PATH"))
+    assert (launch.env, launch.shell_before) == ({}, 'export PATH="/opt/bin:$PATH"; ')
+
+
 def test_executor_config_becomes_docker_flags():
     launch = rendered(samples.SPARKRUN)
     assert launch.docker_flags == (("--entrypoint", ""), ("--cap-add", "IPC_LOCK"), ("--volume", "/data:/data"))
@@ -110,6 +115,8 @@ def test_a_snippet_is_read_from_among_its_neighbours():
             "vllm serve a --x 1 --y 2",
             0,
         ),
+        ("docker run `\r\n  --gpus \u201call\u201d i `\r\n  vllm serve a", "vllm", "vllm serve a", 0),
+        ('M=a\nssh $SPARK "docker run \\\n i vllm serve $M --x \'\\"\'"', "vllm", 'vllm serve a --x "', 0),
         ("docker run i trtllm-serve a/b --port 1", "trtllm-serve", "trtllm-serve a/b --port 1", 0),
         (samples.SNIPPET_IN_SINGLE_QUOTES, "vllm", "vllm serve acme/heron-30b --port 8000", 0),
     ],
@@ -131,6 +138,7 @@ def test_a_snippet_gives_a_recognisable_server_command(text, engine, argv, impli
         ("docker run i vllm serve $MODEL", "--set MODEL=VALUE"),
         ("docker run i vllm serve <model>", "<model> is still to be filled in"),
         ("docker run i vllm serve a \\\n# --x \\\n --y", "line 3: --y is cut off"),
+        (with_command("docker run i vllm serve a"), "cannot call docker"),
         ("docker run --gpus all", "names no image"),
         ("docker run -d i sleep infinity", "starts no server"),
         (with_command("s {a0}", {f"a{n}": f"{{a{n + 1}}}" * 9 for n in range(9)}), "expand to megabytes"),
