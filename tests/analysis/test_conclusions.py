@@ -1,0 +1,186 @@
+"""What is concluded from whole simulated studies."""
+
+import math
+import statistics
+from dataclasses import replace
+
+import pytest
+
+from autotune.analysis.conclusions import conclude
+from autotune.records import Boot, HostReadings
+from autotune.space import Knob, Space, holds
+from tests.support.simulator import EXACT, NO_SUITE, World, random_world, run
+
+HOUR = 3600
+SPACE = Space((Knob("keys", ("f16", "q8", "q4")), Knob("--fused", (False, True)), Knob("env.IDLE", (0, 1))))
+BASELINE = {"keys": "f16", "--fused": False, "env.IDLE": 0}
+Q8, Q4, FUSED = {"keys": "q8"}, {"keys": "q4"}, {"--fused": True}
+GAINS = [(Q8, 1.15), (Q4, 1.4), (FUSED, 1.2)]
+
+
+def world(**truth):
+    quiet = {"boot_noise": 0.005, "request_noise": 0.01, "suite": EXACT}
+    return World(**{"space": SPACE, "baseline": BASELINE, "gains": GAINS, **quiet, **truth})
+
+
+def concluded(world, plain=None, **goal):
+    return conclude(run(world, plain, **(goal or {"budget_s": 8 * HOUR})))
+
+
+def test_nothing_is_concluded_before_the_baseline_is_measured():
+    assert conclude(world().study()).verdict is None
+
+
+def test_the_winner_is_the_fastest_within_the_limit_with_no_idle_change():
+    findings = concluded(world(losses=[(Q4, 9), (Q8, 0.3)]))
+    verdict = findings.verdict
+
+    assert (verdict.kind, verdict.soaked) == ("better", True)
+    assert verdict.settings == {**BASELINE, **Q8, **FUSED}
+    assert verdict.speedup.low < 1.15 * 1.2 < verdict.speedup.high
+    assert verdict.loss.low < 0.3 < verdict.loss.high
+    assert [(holds(avoid.values, Q4), avoid.harm) for avoid in findings.avoid] == [(True, "quality")]
+
+
+def test_a_wider_limit_lets_the_lossy_settings_win():
+    assert holds(concluded(world(losses=[(Q4, 9)]), budget_s=8 * HOUR, max_loss=12).verdict.settings, Q4)
+
+
+def test_the_speedup_comes_from_fresh_interleaved_boots_alone():
+    study = run(world(boot_noise=0.03), trials=14)
+    verdict = conclude(study).verdict
+    fresh = [trial for trial in study.trials if trial.purpose == "confirmation"]
+
+    assert [trial.settings for trial in fresh] == [verdict.settings, BASELINE] * verdict.fresh_boots
+    ratios = [winner.speed / baseline.speed for winner, baseline in zip(fresh[::2], fresh[1::2], strict=True)]
+    assert verdict.speedup.estimate == pytest.approx(statistics.geometric_mean(ratios))
+    assert verdict.trial == next(trial.number for trial in study.trials if trial.settings == verdict.settings)
+
+
+def test_the_recipe_is_kept_where_everything_else_is_slower():
+    verdict = concluded(world(gains=[(Q8, 0.9), (Q4, 0.8), (FUSED, 0.9), ({"env.IDLE": 1}, 0.9)])).verdict
+
+    assert (verdict.kind, verdict.trial, verdict.settings, verdict.speedup) == ("keep", 0, BASELINE, None)
+
+
+def test_luck_is_rarely_called_better():
+    kinds = [concluded(World(seed=seed, suite=NO_SUITE), trials=12).verdict.kind for seed in range(30)]
+
+    assert kinds.count("better") <= 3
+
+
+def test_the_runner_up_wins_when_the_leader_fails_after_its_soak():
+    findings = concluded(world(wears=[Q4]))
+
+    assert (findings.verdict.kind, findings.verdict.settings["keys"]) == ("better", "q8")
+    assert "failed the garbage check after the soak" in [avoid.cause for avoid in findings.avoid]
+
+
+def test_a_repeated_safety_failure_bars_settings_of_the_same_quality():
+    findings = concluded(world(unsafe=[Q4], suite=World.suite))
+
+    assert findings.verdict.settings["keys"] == "q8"
+    assert ("item0",) in [candidate.safety_regressions for candidate in findings.candidates]
+
+
+def test_settings_that_the_suite_cannot_score_do_not_win():
+    findings = concluded(world(unscorable=[Q4]))
+
+    assert findings.verdict.settings["keys"] == "q8"
+    assert any("could not score" in warning for warning in findings.warnings)
+
+
+def test_without_a_suite_quality_is_unknown_and_the_front_is_the_fastest():
+    findings = concluded(world(suite=NO_SUITE))
+
+    assert (findings.verdict.kind, findings.verdict.loss) == ("better", None)
+    assert not any("quality" in candidate.objectives for candidate in findings.candidates)
+    assert findings.front == (findings.candidates[0].trial,)
+
+
+def test_the_front_shows_the_trade_between_speed_and_quality():
+    findings = concluded(world(losses=[(Q4, 9), (Q8, 0.5)]), trials=16)
+
+    assert {c.settings["keys"] for c in findings.candidates if c.trial in findings.front} == {"f16", "q8", "q4"}
+
+
+def test_the_front_covers_a_further_objective():
+    slim = {"env.IDLE": 1}
+    truth = world(gains=[*GAINS, (slim, 0.8)], memory=[(slim, 0.5)])
+    findings = concluded(truth, trials=14, objectives=("speed", "quality", "memory"))
+
+    assert {c.settings["env.IDLE"] for c in findings.candidates if c.trial in findings.front} == {0, 1}
+
+
+@pytest.mark.parametrize("damage", [{"losses": [(Q4, 20)]}, {"garbles": [Q4]}])
+def test_a_damaged_baseline_is_repaired_even_by_slower_settings(damage):
+    truth = world(baseline={**BASELINE, **Q4}, gains=[(Q4, 1.4), (Q8, 1.15)], **damage)
+    verdict = concluded(truth, BASELINE).verdict
+
+    assert (verdict.kind, verdict.repair.changes) == ("better", Q8)
+    assert verdict.speedup.high < 1
+    assert verdict.repair.failed_checks == (("garbage",) if "garbles" in damage else ())
+
+
+def test_plain_settings_outside_the_space_can_be_the_repair():
+    space = Space((Knob("keys", ("q4",)), Knob("--fused", (False, True))))
+    plain = {"keys": "f16", "--fused": False, "prefix_caching": False}
+    verdict = concluded(world(space=space, baseline={**Q4, "--fused": False}, losses=[(Q4, 20)]), plain).verdict
+
+    assert (verdict.kind, verdict.settings) == ("better", plain)
+    assert verdict.repair.loss.low < 20 < verdict.repair.loss.high
+
+
+def test_a_sound_baseline_needs_no_repair_and_crashing_plain_settings_are_reported():
+    quantised = {**BASELINE, **Q8}
+    assert concluded(world(baseline=quantised), BASELINE).verdict.repair is None
+
+    findings = concluded(world(baseline=quantised, crashes=[{"keys": "f16"}]), BASELINE)
+    assert findings.verdict.kind == "better"
+    assert any("Plain settings" in warning for warning in findings.warnings)
+
+
+@pytest.mark.parametrize("culprit", [Q4, {**Q4, **FUSED}])
+def test_crashes_get_their_smallest_explanation(culprit):
+    findings = concluded(world(crashes=[culprit]), trials=20, sampler="grid")
+
+    assert [(avoid.values, avoid.cause) for avoid in findings.avoid] == [(culprit, "no kernel for these settings")]
+
+
+def test_a_workload_with_another_winner_is_named():
+    findings = concluded(world(busy_gains=[(Q4, 0.4)]))
+
+    assert [(winner.concurrency, winner.trial) for winner in findings.winners] == [(1, findings.verdict.trial), (4, 0)]
+    assert concluded(world()).winners == ()
+
+
+def test_drift_is_reported():
+    findings = concluded(world(drift_per_hour=-0.1))
+
+    assert findings.drift.high < 1
+    assert any("drifted" in warning for warning in findings.warnings)
+
+
+def test_doubtful_trials_are_warned_of():
+    study = run(world(), trials=3)
+    first, second, third = study.trials
+    trials = (
+        replace(first, boot=Boot(1, context_tokens=4096)),
+        replace(second, boot=Boot(1, context_tokens=8192, no_effect={"keys": "the log says f16"})),
+        replace(third, readings=HostReadings(throttled=True)),
+    )
+
+    throttled, idle, lengths = conclude(replace(study, trials=trials)).warnings
+
+    assert "throttled during trial 2" in throttled
+    assert idle == "keys had no effect in trial 1: the log says f16."
+    assert "4096 tokens in trial 0; 8192 tokens in trial 1" in lengths
+
+
+def test_every_stage_of_a_study_can_be_concluded():
+    study = run(random_world(3), trials=16)
+
+    for count in range(1, 17):
+        findings = conclude(replace(study, trials=study.trials[:count]))
+        assert findings.front
+        assert all(math.isfinite(i.estimate) for c in findings.candidates for i in c.objectives.values())

@@ -1,0 +1,68 @@
+"""The regression, on trials whose truth is known."""
+
+import math
+import random
+
+import pytest
+
+from autotune.analysis.figures import t95
+from autotune.analysis.models import speed_model
+from autotune.records import Sample, Speed, Study, Trial
+from autotune.space import METHOD, TOKENS, Knob, Space
+
+
+def study_of(space, rows):
+    """Each row is settings, speed, host and acceptance."""
+    trials = tuple(
+        Trial(
+            n,
+            settings,
+            "search",
+            host,
+            outcome="measured",
+            speeds=(Speed("w", 1, 0, (Sample("a", rate), Sample("b", rate)), acceptance=shares),),
+        )
+        for n, (settings, rate, host, shares) in enumerate(rows)
+    )
+    return Study("s", space, rows[0][0], trials=trials)
+
+
+def test_effects_and_an_interaction_are_recovered_across_hosts_that_differ():
+    rng = random.Random(0)
+    space = Space(tuple(Knob(name, (0, 1)) for name in "abcd"))
+    rows = []
+    for settings in list(space.all_settings()) * 2:
+        host = "fast" if rng.random() < 0.2 + 0.6 * settings["d"] else "slow"
+        log = 0.2 * settings["a"] - 0.15 * settings["b"] * settings["c"] + 0.5 * (host == "fast")
+        rows.append((settings, 30 * math.exp(log + rng.gauss(0, 0.01)), host, ()))
+    fit = speed_model(study_of(space, rows))
+
+    def at(*names):
+        return {name: int(name in names) for name in "abcd"}
+
+    assert fit.contrast([(1, at("a")), (-1, at())]).estimate == pytest.approx(0.2, abs=0.02)
+    assert fit.contrast([(1, at("d")), (-1, at())]).estimate == pytest.approx(0, abs=0.02)
+    together = fit.contrast([(1, at("b", "c")), (-1, at("b")), (-1, at("c")), (1, at())])
+    assert together.low < -0.15 < together.high < 0
+
+
+@pytest.mark.parametrize(("decay", "per_token"), [(0.6, 0.25), (0.9, 0.05)])
+def test_acceptance_read_in_one_boot_predicts_the_other_token_counts(decay, per_token):
+    space = Space((Knob(METHOD, ("none", "draft")), Knob(TOKENS, tuple(range(1, 9)), (METHOD, "draft"))))
+    shares = [0.8 * decay**position for position in range(8)]
+
+    def speedup(count):
+        return (1 + sum(shares[:count])) / (1.1 + per_token * count)
+
+    plain, drafted = {METHOD: "none"}, [{METHOD: "draft", TOKENS: count} for count in range(1, 9)]
+    fit = speed_model(study_of(space, [(plain, 30, "h", ()), (drafted[5], 30 * speedup(6), "h", tuple(shares[:6]))]))
+
+    predicted = max(drafted, key=lambda settings: fit.contrast([(1, settings), (-1, plain)]).estimate)
+    assert speedup(predicted[TOKENS]) > 0.97 * max(map(speedup, range(1, 9)))
+
+
+@pytest.mark.parametrize("freedom", [1, 2, 3, 4, 7, 30, 500])
+def test_the_t_quantile_agrees_with_scipy(freedom):
+    from scipy.special import stdtrit
+
+    assert t95(freedom) == pytest.approx(stdtrit(freedom, 0.975), rel=0.005)
