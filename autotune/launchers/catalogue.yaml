@@ -99,12 +99,14 @@ echoes:
   - Engine core initialization failed|See root cause above|EngineDeadError|EngineCore (failed to start|encountered)
   - WorkerProc (initialization failed|failed to start|hit an exception)|died unexpectedly|exited unexpectedly
   - Received sigquit|Scheduler hit an exception|exiting due to model loading error|AsyncLLM output_handler failed
+  - Serve process (exited immediately|failed to start)
   - Traceback \(most recent|During handling of the above|The above exception was|CancelledError|KeyboardInterrupt
 
 # Errors that healthy servers log too.
 harmless:
   - Failed to advance FSM|Failed to import Triton kernels|Error retrieving safetensors|Unable to register cu\w+ factory
   - pip's dependency resolver|leaked (semaphore|shared_memory)|destroy_process_group
+  - Manifest discovery failed|git clone failed|SSH script <- .* FAILED
   - ^Free memory on device .* Desired GPU memory
 
 # A boot that gets this far has survived every error before it.

@@ -6,6 +6,7 @@ import os
 import re
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import PurePosixPath
 from typing import Any
 
 import httpx
@@ -95,9 +96,15 @@ def trusted_layout(host: Host, launch: Launch, image_user: str = "") -> Layout:
     if launch.style != "docker":  # a recipe names weights by their path on the host
         for place in places(host, launch, layout):
             if place.outside is None and place.inside.startswith("/") and host.call(disk.at_path, place.inside):
-                folder = os.path.dirname(place.inside) if place.inside.endswith(".gguf") else place.inside  # noqa: PTH120
+                folder = _folder_holding(PurePosixPath(place.inside))
                 layout.mount(folder, folder, "ro")
     return layout
+
+
+def _folder_holding(weights: PurePosixPath) -> str:
+    """A snapshot is only links into the rest of its cache, and a GGUF file may be one shard of several."""
+    cache = next((folder.parent for folder in weights.parents if folder.name.startswith("models--")), None)
+    return str(cache or (weights.parent if weights.suffix == ".gguf" else weights))
 
 
 def model_facts(host: Host, launch: Launch) -> ModelFacts:

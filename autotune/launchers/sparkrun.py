@@ -159,6 +159,7 @@ class SparkrunRun(Run):
         self._backend, self._label = backend, f"{RUN_LABEL}={attempt.name}"
         self._sparkrun = Job(backend.here, f"{attempt.name}-sparkrun")
         self._head: str | None = None
+        self._failed = False
         self._offset = 0
         self._reading = threading.Lock()
 
@@ -196,10 +197,9 @@ class SparkrunRun(Run):
         self._head = found[0]["Id"] if found else None
         if status is None:
             raise HostUnavailable("sparkrun was killed while it launched the trial.")
-        if status or not self._head:
-            raise HookFailed(
-                "sparkrun did not launch it" if status else f"sparkrun started nothing on {self.site.host}"
-            )
+        if not status and not self._head:
+            raise HookFailed(f"sparkrun started nothing on {self.site.host}")
+        self._failed = bool(status)  # it also fails when the server dies in its first seconds
 
     def copy_log(self, *, to_the_end: bool = False) -> None:
         """The server writes to a file in its container, and not to Docker's log."""
@@ -228,7 +228,7 @@ class SparkrunRun(Run):
         return b""
 
     def ending(self) -> Ending | None:
-        ending = ending_of(self._backend.dockerd, self._head) if self._head else Ending()
+        ending = ending_of(self._backend.dockerd, self._head) if self._head and not self._failed else Ending()
         # sparkrun's watcher ends the container when the server dies, so its status is not the server's.
         return ending and replace(ending, status=None)
 

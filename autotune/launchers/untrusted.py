@@ -87,7 +87,7 @@ def _mount_weights(layout: Layout, site: Site, place: Place) -> None:
             for name in (name for name in found["files"] if name.startswith(stem) and name.endswith(".gguf")):
                 layout.mount(str(outside.with_name(name)), str(inside.with_name(name)), "ro")
         return
-    # A snapshot's files are links into its repository's folder.
+    # A snapshot's files are links into its repository's folder, and from there into the cache's shared blobs.
     depth = next(
         (n for n, folder in enumerate((outside, *outside.parents)) if folder.name.startswith("models--")), None
     )
@@ -95,6 +95,8 @@ def _mount_weights(layout: Layout, site: Site, place: Place) -> None:
         inside, outside = (inside, *inside.parents)[depth], (outside, *outside.parents)[depth]
         if site.host.call(machine.existing, [f"{outside}/snapshots"]):
             layout.mount(str(outside), str(inside), "ro")
+            for shared in site.host.call(machine.existing, [str(outside.with_name("blobs"))]):
+                layout.mount(shared, str(inside.with_name("blobs")), "ro")
     elif _is_checkpoint(site.host.call(disk.at_path, str(outside))):
         layout.mount(str(outside), str(inside), "ro")
 

@@ -193,8 +193,13 @@ print(json.dumps({
 """
 
 
-def test_an_untrusted_server_is_confined_and_still_answers(bench):
+@pytest.mark.parametrize("host", [LOCAL, "spark-a"])
+def test_an_untrusted_server_is_confined_and_still_answers(bench, sshd, host):
     snapshot = bench.cache_model()
+    shared = snapshot.parents[2] / "blobs"
+    shared.mkdir()
+    (snapshot / "model.safetensors").rename(shared / "abc")
+    (snapshot / "model.safetensors").symlink_to("../../../blobs/abc")
     (snapshot / "model.safetensors").chmod(0o666)
     (bench.home / ".cache/huggingface/token").write_text(TOKEN)
     (bench.folder / "private").mkdir()
@@ -209,7 +214,7 @@ def test_an_untrusted_server_is_confined_and_still_answers(bench):
         docker_flags=tuple(asked.items()),
         mods=(write_mod(bench.folder / "fix", 'cp template.jinja "$WORKSPACE_DIR"'),),
     )
-    launcher = bench.open("docker", secrets={"HF_TOKEN": TOKEN, "API_KEY": TOKEN + "4"}, untrusted=True)
+    launcher = bench.open("docker", host, secrets={"HF_TOKEN": TOKEN, "API_KEY": TOKEN + "4"}, untrusted=True)
     launcher.prepare([recipe], None)
     with socket.create_server(("127.0.0.1", 0)) as listener, bench.serve(launcher, recipe) as served:
         assert httpx.get(f"{served.url}/v1/models", headers={"Authorization": f"Bearer {served.api_key}"}).is_success
@@ -226,7 +231,8 @@ def test_an_untrusted_server_is_confined_and_still_answers(bench):
     }
     config = container.attrs["HostConfig"]
     assert not (config["Privileged"] or config["Devices"] or config["PidMode"] or config["CapAdd"])
-    assert set(mounts_of(container)) == {"/cache/autotune", "/root/.cache/huggingface/hub/models--org--model"}
+    hub = "/root/.cache/huggingface/hub"
+    assert set(mounts_of(container)) == {"/cache/autotune", f"{hub}/models--org--model", f"{hub}/blobs"}
     assert TOKEN not in json.dumps(container.attrs)
     assert not need_docker().containers.list(all=True, filters={"label": f"autotune.study={bench.uid}"})
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from autotune.launchers.job import Site
 from autotune.recipes.launch import Mod
 from autotune.records import LOCAL, LaunchOptions, ModelFacts
 from autotune.secrets import Secrets
+from tests.support.needs import need
 
 
 def give_gpu(bench, *, sample="[N/A], [N/A], [N/A], [N/A]", apps=""):
@@ -209,3 +211,18 @@ def test_model_facts_come_from_the_hosts_cache_or_folder(bench):
     with open_host(LOCAL) as host:
         assert [model_facts(host, launch) for launch in (bench.launch(), mounted)] == [expected] * 2
         assert model_facts(host, bench.launch(model="org/absent")) == ModelFacts()
+
+
+def test_checkpoint_pages_leave_the_page_cache_before_a_boot(bench):
+    need(shutil.which("fincore"), "fincore")
+    weights = bench.cache_model() / "model.safetensors"
+    with weights.open("wb") as file:
+        file.write(bytes(1 << 20))
+        os.fsync(file.fileno())
+
+    def cached_pages():
+        return int(subprocess.run(["fincore", "-no", "PAGES", weights], capture_output=True, check=True).stdout)
+
+    before = cached_pages()
+    with bench.serve(bench.open(), bench.launch()):
+        assert before > 0 == cached_pages()

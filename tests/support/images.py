@@ -16,23 +16,10 @@ import docker
 from tests.support import scripted_server
 from tests.support.needs import need
 
-PROGRAMS = [
-    "bash",
-    "sh",
-    "cat",
-    "chmod",
-    "cp",
-    "env",
-    "id",
-    "ln",
-    "ls",
-    "mkdir",
-    "rm",
-    "sleep",
-    "tail",
-    "touch",
-    "head",
-]
+PROGRAMS = (
+    *("bash", "sh", "base64", "cat", "chmod", "cp", "date", "env", "grep", "head", "id", "ln", "ls", "mkdir", "mv"),
+    *("nohup", "rm", "setsid", "sleep", "tail", "timeout", "touch", "tr"),
+)
 _UNUSED = re.compile(
     r"site-packages|/tests?\b|idlelib|tkinter|lib2to3|ensurepip|config-3|\.opt-\d|pydoc|distutils|_test"
 )
@@ -86,6 +73,9 @@ def _pack(folder, programs):
             archive.addfile(entry)
         for name, path in found.items():
             archive.add(path, f"bin/{name}")
+        for name, text in (("passwd", "root:x:0:0::/root:/bin/sh\n"), ("group", "root:x:0:\n")):
+            (folder / name).write_text(text)
+            archive.add(folder / name, f"etc/{name}")
         archive.add(found["env"], "usr/bin/env")
         for path in {python, *re.findall(r"(/\S+) \(0x", listing)}:
             archive.add(path)
