@@ -5,7 +5,6 @@ Each is put twice, in two forms, and fails only if both do. One pass in two is `
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -149,7 +148,7 @@ class Checker:
     async def _json(self) -> Check:
         async def attempt(city: str, floors: int) -> _Try:
             def judge(reply: Reply) -> str | None:
-                found = parse_json(_unfenced(reply.answer))
+                found = parse_json(_braced(reply.answer))
                 if not isinstance(found, dict):
                     return "the reply was not a valid JSON object"
                 return None if city in found.values() else "the JSON did not hold what was asked for"
@@ -203,9 +202,9 @@ def _symptom(reply: Reply) -> str | None:
     return "the reply was garbage" if symptoms.is_garbage(reply.answer or reply.text) else None
 
 
-def _unfenced(answer: str) -> str:
-    fenced = re.search(r"(?s)```(?:json)?(.*?)(?:```|$)", answer)
-    return fenced[1] if fenced else answer
+def _braced(answer: str) -> str:
+    """The object alone: a fence or a word of preamble is manners, not damage."""
+    return answer[answer.find("{") : answer.rfind("}") + 1]
 
 
 def _verdict(name: str, tries: Sequence[_Try], detail: str = "") -> Check:

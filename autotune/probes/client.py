@@ -24,7 +24,9 @@ Json = dict[str, Any]
 CHAT = "/v1/chat/completions"
 NO_THINKING: Json = {"chat_template_kwargs": {"enable_thinking": False, "thinking": False}}
 _OPTIONAL = ("continuous_usage_stats", "cache_salt", "chat_template_kwargs", "min_tokens", "ignore_eos", "seed")
-_TOO_LONG = re.compile(r"(?i)context|too (long|large)|max_model_len|maximum.*(length|tokens)")
+_TOO_LONG = re.compile(
+    r"(?i)context.(length|size|window|limit)|exceed.*context|too (long|large)|max_model_len|maximum.*(length|tokens)"
+)
 _LIMIT_BYTES = 8 << 20  # of one page, or one line of a stream
 _CHARS_PER_TOKEN_AT_MOST = 64
 

@@ -20,6 +20,7 @@ _PROMPT_KEYS = ("messages", "conversations", "conversation", "prompt", "question
 _ANSWER_KEYS = ("expected", "answer", "expected_answer", "expected_output", "ideal", "target", "output")
 _RULES = ("contains", "any", "exact", "regex", "json")
 _ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bot": "assistant", "model": "assistant"}
+_TRAILING_COMMA = re.compile(r'("(?:[^"\\]|\\.)*+"?)|,(?=\s*[}\]])')  # text is matched only to be kept
 _BETWEEN = re.compile(r"(?:[\s,\ufeff\u200b]+|(?:#|//|```)[^\n]*)*")
 
 
@@ -53,7 +54,7 @@ def _records(path: Path) -> Iterator[tuple[str, Any]]:
         try:
             values = list(_values(text))
         except json.JSONDecodeError:
-            values = list(_values(repair_paste(text)))
+            values = list(_values(_TRAILING_COMMA.sub(r"\1", repair_paste(text))))
     except json.JSONDecodeError as error:
         raise InputError(
             f"{path}, line {error.lineno} is not valid JSON: {error.msg}. "
@@ -123,7 +124,7 @@ def _check_values(value: Any, depth: int) -> None:
 def _message(given: Any) -> dict[str, Any]:
     if not _is_message(given):
         raise _Unusable('a message has no role. Write it like {"role": "user", "content": "Hello"}.')
-    role = str(given.get("role", given.get("from"))).lower()
+    role = str(given.get("role", given.get("from"))).strip().lower()
     role, content = _ROLES.get(role, role), given.get("content", given.get("value"))
     if role not in ("system", "developer", "user", "assistant", "tool"):
         raise _Unusable(f"a message has the role {role!r}. Use system, user, assistant or tool.")

@@ -40,10 +40,9 @@ class HttpProbes:
     ) -> None:
         root = url.rstrip("/").removesuffix("/v1")
         self._client = Client(root, api_key=api_key, model=model, stall_timeout_s=options.stall_timeout_s)
-        if nonce and engine != "llama_cpp":  # it has no such field
-            self._client.salt = nonce
+        self._client.salt = nonce or None
         self._target = Target(self._client, quick=options.quick, context_tokens=context_tokens, nonce=nonce)
-        self._options, self._has_draft_model = options, has_draft_model
+        self._options, self._engine, self._has_draft_model = options, engine, has_draft_model
         self._reference = {item.name: item for item in reversed(reference)}
         self._reference_tops = next((check.logprobs for check in reference_checks if check.logprobs), ())
         self._transcripts, self._scrub = transcripts, scrub
@@ -78,7 +77,7 @@ class HttpProbes:
         for done, cell in enumerate(cells):
             left_s, waiting = max(0.0, end - time.monotonic()), len(cells) - done
             aim_s = min(_QUICK_CELL_S if self._options.quick else each_s, left_s / waiting)
-            cap_s = min(left_s, 2 * left_s / (waiting + 1) if waiting > 1 else left_s)
+            cap_s = 2 * left_s / (waiting + 1)  # more than its share, and all that is left for the last
             verbatim = cell.workload.name not in self._sent
             self._sent.add(cell.workload.name)
             result = run(speed.measure(self._target, cell, aim_s=aim_s, within_s=cap_s, verbatim=verbatim))
@@ -124,7 +123,7 @@ class HttpProbes:
         else:
             from autotune.probes import tools
 
-            item, transcript = run(tools.item(self._target, name))
+            item, transcript = run(tools.item(self._target, name, self._engine))
         self._keep(name, transcript)
         return replace(item, detail=self._scrub(item.detail))
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 RUNAWAY = "the reply ran past its token limit"
 EMPTY = "the reply was empty"
 _NORMAL_ENDS = ("stop", "length", "tool_calls", "function_call", "eos")
+_LEAST_TIMED = 4  # tokens of a reply that ends by itself
 _SAME_BURST_S = 0.0004  # chunks this close together left the server as one step's output
 
 
@@ -125,7 +126,7 @@ class Reply:
         first = 0
         while first + 1 < len(times) and times[first + 1][0] - times[first][0] < _SAME_BURST_S:
             first += 1
-        if first + 1 >= len(times):
+        if first + 1 >= len(times) or (self.finish == "stop" and times[-1][1] - times[first][1] < _LEAST_TIMED):
             return None
         return times[-1][1] - times[first][1], times[0][0], times[-1][0]
 

@@ -23,7 +23,7 @@ from autotune.records import Sample, Speed
 
 LOOPED = "the reply ended in a loop"
 _NO_COUNT = "the server gave no token count, and chunks are not tokens"
-_NO_SPAN = "the reply came in one piece, so its decoding could not be timed"
+_NO_SPAN = "the reply was too short to time, or came in one piece"
 _NO_TIME = "the time cap came before one whole round"
 _TIGHT = 0.02  # half the 95% interval of log speed
 _T_95 = (4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26)  # from 3 rounds up
@@ -81,7 +81,7 @@ async def _sample(target: Target, script: Script, tally: _Tally, aim_at: float, 
         replies = [reply for batch in tally.batches for _, reply in batch]
         tally.traffic = traffic(before, await target.counters(), replies)
         out_of_time = 2 * time.monotonic() - began > aim_at
-        gave_up = number + 1 >= _LEAST_ROUNDS and not one_lap
+        gave_up = number + 1 >= _LEAST_ROUNDS
         if (out_of_time and (gave_up or not _missing_parts(cell, tally))) or (not one_lap and _is_tight(tally)):
             return
 

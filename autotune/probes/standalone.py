@@ -90,7 +90,7 @@ def _choose_model(client: Client, api_key: str | None) -> str:
         raise AutotuneError(f"Nothing answers at {where} ({body}). Check that the server is up, and its host and port.")
     if status in (401, 403):
         problem = "refused the API key" if api_key else "needs an API key"
-        raise InputError(f"The server at {where} {problem} (HTTP {status}). Put the right one in OPENAI_API_KEY.")
+        raise InputError(f"The server at {where} {problem} (HTTP {status}). Put the right one in AUTOTUNE_API_KEY.")
     if status >= 500:
         raise AutotuneError(f"The server at {where} is not ready (HTTP {status}). Wait until its model has loaded.")
     names = [model["id"] for model in listed_models(body)]

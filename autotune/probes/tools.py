@@ -7,6 +7,7 @@ import logging
 from typing import Any
 
 from tool_eval_bench.api import run_benchmark
+from tool_eval_bench.domain.scenarios import CATEGORY_LABELS
 from tool_eval_bench.evals.scenarios import ALL_SCENARIOS
 
 from autotune.probes.client import NO_THINKING, Stalled, user
@@ -15,6 +16,7 @@ from autotune.probes.target import Target
 from autotune.records import Item, Suite
 
 _SCENARIOS = {scenario.id: scenario for scenario in ALL_SCENARIOS}
+_BACKENDS = {"vllm": "vllm", "sglang": "sglang", "llama_cpp": "llamacpp"}
 _QUICK_STEP = 14
 _TURN_TOKENS, _QUICK_TURN_TOKENS = 4096, 512
 _NO_DEADLINE_S = 86_400.0  # the relay watches for stalls, so slowness alone never fails a scenario
@@ -30,12 +32,12 @@ def suite(*, quick: bool) -> Suite:
     return Suite("tools", tuple(names), safety_critical=critical, blind_spot=blind_spot)
 
 
-async def item(target: Target, name: str) -> tuple[Item, str]:
+async def item(target: Target, name: str, engine: str) -> tuple[Item, str]:
     """One scenario's result, and its transcript."""
     scenario = _SCENARIOS[name]
-    category = str(scenario.category.value)
+    category = CATEGORY_LABELS[scenario.category]
     try:
-        result = await _run(target, scenario)
+        result = await _run(target, scenario, engine)
     except Stalled as stall:
         await target.client.chat(user("Say hello."), 2)  # raises if the whole server has stalled
         return Item(name, 0.0, category, scenario.difficulty, str(stall)), str(stall)
@@ -45,7 +47,7 @@ async def item(target: Target, name: str) -> tuple[Item, str]:
     ]
 
 
-async def _run(target: Target, scenario: Any) -> Any:
+async def _run(target: Target, scenario: Any, engine: str) -> Any:
     tokens = min(_QUICK_TURN_TOKENS if target.quick else _TURN_TOKENS, target.context() // 4)
     async with open_relay(target.client) as relay:
         benchmark = asyncio.ensure_future(
@@ -53,6 +55,7 @@ async def _run(target: Target, scenario: Any) -> Any:
                 model=target.client.model or "default",
                 base_url=relay.url,
                 api_key=relay.key,
+                backend=_BACKENDS.get(engine, "unknown"),
                 wire_format="openai",
                 scenarios=[scenario],
                 timeout_seconds=_NO_DEADLINE_S,

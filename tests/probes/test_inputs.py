@@ -23,6 +23,7 @@ def workload(spec, folder):
         "{“prompt”: “Café?”}".encode("utf-8-sig"),
         json.dumps({"messages": HELLO}, indent=2).encode(),
         json.dumps(HELLO).encode(),
+        '[{"messages": [{"role": " User ", "content": "Café?",},]},]'.encode(),
         json.dumps(["Café?"]).encode(),
         json.dumps(
             [{"conversations": [{"from": "human", "value": "Café?"}, {"from": "gpt", "value": "Yes"}]}]

@@ -57,6 +57,12 @@ def test_thinking_that_was_never_streamed_is_not_timed():
     assert total_rate([reply]) == pytest.approx(10)
 
 
+def test_a_reply_of_a_few_tokens_is_too_short_to_time():
+    reply = streamed([(1, "Yes", 1), (1.001, ".", 1)])
+    reply.take({"choices": [{"finish_reason": "stop"}]}, 2)
+    assert total_rate([reply]) is None
+
+
 def test_total_speed_spans_all_streams():
     early, late = (streamed([(start + n, "word ", 1) for n in range(5)]) for start in (1, 5))
     assert total_rate([early, late]) == pytest.approx(1)

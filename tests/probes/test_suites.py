@@ -82,7 +82,7 @@ def test_a_scenario_keeps_its_result_and_a_scrubbed_transcript(tmp_path, monkeyp
         item = scenario(
             server, api_key="letmein", transcripts=tmp_path / "t", scrub=lambda s: s.replace("Berlin", "***")
         )
-    assert (item.score, item.category, item.difficulty, len(item.turn_ms)) == (100, "A", 1, 2)
+    assert (item.score, item.category, item.difficulty, len(item.turn_ms)) == (100, "Tool Selection", 1, 2)
     transcript = (tmp_path / "t" / "TC-01.txt").read_text()
     assert "get_weather" in transcript and "Berlin" not in transcript
     assert [path.name for path in tmp_path.iterdir()] == ["t"]
