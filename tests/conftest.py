@@ -1,4 +1,5 @@
 import os
+from contextlib import closing
 
 import pytest
 from hypothesis import settings
@@ -17,3 +18,11 @@ def home(tmp_path, monkeypatch):
     monkeypatch.setenv("AUTOTUNE_LOCK_DIR", str(tmp_path))
     monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)
     return folder
+
+
+@pytest.fixture
+def owner(tmp_path):
+    from tests.support.owner import Owner
+
+    with closing(Owner(tmp_path)) as someone:
+        yield someone

@@ -148,7 +148,7 @@ def _guess(word: str, words: list[str]) -> str:
 def _typed(kind: Any, wanted: str) -> Callable[[object], object]:
     def read(value: object) -> object:
         try:
-            return TypeAdapter(kind).validate_python(value)
+            return TypeAdapter(kind).validate_python(str(value))  # as text, so that `true` is no number
         except ValidationError:
             raise ValueError(f"found {value!r}. Give {wanted}.") from None
 

@@ -14,11 +14,11 @@ from pathlib import Path
 from autotune.launchers.agent import machine
 from tests.support.needs import need
 
-ALIASES = ("spark-a", "spark-b")
+ALIASES = ("spark-a", "spark-b", "spark-c", "spark-d")
 
 
 class Sshd:
-    """`path` is a PATH whose `ssh` knows ALIASES, which both lead to this machine."""
+    """`path` is a PATH whose `ssh` knows ALIASES, which all lead to this machine."""
 
     def __init__(self, folder, remote_env):
         self._folder, self._port, self._process = folder, machine.free_port(), None

@@ -1,0 +1,116 @@
+import math
+from dataclasses import replace
+
+import optuna
+import pytest
+
+from autotune.errors import InputError
+from autotune.records import Check, Failure, Item, Sample, Speed, Study, Suite, Trial
+from autotune.space import Exclusion, Knob, Space, key_of
+from autotune.store import Store, find_study, list_studies, workers
+from autotune.store.stored import HEADER
+from tests.support.postgres import PASSWORD, running_postgres
+
+KNOBS = (Knob("--x", (True, 1, 1.5, "1", None)), Knob("n", (1, 2), when=("--x", "1")))
+STUDY = Study("one", Space(KNOBS, (Exclusion({"--x": None}, "why"),)), {"--x": True})
+MEASURED = Trial(0, {"--x": True}, "baseline", outcome="measured", speeds=(Speed("chat", 1, 0, (Sample("a", 5.0),)),))
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def address(request, tmp_path):
+    if request.param == "sqlite":
+        yield str(tmp_path / "odd name?.db")
+    else:
+        with running_postgres() as url:
+            yield url
+
+
+def add(stored, trial):
+    stored.load()
+    stored.begin(replace(trial, outcome=None))
+    stored.seal(trial)
+
+
+def test_a_study_comes_back_whole_and_without_secrets(address, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "from-the-environment")
+    stored = Store.open(address).create(STUDY)
+    item = Item("a", None, logprobs=({"\0": -math.inf},))
+    add(stored, first := replace(MEASURED, items=(item,)))
+    reply = "cut off \ud83d from-the-environment"
+    add(stored, Trial(1, {"--x": 1}, "search", outcome="damaged", checks=(Check("loops", False, reply=reply),)))
+
+    study = find_study(None, address).load()
+
+    assert (repr(study.space), study.trials[0]) == (repr(STUDY.space), first)
+    assert key_of(study.trials[1].settings) == '{"--x": 1}'
+    assert study.trials[1].checks[0].reply == "cut off ? ${HF_TOKEN}"
+    assert PASSWORD not in (stored.folder / "storage.json").read_text()
+    with pytest.raises(InputError, match="already a study named 'one'"):
+        Store.open(address).create(STUDY)
+
+
+def test_a_worker_on_another_machine_is_dead_once_its_heartbeat_stops(address, monkeypatch, tmp_path):
+    stored = Store.open(address).create(STUDY)
+    with stored.working_on("spark") as worker:
+        stored.begin(replace(MEASURED, host="spark", outcome=None))
+        monkeypatch.setenv("AUTOTUNE_HOME", str(tmp_path / "another-machine"))
+        afar = find_study("one", address)
+        assert (afar.load().state, afar.load().trials[0].outcome, stored.beat(worker)) == ("running", None, False)
+        afar.ask_to_stop(*afar.live_workers())
+        assert stored.beat(worker)
+
+        monkeypatch.setattr(workers, "GRACE_S", 0)
+
+        assert (afar.load().state, afar.load().trials[0].outcome) == ("interrupted", "interrupted")
+        assert stored.load().state == "running"
+
+
+def test_the_latest_study_is_found_in_whichever_database_holds_it(tmp_path):
+    Store.open().create(STUDY)
+    Store.open(str(tmp_path / "other.db")).create(replace(STUDY, name="two"))
+    assert (find_study().name, find_study("one").name) == ("two", "one")
+    (tmp_path / "other.db").unlink()
+    studies, problems = list_studies()
+    assert ([stored.name for stored in studies], len(problems)) == (["one"], 1)
+
+
+def test_other_optuna_studies_are_left_alone_but_a_half_made_one_is_replaced(tmp_path):
+    url = f"sqlite:///{tmp_path}/shared.db"
+    optuna.create_study(study_name="theirs", storage=url).optimize(lambda trial: 1.0, n_trials=1)
+    optuna.create_study(study_name="one", storage=url)
+    Store.open(url).create(STUDY)
+    assert list(Store.open(url).names()) == ["one"]
+    with pytest.raises(InputError, match="already a study"):
+        Store.open(url).create(replace(STUDY, name="theirs"))
+
+
+def test_a_study_from_a_later_release_asks_for_an_upgrade(home):
+    Store.open().create(STUDY)
+    optuna.load_study(study_name="one", storage=f"sqlite:///{home}/studies.db").set_user_attr(HEADER, {"format": 99})
+    with pytest.raises(InputError, match="Upgrade autotune"):
+        find_study()
+
+
+def test_the_baseline_is_scored_again_once_a_plain_reference_exists():
+    stored = Store.in_memory().create(replace(STUDY, plain={"--x": "plain"}))
+    odds = [{"a": math.log(p), "b": math.log(1 - p)} for p in (0.2, 0.9)]
+    suite = Suite("fidelity", ("text",), geometric=True)
+    add(stored, replace(MEASURED, suite=suite, items=(Item("text", 100.0, logprobs=(odds[0],)),)))
+    assert stored.load().trials[0].items[0].score == 100
+    plain = replace(MEASURED, number=1, settings={"--x": "plain"}, purpose="reference")
+
+    add(stored, replace(plain, items=(Item("text", 100.0, logprobs=(odds[1],)),)))
+
+    divergence = 0.9 * math.log(0.9 / 0.2) + 0.1 * math.log(0.1 / 0.8)
+    scores = [trial.items[0].score for trial in stored.load().trials]
+    assert scores == pytest.approx([100 * math.exp(-divergence), 100], abs=0.1)
+
+
+def test_a_crash_is_pruned_and_only_the_machines_fault_fails_in_optuna(home):
+    stored = Store.open().create(replace(STUDY, goal=replace(STUDY.goal, objectives=("speed",))))
+    add(stored, MEASURED)
+    for number, outcome in ((1, "crashed"), (2, "interrupted")):
+        add(stored, Trial(number, {"--x": "1", "n": 2}, "search", outcome=outcome, failure=Failure("why")))
+    trials = optuna.load_study(study_name="one", storage=f"sqlite:///{home}/studies.db").trials
+    assert [trial.state.name for trial in trials] == ["COMPLETE", "PRUNED", "FAIL"]
+    assert (trials[0].value, trials[1].params) == (pytest.approx(5.0), {"--x": "1", "n[1]": 2})

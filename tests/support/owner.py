@@ -1,0 +1,148 @@
+"""Someone at a terminal: runs the real `autotune` command in a folder, with a scripted `vllm` on PATH."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from autotune.errors import InputError
+from autotune.store import find_study
+from tests.support.scripted_server import write_shims
+
+RECIPE = """\
+# Notes that the owner wrote.
+recipe_version: "1"
+name: tiny
+model: acme/tiny
+container: acme-node
+defaults:
+  port: 8000  # the owner's port
+command: |
+  vllm serve acme/tiny --host 0.0.0.0 --port {port} \\
+    --max-model-len 4096 --no-enable-prefix-caching
+"""
+SPACE = """\
+kv_cache_dtype: [auto, fp8_e4m3]
+prefix_caching: [false, true]
+speculative_method:
+  none:
+  mtp: {num_speculative_tokens: [1, 2]}
+"""
+BRIEF = ("--space", "space.yaml", "--quick", "--quality", "none", "--workload", "chat")
+AS_PROCESS = ("--launcher", "process")
+
+
+class Owner:
+    """MLflow is down unless `mlflow` is set: its address is a port that is held here and never listens."""
+
+    def __init__(self, folder, *, mlflow=False):
+        self.folder = Path(folder)
+        self.folder.mkdir(parents=True, exist_ok=True)
+        self.home = self.folder / "autotune-home"
+        self.boot_record = self.folder / "boots.jsonl"
+        self._children = []
+        self._dead_end = socket.socket()
+        self._dead_end.bind(("127.0.0.1", 0))
+        self.env = {
+            **os.environ,
+            "PATH": write_shims(self.folder / "bin"),
+            "HOME": str(self.folder),
+            "AUTOTUNE_HOME": str(self.home),
+            "AUTOTUNE_LOCK_DIR": str(self.folder),
+            "HF_HUB_OFFLINE": "1",
+        }
+        if not mlflow:
+            self.env["MLFLOW_TRACKING_URI"] = f"http://127.0.0.1:{self._dead_end.getsockname()[1]}"
+        self.script()
+        self.write("recipe.yaml", RECIPE)
+        self.write("space.yaml", SPACE)
+
+    def script(self, **behaviour):
+        self.write("bin/script.json", json.dumps({"record": str(self.boot_record), **behaviour}))
+
+    def write(self, name, text):
+        (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (self.folder / name).write_text(text)
+        return self.folder / name
+
+    def spawn(self, *words, cwd=None, env=None):
+        child = subprocess.Popen(
+            [sys.executable, "-P", "-m", "autotune", *map(str, words)],
+            cwd=cwd or self.folder,
+            env={**self.env, **(env or {})},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+            start_new_session=True,
+        )
+        self._children.append(child)
+        return child
+
+    def run(self, *words, exits=0, **options):
+        return finish(self.spawn(*words, **options), exits)
+
+    def json(self, *words, **options):
+        return json.loads(self.run(*words, "--json", **options).stdout)
+
+    def study(self, name=None, storage=None):
+        """Read straight from the store, which is quicker than asking the command."""
+        before = os.environ.get("AUTOTUNE_HOME")
+        os.environ["AUTOTUNE_HOME"] = str(self.home)
+        try:
+            return find_study(name, storage).load()
+        except InputError:
+            return None
+        finally:
+            os.environ.pop("AUTOTUNE_HOME")
+            os.environ.update({"AUTOTUNE_HOME": before} if before else {})
+
+    def wait_for_trial(self, number, *, booted=True, **where):
+        def in_flight():
+            study = self.study(**where)
+            return study and any(t.number >= number and not t.outcome and (t.boot or not booted) for t in study.trials)
+
+        wait_until(in_flight)
+
+    def boots(self):
+        lines = self.boot_record.read_text().splitlines() if self.boot_record.exists() else []
+        return [json.loads(line) for line in lines]
+
+    def processes(self):
+        """The ids of live processes that descend from this owner's commands, known by their environment."""
+        found = []
+        for entry in Path("/proc").glob("[0-9]*"):
+            with suppress(OSError):
+                if f"AUTOTUNE_LOCK_DIR={self.folder}\0".encode() in (entry / "environ").read_bytes():
+                    found.append(int(entry.name))
+        return found
+
+    def close(self):
+        for child in self._children:
+            if child.poll() is None:
+                child.terminate()
+            child.communicate()
+        for pid in self.processes():
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+        self._dead_end.close()
+
+
+def finish(child, exits=0):
+    stdout, stderr = child.communicate()
+    assert child.returncode == exits, f"exit {child.returncode}\n{stdout}\n{stderr}"
+    assert "Traceback" not in stderr, stderr
+    return subprocess.CompletedProcess(child.args, child.returncode, stdout, stderr)
+
+
+def wait_until(condition, within_s=240):
+    deadline = time.monotonic() + within_s
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.1)
+    return result
