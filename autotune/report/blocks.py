@@ -26,7 +26,7 @@ class Code:
     """Lines shown exactly as they are: a diff, a command, a log or a reply."""
 
     text: str
-    language: Literal["text", "diff", "sh", "markdown"] = "text"
+    language: Literal["text", "diff", "sh", "yaml", "markdown"] = "text"
 
 
 @dataclass(frozen=True)

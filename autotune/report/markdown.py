@@ -9,13 +9,14 @@ from autotune.report import wording
 from autotune.report.blocks import Block, Bullets, Chart, Code, Facts, Table, Text
 
 # An underscore inside a word is no emphasis, so knob names stay readable in the source.
-_MARKUP = re.compile(r"[\\`*\[\]|~#]|(?<![^\W_])_|_(?![^\W_])|^[-+=>]|(?<=^\d)[.)](?= )|(?<=^\d\d)[.)](?= )")
+_MARKUP = re.compile(r"[\\`*\[\]|~#]|(?<![^\W_])_|_(?![^\W_])|^>|^[-+](?= |[- ]*$)")
+_LIST_NUMBER = re.compile(r"^(\d+)([.)](?: |$))")
 _TONES = {"lead": "**{}**", "heading": "### {}", "warning": "> **{}**", "quiet": "*{}*", "plain": "{}"}
 
 
 def escape(text: str) -> str:
     plain = re.sub(r"&(?=#?\w+;)", "&amp;", wording.one_line(text)).replace("<", "&lt;")
-    return _MARKUP.sub(lambda mark: "\\" + mark[0], plain)
+    return _LIST_NUMBER.sub(r"\1\\\2", _MARKUP.sub(r"\\\g<0>", plain))
 
 
 def render(blocks: Iterable[Block], picture: Callable[[Chart], str] | None = None) -> str:
@@ -47,7 +48,7 @@ def _table(table: Table) -> str:
     lines = [
         map(escape, columns),
         (":--" if name in table.prose else "--:" for name in columns),
-        *((_cell(row[name], index == table.marked) for name in columns) for index, row in enumerate(table.head)),
+        *([_cell(row[name], index == table.marked) for name in columns] for index, row in enumerate(table.head)),
     ]
     text = "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
     return f"{text}\n\n*And {wording.count(len(table.rest), 'more row')}.*" if table.rest else text

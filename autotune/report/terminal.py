@@ -17,10 +17,13 @@ from autotune.report.progress import doing, time_left
 from autotune.report.review import Review
 from autotune.report.sections import probe
 from autotune.report.sections.provenance import subtitle
-from autotune.report.verdict import verdict_blocks
+from autotune.report.verdict import headline, verdict_blocks
 
 if TYPE_CHECKING:
     from autotune.probes import ProbeResult
+
+# With more trials than this the verdict has scrolled out of sight, so its first line is said again.
+_SCREENFUL = 5
 
 
 def show_study(console: Console, study: Study) -> None:
@@ -28,6 +31,8 @@ def show_study(console: Console, study: Study) -> None:
     screen.show(console, [Text(f"Study {study.name}: {', '.join(subtitle(study))}", "quiet"), Text("")])
     screen.show(console, verdict_blocks(review))
     screen.show_sections(console, sections.brief(review))
+    if console.is_terminal and len(study.trials) > _SCREENFUL:
+        screen.show(console, [Text(""), Text(headline(review), "lead")])
 
 
 def show_probe(console: Console, result: ProbeResult) -> None:

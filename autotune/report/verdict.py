@@ -91,7 +91,8 @@ def export_comment(study: Study, trial_number: int) -> str:
         damaged = "; it damages the answers" if verdict and verdict.repair else ""
         result = "the baseline, unchanged" + ("; nothing was shown to be better" if chosen else damaged)
     elif chosen and chosen.kind == "better":
-        result = _speedup(study, chosen.speedup, chosen.fresh_boots) or "repairs the baseline"
+        repair = "repairs the baseline's damaged answers" if chosen.repair else ""
+        result = ", ".join(filter(None, (repair, _speedup(study, chosen.speedup, chosen.fresh_boots))))
     else:
         result = f"unconfirmed, {_speedup(study, candidate.speedup, 0) or 'not compared with the baseline'}"
     lines = [f"{opening}: {result}."]
@@ -151,10 +152,10 @@ def _speedup(study: Study, speedup: Interval | None, fresh_boots: int) -> str:
 def _loss(loss: Interval) -> str:
     change = f"{wording.points(-loss.estimate)} points"
     if (worst := wording.finite(loss.high)) is None:
-        return f"{change}; too few items to exclude any loss"
+        return f"{change}; with so few items a loss cannot be excluded"
     if worst <= 0:
-        return f"{change}; any loss is excluded"
-    return f"{change}; a loss of up to {wording.points(worst)[1:]} cannot be excluded"
+        return f"{change}; the loss that cannot be excluded is 0"
+    return f"{change}; a loss of up to {wording.points(worst).lstrip('+')} cannot be excluded"
 
 
 def _items(suite: Suite, passes: float) -> str:
@@ -168,13 +169,13 @@ def _items(suite: Suite, passes: float) -> str:
 def _quality(review: Review, verdict: Verdict) -> str:
     suite, candidate = review.study.suite, review.candidate_of(verdict.trial)
     if suite is None or not suite.items:
-        return "Quality: no suite was run, so only the checks guard the answers and no loss can be excluded."
+        return "Quality: no suite was run, so only the checks guard the answers and a loss cannot be excluded."
     if candidate and review.is_reference(candidate):
         score = candidate.objectives.get("quality")
         scored = f", and score {wording.figure(score.estimate)} on {_items(suite, candidate.passes)}" if score else ""
         return f"Quality: these settings are the reference that others are judged against{scored}."
     if verdict.loss is None:
-        return "Quality: not measured on these settings, so no loss can be excluded."
+        return "Quality: not measured on these settings, so a loss cannot be excluded."
     least = wording.finite(verdict.loss.low)
     if verdict.loss.estimate > review.study.max_loss:
         seen = f"a loss beyond the limit of {review.study.max_loss:g}"

@@ -82,7 +82,7 @@ def share(value: float | None) -> str:
 
 def points(value: float) -> str:
     """A difference in quality. Small ones keep two decimals, since a fidelity limit is a point or so."""
-    return f"{value:+z.2f}" if 0.005 <= abs(value) < 0.095 else f"{value:+z.1f}"
+    return f"{value:+z.2f}" if 0.005 <= abs(value) < 0.095 else f"{value:+z.1f}".replace("+0.0", "0.0")
 
 
 def percent(ratio: float) -> str:
@@ -136,13 +136,17 @@ def label(study: Study, settings: Settings) -> str:
     """A name for `settings` that says what changed."""
     if study.is_comparison:
         return spell(settings[RECIPE])
-    changed = changes(study.baseline, settings)
-    tokens = changed.pop(TOKENS) if METHOD in changed and changed.get(TOKENS) else None
-    parts = (
+    return brief(changes(study.baseline, settings)) or "baseline"
+
+
+def brief(settings: Settings) -> str:
+    """`kv_cache_dtype=fp8, mtp x2`"""
+    tokens = settings.get(TOKENS) if METHOD in settings else None
+    return ", ".join(
         f"{spell(value)} x{tokens}" if tokens and name == METHOD else f"{name}={spell(value)}"
-        for name, value in changed.items()
+        for name, value in settings.items()
+        if not (tokens and name == TOKENS)
     )
-    return ", ".join(parts) or "baseline"
 
 
 def transitions(before: Settings, after: Settings) -> list[str]:

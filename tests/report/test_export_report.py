@@ -3,14 +3,17 @@ import re
 from dataclasses import replace
 
 import pytest
-from hypothesis import given, strategies
+import yaml
+from hypothesis import example, given, strategies
 from markdown_it import MarkdownIt
 
 from autotune.errors import InputError
-from autotune.records import Goal
+from autotune.records import Goal, ModelFacts, Source
 from autotune.report import markdown, wording
 from autotune.report.blocks import Code, Table, Text
 from autotune.report.export_report import write_report
+from autotune.report.sections.provenance import space_yaml
+from autotune.study.default_space import design_space
 from tests.report import studies
 from tests.report.browser import open_page
 
@@ -75,6 +78,17 @@ def test_sections_without_data_are_left_out(study, said, format, tmp_path):
     assert not any(title in text for title in ("Ranking", "The front", "What each knob does", "Quality in detail"))
 
 
+def test_the_space_in_the_report_loads_as_the_same_space():
+    source = Source("model.yaml", "model: example/model\ncontainer: vllm\ncommand: vllm serve example/model\n")
+    methods = {"none": None, "dflash": {"model": "example/drafter", "num_speculative_tokens": {"low": 1, "high": 3}}}
+    written = {"prefix_caching": [False, True], "speculative_method": methods, "env.MODE": ["on", "010", None]}
+
+    def designed(mapping):
+        return design_space(source, mapping, {}, ModelFacts(), origin="space.yaml").space
+
+    assert designed(yaml.safe_load(space_yaml(designed(written)))) == designed(written)
+
+
 def test_a_running_study_says_that_it_may_change(tmp_path):
     text = report(studies.running(), "html", tmp_path).read_text(encoding="utf-8")
 
@@ -99,8 +113,22 @@ def test_a_post_has_its_charts_beside_it_and_no_markup_but_its_own(tmp_path):
     assert "<script" not in html
     assert "<em>b</em>" not in html
     assert "+    --kv-cache-dtype fp8_e4m3" in html
+    assert "HF_TOKEN=&quot;${HF_TOKEN}&quot;" in html
+    assert all(f"Tier {tier}</td>" in html for tier in (1, 2, 3, 4))
 
 
+def test_each_row_of_a_table_in_a_post_is_its_own():
+    table = Table(
+        [{"Rank": "=1", "Gain": "-7%"}, {"Rank": "3", "Gain": ""}, {"Rank": "4", "Gain": ""}], shown=2, marked=1
+    )
+
+    assert markdown.render([table]).splitlines()[2:] == ["| =1 | -7% |", "| **3** |  |", "", "*And 1 more row.*"]
+
+
+@example("123. a")
+@example("1.")
+@example("-- -")
+@example("+")
 @given(MARKUP.filter(str.strip))
 def test_any_text_comes_out_of_markdown_as_it_went_in(text):
     prose, cell, code = (FORUM.parse(markdown.render([b])) for b in (Text(text), Table([{"a": text}]), Code(text)))

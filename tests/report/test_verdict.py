@@ -74,11 +74,11 @@ def test_an_unconfirmed_leader_is_never_made_to_look_surer_than_it_is(speedup, w
 @pytest.mark.parametrize(
     ("loss", "words"),
     [
-        (None, "no loss can be excluded"),
+        (None, "a loss cannot be excluded"),
         (Interval(2.0, 1.0, 3.0), "a small loss, within the limit of 3,"),
         (Interval(5.0, -1.0, 11.0), "a loss beyond the limit of 3"),
         (Interval(0.02, -0.01, 0.05), "a loss of up to 0.05 cannot be excluded"),
-        (Interval(0.0), "too few items to exclude any loss"),
+        (Interval(0.0), "with so few items a loss cannot be excluded"),
     ],
 )
 def test_the_loss_that_cannot_be_excluded_is_always_told(loss, words):

@@ -9,6 +9,7 @@ from autotune.analysis.findings import Effect, Interval, Reading, TokenCurve
 from autotune.report import charts, wording
 from autotune.report.blocks import Block, Bullets, Chart, Table, Text
 from autotune.report.review import Review
+from autotune.space import METHOD, TOKENS, holds
 
 _COLOURS: dict[Reading, str] = {"raises": charts.GREEN, "lowers": charts.RED}
 _MOST_DRAWN = 20
@@ -76,12 +77,18 @@ def _groups(review: Review) -> list[tuple[str, list[Effect]]]:
 
 
 def _untested(review: Review) -> Iterator[Text]:
-    if names := [wording.assignments(e.values) for e in review.sensitivity.effects if not (e.speed or e.quality)]:
-        yield Text(f"Not tested, or never ran soundly: {', '.join(names)}.", "quiet")
+    if names := [wording.brief(e.values) for e in review.sensitivity.effects if not (e.speed or e.quality)]:
+        yield Text(f"Not tested on their own in a sound trial: {'; '.join(names)}.", "quiet")
 
 
 def _change(effect: Effect) -> str:
-    return " with ".join(wording.transitions(effect.instead_of, effect.values)) or wording.assignments(effect.values)
+    steps = wording.transitions(effect.instead_of, effect.values)
+    if len(steps) > 2:
+        return f"all {len(steps)} changes together"
+    text = " with ".join(steps) or wording.assignments(effect.values)
+    if METHOD in effect.values and holds(effect.instead_of, {METHOD: effect.values[METHOD]}):
+        return f"{effect.values[METHOD]}: {text.replace(TOKENS, 'tokens')}"
+    return text
 
 
 def _speed(effect: Effect) -> str:
@@ -104,7 +111,8 @@ def _curve_in_words(curve: TokenCurve) -> str:
         f"{point.tokens}: {wording.percent(point.speedup.estimate)}{'' if point.measured else ' (predicted)'}"
         for point in curve.points
     )
-    text = f"{curve.method} is fastest at {wording.count(best.tokens, 'token')}. By token count, {steps}."
+    peak = f"{wording.count(best.tokens, 'token')}, {wording.speed_change(best.speedup)}"
+    text = f"{curve.method} looks fastest at {peak}. By token count, {steps}."
     accepted = ", ".join(map(wording.share, curve.acceptance))
     return f"{text} Accepted by position: {accepted}." if accepted else text
 

@@ -3,16 +3,22 @@
 from __future__ import annotations
 
 import difflib
+import re
 import shlex
 from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime
 from pathlib import PurePath
+from typing import Any
 
-from autotune.records import LOCAL, Source, Study
+import yaml
+
+from autotune.records import LOCAL, Source, Study, Workload
 from autotune.report import wording
 from autotune.report.blocks import Block, Bullets, Code, Facts, Text
 from autotune.report.review import Review
-from autotune.space import Knob, describe, spell
+from autotune.space import Space, describe, spell
+
+_SPACE_FILE = "space.yaml"
 
 
 def subtitle(study: Study) -> list[str]:
@@ -56,8 +62,7 @@ def reproduce(review: Review) -> Iterator[Block]:
             "Engine": f"{study.engine} {_distinct(boot.version for boot in boots)}".strip(),
             "Host": _distinct(_host(study, host) for host in dict.fromkeys((*study.launch.hosts, *study.pins))),
             "Baseline": describe({**study.fixed, **study.baseline}),
-            "Space": "\n".join(map(_knob, study.space.knobs)),
-            "Workloads": ", ".join(workload.name for workload in study.probes.workloads),
+            "Workloads": _distinct(map(_workload, study.probes.workloads)),
             "Suite": f"{study.suite.name}, {wording.count(len(study.suite.items), 'item')}" if study.suite else "",
             "Seed": str(study.goal.seed),
             "autotune": study.version,
@@ -65,12 +70,13 @@ def reproduce(review: Review) -> Iterator[Block]:
     )
     yield Text("The study", "heading")
     yield Code(_command(_study_words(study)), "sh")
-    yield Text("A space or workloads of your own go in a study file, as listed above.", "quiet")
+    if not study.is_comparison:
+        yield Code(f"# {_SPACE_FILE}\n{space_yaml(study.space)}", "yaml")
     for candidate in review.principals:
         trial = review.trial(candidate.trial)
         if trial.argv:
-            yield Text(f"The server of {review.short_name(candidate)}", "heading")
-            variables = "".join(f"{name}={shlex.quote(value)} \\\n" for name, value in trial.env.items())
+            yield Text(f"The server: {review.short_name(candidate)}", "heading")
+            variables = "".join(f"{name}={_quoted(value)} \\\n" for name, value in trial.env.items())
             yield Code(variables + _command(trial.argv), "sh")
 
 
@@ -90,14 +96,37 @@ def _host(study: Study, host: str) -> str:
     return f"{host}: {details}" if details else host
 
 
-def _knob(knob: Knob) -> str:
-    return f"{knob.param}: {wording.clip(', '.join(map(spell, knob.values)), 300)}"
+def space_yaml(space: Space) -> str:
+    """`space` as `--space` reads it. A knob with a condition goes under that value."""
+    written: dict[str, Any] = {}
+    baseline_only = [exclusion.values for exclusion in space.exclusions]
+    for knob in space.knobs:
+        # A value that only the baseline may have joins again by itself.
+        values = [value for value in knob.values if {knob.name: value} not in baseline_only]
+        if knob.when is None:
+            written[knob.name] = values
+            continue
+        parent, value = knob.when
+        if isinstance(written[parent], list):
+            written[parent] = {choice: {} for choice in written[parent]}
+        written[parent].setdefault(value, {})[knob.name.removeprefix("speculative.")] = values
+    return yaml.safe_dump(written, default_flow_style=None, sort_keys=False, allow_unicode=True).rstrip()
+
+
+def _workload(workload: Workload) -> str:
+    details = (
+        f"{wording.count(len(workload.prompts), 'prompt')} of the owner's" if workload.prompts else "",
+        f"concurrency {', '.join(map(str, workload.concurrency))}" if workload.concurrency else "",
+        f"depth {', '.join(map(str, workload.depth))}" if workload.depth else "",
+    )
+    return "; ".join(filter(None, (workload.name, *details)))
 
 
 def _study_words(study: Study) -> list[str]:
     goal, probes, launch = study.goal, study.probes, study.launch
     placeholders = {name: value for source in study.sources.values() for name, value in source.placeholders.items()}
     options: dict[str, Iterable[object]] = {
+        "--space": [] if study.is_comparison else [_SPACE_FILE],
         "--budget": [f"{goal.budget_s / 3600:g}h" if goal.budget_s % 1800 == 0 else f"{goal.budget_s:g}s"]
         if goal.budget_s
         else [],
@@ -121,6 +150,11 @@ def _study_words(study: Study) -> list[str]:
     ]
 
 
+def _quoted(word: str) -> str:
+    """A secret's reference is left for the reader's own shell to fill in."""
+    return f'"{word}"' if re.fullmatch(r"\$\{\w+\}", word) else shlex.quote(word)
+
+
 def _command(words: Iterable[str]) -> str:
     """One flag to a line, ready to paste into a shell."""
-    return "".join((" \\\n  " if word.startswith("--") else " ") + shlex.quote(word) for word in words).lstrip()
+    return "".join((" \\\n  " if word.startswith("--") else " ") + _quoted(word) for word in words).lstrip()

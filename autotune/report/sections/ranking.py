@@ -12,6 +12,7 @@ from autotune.report import charts, wording
 from autotune.report.blocks import Block, Chart, Table, Text
 from autotune.report.review import Review
 from autotune.report.sections import quality
+from autotune.space import holds
 
 _COLUMNS: dict[Objective, str] = {
     "speed": "Tokens/s",
@@ -136,18 +137,24 @@ def ranking(review: Review) -> Iterator[Block]:
         shown=len(head),
         marked=_position(review, ran),
     )
-    legend = "Ranges are 95% intervals. A rank with = is a tie: the data cannot tell those settings apart."
+    legend = (
+        "Ranges are 95% intervals. A rank with = is a tie: the data cannot tell those settings apart. "
+        "These speed-ups pool every boot, while the verdict's rests on fresh boots alone."
+    )
     if any(row["Quality"] for row in rows) and not all(row["Quality"] for row in rows):
         legend += " Settings with no quality never ran the suite, so their speed proves little."
     yield Text(legend, "quiet")
 
 
 def _remark(review: Review, candidate: Candidate) -> str:
+    unscored = candidate.outcome == "measured" and "quality" not in candidate.objectives
     remarks = {
+        "the verdict": candidate is review.chosen and candidate is not review.baseline,
         "baseline": review.study.is_comparison and candidate is review.baseline,
         "damaged": candidate.outcome == "damaged",
         "barred for safety": bool(candidate.safety_regressions),
         "over the loss limit": candidate.loss is not None and candidate.loss.estimate > review.study.max_loss,
+        "has a value to avoid": unscored and any(holds(candidate.settings, a.values) for a in review.findings.avoid),
         f"{candidate.passes:.0%} of the suite": 0 < candidate.passes < 1,
     }
     said = [remark for remark, applies in remarks.items() if applies]
