@@ -200,7 +200,9 @@ def quote(word: str, *, every_reference: bool = False) -> str:
 def _quoted(text: str) -> str:
     if not _FRAGILE.search(text):
         return shlex.quote(text)
-    spelled = (chr(byte) if 32 <= byte < 127 and chr(byte) not in "'\\" else f"\\x{byte:02x}" for byte in text.encode())
+    spelled = (
+        chr(byte) if 32 <= byte < 127 and chr(byte) not in "'\\{}" else f"\\x{byte:02x}" for byte in text.encode()
+    )
     return f"$'{''.join(spelled)}'"
 
 

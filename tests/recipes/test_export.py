@@ -1,11 +1,12 @@
 import difflib
+import re
 import subprocess
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import yaml
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from autotune.recipes import render, write_back
@@ -91,6 +92,7 @@ def test_any_edit_survives_export_and_re_reading(text, data, format):
 
 
 @given(VALUES)
+@example("{port}\\ \n")
 def test_any_value_reaches_the_server_as_text_under_each_launcher(value):
     expected = tuple(value if word == "4" else word for word in rendered(samples.EUGR).argv[1:])
     recipe = yaml.safe_load(exported(samples.EUGR, words={"4": [value]}).text)
@@ -126,7 +128,8 @@ def test_a_docker_command_applies_mods_and_hooks_in_a_real_container(tmp_path):
     (tmp_path / "mods/fix/run.sh").write_text('#!/bin/bash\necho mod > "$WORKSPACE_DIR/made"\n')
     recipe = f"model: a/b\ncontainer: {scripted_image()}\nmods: [fix]\npre_exec: [echo 'hook!' >> made]\n"
     source = Source("r", recipe + "command: cat --squeeze-blank made\n", str(tmp_path))
-    command = write_back(source, render(source), format="docker").text.replace("--gpus all", "")
+    command = write_back(source, render(source), format="docker").text
+    command = re.sub(r"--(gpus|ulimit) \S+", "", command)  # what only a Spark's Docker is sure to grant
     assert subprocess.check_output(["bash", "-c", f"HOME={tmp_path}\n{command}"], text=True) == "mod\nhook!\n"
 
 
