@@ -5,7 +5,7 @@ Each is put twice, in two forms, and fails only if both do. One pass in two is `
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -57,7 +57,8 @@ class _Try:
 
 
 class Checker:
-    def __init__(self, target: Target, *, has_draft_model: bool | None) -> None:
+    def __init__(self, target: Target, *, has_draft_model: bool | None, reference: Sequence[Check]) -> None:
+        self._blind = {check.name for check in reference if check.passed is False}
         self._target, self._has_draft_model = target, has_draft_model
         self._replies: list[Reply] = []
 
@@ -65,14 +66,20 @@ class Checker:
         before = await self._target.counters()
         prose = await self._prose()
         recall = await self._recall()
-        others = (self._tool_call, self._json, self._copy_edit)
+        others = {TOOL_CALL: self._tool_call, "json": self._json, "copy_edit": self._copy_edit}
         if self._target.thinks:  # side by side, since each reply is long
-            rest = await together(*(check() for check in others))
+            rest = await together(*(self._unless_blind(*named) for named in others.items()))
         else:
-            rest = [await check() for check in others]
+            rest = [await self._unless_blind(*named) for named in others.items()]
         if all(reply.failed for reply in self._replies):
             raise ServerFault(f"The server only gave errors: {self._replies[0].fault}")
         return [self._loops(prose), recall, *rest, await self._drafter(before)]
+
+    async def _unless_blind(self, name: str, check: Callable[[], Awaitable[Check]]) -> Check:
+        """On a CPU, a check that can count against nobody is not worth its time."""
+        if self._target.tiny and name in self._blind:
+            return Check(name, None, "not run, since the reference fails it")
+        return await check()
 
     async def _try(self, prompt: str, max_tokens: int, judge: Judge, **fields: Any) -> _Try:
         reply = await ask(self._target, user(prompt), max_tokens, **fields)

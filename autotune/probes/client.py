@@ -217,7 +217,7 @@ class Client:
             now = time.perf_counter()
             rest += block
             *lines, rest = rest.split(b"\n") if b"\n" in block else [rest]
-            for kind, _, data in (line.partition(b":") for line in lines):
+            for kind, _, data in (bytes(line).partition(b":") for line in lines):
                 if data.strip() == b"[DONE]":
                     return
                 if kind not in (b"data", b"error") or not data.strip():

@@ -107,7 +107,7 @@ def _conversation(record: Any, scored: bool) -> Conversation | None:
     limit = fields.get("max_tokens")
     if limit is not None and not re.fullmatch(r"[1-9]\d{0,6}(\.0)?", str(limit)):
         raise _Unusable(f"max_tokens is {limit!r}. Use a whole number above 0.")
-    name = str(fields.get("name", fields.get("id", ""))) or None
+    name = str(fields.get("name", fields.get("id", ""))).strip() or None
     expected = _expected(fields) if scored else None
     return Conversation(tuple(messages), expected, name, limit and int(float(limit))) if messages else None
 

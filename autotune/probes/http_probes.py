@@ -44,6 +44,7 @@ class HttpProbes:
         self._target = Target(self._client, quick=options.quick, context_tokens=context_tokens, nonce=nonce)
         self._options, self._engine, self._has_draft_model = options, engine, has_draft_model
         self._reference = {item.name: item for item in reversed(reference)}
+        self._reference_checks = reference_checks
         self._reference_tops = next((check.logprobs for check in reference_checks if check.logprobs), ())
         self._transcripts, self._scrub = transcripts, scrub
         self._cells = [
@@ -86,7 +87,13 @@ class HttpProbes:
 
     def checks(self) -> tuple[Check, ...]:
         run(self._target.connect())
-        found = run(self._target.fitted(lambda: Checker(self._target, has_draft_model=self._has_draft_model).run()))
+        found = run(
+            self._target.fitted(
+                lambda: Checker(
+                    self._target, has_draft_model=self._has_draft_model, reference=self._reference_checks
+                ).run()
+            )
+        )
         if self._suite_name(found) != fidelity.NAME and not any(item.logprobs for item in self._reference.values()):
             found.append(run(fidelity.reading(self._client, self._reference_tops)))
         return tuple(replace(c, detail=self._scrub(c.detail), reply=c.reply and self._scrub(c.reply)) for c in found)

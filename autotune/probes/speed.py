@@ -80,7 +80,8 @@ async def _sample(target: Target, script: Script, tally: _Tally, aim_at: float, 
         tally.rounds.append(batches)
         replies = [reply for batch in tally.batches for _, reply in batch]
         tally.traffic = traffic(before, await target.counters(), replies)
-        out_of_time = 2 * time.monotonic() - began > aim_at
+        lone = len(replies) == 1  # one request gives no spread
+        out_of_time = 2 * time.monotonic() - began > aim_at and not lone
         gave_up = number + 1 >= _LEAST_ROUNDS
         if (out_of_time and (gave_up or not _missing_parts(cell, tally))) or (not one_lap and _is_tight(tally)):
             return

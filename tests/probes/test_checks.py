@@ -134,6 +134,14 @@ def test_divergence_is_read_against_the_reference_where_fidelity_does_not_run():
     assert found.passed is None and found.reading > 0.02
 
 
+def test_a_quick_run_on_a_small_context_skips_what_the_reference_fails():
+    with serve(json_damage=True, context_tokens=2048) as server:
+        reference = checks(server)
+        server.behaviour.copy_damage = True
+        found = checks(server, reference_checks=list(reference.values()))
+    assert (failed(reference), found["json"].passed, failed(found)) == ({"json"}, None, {"copy_edit"})
+
+
 def test_a_kept_reply_is_scrubbed():
     with serve(answers={"JSON object": "hunter2-hunter2"}) as server:
         assert checks(server, scrub=lambda words: words.replace("hunter2", "*"))["json"].reply == "*-*"
