@@ -194,7 +194,9 @@ class Suite:
         """Quality, 0-100, from one score for each item."""
         if not (values := list(scores)):
             return None
-        return statistics.geometric_mean(max(v, 1e-9) for v in values) if self.geometric else statistics.fmean(values)
+        if not self.geometric:
+            return statistics.fmean(values)
+        return min(100.0, statistics.geometric_mean(max(value, 1e-9) for value in values))
 
 
 @dataclass(frozen=True)

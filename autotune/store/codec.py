@@ -18,9 +18,7 @@ _QUOTED = frozenset({"detail", "reply", "cause", "lines", "errors", "no_effect",
 Record = TypeVar("Record")
 
 
-@cache
-def _adapter(kind: type) -> TypeAdapter[Any]:
-    return TypeAdapter(kind)
+_adapter: Callable[[type], TypeAdapter[Any]] = cache(TypeAdapter)
 
 
 def encode(record: object, scrub: Callable[[str], str]) -> Any:

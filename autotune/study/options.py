@@ -176,8 +176,10 @@ def _several(value: object) -> list[Any]:
     """A list, one value, or words with commas between them."""
     entries: list[Any] = []
     for entry in value if isinstance(value, list | tuple) else [value]:
-        is_words = isinstance(entry, str) and re.fullmatch(r"[\w@ -]+(,[\w@ -]*)+", entry)
-        entries += [word.strip() for word in entry.split(",") if word.strip()] if is_words else [entry]
+        if isinstance(entry, str) and re.fullmatch(r"[\w@ -]+(,[\w@ -]*)+", entry):
+            entries += [word.strip() for word in entry.split(",") if word.strip()]
+        else:
+            entries.append(entry)
     if not entries:
         raise ValueError("the list is empty. Give at least one value, or leave the key out.")
     return entries

@@ -50,7 +50,7 @@ class Owner:
         self._dead_end.bind(("127.0.0.1", 0))
         self.env = {
             **os.environ,
-            "PATH": write_shims(self.folder / "bin"),
+            **write_shims(self.folder / "bin"),
             "HOME": str(self.folder),
             "AUTOTUNE_HOME": str(self.home),
             "AUTOTUNE_LOCK_DIR": str(self.folder),
