@@ -10,6 +10,7 @@ from typing import get_args
 
 import numpy as np
 
+from autotune.analysis.contest import Contest
 from autotune.analysis.evidence import Evidence, Standing
 from autotune.analysis.figures import Noise, figure_of, figures, grouped, log_figures, ratio, t95
 from autotune.analysis.findings import Candidate, Interval
@@ -18,8 +19,10 @@ from autotune.records import MINIMISED, Objective
 _FIGURES: tuple[Objective, ...] = tuple(objective for objective in get_args(Objective) if objective != "quality")
 
 
-def candidates(evidence: Evidence) -> tuple[Candidate, ...]:
-    """Fastest first; then those that lose too much quality; then those that failed."""
+def candidates(contest: Contest) -> tuple[Candidate, ...]:
+    """Fastest first; then those that lose too much quality, or by their relatives likely do; then those that failed."""
+    evidence = contest.evidence
+    suspects = {c.standing.number for c in contest.contenders.values() if c.risk > 0.5 and not contest.is_acceptable(c)}
     noises = {objective: Noise.between_boots(evidence.measured, figure_of(objective)) for objective in _FIGURES}
     levels = {objective: _host_levels(evidence, objective) for objective in _FIGURES}
     pooled = [_candidate(evidence, standing, noises, levels) for standing in evidence.standings.values()]
@@ -29,7 +32,7 @@ def candidates(evidence: Evidence) -> tuple[Candidate, ...]:
             return 2
         lossy = candidate.loss is not None and candidate.loss.estimate > evidence.max_loss
         unrepaired = candidate.trial == evidence.baseline.number and evidence.needs_repair
-        return int(lossy or unrepaired or bool(candidate.safety_regressions))
+        return int(lossy or candidate.trial in suspects or unrepaired or bool(candidate.safety_regressions))
 
     # Until some settings has been repeated, only the regression has a figure for the noise.
     noise = evidence.boot_noise if evidence.boot_noise.freedom else Noise(evidence.speed.noise_variance, 10)

@@ -28,8 +28,12 @@ class Causes:
             for column, code in enumerate(sound)
             for meets, weight in _conditions(coding, column, code)
         ]
-        # A condition that always holds makes a pair of each single one.
-        self._tables = [(column, meets) for column, meets, _ in conditions]
+        # Every knob's codes end to end, by the conditions that each meets. The last condition always holds, which
+        # makes a pair of each single one.
+        self._starts = np.append(0, (coding.absent + 1).cumsum())
+        self._table = np.zeros((self._starts[-1], len(conditions) + 1), dtype=bool)
+        for index, (column, meets, _) in enumerate(conditions):
+            self._table[self._starts[column] : self._starts[column + 1], index] = meets
         self.columns = np.array([column for column, _, _ in conditions] + [-1])
         weights = np.array([weight for _, _, weight in conditions] + [1 / _PAIR_ODDS])
         first, second = np.triu_indices(len(weights), 1)
@@ -50,7 +54,9 @@ class Causes:
         return {int(self.columns[self.first[cause]]), int(self.columns[self.second[cause]])} - {-1}
 
     def _met(self, codes: Ints) -> Bools:
-        return np.stack([meets[codes[:, column]] for column, meets in self._tables] + [np.ones(len(codes), bool)], 1)
+        met: Bools = self._table[codes + self._starts[:-1]].any(axis=1)
+        met[:, -1] = True
+        return met
 
 
 @functools.lru_cache(maxsize=8)

@@ -32,7 +32,8 @@ def values_to_avoid(evidence: Evidence) -> tuple[Avoid, ...]:
     scored = [s for s in evidence.standings.values() if s.outcome == "measured" and evidence.loss(s)]
     harmed = [s for s in scored if evidence.is_lossy(s) or s.safety_regressions]
     sound = [s for s in scored if s not in harmed and s.pair and s.pair.loss.estimate <= evidence.max_loss]
-    faults = Faults(evidence.coding, evidence.causes, *([s.measured[0] for s in side] for side in (harmed, sound)), 0.1)
+    failed, passed = ([standing.measured[0] for standing in side] for side in (harmed, sound))
+    faults = Faults(evidence.coding, evidence.causes, failed, passed, 0.1)
     for values, trials in faults.explanations():
         harm = _harm([evidence.standings[settings_key(trial)] for trial in trials])
         found.append(Avoid(values, "quality", harm, tuple(trial.number for trial in trials)))

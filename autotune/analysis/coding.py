@@ -21,10 +21,11 @@ class Coding:
         self.absent = np.array([len(knob.values) for knob in knobs], dtype=np.intp)
         self.ranks = tuple(_ranks(knob) for knob in knobs)
         self.likeness = tuple(_likeness(knob, ranks) for knob, ranks in zip(knobs, self.ranks, strict=True))
+        self._rows: dict[str, list[int]] = {}
         self._levels = [{_identity(value): code for code, value in enumerate(knob.values)} for knob in knobs]
 
     def encode(self, many: Iterable[Settings]) -> Ints:
-        rows = [self._row(settings) for settings in many]
+        rows = [self._known_row(repr(settings), settings) for settings in many]
         return np.array(rows, dtype=np.intp).reshape(len(rows), len(self.knobs))
 
     def decode(self, row: Ints) -> Settings:
@@ -32,6 +33,11 @@ class Coding:
 
     def level(self, column: int, value: Value) -> int:
         return self._levels[column].get(_identity(value), len(self.knobs[column].values))
+
+    def _known_row(self, spelling: str, settings: Settings) -> list[int]:
+        if spelling not in self._rows:
+            self._rows[spelling] = self._row(settings)
+        return self._rows[spelling]
 
     def _row(self, settings: Settings) -> list[int]:
         return [

@@ -19,7 +19,7 @@ def conclude(study: Study) -> Findings:
         return Findings((), (), None)
     evidence = Evidence(study)
     contest = Contest(evidence)
-    pooled, decided, drift = candidates(evidence), verdict(contest), caveats.drift(evidence)
+    pooled, decided, drift = candidates(contest), verdict(contest), caveats.drift(evidence)
     return Findings(
         pooled,
         front(evidence, pooled),

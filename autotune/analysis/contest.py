@@ -13,6 +13,7 @@ from autotune.analysis.evidence import Evidence, Standing
 from autotune.analysis.figures import figure_of, grouped, ratio, settings_key
 from autotune.analysis.findings import Interval
 from autotune.analysis.memo import Floats, Ints
+from autotune.analysis.quality import is_hopeless
 from autotune.records import Trial
 
 MOST_PAIRS = 4
@@ -22,6 +23,7 @@ SAFE_RISK = 0.08
 _DOUBTFUL_RISK = 0.25
 _ACCEPTABLE_RISK = 0.5
 _HOPELESS_RISK = 0.8
+_CERTAIN_RISK = 0.95
 _RISK_PRICE = 0.03  # log speed given up to avoid even odds of harm
 _INCUMBENCY = 0.015  # log speed by which a rival must lead before a confirmation under way is abandoned
 _CREDIBLE_GAIN = 0.6  # standard deviations
@@ -58,7 +60,7 @@ class Contest:
     @cached_property
     def change_price(self) -> float:
         """Log speed that a change must earn, so that among ties the fewest changes win."""
-        return float(np.clip(0.15 * math.sqrt(self.evidence.speed.noise_variance), 0.003, 0.015))
+        return float(np.clip(0.25 * math.sqrt(self.evidence.speed.noise_variance), 0.006, 0.02))
 
     def price(self, codes: Ints) -> Floats:
         """A method and its token count are one change."""
@@ -108,11 +110,9 @@ class Contest:
         if not evidence.judges_quality or standing is evidence.reference or standing.safety_regressions:
             return False
         if evidence.passes(standing) < 1:
-            return not (evidence.is_lossy(standing) and contender.risk > _HOPELESS_RISK)
-        noise = evidence.repeat_noise
-        repeatable = noise.variance > 1e-6 or noise.freedom < evidence.unsteady.sum() / 2
-        spent = evidence.rounds(standing) >= MOST_ROUNDS
-        if not standing.pair or spent or not repeatable or contender.risk > _HOPELESS_RISK:
+            return not is_hopeless(standing.pair, evidence.max_loss)
+        spent = evidence.rounds(standing) >= MOST_ROUNDS or evidence.is_deterministic
+        if not standing.pair or spent or contender.risk > _HOPELESS_RISK:
             return False
         loss = standing.pair.loss
         if loss.low is not None and loss.high is not None and not loss.low <= evidence.max_loss < loss.high:
@@ -123,9 +123,9 @@ class Contest:
     def doubts_reference(self) -> bool:
         """Whether the fastest scored settings that are still plausible may only look poor beside one lucky pass."""
         evidence = self.evidence
-        scored = (c for c in self.contenders.values() if evidence.is_scored(c.standing) and c.risk < _HOPELESS_RISK)
+        scored = (c for c in self.contenders.values() if evidence.is_scored(c.standing) and c.risk < _CERTAIN_RISK)
         best = next(scored, None)
-        thin = evidence.rounds(evidence.reference) < 1.5 and evidence.repeat_noise.variance > 0
+        thin = evidence.rounds(evidence.reference) < 1.5 and not (evidence.suite.geometric or evidence.is_deterministic)
         return thin and best is not None and (best.risk > _DOUBTFUL_RISK or not self.is_acceptable(best))
 
     def is_running(self, contender: Contender) -> bool:

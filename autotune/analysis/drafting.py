@@ -78,12 +78,13 @@ def _acceptance_draws(knob: Knob, trials: Sequence[Trial], length: int, normals:
         if len(seen) > 1:
             decay = ((seen[-1] / seen[0]) ** (1 / (len(seen) - 1)) + 0.06 / len(seen) * normals[1]).clip(0, 1)
         last = np.minimum(positions, len(seen) - 1)
-        accepted: Floats = np.array(seen)[last] * decay ** (positions - last) * (1 + 0.03 * normals[0])
-        return accepted
-    accepted = decay**positions / (1 + np.exp(-0.5 - 0.9 * normals[0]))
+        continued: Floats = np.array(seen)[last] * decay ** (positions - last) * (1 + 0.03 * normals[0])
+        return continued
+    accepted: Floats = decay**positions / (1 + np.exp(-0.5 - 0.9 * normals[0]))
     for trial in reversed(trials):
         speed, count = trial.speeds[0], _count(trial.settings.get(TOKENS))
         if knob.active(trial.settings) and count and speed.drafted_tokens and speed.accepted_tokens is not None:
             share = speed.accepted_tokens / speed.drafted_tokens * np.exp(0.15 * normals[2])
-            return np.minimum(1.0, accepted * share / accepted[:count].mean(axis=0))
+            accepted = np.minimum(1.0, accepted * share / accepted[:count].mean(axis=0))
+            break
     return accepted

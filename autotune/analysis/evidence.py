@@ -18,13 +18,12 @@ from autotune.analysis.findings import Interval
 from autotune.analysis.losses import DRAWS, Losses, Scored
 from autotune.analysis.memo import Bools, Floats, Ints
 from autotune.analysis.models import MOST_TRIALS, objective_model, reading_models
-from autotune.analysis.quality import Paired, Scores, paired, safety_doubts
+from autotune.analysis.quality import FEWEST_ITEMS, Paired, Scores, paired, safety_doubts
 from autotune.analysis.regression import Fit
 from autotune.records import Outcome, Study, Suite, Trial
 from autotune.space import Settings, key_of
 
 NO_SUITE = Suite("none", ())
-FEWEST_ITEMS = 8  # from which anything is concluded
 _MOST_SCORED = 40
 _WRECKED = 8  # times the usual limit: a loss that says nothing of which items are close calls
 
@@ -131,6 +130,11 @@ class Evidence:
         freedom = sum(noise.freedom for noise in noises)
         return Noise(sum(noise.variance * noise.freedom for noise in noises) / max(freedom, 1), freedom)
 
+    @property
+    def is_deterministic(self) -> bool:
+        """Whether repeats have shown that running an item again teaches nothing."""
+        return self.repeat_noise.variance < 1e-6 and self.repeat_noise.freedom >= self.unsteady.sum() / 2
+
     @cached_property
     def boot_noise(self) -> Noise:
         return Noise.between_boots(self.measured, figure_of(self.lead))
@@ -192,7 +196,7 @@ class Evidence:
         scored = Scored(
             self.coding.encode([self.reference.settings, *(standing.settings for standing, _ in others)]),
             np.array([0.0, *(pair.loss.estimate for _, pair in others)]),
-            np.array([shared, *(pair.error**2 - shared for _, pair in others)]),
+            np.array([shared, *(pair.error**2 * (2 - pair.coverage) - shared for _, pair in others)]),
         )
         ran = [trial for trial in self.finished if trial.outcome != "crashed"]
         return Losses(self.causes, scored, reading_models(self.coding, ran), self.suite.max_loss or Suite.max_loss)

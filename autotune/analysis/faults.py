@@ -49,13 +49,13 @@ class Faults:
             if not open_rows[row]:
                 continue
             chances = self._chances * (self._held[row] & ~self._cleared)
-            suspects = np.flatnonzero(chances > _SUSPECT * chances.max(initial=0.0))
+            suspects = np.flatnonzero(chances > _SUSPECT * chances.max(initial=0.0)).tolist()
             columns = sorted(set().union(*map(self._causes.knobs_of, suspects)) or range(len(self._coding.knobs)))
             knobs = [self._coding.knobs[column] for column in columns]
             names = {knob.name for knob in knobs} | {k.when[0] for k in knobs if k.when and k.active(trial.settings)}
             alike = (self._codes[:, columns] == self._codes[row, columns]).all(axis=1)
             values = {name: value for name, value in trial.settings.items() if name in names}
-            found.append((values, [self._failed[at] for at in np.flatnonzero(alike)]))
+            found.append((values, [self._failed[at] for at in np.flatnonzero(alike).tolist()]))
             open_rows &= ~alike
         return found
 

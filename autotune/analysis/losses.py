@@ -56,14 +56,17 @@ class Losses:
     def _explained(self, codes: Ints) -> Floats:
         loss = self._rates.T @ self._rises(codes).T
         if len(self._causes.weights):
-            for blamed, sizes in zip(self._blamed, self._sizes, strict=True):
-                loss += self._causes.held(codes, blamed).T * sizes[:, None]
+            blamed, places = np.unique(self._blamed, return_inverse=True)
+            sizes = np.zeros((DRAWS, len(blamed)))
+            np.add.at(sizes, (np.arange(DRAWS), places.reshape(self._blamed.shape)), self._sizes)
+            loss += sizes @ self._causes.held(codes, blamed).T
         return loss
 
     def _rises(self, codes: Ints) -> Floats:
         rises = np.zeros((len(codes), len(self._readings)))
         for column, fit in enumerate(self._readings):
-            rises[:, column] = np.expm1((fit.mean(codes) - fit.mean(self._scored.codes[:1])).clip(0, 12))
+            logs = fit.mean(np.concatenate([self._scored.codes[:1], codes]))
+            rises[:, column] = np.expm1((logs[1:] - logs[0]).clip(0, 12))
         return rises
 
     def _sample(self) -> None:
@@ -72,7 +75,7 @@ class Losses:
         held = self._causes.held(codes)
         _, firsts, kinds = np.unique(np.packbits(held, axis=0).T.copy().view(f"V{(len(codes) + 7) // 8}"), True, True)
         kinds = kinds.ravel()
-        kind_weights = np.bincount(kinds, weights)
+        kind_weights = np.bincount(kinds, weights).astype(float)
         odds = _ODDS / _SLOTS * min(1.0, 30 / max(weights.sum(), 1e-9))
         cause = _Term(
             held[:, firsts], self._unit * _SIZES, odds * np.outer(kind_weights, _SIZE_SHARES), self._precisions
@@ -102,7 +105,8 @@ class Losses:
         which = which.clip(max=len(kind_weights) - 1)  # a draw of nothing has size 0, whatever it blames
         order = np.argsort(kinds, kind="stable")
         places = kind_weights.cumsum()[which] - kind_weights[which] * self._rng.random(which.shape)
-        return order[np.searchsorted(self._causes.weights[order].cumsum(), places).clip(max=len(order) - 1)]
+        members: Ints = order[np.searchsorted(self._causes.weights[order].cumsum(), places).clip(max=len(order) - 1)]
+        return members
 
 
 class _Term:

@@ -15,6 +15,8 @@ from autotune.records import Item, Suite, Trial
 
 # Items that are marked pass, partial or fail can all agree by luck, so one imagined half-failure joins their spread.
 _UNSEEN_FLIP = 50.0
+FEWEST_ITEMS = 8  # from which anything is concluded
+_STOP_MARGIN = 1.25
 _PASS = 75.0
 _FAIL = 25.0
 
@@ -91,6 +93,16 @@ class Paired:
     items: int
     coverage: float  # the share of the reference's items that were compared
     run_variance: float  # of one run of one item, if all the spread of the differences were noise
+
+
+def is_hopeless(pair: Paired | None, max_loss: float) -> bool:
+    """Whether the loss is so clearly beyond the limit that a pass may stop.
+
+    The test is made again and again as items come in, so it asks for more than the interval does.
+    """
+    if pair is None or pair.items < FEWEST_ITEMS or pair.loss.low is None:
+        return False
+    return pair.loss.estimate - _STOP_MARGIN * (pair.loss.estimate - pair.loss.low) > max_loss
 
 
 def paired(scores: Scores, reference: Scores) -> Paired | None:

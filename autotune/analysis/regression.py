@@ -78,7 +78,8 @@ class Fit:
         return Interval(estimate, estimate - margin, estimate + margin)
 
     def mean(self, codes: Ints) -> Floats:
-        return self._shape_mean(codes) + self._to_seen(codes) @ self._weights
+        mean: Floats = self._shape_mean(codes) + self._to_seen(codes) @ self._weights
+        return mean
 
     def covariance(self, codes: Ints) -> Floats:
         cross = self._to_seen(codes)
@@ -119,7 +120,8 @@ class Fit:
     def _prior_pairs(self) -> Floats:
         """Knobs that matter are the likelier to interact."""
         spread = np.sqrt(np.sqrt(self._mains * self._prior_mains))
-        return _PAIR_SHARE * np.outer(spread, spread) * (1 - np.eye(len(spread)))
+        variances: Floats = _PAIR_SHARE * np.outer(spread, spread) * (1 - np.eye(len(spread)))
+        return variances
 
     def _to_seen(self, codes: Ints) -> Floats:
         chunks = [codes[start : start + _CHUNK] for start in range(0, max(1, len(codes)), _CHUNK)]

@@ -10,7 +10,7 @@ from autotune.records import Study, Trial
 
 _RECENT = 30
 _MARGIN = 1.15
-_LONGEST_SPEED_S = 150.0
+_LONGEST_SPEED_S = 130.0
 _SHORTEST_PROBE_S = 5.0
 # Trials that a study must be able to afford before it keeps back one, two or three pairs of confirmation boots.
 _TRIALS_FOR_PAIRS = (6, 10, 50)

@@ -74,7 +74,7 @@ class _Outlook:
         rows, gains = self._shortlist()
         if not len(rows):
             return None
-        survival = self._evidence.survival(rows)
+        survival = self._survival(rows)
         if not last:
             gains = _OWN_GAIN_WEIGHT * gains + survival * self._lessons(rows, survival)
         best = int(np.argmax(gains / self._costs(rows, survival)))
@@ -102,6 +102,12 @@ class _Outlook:
         best = np.argsort(-gains)[:_SHORTLIST]
         return rows[best], gains[best]
 
+    def _survival(self, rows: Ints) -> Floats:
+        """Long shots count for less until there has been time to give every value a boot."""
+        evidence = self._evidence
+        values = sum(len(knob.values) - 1 for knob in evidence.study.space.knobs if not knob.when)
+        return evidence.survival(rows) ** (2 if len(evidence.finished) <= values else 1)
+
     def _usable(self, rows: Ints) -> Bools:
         return self._evidence.loss_draws(rows) <= self._contest.tolerance
 
@@ -111,7 +117,7 @@ class _Outlook:
         bars, which = np.unique(self._bars, return_inverse=True)
         chances = (which == np.arange(len(bars))[:, None]) @ self._usable(rows).astype(float) / DRAWS
         gains = (chances + 1e-4) * doubts * _expected_excess((leads - bars[:, None]) / doubts)
-        improvements: Floats = self._evidence.survival(rows) * gains.sum(axis=0)
+        improvements: Floats = self._survival(rows) * gains.sum(axis=0)
         return improvements
 
     def _lessons(self, rows: Ints, survival: Floats) -> Floats:
@@ -144,7 +150,8 @@ class _Outlook:
 
 def _expected_excess(leads: Floats) -> Floats:
     """E max(0, lead + Z) for a standard normal Z, by a table."""
-    return np.exp(np.interp(leads, _LEADS, _LOG_EXCESS)) + np.maximum(leads - _LEADS[-1], 0)
+    excess: Floats = np.exp(np.interp(leads, _LEADS, _LOG_EXCESS)) + np.maximum(leads - _LEADS[-1], 0)
+    return excess
 
 
 _LEADS = np.linspace(-7, 7, 141)

@@ -10,9 +10,9 @@ from dataclasses import replace
 import numpy as np
 
 from autotune.analysis.contest import SAFE_RISK, Contender, Contest
-from autotune.analysis.evidence import FEWEST_ITEMS, Evidence, Standing
+from autotune.analysis.evidence import Evidence, Standing
 from autotune.analysis.figures import figure_of, ratio, settings_key
-from autotune.analysis.quality import Scores, paired, safety_doubts
+from autotune.analysis.quality import Scores, is_hopeless, paired, safety_doubts
 from autotune.records import MINIMISED, Item, Study, Suite, Trial
 from autotune.search.budget import Budget, spent_on
 from autotune.search.confirmation import leaves_room, suite_s
@@ -26,6 +26,7 @@ _FRONT_SHARE = 0.03
 _TIE = 0.015  # in log speed
 _URGENT_RISK = 0.2
 _SAFETY_RUNS = 3
+_CHEAP_PASSES = (0.07, 0.022)  # shares of the budget below which the reference makes a second pass, and a third
 
 
 def shuffled(study: Study, names: tuple[str, ...]) -> list[str]:
@@ -85,7 +86,7 @@ class Race:
 
     def _is_hopeless(self, suite: Suite, done: list[Item]) -> bool:
         pair = paired(self._standing.scores + Scores.of_items(suite, done), self._evidence.reference.scores)
-        return pair is not None and _is_beyond(pair.items, pair.loss.low, self._evidence.max_loss)
+        return is_hopeless(pair, self._evidence.max_loss)
 
     @property
     def _runs_everything(self) -> bool:
@@ -96,10 +97,17 @@ class Race:
         evidence = self._evidence
         return float(Scores.of_items(evidence.suite, self._trial.items).attempts[evidence.unsteady].mean())
 
+    @property
+    def _is_dear(self) -> bool:
+        """Whether a pass would take time that matters from the search."""
+        pass_s = len(self._evidence.items) * self._budget.item_s(self._trial.speed)
+        return not math.isinf(self._budget.total_s) and pass_s > _CHEAP_SUITE * self._budget.trial_s
+
     def _wants_more(self) -> bool:
+        if self._trial.purpose == "search" and self._is_dear and self._budget.progress < _AUDITS_FROM:
+            return False
         contest, evidence, me = self._contest, self._evidence, self._me
-        pair = self._standing.pair
-        if me is None or (pair and _is_beyond(pair.items, pair.loss.low, evidence.max_loss)):
+        if me is None:
             return False
         if self._standing is evidence.reference:
             return self._rounds_here < 2.5 and self._reference_is_thin()
@@ -115,18 +123,15 @@ class Race:
         contest, budget = self._contest, self._budget
         if self._is_dominated(me):
             return False
-        cost_s = suite_s(contest, budget, me)
-        if math.isinf(budget.total_s) or cost_s <= _CHEAP_SUITE * budget.trial_s:
+        if not self._is_dear:
             return True
         searches = [trial for trial in self._study.trials if trial.purpose == "search"]
         share = spent_on(searches, "suite") / max(self._study.elapsed_s, 1e-9)
         if self._leads(me) and not leaves_room(contest, budget, 1):
             return True
-        if budget.progress < _AUDITS_FROM:
-            return False
         if self._leads(me):
             return share < (_AUDIT_SHARE if self._own_risk(me) > SAFE_RISK else _FRONT_SHARE)
-        return share + cost_s / budget.total_s < _FRONT_SHARE * 2
+        return share + suite_s(contest, budget, me) / budget.total_s < _FRONT_SHARE * 2
 
     def _own_risk(self, me: Contender) -> float:
         """The chance that it does harm that no scored settings shares, and so none could have shown."""
@@ -196,5 +201,8 @@ class Race:
         return True
 
 
-def _is_beyond(items: int, least_loss: float | None, max_loss: float) -> bool:
-    return items >= FEWEST_ITEMS and least_loss is not None and least_loss > max_loss
+def reference_passes(suite: Suite, pass_s: float, budget_s: float) -> int:
+    """The reference's luck is in every comparison, so it runs a noisy suite again where that is cheap."""
+    return (
+        1 if suite.geometric or math.isinf(budget_s) else 1 + sum(pass_s < share * budget_s for share in _CHEAP_PASSES)
+    )

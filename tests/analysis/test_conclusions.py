@@ -114,7 +114,9 @@ def test_the_front_covers_a_further_objective():
 
 @pytest.mark.parametrize("damage", [{"losses": [(Q4, 20)]}, {"garbles": [Q4]}])
 def test_a_damaged_baseline_is_repaired_even_by_slower_settings(damage):
-    truth = world(baseline={**BASELINE, **Q4}, gains=[(Q4, 1.4), (Q8, 1.15)], **damage)
+    truth = world(
+        baseline={**BASELINE, **Q4}, gains=[(Q4, 1.4), (Q8, 1.15), (FUSED, 0.9), ({"env.IDLE": 1}, 0.9)], **damage
+    )
     verdict = concluded(truth, BASELINE).verdict
 
     assert (verdict.kind, verdict.repair.changes) == ("better", Q8)
@@ -155,7 +157,7 @@ def test_a_workload_with_another_winner_is_named():
 
 
 def test_drift_is_reported():
-    findings = concluded(world(drift_per_hour=-0.1))
+    findings = concluded(world(drift_per_hour=-0.1, boot_s=600))
 
     assert findings.drift.high < 1
     assert any("drifted" in warning for warning in findings.warnings)

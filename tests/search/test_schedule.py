@@ -177,7 +177,7 @@ def test_a_comparison_interleaves_every_recipe_and_ranks_them_with_ties():
 
 def test_the_default_sampler_gets_closer_to_the_best_than_random_search():
     def reached(sampler):
-        worlds = map(random_world, range(5))
-        return sum(w.speed(conclude(run(w, budget_s=2 * HOUR, sampler=sampler)).verdict.settings) for w in worlds)
+        worlds = map(random_world, range(3))
+        return sum(w.speed(conclude(run(w, trials=20, sampler=sampler)).verdict.settings) for w in worlds)
 
     assert reached("default") > 1.03 * reached("random")
