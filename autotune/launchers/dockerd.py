@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from typing import Any
@@ -13,12 +13,19 @@ from docker.errors import APIError, DockerException, ImageNotFound, NotFound
 from docker.types import DeviceRequest
 from urllib3.exceptions import HTTPError
 
-from autotune.errors import HostUnavailable, InputError
+from autotune.errors import HostUnavailable, InputError, ServerDied
 from autotune.launchers.agent import containers, machine
 from autotune.launchers.host import Host
+from autotune.records import Failure
 
 # Whatever the SDK lets through. The errors of requests, on which it is built, are OSErrors.
 FAULTS = (DockerException, OSError, HTTPError)
+# The engine works, and says that the container cannot be as the recipe asks.
+_BAD_REQUEST = re.compile(
+    r"(?i)unable to find (user|group)|gathering device information|network \S+ not found|unknown (runtime|capability)"
+    r"|invalid (volume|mount|mode|ipc|argument|--security-opt|ulimit|CapAdd)|conflicting options|duplicate mount"
+    r"|not a directory|minimum memory limit|range of CPUs|requested CPUs"
+)
 _CDI_FILES = ["/etc/cdi/nvidia.yaml", "/var/run/cdi/nvidia.yaml", "/etc/cdi/nvidia.json"]
 
 
@@ -30,6 +37,18 @@ def is_local_tag(reference: str) -> bool:
 def reason_of(error: BaseException) -> str:
     text = str(error.explanation) if isinstance(error, APIError) and error.explanation else str(error)
     return " ".join(text.split())
+
+
+@contextmanager
+def blaming_the_recipe(scrub: Callable[[str], str]) -> Iterator[None]:
+    """Waiting would not mend a flag that Docker refuses."""
+    try:
+        yield
+    except APIError as error:
+        if not _BAD_REQUEST.search(reason_of(error)):
+            raise
+        advice = "Correct the recipe's docker flags or its executor_config."
+        raise ServerDied(Failure(scrub(f"Docker refused the container: {reason_of(error)}"), advice=advice)) from None
 
 
 class Dockerd:

@@ -22,7 +22,8 @@ from autotune.errors import HostUnavailable
 from autotune.launchers import shell
 from autotune.launchers.backend import Attempt, Ending, HookFailed, Needs, Run, Sink
 from autotune.launchers.checkpoints import Place
-from autotune.launchers.container import RUN_LABEL, DockerBackend, ending_of
+from autotune.launchers.container import DockerBackend
+from autotune.launchers.container_run import RUN_LABEL, ending_of
 from autotune.launchers.host import open_host
 from autotune.launchers.inside import Inside
 from autotune.launchers.job import Job, Site, remove_orphaned_jobs, running

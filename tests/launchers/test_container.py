@@ -248,3 +248,16 @@ def test_an_untrusted_server_is_confined_and_still_answers(bench, sshd, host):
 def test_untrusted_refuses_what_it_cannot_confine(bench, launcher, fields, words):
     with pytest.raises(InputError, match=words):
         bench.open(launcher, untrusted=True).prepare([bench.boxed(**fields)], None)
+
+
+@pytest.mark.parametrize("flag", [("--user", "absent"), ("--device", "/dev/absent"), ("--cpus", "9999")])
+def test_a_flag_that_docker_refuses_is_not_waited_out(bench, flag):
+    recipe = bench.boxed(style="docker", docker_flags=(flag,))
+    with pytest.raises(ServerDied, match="Docker refused"), bench.serve(bench.open("docker"), recipe):
+        pass
+
+
+@pytest.mark.parametrize("flag", [("--shm-size", "big"), ("--network", "none"), ("--volume", "$NOT_SET_THERE/m:/m")])
+def test_a_flag_that_cannot_be_honoured_is_named_before_any_boot(bench, flag):
+    with pytest.raises(InputError, match=f"docker flag {flag[0]}"):
+        bench.open("docker").prepare([bench.boxed(docker_flags=(flag,))], None)

@@ -18,7 +18,7 @@ from tests.support.needs import need
 
 PROGRAMS = (
     *("bash", "sh", "base64", "cat", "chmod", "cp", "date", "env", "grep", "head", "id", "ln", "ls", "mkdir", "mv"),
-    *("nohup", "rm", "setsid", "sleep", "tail", "timeout", "touch", "tr"),
+    *("kill", "nohup", "rm", "setsid", "sleep", "tail", "timeout", "touch", "tr"),
 )
 _UNUSED = re.compile(
     r"site-packages|/tests?\b|idlelib|tkinter|lib2to3|ensurepip|config-3|\.opt-\d|pydoc|distutils|_test"

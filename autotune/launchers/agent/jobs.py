@@ -1,6 +1,6 @@
 """Jobs outlive the link. Each has a private folder and a keeper process, which runs its command and its watchdog.
 
-The folder holds `owner`, the `keeper` and `leader` pid files, `state`, and the output in numbered pieces.
+The folder holds `owner`, `label`, the `keeper` and `leader` pid files, `state`, and the output in numbered pieces.
 """
 
 from __future__ import annotations
@@ -55,6 +55,7 @@ def start(job: str, owner: dict[str, str], spec: Spec) -> None:
         return
     folder.mkdir()
     _write(folder / "owner", owner)
+    _write(folder / "label", spec.get("label"))
     started, tell_started = os.pipe()
     if (child := os.fork()) == 0:
         try:
@@ -183,7 +184,13 @@ def state(job: str) -> State:
 
 
 def extremes(job: str) -> watchdog.Extremes:
-    found = state(job)["extremes"]
+    """With one more look, since a short trial may end between two of the watchdog's."""
+    found, folder = state(job)["extremes"], Path(folder_of(job))
+    label = _read(folder / "label")
+    leaders = (
+        [containers.main_pid(one) for one in containers.labelled(label)] if label else [_living(folder / "leader")]
+    )
+    watchdog.note_resident(found, [pid for pid in leaders if pid])
     watchdog.note_gpu(found)
     return found
 

@@ -37,6 +37,11 @@ def note_gpu(extremes: Extremes) -> None:
             extremes["throttled"] = True
 
 
+def note_resident(extremes: Extremes, leaders: list[int]) -> None:
+    if resident := sum(one.resident_gib for leader in leaders for one in machine.family(leader)):
+        extremes["resident_gib"] = max(round(resident, 3), extremes.get("resident_gib", 0.0))
+
+
 def gpu_now() -> Extremes:
     found: Extremes = {}
     note_gpu(found)
@@ -70,8 +75,7 @@ class Watchdog:
         while True:
             time.sleep(pause)
             pause = min(2 * pause, _RESIDENT_EVERY_S)
-            if resident := sum(one.resident_gib for leader in self._leaders() for one in machine.family(leader)):
-                self.extremes["resident_gib"] = max(round(resident, 3), self.extremes.get("resident_gib", 0.0))
+            note_resident(self.extremes, self._leaders())
 
     def _watch_gpu(self, is_ready: Callable[[], bool]) -> None:
         while not is_ready():
