@@ -159,7 +159,9 @@ def _inseparable(unanswered: Sequence[Change], pool: Sequence[Contrasts], contex
     """Joint changes, of those that ran in exactly the same settings."""
     groups: defaultdict[tuple[str, ...], list[Change]] = defaultdict(list)
     for change in unanswered if pool else ():
-        groups[tuple(map(key_of, contexts(pool[-1], change)))].append(change)
+        group = groups[tuple(map(key_of, contexts(pool[-1], change)))]
+        if not any(change.values.keys() & other.values.keys() for other in group):  # a method covers its own knobs
+            group.append(change)
     return [Change.joint(group) for ran_in, group in groups.items() if ran_in and len(group) > 1]
 
 

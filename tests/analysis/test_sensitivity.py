@@ -110,6 +110,15 @@ def test_values_that_only_changed_together_are_only_credited_together():
     assert row(effects, FP8 | CACHE).instead_of == {"kv": "auto", "cache": False}
 
 
+def test_a_method_and_its_own_token_count_are_not_a_joint_change():
+    world = World().boot_all({}, items=69).boot_all(mtp(1)).boot_all(mtp(3) | FP8, items=69)
+
+    effects = world.read().effects
+
+    assert row(effects, FP8 | {METHOD: "mtp"}).instead_of == {"kv": "auto", METHOD: "none"}
+    assert row(effects, mtp(3)).quality_reading == "not tested"
+
+
 def test_a_faster_host_is_not_taken_for_an_effect():
     world = World().boot_all({}, {}, BACKEND).boot_all({}, FP8, FP8, host="spark2", level=70.0)
     world.boot_all(CACHE, host="spark3", level=90.0)
