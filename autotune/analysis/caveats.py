@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 from autotune.analysis.contest import Contest
 from autotune.analysis.evidence import Evidence, Standing
 from autotune.analysis.faults import Faults
-from autotune.analysis.figures import Figure, Noise, figure_of, grouped, ratio, settings_key
+from autotune.analysis.figures import Figure, Noise, figure_of, grouped, log_figures, ratio, settings_key
 from autotune.analysis.findings import Avoid, Interval, Verdict, WorkloadWinner
 from autotune.records import Trial
 from autotune.space import describe, key_of
@@ -91,11 +90,11 @@ def drift(evidence: Evidence) -> Interval | None:
         middle = (boots[0].number + boots[-1].number) / 2
         early += [trial for trial in boots if trial.number <= middle]
         late += [trial for trial in boots if trial.number > middle]
-    # Drift itself must not count as noise, so the two halves are kept apart as if they were two hosts.
+    # Drift itself must not count as noise, so only repeats within one half are pooled.
     turn = min((trial.number for trial in late), default=0)
-    apart = [replace(t, host=f"{t.host} later") if t.number >= turn else t for t in evidence.measured]
+    repeats = grouped(evidence.measured, lambda trial: (trial.host, settings_key(trial), trial.number >= turn))
     figure = figure_of(evidence.lead)
-    return ratio(late, early, figure, Noise.between_boots(apart, figure))
+    return ratio(late, early, figure, Noise.within(log_figures(boots, figure) for boots in repeats.values()))
 
 
 def warnings(evidence: Evidence, drifted: Interval | None) -> Iterator[str]:

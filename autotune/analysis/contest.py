@@ -77,7 +77,9 @@ class Contest:
         gains, doubts = evidence.speed.against(codes, evidence.baseline_row)
         merits = gains - self.price(codes)
         risks = (evidence.loss_draws(codes) > self.tolerance).mean(axis=0)
-        pairs, contenders = _fresh_pairs(evidence.measured, evidence.baseline.key), {}
+        # A round of a comparison begins with the baseline; a finalist's pair ends with it.
+        boots = evidence.measured[::-1] if evidence.study.is_comparison else evidence.measured
+        pairs, contenders = _fresh_pairs(boots, evidence.baseline.key), {}
         for at in np.argsort(-merits, kind="stable"):
             standing = standings[at]
             own = tuple(pairs.get(standing.key, ()))

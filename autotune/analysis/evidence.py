@@ -68,10 +68,10 @@ class Evidence:
         self.study, self.coding = study, coding_of(study)
         self.suite = study.suite or NO_SUITE
         self.max_loss = study.max_loss
-        self.lead = lead_objective(study)
         self.finished = [trial for trial in study.trials if trial.outcome not in (None, "interrupted")]
         self.measured = [trial for trial in self.finished if trial.outcome == "measured"]
         self.reference_trial = study.reference or self.measured[0]
+        self.lead = lead_objective(study, self.measured[0])
         groups = grouped(self.finished, settings_key)
         self._anchors = (key_of(study.baseline), settings_key(self.reference_trial))
         self._reference_scores = Scores.of_trials(self.suite, groups[self._anchors[1]])
@@ -142,8 +142,7 @@ class Evidence:
     @cached_property
     def speed(self) -> Fit:
         fit = objective_model(self.coding, self.measured, self.lead, MOST_TRIALS)
-        fit = fit or objective_model(self.coding, self.measured, "speed", MOST_TRIALS)
-        assert fit, "a measured trial has a speed"
+        assert fit, "a measured baseline has a speed"
         return fit
 
     @cached_property

@@ -59,10 +59,11 @@ def figure_of(objective: Objective) -> Figure:
     return lambda trial: figures(trial).get(objective)
 
 
-def lead_objective(study: Study) -> Objective:
+def lead_objective(study: Study, baseline: Trial) -> Objective:
     """What "faster" means in the verdict: speed for each stream, unless the study asks for throughput instead."""
     objectives = study.goal.objectives
-    return "throughput" if "throughput" in objectives and "speed" not in objectives else "speed"
+    instead = "throughput" in objectives and "speed" not in objectives
+    return "throughput" if instead and "throughput" in figures(baseline) else "speed"
 
 
 @per_record

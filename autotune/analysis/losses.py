@@ -116,19 +116,21 @@ class _Term:
         self._columns = np.hstack([columns, np.zeros((len(columns), 1))])
         # Centring takes out the level that all losses share through the reference's own error.
         centred = self._columns - precisions @ self._columns / precisions.sum()
-        self._weighted = centred * precisions[:, None]
+        weighted = centred * precisions[:, None]
         self._which = np.append(np.repeat(np.arange(len(odds)), len(sizes)), len(odds))
         self._sizes = np.append(np.tile(sizes, len(odds)), 0.0)
         self._log_odds = np.append(np.log(odds).ravel(), 0.0)
-        self._cost = (centred * self._weighted).sum(axis=0)[self._which] * self._sizes**2 / 2
+        self._pulls = (weighted[:, self._which] * self._sizes).astype(np.float32)
+        self._cost = (centred * weighted).sum(axis=0)[self._which] * self._sizes**2 / 2
 
     def effect(self, which: Ints, sizes: Floats) -> Floats:
         effect: Floats = self._columns.T[which] * sizes[:, None]
         return effect
 
     def draw(self, unexplained: Floats, heat: float, rng: np.random.Generator) -> tuple[Ints, Floats]:
-        fit = (unexplained @ self._weighted)[:, self._which] * (heat * self._sizes) + self._log_odds - heat * self._cost
+        fit = (heat * unexplained).astype(np.float32) @ self._pulls
+        fit += (self._log_odds - heat * self._cost).astype(np.float32)
         fit -= fit.max(axis=1, keepdims=True)
-        ladder = np.exp(fit.clip(min=-40).astype(np.float32)).cumsum(axis=1)
-        picked = (ladder < rng.random((len(fit), 1)) * ladder[:, -1:]).sum(axis=1)
+        ladder = np.exp(np.maximum(fit, -40, out=fit), out=fit).cumsum(axis=1)
+        picked = (ladder < rng.random((len(fit), 1), dtype=np.float32) * ladder[:, -1:]).argmin(axis=1)
         return self._which[picked], self._sizes[picked]

@@ -100,12 +100,12 @@ def _upkeep(contest: Contest, budget: Budget, here: list[Trial]) -> Proposal | N
 
 
 def _comparison(contest: Contest, here: list[Trial]) -> Proposal | None:
-    """Rounds of every recipe with the baseline last. The first round only introduces them; the rest confirm."""
+    """Rounds of every recipe with the baseline first. The first round only introduces them; the rest confirm."""
     evidence = contest.evidence
     study = evidence.study
     failed = {key for key, standing in evidence.standings.items() if standing.outcome != "measured"}
     flying = {settings_key(trial) for trial in study.trials if trial.outcome is None}
-    recipes = sorted(study.space.all_settings(), key=lambda settings: key_of(settings) == evidence.baseline.key)
+    recipes = sorted(study.space.all_settings(), key=lambda settings: key_of(settings) != evidence.baseline.key)
     recipes = [settings for settings in recipes if key_of(settings) not in failed]
     boots = grouped(here, settings_key)
     settings = min(recipes, key=lambda recipe: len(boots.get(key_of(recipe), ())))

@@ -160,7 +160,7 @@ def test_a_comparison_interleaves_every_recipe_and_ranks_them_with_ties():
     findings = conclude(study)
 
     order = [trial.settings[RECIPE] for trial in study.trials]
-    assert order == ["mine", "twin", "quick", "broken", *["twin", "quick", "mine"] * 2]
+    assert order == ["mine", "twin", "quick", "broken", *["mine", "twin", "quick"] * 2]
     assert all(len(trial.items) == len(EXACT.items) for trial in study.trials if trial.outcome == "measured")
     assert {c.settings[RECIPE]: c.rank for c in findings.candidates} == {
         "quick": 1,
