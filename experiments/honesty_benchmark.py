@@ -30,8 +30,10 @@ def covers(interval: Interval | None, truth: float) -> list[bool]:
 
 
 def false_betters(seeds: range, limit: dict[str, int]) -> list[bool]:
+    """Every other study has plain settings too, so that a false repair counts."""
     worlds = (World(seed=seed, drift_per_hour=0.005 * (seed % 3 - 1)) for seed in seeds)
-    return [conclude(run(world, **limit)).verdict.kind == "better" for world in worlds]
+    studies = (run(world, {**world.baseline, "keys": "q8"} if world.seed % 2 else None, **limit) for world in worlds)
+    return [conclude(study).verdict.kind == "better" for study in studies]
 
 
 def with_real_effects(seeds: range, limit: dict[str, int]) -> dict[str, list[bool]]:

@@ -42,7 +42,7 @@ def values_to_avoid(evidence: Evidence) -> tuple[Avoid, ...]:
 def _harm(standings: Sequence[Standing]) -> str:
     if unsafe := sorted({name for standing in standings for name in standing.safety_regressions}):
         return f"repeatedly fails the safety scenario {', '.join(unsafe)}"
-    return f"loses about {min(s.pair.loss.estimate for s in standings if s.pair):.1f} points of quality"
+    return f"settings with it lose about {min(s.pair.loss.estimate for s in standings if s.pair):.1f} points of quality"
 
 
 def winners(contest: Contest, verdict: Verdict) -> tuple[WorkloadWinner, ...]:

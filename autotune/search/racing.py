@@ -114,7 +114,7 @@ class Race:
         if not contest.is_borderline(me):
             return False
         if self._standing is evidence.baseline:
-            return self._rounds_here < 1.5 and self._trial.purpose == "repeat" and not contest.is_acceptable(me)
+            return self._rounds_here < 1.5 and self._trial.purpose != "baseline" and not contest.is_acceptable(me)
         if evidence.passes(self._standing) < 1:
             return self._trial.purpose != "search" or bool(self._trial.items) or self._deserves_suite(me)
         return self._deserves_another_pass(me)

@@ -92,7 +92,9 @@ def _upkeep(contest: Contest, budget: Budget, here: list[Trial]) -> Proposal | N
     if not leaves_room(contest, budget, 6):
         return None
     baseline = contest.contenders[evidence.baseline.key]
-    doubtful = contest.is_borderline(baseline) and not contest.is_acceptable(baseline) and not evidence.needs_repair
+    doubtful = (
+        contest.is_borderline(baseline) and not contest.is_acceptable(baseline) and not evidence.baseline_failures
+    )
     if doubtful and len(baseline.standing.trials) + len(evidence.reference.trials) < 5:
         return Proposal(min(baseline.standing, evidence.reference, key=evidence.rounds).settings, "repeat")
     since = next(age for age, trial in enumerate(reversed(here)) if settings_key(trial) == baseline.standing.key)
