@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from autotune.space import RECIPE, Settings, Space, Value
+from autotune.space import PREFIX_CACHING, RECIPE, Settings, Space, Value, holds
 
 Outcome = Literal["measured", "damaged", "crashed", "interrupted"]
 # Why a trial was booted. A `reference` has plain settings; only `confirmation` boots give the verdict's speed-up.
@@ -329,6 +329,17 @@ class Study:
         """The trial against which checks and quality are judged: the plain one, or else the baseline."""
         measured = [trial for trial in self.trials if trial.outcome == "measured"]
         return next((t for purpose in ("reference", "baseline") for t in measured if t.purpose == purpose), None)
+
+    @property
+    def as_resolved(self) -> Settings:
+        """The baseline, with the server's own choice where the recipe leaves prefix caching to it.
+
+        Stating that choice changes nothing. Where the server did not say, it is taken to be on, as it usually is.
+        """
+        if not holds(self.baseline, {PREFIX_CACHING: None}):
+            return self.baseline
+        boot = self.trials[0].boot if self.trials else None
+        return {**self.baseline, PREFIX_CACHING: boot.resolved.get(PREFIX_CACHING, True) if boot else True}
 
     @property
     def boots(self) -> int:

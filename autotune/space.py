@@ -16,7 +16,8 @@ METHOD = "speculative_method"
 TOKENS = "num_speculative_tokens"
 DRAFTER = "speculative.model"
 NO_SPECULATION = "none"
-NAMED_KNOBS = ("dtype", "kv_cache_dtype", "prefix_caching", METHOD, TOKENS)
+PREFIX_CACHING = "prefix_caching"
+NAMED_KNOBS = ("dtype", "kv_cache_dtype", PREFIX_CACHING, METHOD, TOKENS)
 # The only knob of a comparison; its values label the recipes.
 RECIPE = "recipe"
 

@@ -38,6 +38,7 @@ def plan_lines(plan: Plan) -> Iterator[str]:
     study, launch = plan.study, plan.launch
     where = f"in {launch.image}, " if launch.image and study.launch.launcher != "process" else ""
     hosts = ", ".join("this machine" if host == LOCAL else host for host in study.launch.hosts)
+    hosts += ", untrusted" * study.launch.untrusted
     yield f"Baseline ({launch.engine}, {where}by the {study.launch.launcher} launcher on {hosts}):"
     yield from (f"  {name}={value}" for name, value in launch.env.items())
     yield textwrap.indent(command_lines(launch), "  ")
@@ -74,7 +75,10 @@ def _values(study: Study, knob: Knob) -> str:
 def _measured(study: Study) -> Iterator[str]:
     suite = study.probes.quality
     yield f"objectives: {', '.join(study.goal.objectives)}"
-    yield f"workloads: {', '.join(workload.name for workload in study.probes.workloads)}"
+    for workload in study.probes.workloads:
+        sizes = {"concurrency": workload.concurrency, "depth": workload.depth}
+        asked = "".join(f"; {name} {', '.join(map(str, levels))}" for name, levels in sizes.items() if levels)
+        yield f"workload: {workload.name}{asked}"
     yield f"quality: {'tools if the baseline makes tool calls, or else fidelity' if suite == 'auto' else suite}"
     if study.plain:
         yield f"reference for checks and quality, in case the baseline is damaged: {describe(study.plain)}"

@@ -11,6 +11,7 @@ from autotune.cli import flags
 from autotune.cli.flags import Json, with_flags
 from autotune.cli.output import console, print_json, say, tell, wrote
 from autotune.cli.results import Output
+from autotune.errors import AutotuneError
 from autotune.records import LOCAL
 
 if TYPE_CHECKING:
@@ -74,6 +75,9 @@ def probe(
         print_json(probe_document(result))
     else:
         show_probe(console(), result)
+    if not any(speed.decode_tps for speed in result.speeds):
+        reasons = "; ".join(dict.fromkeys(error for speed in result.speeds for error in speed.errors))
+        raise AutotuneError(f"No speed could be measured: {reasons or 'no reply could be timed'}.")
 
 
 @with_flags(("set",))

@@ -13,12 +13,12 @@ from autotune.engines import gguf_names
 from autotune.engines.arguments import Arguments
 from autotune.engines.base import SPECULATIVE, Conflict, Speculation, Weights
 from autotune.engines.llama_cpp_flags import BUILD, SYNTAX
-from autotune.engines.named import DTYPE, KV_DTYPE, PREFIX_CACHING, KnownEngine, first, method_name, speculating
+from autotune.engines.named import DTYPE, KV_DTYPE, KnownEngine, first, method_name, speculating
 from autotune.engines.values import json_object, truth, whole
 from autotune.errors import InputError
 from autotune.recipes.launch import Launch
 from autotune.records import Boot, ModelFacts
-from autotune.space import DRAFTER, METHOD, NO_SPECULATION, Settings, Value
+from autotune.space import DRAFTER, METHOD, NO_SPECULATION, PREFIX_CACHING, Settings, Value
 
 _KEYS, _VALUES = "--cache-type-k", "--cache-type-v"
 _TYPE, _DRAFT_FILE, _DRAFT_REPO = "--spec-type", "--spec-draft-model", "--spec-draft-hf"

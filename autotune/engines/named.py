@@ -14,9 +14,9 @@ from autotune.engines.values import truth
 from autotune.errors import InputError
 from autotune.recipes.launch import Launch
 from autotune.records import Boot, ModelFacts
-from autotune.space import DRAFTER, METHOD, NO_SPECULATION, TOKENS, Settings, Value, spell
+from autotune.space import DRAFTER, METHOD, NO_SPECULATION, PREFIX_CACHING, TOKENS, Settings, Value, spell
 
-DTYPE, KV_DTYPE, PREFIX_CACHING = "dtype", "kv_cache_dtype", "prefix_caching"
+DTYPE, KV_DTYPE = "dtype", "kv_cache_dtype"
 NEEDS_DRAFTER = frozenset({"eagle", "eagle3", "dflash", "draft_model", "medusa", "mlp_speculator"})
 _METHODS = {
     **dict.fromkeys(("nextn", "draft_mtp"), "mtp"),

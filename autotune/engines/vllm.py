@@ -11,13 +11,13 @@ from autotune.engines.arguments import Arguments, Syntax
 from autotune.engines.base import ENV, SPECULATIVE, Conflict, Speculation
 from autotune.engines.checkpoint import Checkpoint, dtype_name
 from autotune.engines.metrics import Metrics
-from autotune.engines.named import DTYPE, KV_DTYPE, PREFIX_CACHING, first, method_name, phases, speculating
+from autotune.engines.named import DTYPE, KV_DTYPE, first, method_name, phases, speculating
 from autotune.engines.torch_engine import TorchEngine
 from autotune.engines.values import json_object, truth, whole
 from autotune.errors import InputError
 from autotune.recipes.launch import Launch
 from autotune.records import Boot, ModelFacts
-from autotune.space import METHOD, NO_SPECULATION, TOKENS, Settings, Value
+from autotune.space import METHOD, NO_SPECULATION, PREFIX_CACHING, TOKENS, Settings, Value
 
 _CONFIG = "--speculative-config"
 _PREFIX = "--enable-prefix-caching"

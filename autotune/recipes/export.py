@@ -101,9 +101,9 @@ def _secret_advice(launch: Launch, format: Format) -> list[str]:
         return []
     names = ", ".join(launch.secrets)
     if format == "docker":
-        return [f"No secret is in the file. Export {names} in the shell that runs it."]
+        return [f"Secrets were left out of the file. Export {names} in the shell that runs it."]
     options = " ".join(f'-e {name}="${name}"' for name in launch.secrets)
-    return [f"No secret is in the file. Give the launcher {options}."]
+    return [f"Secrets were left out of the file. Give the launcher {options}."]
 
 
 def _commented(text: str, comment: str) -> str:

@@ -75,6 +75,7 @@ def probe_document(result: ProbeResult) -> Document:
         "checks": [
             {"name": check.name, "passed": check.passed, "detail": check.detail, "reply": check.reply}
             for check in result.checks
+            if check.passed is not None
         ],
         "quality": finite(result.quality),
         "suite": result.suite.name,

@@ -94,7 +94,8 @@ def export_comment(study: Study, trial_number: int) -> str:
         repair = "repairs the baseline's damaged answers" if chosen.repair else ""
         result = ", ".join(filter(None, (repair, _speedup(study, chosen.speedup, chosen.fresh_boots))))
     else:
-        result = f"unconfirmed, {_speedup(study, candidate.speedup, 0) or 'not compared with the baseline'}"
+        speed = _speedup(study, chosen.speedup, chosen.fresh_boots) if chosen else _speedup(study, candidate.speedup, 0)
+        result = f"unconfirmed, {speed or 'not compared with the baseline'}"
     lines = [f"{opening}: {result}."]
     if study.suite and (loss := chosen.loss if chosen else candidate.loss) and not review.is_reference(candidate):
         lines.append(f"Quality on {study.suite.name}: {_loss(loss)}.")
@@ -208,7 +209,7 @@ def _first_few(names: list[str]) -> str:
 
 
 def _avoided(avoid: Avoid) -> str:
-    return f"{wording.assignments(avoid.values)} ({wording.clip(wording.one_line(avoid.cause), 90).rstrip('.')})"
+    return f"{wording.assignments(avoid.values)} ({wording.clip(wording.one_line(avoid.cause).rstrip('.'), 120)})"
 
 
 def _limits(review: Review) -> Iterator[str]:

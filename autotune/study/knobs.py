@@ -8,11 +8,11 @@ import re
 from collections.abc import Iterable
 
 from autotune.engines.base import ENV, SPECULATIVE
-from autotune.engines.named import DTYPE, KV_DTYPE, PREFIX_CACHING
+from autotune.engines.named import DTYPE, KV_DTYPE
 from autotune.engines.values import truth, whole
 from autotune.errors import InputError
 from autotune.secrets import TOKEN_SHAPE, hide_password, is_secret_name
-from autotune.space import METHOD, NAMED_KNOBS, NO_SPECULATION, TOKENS, Value, spell
+from autotune.space import METHOD, NAMED_KNOBS, NO_SPECULATION, PREFIX_CACHING, TOKENS, Value, spell
 
 DEFAULTS = "defaults."
 PLAIN_KNOBS = (*NAMED_KNOBS, "image", "model")

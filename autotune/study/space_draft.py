@@ -148,7 +148,7 @@ class SpaceDraft:
             if strictly or conflict.lossy:
                 self._exclude(matched, conflict.reason)
             else:
-                self.notes.append(f"{_described(matched)} is unlikely to work: {conflict.reason}. The boot decides.")
+                self.notes.append(f"{_described(matched)} may not boot, as {conflict.reason}.")
 
     def _matches(self, conflict: Conflict, method: Value) -> dict[Knob, tuple[Value, ...]]:
         """The values that take part in a conflict under one method, for each knob that also has others."""

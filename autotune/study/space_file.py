@@ -14,11 +14,11 @@ import yaml
 
 from autotune.engines import known_engines
 from autotune.engines.base import ENV, SPECULATIVE
-from autotune.engines.named import DTYPE, PREFIX_CACHING, method_name
+from autotune.engines.named import DTYPE, method_name
 from autotune.engines.values import NUMBER, typed
 from autotune.errors import InputError
 from autotune.files import load_yaml, read_text, repair_yaml
-from autotune.space import DRAFTER, METHOD, NAMED_KNOBS, NO_SPECULATION, TOKENS, Value
+from autotune.space import DRAFTER, METHOD, NAMED_KNOBS, NO_SPECULATION, PREFIX_CACHING, TOKENS, Value
 from autotune.study.knobs import DEFAULTS, check_name, checked, did_you_mean
 
 MOST_VALUES = 1000  # of one knob

@@ -85,3 +85,10 @@ def test_help_loads_no_heavy_library():
     code = "import sys, autotune.cli; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert set(loaded).isdisjoint({"optuna", "numpy", "pandas", "mlflow", "docker", "httpx", "pydantic", "yaml"})
+
+
+def test_probe_fails_when_no_reply_can_be_timed(owner):
+    with serve(fault="empty") as server:
+        result = owner.run("probe", server.url, "--quick", "--workload", "chat", "--quality", "none", "--json", exits=1)
+    assert json.loads(result.stdout)["workloads"][0]["decode_tps"] is None
+    assert "empty" in result.stderr

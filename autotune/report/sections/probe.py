@@ -57,10 +57,13 @@ def _speed(result: ProbeResult) -> Iterator[Block]:
         }
         for speed in speeds
     ]
-    yield Text("Tokens/s. Decode is per stream, and total is of all streams together.", "quiet")
-    yield Table([place | row for place, row in zip(places, rates, strict=True)], prose=("Workload",))
-    yield Text("Percentiles: p50 / p90 / p99.", "quiet")
-    yield Table([place | row for place, row in zip(places, waits, strict=True)], prose=("Workload",))
+    if any(speed.samples for speed in speeds):
+        yield Text("Tokens/s. Decode is per stream, and total is of all streams together.", "quiet")
+        yield Table([place | row for place, row in zip(places, rates, strict=True)], prose=("Workload",))
+        yield Text("Percentiles: p50 / p90 / p99.", "quiet")
+        yield Table([place | row for place, row in zip(places, waits, strict=True)], prose=("Workload",))
+    else:
+        yield Text("Not measured.")
     if remarks := [remark for speed in speeds for remark in _remarks(speed)]:
         yield Bullets(remarks)
 
@@ -70,8 +73,7 @@ def _remarks(speed: Speed) -> Iterator[str]:
     if (accepted := accepted_share([speed])) is not None:
         positions = f"; by position {', '.join(map(wording.share, speed.acceptance))}" if speed.acceptance else ""
         yield f"{where}: {wording.share(accepted)} of drafted tokens accepted{positions}"
-    for error, times in Counter(speed.errors).items():
-        yield f"{where}: {wording.count(times, 'request')} left out: {error}"
+    yield from (f"{where}: {error}" for error in speed.errors)
 
 
 def _checks(result: ProbeResult) -> Iterator[Block]:
