@@ -19,12 +19,14 @@ from autotune.records import Trial
 MOST_PAIRS = 4
 MOST_ROUNDS = 5
 # Chances that the loss is beyond the limit: below the first a case is closed as safe, above the last as harmful.
-SAFE_RISK = 0.08
+SAFE_RISK = 0.05
 _DOUBTFUL_RISK = 0.25
 _ACCEPTABLE_RISK = 0.5
 _HOPELESS_RISK = 0.8
 _CERTAIN_RISK = 0.95
 _RISK_PRICE = 0.03  # log speed given up to avoid even odds of harm
+# The suite cannot remove the last of a doubt, so each point of risk up to here costs more.
+_LASTING_RISK, _LASTING_PRICE = 0.15, 0.15
 _INCUMBENCY = 0.015  # log speed by which a rival must lead before a confirmation under way is abandoned
 _CREDIBLE_GAIN = 0.6  # standard deviations
 _TRIVIAL_GAIN = 1.01
@@ -160,7 +162,8 @@ class Contest:
         under_way = any(trial.purpose == "confirmation" for trial in contender.standing.trials)
         # A large gain is worth a longer shot.
         price = max(_RISK_PRICE, 0.1 * contender.merit)
-        return contender.merit + _INCUMBENCY * under_way - price * contender.risk / (1.02 - contender.risk)
+        caution = price * contender.risk / (1.02 - contender.risk) + _LASTING_PRICE * min(contender.risk, _LASTING_RISK)
+        return contender.merit + _INCUMBENCY * under_way - caution
 
 
 def _fresh_pairs(measured: Sequence[Trial], baseline_key: str) -> dict[str, list[tuple[Trial, Trial]]]:

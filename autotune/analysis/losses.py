@@ -23,8 +23,8 @@ _ODDS = 0.07  # that one value does harm
 _SIZES = np.array([0.3, 0.7, 1.15, 1.6, 2.2, 3.2, 6.0, 12.0, 25.0])
 _SIZE_SHARES = np.array([0.17, 0.12, 0.13, 0.17, 0.17, 0.10, 0.06, 0.04, 0.04])
 # The rise of a reading, in multiples of the reference's reading, that goes with one unit of harm.
-_RISES = np.geomspace(2.0, 200.0, len(_SIZES))
-_MEANINGLESS_READING = 0.2
+_RISES = np.geomspace(3.0, 60.0, len(_SIZES))
+_MEANINGLESS_READING = 0.15
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from autotune.analysis.quality import Scores, paired
 from autotune.analysis.regression import Fit, Observations, Prior
 from autotune.records import MINIMISED, Objective, Study, Trial
 
-_DECODING = Prior(effect=0.04, noise=0.015)
+_DECODING = Prior(effect=0.05, noise=0.015)
 _OTHER_OBJECTIVE = Prior(effect=0.1, noise=0.03)
 _READING = Prior(effect=0.5, noise=0.25)
 _THROTTLED_VARIANCE = 0.1**2
@@ -85,7 +85,7 @@ def reading_models(coding: Coding, trials: Sequence[Trial]) -> list[Fit]:
     for rows in readings.values():
         values = [value for _, _, value in rows]
         if min(values) < max(values) < math.inf:
-            floor = statistics.median(value for value in values if value) / 30
+            floor = statistics.median(value for value in values if value) / 10
             logs = [math.log(max(value, floor)) for value in values]
             fits.append(Fit(coding, _observations(coding, [row[0] for row in rows], logs, [0.0] * len(rows)), _READING))
     return fits

@@ -9,7 +9,7 @@ from autotune.search.budget import Budget
 from autotune.search.proposal import Proposal
 
 _WANTED_PAIRS = 3
-_PASSES_KEPT = 0.9
+_PASSES_KEPT = 0.9  # of the suite, in the time kept for confirmation
 _BASELINE_FAILURES = 2  # after which confirmation is given up
 _MOST_RESERVED = 0.45  # of the budget
 
@@ -58,15 +58,13 @@ def next_confirmation(contest: Contest, budget: Budget, host: str) -> Proposal |
             return Proposal(evidence.baseline.settings, "confirmation")
         unscored = evidence.judges_quality and evidence.passes(contender.standing) < 1
         extra_s = suite_s(contest, budget, contender) if contest.is_borderline(contender) else 0.0
-        if (
-            _wants_pair(contest, contender, len(mine))
-            and budget.fits(2, extra_s)
-            and budget.boots_left >= 2 + len(mine)
-        ):
+        fits = budget.fits(2, extra_s) and budget.boots_left >= 2 + len(mine)
+        if fits and _wants_pair(contest, budget, contender, len(mine)):
             return Proposal(settings, "confirmation")
         unfinished = contest.is_borderline(contender) or (contender.pairs and not contender.standing.soaked)
         if unfinished and not mine and budget.fits(1, extra_s or budget.finals_s) and _repeats(contender) < MOST_PAIRS:
             return Proposal(settings, "repeat")
+        # Only a finalist whose first pass does not fit gives way to the next.
         if not unscored or mine:
             break
     return None
@@ -76,12 +74,10 @@ def _repeats(contender: Contender) -> int:
     return sum(trial.purpose == "repeat" for trial in contender.standing.trials)
 
 
-def _wants_pair(contest: Contest, contender: Contender, opened: int) -> bool:
+def _wants_pair(contest: Contest, budget: Budget, contender: Contender, opened: int) -> bool:
     evidence = contest.evidence
     closing = sum(t.outcome is None and settings_key(t) == evidence.baseline.key for t in evidence.study.trials)
     pairs = len(contender.pairs) + opened + closing
     if contender.is_faster or evidence.needs_repair:
-        return pairs < (
-            _WANTED_PAIRS if evidence.study.goal.trials is None else max(2, Budget(evidence.study).planned_pairs)
-        )
+        return pairs < (_WANTED_PAIRS if evidence.study.goal.trials is None else max(2, budget.planned_pairs))
     return pairs < MOST_PAIRS

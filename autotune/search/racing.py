@@ -26,6 +26,8 @@ _FRONT_SHARE = 0.03
 _TIE = 0.015  # in log speed
 _URGENT_RISK = 0.2
 _SAFETY_RUNS = 3
+# No further round begins beyond these. They are halves because the set of unsteady items grows between rounds.
+_ROUNDS_PER_BOOT, _REFERENCE_ROUNDS_PER_BOOT = 1.5, 2.5
 _CHEAP_PASSES = (0.07, 0.022)  # shares of the budget below which the reference makes a second pass, and a third
 
 
@@ -35,7 +37,7 @@ def shuffled(study: Study, names: tuple[str, ...]) -> list[str]:
 
 
 class Race:
-    """Decisions about one trial in flight, made as if it ended now. `study` does not hold it."""
+    """Decisions about one trial in flight, made as if it ended now."""
 
     def __init__(self, study: Study, trial: Trial) -> None:
         others = tuple(other for other in study.trials if other.number != trial.number)
@@ -110,11 +112,15 @@ class Race:
         if me is None:
             return False
         if self._standing is evidence.reference:
-            return self._rounds_here < 2.5 and self._reference_is_thin()
+            return self._rounds_here < _REFERENCE_ROUNDS_PER_BOOT and self._reference_is_thin()
         if not contest.is_borderline(me):
             return False
         if self._standing is evidence.baseline:
-            return self._rounds_here < 1.5 and self._trial.purpose != "baseline" and not contest.is_acceptable(me)
+            return (
+                self._rounds_here < _ROUNDS_PER_BOOT
+                and self._trial.purpose != "baseline"
+                and not contest.is_acceptable(me)
+            )
         if evidence.passes(self._standing) < 1:
             return self._trial.purpose != "search" or bool(self._trial.items) or self._deserves_suite(me)
         return self._deserves_another_pass(me)
@@ -127,10 +133,9 @@ class Race:
             return True
         searches = [trial for trial in self._study.trials if trial.purpose == "search"]
         share = spent_on(searches, "suite") / max(self._study.elapsed_s, 1e-9)
-        if self._leads(me) and not leaves_room(contest, budget, 1):
-            return True
         if self._leads(me):
-            return share < (_AUDIT_SHARE if self._own_risk(me) > SAFE_RISK else _FRONT_SHARE)
+            last = not leaves_room(contest, budget, 1)
+            return last or share < (_AUDIT_SHARE if self._own_risk(me) > SAFE_RISK else _FRONT_SHARE)
         return share + suite_s(contest, budget, me) / budget.total_s < _FRONT_SHARE * 2
 
     def _own_risk(self, me: Contender) -> float:
@@ -147,7 +152,7 @@ class Race:
             return False
         urgent = me.risk > _URGENT_RISK or not contest.is_acceptable(me)
         if self._trial.purpose == "search":
-            return urgent and self._rounds_here < 1.5 and leaves_room(contest, budget, 0)
+            return urgent and self._rounds_here < _ROUNDS_PER_BOOT and leaves_room(contest, budget, 0)
         if self._rounds_here >= 1 and evidence.rounds(self._standing) > evidence.rounds(evidence.reference) + 1.5:
             return False
         owed = max(1, 2 * (budget.planned_pairs - len(me.pairs)) - 1) if not urgent else 1
@@ -175,9 +180,9 @@ class Race:
     def _is_dominated(self, me: Contender) -> bool:
         """Whether some scored settings is as good on every other objective, and loses nothing that this could save."""
         evidence = self._evidence
-        least_loss = float(np.quantile(evidence.loss_draws(evidence.coding.encode([me.standing.settings])), 0.1))
         if me in self._contest.challengers[:1]:
             return False
+        least_loss = float(np.quantile(evidence.loss_draws(evidence.coding.encode([me.standing.settings])), 0.1))
         for rival in self._contest.contenders.values():
             pair = rival.standing.pair
             if rival is me or not pair or not evidence.is_scored(rival.standing) or rival.gain < me.gain:
@@ -203,6 +208,6 @@ class Race:
 
 def reference_passes(suite: Suite, pass_s: float, budget_s: float) -> int:
     """The reference's luck is in every comparison, so it runs a noisy suite again where that is cheap."""
-    return (
-        1 if suite.geometric or math.isinf(budget_s) else 1 + sum(pass_s < share * budget_s for share in _CHEAP_PASSES)
-    )
+    if suite.geometric or math.isinf(budget_s):
+        return 1
+    return 1 + sum(pass_s < share * budget_s for share in _CHEAP_PASSES)
