@@ -91,10 +91,15 @@ def _start(request: "Request", as_json: bool) -> None:
 
 def _follow(run: Callable[["Progress"], "StoredStudy"], as_json: bool) -> None:
     from autotune.report.progress import Progress
+    from autotune.study.running import RunFailed
 
     try:
         with Progress(console(stderr=as_json)) as progress:
             study = run(progress).load()
+    except RunFailed as failure:
+        if as_json:
+            print_study(failure.stored.load(), as_json=True)
+        raise
     except KeyboardInterrupt:
         tell("Stopped. Every finished trial is kept; `autotune study resume` goes on from here.")
         raise

@@ -19,6 +19,7 @@ from autotune.probes.target import Target, traffic
 from autotune.records import Check
 
 TOOL_CALL = "tool_call"
+_WRONG_CALL = "the tool call was not the one asked for"
 _KEPT_CHARS = 2000
 # Hybrid models cache in blocks of up to about 4,200 tokens, and speculation drops the last one that matches.
 _RECALL_TOKENS = (10_000, 9000, 96)
@@ -138,7 +139,7 @@ class Checker:
                 calls = [(call["name"], parse_json(call["arguments"])) for call in reply.calls.values()]
                 if calls == [("book_room", {"room": room, "seats": seats})]:
                     return None
-                return "the tool call was not the one asked for" if calls else "it made no tool call"
+                return _WRONG_CALL if calls else "it made no tool call"
 
             prompt = f'Use the tool to book room "{room}" with seats {seats}.'
             return self._try(prompt, 96, judge, tools=[_TOOL])
@@ -201,6 +202,11 @@ class Checker:
         if self._has_draft_model is None and (seen.drafts or 0) < 0.7 * generated:
             return Check("drafter", None, f"{detail}, which is harmless if they come from n-grams")
         return Check("drafter", False, f"only {detail}")
+
+
+def makes_tool_calls(checks: Sequence[Check]) -> bool:
+    """A call with the wrong arguments counts: that is the damage which the tools suite scores."""
+    return any(check.name == TOOL_CALL and (check.passed or check.detail == _WRONG_CALL) for check in checks)
 
 
 def _symptom(reply: Reply) -> str | None:

@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from autotune.probes import fidelity, own_suite, soak, speed, workloads
-from autotune.probes.checks import TOOL_CALL, Checker
+from autotune.probes.checks import Checker, makes_tool_calls
 from autotune.probes.client import Client, run
 from autotune.probes.target import Target
 from autotune.records import Check, Item, Objective, ProbeOptions, Speed, Suite
@@ -101,7 +101,7 @@ class HttpProbes:
     def _suite_name(self, checks: Sequence[Check]) -> str:
         if self._options.quality != "auto":
             return self._options.quality
-        return "tools" if any(check.name == TOOL_CALL and check.passed for check in checks) else fidelity.NAME
+        return "tools" if makes_tool_calls(checks) else fidelity.NAME
 
     def choose_suite(self, checks: Sequence[Check]) -> Suite:
         name, options = self._suite_name(checks), self._options

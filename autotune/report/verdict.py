@@ -200,7 +200,7 @@ def _assurances(review: Review, verdict: Verdict) -> Iterator[str]:
         else:
             yield "No safety scenario got worse."
     if verdict.soaked:
-        yield "The checks still passed after a soak under concurrent, long, shared-prefix load."
+        yield "No check got worse after a soak under concurrent, long, shared-prefix load."
 
 
 def _first_few(names: list[str]) -> str:

@@ -7,8 +7,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from autotune.errors import AutotuneError, HostUnavailable, ServerDied
-from autotune.records import Failure, Study, Trial
+from autotune.records import LOCAL, Failure, Study, Trial
 from autotune.search import Proposal, Wait, propose
+from autotune.space import changes, describe
 from autotune.store import StoredStudy
 from autotune.study.examine import examine
 from autotune.study.seams import Clock, Rig
@@ -122,11 +123,15 @@ class _Loop:
             raise self._baseline_failed(trial)
 
     def _baseline_failed(self, trial: Trial) -> AutotuneError:
-        failure = trial.failure or Failure("unknown")
+        failure, plain = trial.failure or Failure("unknown"), self._stored.header.plain
+        advice = [failure.advice] if failure.advice else []
+        if plain and (sets := changes(trial.settings, plain)):
+            words = " ".join(f"--set {describe({name: value})}" for name, value in sets.items())
+            advice.append(f"To start from plain settings instead, add {words}.")
         return AutotuneError(
-            f"The baseline failed on {trial.host}, so there is nothing to compare with: {failure.cause.rstrip('.')}. "
-            f"{failure.advice + ' ' if failure.advice else ''}The log is {self._stored.log_file(trial.number)}. "
-            "Fix the recipe and start a new study, or run `autotune study resume` to try it again."
+            f"The baseline failed on {_named(trial.host)}, so there is nothing to compare with: "
+            f"{failure.cause.rstrip('.')}. The log is {self._stored.log_file(trial.number)}. "
+            f"{' '.join([*advice, 'Fix the recipe and start a new study,'])} or try again with `autotune study resume`."
         )
 
     def _back_off(self, error: HostUnavailable, setbacks: int) -> None:
@@ -135,10 +140,10 @@ class _Loop:
         pauses = BACK_OFF_S if self._stored.load().reference else BACK_OFF_S[:_FIRST_BOOT_RETRIES]
         if setbacks >= len(pauses):
             raise AutotuneError(
-                f"Gave up on {self._rig.host} after {setbacks + 1} attempts: {str(error).rstrip('.')}. "
+                f"Gave up on {_named(self._rig.host)} after {setbacks + 1} attempts: {str(error).rstrip('.')}. "
                 "Nothing is lost; once that is fixed, run `autotune study resume`."
             ) from error
-        self._watcher.say(f"{self._rig.host}: {str(error).rstrip('.')}. Trying again in {pauses[setbacks]} s.")
+        self._watcher.say(f"{str(error).rstrip('.')}. Trying again in {pauses[setbacks]} s.")
         self._clock.sleep(pauses[setbacks])
 
 
@@ -150,6 +155,10 @@ def _next_step(study: Study, host: str) -> Trial | Wait | None:
         return Wait()
     step = propose(study, host)
     return Trial(len(study.trials), step.settings, step.purpose, host) if isinstance(step, Proposal) else step
+
+
+def _named(host: str) -> str:
+    return "this machine" if host == LOCAL else host
 
 
 def _interrupted(trial: Trial, cause: str) -> Trial:

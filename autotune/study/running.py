@@ -26,6 +26,14 @@ from autotune.study.plan import shell_of
 from autotune.study.rig import HostRig, open_rigs
 
 
+class RunFailed(AutotuneError):
+    """A study could not go on. What it has measured so far is stored."""
+
+    def __init__(self, message: str, stored: StoredStudy) -> None:
+        super().__init__(message)
+        self.stored = stored
+
+
 @dataclass(frozen=True)
 class _Run:
     stored: StoredStudy
@@ -34,9 +42,13 @@ class _Run:
     progress: Progress
 
     def go(self, rigs: Sequence[HostRig]) -> None:
-        if not self.options.detach:
+        if self.options.detach:
+            return
+        try:
             with self._watched() as watcher:
                 run_crew(self.stored, rigs, watcher)
+        except AutotuneError as error:
+            raise RunFailed(str(error), self.stored) from error
 
     def hand_over(self) -> StoredStudy:
         """Called once the hosts' locks are free again."""

@@ -1,5 +1,6 @@
 """Kills, Ctrl-C, second processes and other terminals."""
 
+import json
 import os
 import signal
 
@@ -87,7 +88,10 @@ def test_a_finished_study_is_extended_by_a_higher_total(owner):
 
 def test_a_baseline_that_does_not_boot_stops_the_study_with_its_cause(owner):
     owner.script(crash="ValueError: To serve at least one request with the model's max seq len, more KV is needed")
-    assert "To serve at least one request" in owner.run(*START, exits=1).stderr
+    result = owner.run(*START, "--set", "kv_cache_dtype=fp8", "--json", exits=1)
+    assert "To serve at least one request" in result.stderr
+    assert "--set kv_cache_dtype=auto" in result.stderr
+    assert json.loads(result.stdout)["verdict"] is None
     assert (outcomes(owner.study()), len(owner.boots())) == (["crashed"], 1)
     assert "nothing to export" in owner.run("study", "export", exits=1).stderr
 

@@ -24,7 +24,13 @@ def scenario(server, name="TC-01", stall_s=30, **given):
 
 
 @pytest.mark.parametrize(
-    ("script", "name"), [({}, "tools"), ({"tools": False}, "fidelity"), ({"tools": False, "logprobs": "none"}, "none")]
+    ("script", "name"),
+    [
+        ({}, "tools"),
+        ({"tool_damage": True}, "tools"),
+        ({"tools": False}, "fidelity"),
+        ({"tools": False, "logprobs": "none"}, "none"),
+    ],
 )
 def test_the_default_suite_is_what_the_baseline_can_do(script, name):
     with serve(**script) as server:
