@@ -81,7 +81,7 @@ def kills(owner: Owner, arguments: argparse.Namespace) -> None:
 def workers(owner: Owner, arguments: argparse.Namespace) -> None:
     """Each worker has a home of its own, as on four machines, so only its heartbeat shows that it lives."""
     owner.script(decode_tps=300)
-    remote = {"PATH": owner.env["PATH"], "AUTOTUNE_LOCK_DIR": owner.folder}
+    remote = {"PATH": owner.env["PATH"], "AUTOTUNE_LOCK_DIR": owner.locks}
     with running_sshd(owner.folder / "sshd", **remote) as sshd, running_postgres() as url:
         owner.env["PATH"], where = sshd.path, {"name": "bench", "storage": url}
         running = [

@@ -14,7 +14,7 @@ START = ("study", "start", "recipe.yaml", *BRIEF, *AS_PROCESS)
 
 @pytest.fixture
 def sshd(owner):
-    with running_sshd(owner.folder / "sshd", PATH=owner.env["PATH"], AUTOTUNE_LOCK_DIR=owner.folder) as server:
+    with running_sshd(owner.folder / "sshd", PATH=owner.env["PATH"], AUTOTUNE_LOCK_DIR=owner.locks) as server:
         owner.env["PATH"] = server.path
         owner.script(decode_tps=300)
         yield server

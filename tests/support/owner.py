@@ -44,6 +44,7 @@ class Owner:
         self.folder = Path(folder)
         self.folder.mkdir(parents=True, exist_ok=True)
         self.home = self.folder / "autotune-home"
+        self.locks = self.folder / "owner-locks"
         self.boot_record = self.folder / "boots.jsonl"
         self._children = []
         self._dead_end = socket.socket()
@@ -53,7 +54,7 @@ class Owner:
             **write_shims(self.folder / "bin"),
             "HOME": str(self.folder),
             "AUTOTUNE_HOME": str(self.home),
-            "AUTOTUNE_LOCK_DIR": str(self.folder),
+            "AUTOTUNE_LOCK_DIR": str(self.locks),
             "HF_HUB_OFFLINE": "1",
         }
         if not mlflow:
@@ -118,7 +119,7 @@ class Owner:
         found = []
         for entry in Path("/proc").glob("[0-9]*"):
             with suppress(OSError):
-                if f"AUTOTUNE_LOCK_DIR={self.folder}\0".encode() in (entry / "environ").read_bytes():
+                if f"AUTOTUNE_LOCK_DIR={self.locks}\0".encode() in (entry / "environ").read_bytes():
                     found.append(int(entry.name))
         return found
 
