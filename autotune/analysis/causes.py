@@ -71,7 +71,7 @@ def _conditions(coding: Coding, column: int, sound: int) -> Iterator[tuple[Bools
     share = 0.5 if knob.when else 1.0
     if size > 1:
         for code in range(size):
-            yield codes == code, share * (min(1.0, 3 / size) if ranks is None else 0.3 / size)
+            yield codes == code, share * (min(1.0, 2 / size) if ranks is None else 0.3 / size)
     if ranks is not None:
         places = np.append(ranks, np.nan)
         cuts = np.unique(np.quantile(np.unique(ranks[ranks > 0]), np.linspace(0, 1, _MOST_CUTS), method="nearest"))
@@ -79,4 +79,4 @@ def _conditions(coding: Coding, column: int, sound: int) -> Iterator[tuple[Bools
             yield places >= cut, share * 0.7 / len(cuts)
             yield places < cut, share * 0.3 / len(cuts)
     elif size != 2 and not knob.when and sound < size:
-        yield codes != sound, 1.0
+        yield codes != sound, 0.5

@@ -32,7 +32,7 @@ def values_to_avoid(evidence: Evidence) -> tuple[Avoid, ...]:
     harmed = [s for s in scored if evidence.is_lossy(s) or s.safety_regressions]
     sound = [s for s in scored if s not in harmed and s.pair and s.pair.loss.estimate <= evidence.max_loss]
     failed, passed = ([standing.measured[0] for standing in side] for side in (harmed, sound))
-    faults = Faults(evidence.coding, evidence.causes, failed, passed, 0.1)
+    faults = Faults(evidence.coding, evidence.causes, failed, passed, odds=0.05, escape=0.1)
     for values, trials in faults.explanations():
         harm = _harm([evidence.standings[settings_key(trial)] for trial in trials])
         found.append(Avoid(values, "quality", harm, tuple(trial.number for trial in trials)))

@@ -20,14 +20,14 @@ MOST_PAIRS = 4
 MOST_ROUNDS = 5
 # Chances that the loss is beyond the limit: below the first a case is closed as safe, above the last as harmful.
 SAFE_RISK = 0.05
-_DOUBTFUL_RISK = 0.25
-_ACCEPTABLE_RISK = 0.5
+_ACCEPTABLE_RISK = 0.2
 _HOPELESS_RISK = 0.8
 _CERTAIN_RISK = 0.95
 _RISK_PRICE = 0.03  # log speed given up to avoid even odds of harm
 # The suite cannot remove the last of a doubt, so each point of risk up to here costs more.
 _LASTING_RISK, _LASTING_PRICE = 0.15, 0.15
 _INCUMBENCY = 0.015  # log speed by which a rival must lead before a confirmation under way is abandoned
+_SCORED_EDGE = 0.007  # the same, before a whole pass of the suite is spent on a rival
 _CREDIBLE_GAIN = 0.6  # standard deviations
 _TRIVIAL_GAIN = 1.01
 
@@ -87,10 +87,19 @@ class Contest:
             own = tuple(pairs.get(standing.key, ()))
             fresh, controls = [pair[0] for pair in own], [pair[1] for pair in own]
             speedup = ratio(fresh, controls, figure_of(evidence.lead), evidence.boot_noise) if own else None
-            risk = 0.0 if standing is evidence.reference else float(risks[at])
+            risk = self._risk(standing, float(risks[at]))
             figures = float(gains[at]), float(doubts[at]), float(merits[at])
             contenders[standing.key] = Contender(standing, *figures, risk, own, speedup)
         return contenders
+
+    def _risk(self, standing: Standing, believed: float) -> float:
+        """A whole pass of a suite without noise leaves nothing to believe."""
+        evidence, loss = self.evidence, self.evidence.loss(standing)
+        if standing is evidence.reference:
+            return 0.0
+        if loss and evidence.passes(standing) >= 1 and evidence.is_deterministic:
+            return float(loss.estimate > evidence.max_loss)
+        return believed
 
     @property
     def tolerance(self) -> float:
@@ -129,8 +138,8 @@ class Contest:
         evidence = self.evidence
         scored = (c for c in self.contenders.values() if evidence.is_scored(c.standing) and c.risk < _CERTAIN_RISK)
         best = next(scored, None)
-        thin = evidence.rounds(evidence.reference) < 1.5 and not (evidence.suite.geometric or evidence.is_deterministic)
-        return thin and best is not None and (best.risk > _DOUBTFUL_RISK or not self.is_acceptable(best))
+        thin = evidence.rounds(evidence.reference) < 1.5 and not evidence.is_deterministic
+        return thin and best is not None and not self.is_acceptable(best)
 
     def is_running(self, contender: Contender) -> bool:
         """Whether its quality is acceptable, or may yet turn out to be."""
@@ -163,7 +172,8 @@ class Contest:
         # A large gain is worth a longer shot.
         price = max(_RISK_PRICE, 0.1 * contender.merit)
         caution = price * contender.risk / (1.02 - contender.risk) + _LASTING_PRICE * min(contender.risk, _LASTING_RISK)
-        return contender.merit + _INCUMBENCY * under_way - caution
+        scored = self.evidence.passes(contender.standing) >= 1
+        return contender.merit + _INCUMBENCY * under_way + _SCORED_EDGE * scored - caution
 
 
 def _fresh_pairs(measured: Sequence[Trial], baseline_key: str) -> dict[str, list[tuple[Trial, Trial]]]:

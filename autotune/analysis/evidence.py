@@ -102,7 +102,7 @@ class Evidence:
         scores = Scores.of_trials(self.suite, (trial for standing in fair for trial in standing.trials))
         ran: Bools = self._reference_scores.runs > 0
         unsteady = ran & (scores.means > 0) & (scores.means < 100)
-        return unsteady if unsteady.any() and not self.suite.geometric else ran
+        return unsteady if unsteady.any() else ran
 
     def rounds(self, standing: Standing) -> float:
         """How often it has run the unsteady items."""
@@ -132,8 +132,11 @@ class Evidence:
 
     @property
     def is_deterministic(self) -> bool:
-        """Whether repeats have shown that running an item again teaches nothing."""
-        return self.repeat_noise.variance < 1e-6 and self.repeat_noise.freedom >= self.unsteady.sum() / 2
+        """Whether running an item again teaches nothing: repeats agree, or it is graded on token probabilities."""
+        noise = self.repeat_noise
+        return self.suite.geometric or (
+            noise.variance < 1e-6 and noise.freedom >= max(FEWEST_ITEMS, self.unsteady.sum())
+        )
 
     @cached_property
     def boot_noise(self) -> Noise:
@@ -160,9 +163,11 @@ class Evidence:
         sound = [t for t in self.measured if self.standings[settings_key(t)].outcome == "measured"]
         checked = [t for t in sound if not (self.baseline_failures and settings_key(t) == self.baseline.key)]
         return {
-            "boot": Faults(self.coding, self.causes, at_boot, self.measured + damaged + under_load, 0.01),
-            "load": Faults(self.coding, self.causes, under_load, sound, 0.1),
-            "checks": Faults(self.coding, self.causes, damaged, checked, 0.05),
+            "boot": Faults(
+                self.coding, self.causes, at_boot, self.measured + damaged + under_load, odds=0.03, escape=0.01
+            ),
+            "load": Faults(self.coding, self.causes, under_load, sound, odds=0.01, escape=0.1),
+            "checks": Faults(self.coding, self.causes, damaged, checked, odds=0.015, escape=0.05),
         }
 
     def survival(self, codes: Ints) -> Floats:

@@ -12,8 +12,7 @@ from autotune.analysis.memo import Floats, Ints
 from autotune.records import Trial
 from autotune.space import Settings
 
-_PRIOR_ODDS = 0.05  # that one untried value fails in one way
-_UNEXPLAINED = 0.003  # the chance of a failure that no value or pair explains
+_UNEXPLAINED = 0.002  # the chance of a failure that no value or pair explains
 _ROUNDS = 8
 _SUSPECT = 0.3  # of the likeliest cause's chance
 
@@ -21,11 +20,19 @@ _SUSPECT = 0.3  # of the likeliest cause's chance
 class Faults:
     """One way to fail, as a noisy OR of causes, with each cause's chance found by belief propagation.
 
-    `escape` is the chance that settings with a true cause pass all the same.
+    `odds` are those that one untried value fails in this way, and `escape` is the chance that settings with a true
+    cause pass all the same.
     """
 
     def __init__(
-        self, coding: Coding, causes: Causes, failed: Sequence[Trial], passed: Sequence[Trial], escape: float
+        self,
+        coding: Coding,
+        causes: Causes,
+        failed: Sequence[Trial],
+        passed: Sequence[Trial],
+        *,
+        odds: float,
+        escape: float,
     ) -> None:
         self._coding, self._causes, self._failed = coding, causes, failed
         self._codes = coding.encode(trial.settings for trial in failed)
@@ -33,7 +40,7 @@ class Faults:
         self._passed = coding.encode(trial.settings for trial in passed)
         passes = causes.held(self._passed).sum(axis=0)
         self._cleared = passes > 0
-        self._chances = self._posterior(_PRIOR_ODDS * causes.weights * escape**passes)
+        self._chances = self._posterior(odds * causes.weights * escape**passes)
 
     def chance(self, codes: Ints) -> Floats:
         """That each row fails in this way."""

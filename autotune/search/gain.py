@@ -106,7 +106,8 @@ class _Outlook:
         """Long shots count for less until there has been time to give every value a boot."""
         evidence = self._evidence
         values = sum(len(knob.values) - 1 for knob in evidence.study.space.knobs if not knob.when)
-        return evidence.survival(rows) ** (2 if len(evidence.finished) <= values else 1)
+        survival = evidence.survival(rows)
+        return survival * np.minimum(1.0, 2 * survival) if len(evidence.finished) <= values else survival
 
     def _usable(self, rows: Ints) -> Bools:
         return self._evidence.loss_draws(rows) <= self._contest.tolerance
@@ -123,7 +124,9 @@ class _Outlook:
     def _lessons(self, rows: Ints, survival: Floats) -> Floats:
         """The knowledge gradient: how much the best usable settings is expected to improve by measuring each row."""
         both = np.concatenate([rows, self._tried])
-        usable = np.hstack([self._usable(rows) & (survival > self._luck[:, None]), self._tried_usable])[:_WORLDS]
+        # A lesson comes only from a boot that survives, which in itself raises its relatives' chances.
+        boots = np.sqrt(survival) > self._luck[:, None]
+        usable = np.hstack([self._usable(rows) & boots, self._tried_usable])[:_WORLDS]
         values = np.where(usable, self._values(both), -np.inf)
         covariance = self._fit.covariance(both)
         # A new boot is read against the ones so far, so the level that all settings share is taken out.

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from autotune.analysis.contest import SAFE_RISK, Contender, Contest
+from autotune.analysis.contest import Contender, Contest
 from autotune.analysis.evidence import Evidence, Standing
 from autotune.analysis.figures import figure_of, ratio, settings_key
 from autotune.analysis.quality import Scores, is_hopeless, paired, safety_doubts
@@ -18,11 +18,12 @@ from autotune.search.budget import Budget, spent_on
 from autotune.search.confirmation import leaves_room, suite_s
 
 _CHEAP_SUITE = 0.35  # of a trial's other costs
-# An early leader is soon overtaken, so a dear suite waits until this much of the budget is spent.
-_AUDITS_FROM = 0.35
+# An early leader is soon overtaken, so a dear suite waits for this share of the budget, and longer if dearer.
+_AUDITS_FROM = 0.3
 # Shares of the time so far that search trials may spend on the suite: for a doubtful leader, and for the front.
 _AUDIT_SHARE = 0.2
-_FRONT_SHARE = 0.03
+_FRONT_SHARE = 0.06
+_AUDIT_RISK, _EARLY_AUDIT_RISK = 0.08, 0.35
 _TIE = 0.015  # in log speed
 _URGENT_RISK = 0.2
 _SAFETY_RUNS = 3
@@ -75,7 +76,10 @@ class Race:
         if not evidence.judges_quality or not self._wants_more():
             return []
         unsteady = dict(zip(evidence.suite.items, evidence.unsteady, strict=True))
-        return [name for name in order if not attempts[name]] or [name for name in order if unsteady[name]]
+        # Some steady items take their turn too, or a close call that has so far gone one way would never show.
+        steady = sorted((name for name in order if not unsteady[name]), key=attempts.__getitem__)
+        again = [name for name in order if unsteady[name]] + steady[: len(steady) // 4]
+        return [name for name in order if not attempts[name]] or again
 
     def until_hopeless(self, names: list[str], done: list[Item]) -> Iterator[str]:
         """Yield `names` until the items that the caller adds to `done` show a loss clearly beyond the limit."""
@@ -100,13 +104,13 @@ class Race:
         return float(Scores.of_items(evidence.suite, self._trial.items).attempts[evidence.unsteady].mean())
 
     @property
-    def _is_dear(self) -> bool:
-        """Whether a pass would take time that matters from the search."""
+    def _pass_share(self) -> float:
+        """Of the budget, for one pass; 0 where that would not take time that matters from the search."""
         pass_s = len(self._evidence.items) * self._budget.item_s(self._trial.speed)
-        return not math.isinf(self._budget.total_s) and pass_s > _CHEAP_SUITE * self._budget.trial_s
+        return pass_s / self._budget.total_s if pass_s > _CHEAP_SUITE * self._budget.trial_s else 0.0
 
     def _wants_more(self) -> bool:
-        if self._trial.purpose == "search" and self._is_dear and self._budget.progress < _AUDITS_FROM:
+        if self._trial.purpose == "search" and self._pass_share and self._budget.progress < _AUDITS_FROM:
             return False
         contest, evidence, me = self._contest, self._evidence, self._me
         if me is None:
@@ -129,14 +133,17 @@ class Race:
         contest, budget = self._contest, self._budget
         if self._is_dominated(me):
             return False
-        if not self._is_dear:
+        if not self._pass_share:
             return True
         searches = [trial for trial in self._study.trials if trial.purpose == "search"]
         share = spent_on(searches, "suite") / max(self._study.elapsed_s, 1e-9)
-        if self._leads(me):
-            last = not leaves_room(contest, budget, 1)
-            return last or share < (_AUDIT_SHARE if self._own_risk(me) > SAFE_RISK else _FRONT_SHARE)
-        return share + suite_s(contest, budget, me) / budget.total_s < _FRONT_SHARE * 2
+        early = budget.progress < _AUDITS_FROM + 3 * self._pass_share
+        if not early and share + self._pass_share < _FRONT_SHARE:
+            return True
+        if not self._leads(me):
+            return False
+        doubtful = self._own_risk(me) > (_EARLY_AUDIT_RISK if early else _AUDIT_RISK)
+        return (doubtful and share < _AUDIT_SHARE) or not leaves_room(contest, budget, 1)
 
     def _own_risk(self, me: Contender) -> float:
         """The chance that it does harm that no scored settings shares, and so none could have shown."""
