@@ -165,8 +165,8 @@ class StoredStudy:
                 state, values = optuna_view.ending(replace(self.header, trials=tuple(self._trials[:1])), trial)
                 storage.set_trial_state_values(self._unsealed[trial.number], state, values)
 
-    def mark_finished(self, trial_count: int) -> None:
-        """The study is finished for as long as it has this many trials."""
+    def mark_finished(self, trial_count: int | None) -> None:
+        """The study is finished for as long as it has this many trials. None opens it again."""
         self._set(_FINISHED_AT, trial_count)
 
     def change(self, edit: Callable[[Study], Study]) -> None:

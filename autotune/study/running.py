@@ -109,6 +109,8 @@ def resume(stored: StoredStudy, options: Options, progress: Progress) -> StoredS
     remember(stored)
     with open_rigs(here, secrets, progress.say) as rigs:
         pins = {rig.host: rig.prepare() for rig in rigs}
+        if goal != study.goal:
+            stored.mark_finished(None)
         stored.change(
             lambda header: replace(
                 header,

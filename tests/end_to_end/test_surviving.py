@@ -81,8 +81,10 @@ def test_a_finished_study_is_extended_by_a_higher_total(owner):
     assert "is finished" in owner.run("study", "resume").stdout
     assert "already spent 2 trials" in owner.run("study", "resume", "--trials", 1, exits=2).stderr
 
-    shown = owner.json("study", "resume", "--trials", 3)
+    owner.run("study", "resume", "--trials", 3, "--detach")
 
+    wait_until(lambda: not owner.processes())
+    shown = owner.json("study", "show")
     assert (shown["state"], len(shown["trials"]), len(owner.boots())) == ("finished", 3, 3)
 
 
