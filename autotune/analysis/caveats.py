@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from autotune.analysis.contest import Contest
 from autotune.analysis.evidence import Evidence, Standing
@@ -29,14 +30,22 @@ def values_to_avoid(evidence: Evidence) -> tuple[Avoid, ...]:
                 )
             )
     scored = [s for s in evidence.standings.values() if s.outcome == "measured" and evidence.loss(s)]
-    harmed = [s for s in scored if evidence.is_lossy(s) or s.safety_regressions]
+    exact = [s for s in scored if evidence.is_deterministic and (evidence.suite.geometric or evidence.rounds(s) >= 2)]
+    beyond = [s for s in exact if s.pair and s.pair.loss.estimate > evidence.max_loss]
+    harmed = [s for s in scored if evidence.is_lossy(s) or s.safety_regressions or s in beyond]
     sound = [s for s in scored if s not in harmed and s.pair and s.pair.loss.estimate <= evidence.max_loss]
     failed, passed = ([standing.measured[0] for standing in side] for side in (harmed, sound))
     faults = Faults(evidence.coding, evidence.causes, failed, passed, odds=0.05, escape=0.1)
     for values, trials in faults.explanations():
         harm = _harm([evidence.standings[settings_key(trial)] for trial in trials])
         found.append(Avoid(values, "quality", harm, tuple(trial.number for trial in trials)))
-    return tuple(found)
+    return tuple(map(_merged, grouped(found, lambda avoid: key_of(avoid.values)).values()))
+
+
+def _merged(alike: Sequence[Avoid]) -> Avoid:
+    """Values that do harm in several ways are named once, for the worst."""
+    trials = sorted({number for avoid in alike for number in avoid.trials})
+    return replace(alike[0], cause="; ".join(dict.fromkeys(avoid.cause for avoid in alike)), trials=tuple(trials))
 
 
 def _harm(standings: Sequence[Standing]) -> str:

@@ -28,6 +28,7 @@ _RISK_PRICE = 0.03  # log speed given up to avoid even odds of harm
 _LASTING_RISK, _LASTING_PRICE = 0.15, 0.15
 _INCUMBENCY = 0.015  # log speed by which a rival must lead before a confirmation under way is abandoned
 _SCORED_EDGE = 0.007  # the same, before a whole pass of the suite is spent on a rival
+_FINAL_PRICE = 1.5  # a change that is worth trying must earn this much more to be recommended
 _CREDIBLE_GAIN = 0.6  # standard deviations
 _TRIVIAL_GAIN = 1.01
 
@@ -62,12 +63,14 @@ class Contest:
     @cached_property
     def change_price(self) -> float:
         """Log speed that a change must earn, so that among ties the fewest changes win."""
-        return float(np.clip(0.25 * math.sqrt(self.evidence.speed.noise_variance), 0.006, 0.02))
+        return float(np.clip(0.25 * math.sqrt(self.evidence.speed.noise_variance), 0.009, 0.015))
 
     def price(self, codes: Ints) -> Floats:
-        """A method and its token count are one change."""
-        both = np.maximum(codes, self.evidence.baseline_row) < self.evidence.coding.absent
-        price: Floats = self.change_price * ((codes != self.evidence.baseline_row) & both).sum(axis=1)
+        """A method and its token count are one change, and stating what the server chose by itself is none."""
+        evidence = self.evidence
+        resolved = evidence.coding.encode([evidence.study.as_resolved])
+        both = np.maximum(codes, evidence.baseline_row) < evidence.coding.absent
+        price: Floats = self.change_price * ((codes != evidence.baseline_row) & (codes != resolved) & both).sum(axis=1)
         return price
 
     @cached_property
@@ -77,7 +80,7 @@ class Contest:
         standings = [standing for standing in evidence.standings.values() if standing.outcome == "measured"]
         codes = evidence.coding.encode(standing.settings for standing in standings)
         gains, doubts = evidence.speed.against(codes, evidence.baseline_row)
-        merits = gains - self.price(codes)
+        merits = gains - _FINAL_PRICE * self.price(codes)
         risks = (evidence.loss_draws(codes) > self.tolerance).mean(axis=0)
         # A round of a comparison begins with the baseline; a finalist's pair ends with it.
         boots = evidence.measured[::-1] if evidence.study.is_comparison else evidence.measured

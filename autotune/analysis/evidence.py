@@ -25,6 +25,7 @@ from autotune.space import Settings, key_of
 
 NO_SUITE = Suite("none", ())
 _MOST_SCORED = 40
+_RUIN = 50.0  # points: a clear loss even on a suite too short for a useful interval
 _WRECKED = 8  # times the usual limit: a loss that says nothing of which items are close calls
 
 
@@ -121,7 +122,7 @@ class Evidence:
     def is_lossy(self, standing: Standing) -> bool:
         """Whether it is clearly worse than the reference, and by more than the study tolerates."""
         loss = self.loss(standing)
-        return loss is not None and loss.estimate > self.max_loss and (loss.low or 0.0) > 0
+        return loss is not None and loss.estimate > self.max_loss and ((loss.low or 0) > 0 or loss.estimate >= _RUIN)
 
     @cached_property
     def repeat_noise(self) -> Noise:

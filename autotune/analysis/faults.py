@@ -57,7 +57,9 @@ class Faults:
                 continue
             chances = self._chances * (self._held[row] & ~self._cleared)
             suspects = np.flatnonzero(chances > _SUSPECT * chances.max(initial=0.0)).tolist()
-            columns = sorted(set().union(*map(self._causes.knobs_of, suspects)) or range(len(self._coding.knobs)))
+            blamed = list(map(self._causes.knobs_of, suspects))
+            smallest = [knobs for knobs in blamed if len(knobs) == 1] or blamed
+            columns = sorted(set().union(*smallest) or range(len(self._coding.knobs)))
             knobs = [self._coding.knobs[column] for column in columns]
             names = {knob.name for knob in knobs} | {k.when[0] for k in knobs if k.when and k.active(trial.settings)}
             alike = (self._codes[:, columns] == self._codes[row, columns]).all(axis=1)

@@ -118,7 +118,7 @@ def paired(scores: Scores, reference: Scores) -> Paired | None:
     error = math.sqrt(variance / count)
 
     def lost(amount: float) -> float:
-        return _points(suite, level) - _points(suite, level - amount)
+        return _points(suite, level) - min(100.0, max(0.0, _points(suite, level - amount)))
 
     margin = t95(count - 1) * error
     loss = Interval(lost(deficit), lost(deficit - margin), lost(deficit + margin)) if count > 1 else None

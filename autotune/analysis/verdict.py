@@ -59,7 +59,12 @@ def _verdict(
     if evidence.needs_repair:
         failed = evidence.baseline_failures + baseline.safety_regressions
         loss = baseline.pair.loss if baseline.pair else None
-        repair = Repair(loss, failed, changes(baseline.settings, standing.settings))
+        # Only a knob on which plain settings differ from the recipe can be what damaged it.
+        suspects, made = (
+            changes(baseline.settings, evidence.reference.settings),
+            changes(baseline.settings, standing.settings),
+        )
+        repair = Repair(loss, failed, {name: value for name, value in made.items() if name in suspects} or made)
     return Verdict(
         kind,
         standing.number,

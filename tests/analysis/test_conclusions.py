@@ -8,8 +8,8 @@ import pytest
 
 from autotune.analysis.conclusions import conclude
 from autotune.records import Boot, HostReadings
-from autotune.space import Knob, Space, holds
-from tests.support.simulator import EXACT, NO_SUITE, World, random_world, run
+from autotune.space import Exclusion, Knob, Space, holds
+from tests.support.simulator import EXACT, GRADED, NO_SUITE, World, random_world, run
 
 HOUR = 3600
 SPACE = Space((Knob("keys", ("f16", "q8", "q4")), Knob("--fused", (False, True)), Knob("env.IDLE", (0, 1))))
@@ -77,7 +77,7 @@ def test_the_runner_up_wins_when_the_leader_fails_after_its_soak():
 
 
 def test_a_repeated_safety_failure_bars_settings_of_the_same_quality():
-    findings = concluded(world(unsafe=[Q4], suite=World.suite))
+    findings = concluded(world(unsafe=[Q4], suite=GRADED))
 
     assert findings.verdict.settings["keys"] == "q8"
     assert ("item0",) in [candidate.safety_regressions for candidate in findings.candidates]
@@ -114,12 +114,11 @@ def test_the_front_covers_a_further_objective():
 
 @pytest.mark.parametrize("damage", [{"losses": [(Q4, 20)]}, {"garbles": [Q4]}])
 def test_a_damaged_baseline_is_repaired_even_by_slower_settings(damage):
-    truth = world(
-        baseline={**BASELINE, **Q4}, gains=[(Q4, 1.4), (Q8, 1.15), (FUSED, 0.9), ({"env.IDLE": 1}, 0.9)], **damage
-    )
+    truth = world(baseline={**BASELINE, **Q4}, gains=[(Q4, 1.6), (Q8, 1.15), (FUSED, 1.1)], **damage)
     verdict = concluded(truth, BASELINE).verdict
 
     assert (verdict.kind, verdict.repair.changes) == ("better", Q8)
+    assert holds(verdict.settings, FUSED)
     assert verdict.speedup.high < 1
     assert verdict.repair.failed_checks == (("garbage",) if "garbles" in damage else ())
 
@@ -147,6 +146,40 @@ def test_crashes_get_their_smallest_explanation(culprit):
     findings = concluded(world(crashes=[culprit]), trials=20, sampler="grid")
 
     assert [(avoid.values, avoid.cause) for avoid in findings.avoid] == [(culprit, "no kernel for these settings")]
+
+
+def test_one_crash_is_blamed_on_its_one_unproven_value():
+    study = run(world(crashes=[Q4]), trials=20, sampler="grid")
+    trials = [t for t in study.trials if t.outcome == "measured" or t.settings == {**BASELINE, **Q4, **FUSED}]
+
+    assert [avoid.values for avoid in conclude(replace(study, trials=tuple(trials))).avoid] == [Q4]
+
+
+def test_ruin_on_a_short_suite_is_to_be_avoided_and_stays_on_the_scale():
+    suite = replace(GRADED, items=GRADED.items[:4])
+    findings = concluded(world(losses=[(Q4, 80)], suite=suite), trials=20, sampler="grid", racing=False)
+
+    assert Q4 in [avoid.values for avoid in findings.avoid]
+    assert all(-100 <= c.loss.low <= c.loss.high <= 100 for c in findings.candidates)
+
+
+def test_values_that_do_two_kinds_of_harm_are_named_once():
+    truth = world(baseline={**BASELINE, **Q4}, garbles=[Q4], losses=[(Q4, 20)])
+
+    (avoid,) = concluded(truth, BASELINE).avoid
+    assert (avoid.values, avoid.harm) == (Q4, "damaged")
+    assert "garbage" in avoid.cause
+    assert "points" in avoid.cause
+
+
+def test_prefix_caching_that_the_recipe_leaves_unset_is_not_turned_off_on_no_evidence():
+    baseline = {"prefix_caching": None, "--fused": False}
+    knobs = (Knob("prefix_caching", (None, False, True)), Knob("--fused", (False, True)))
+    space = Space(knobs, (Exclusion({"prefix_caching": None}, "unknown default"),), baseline)
+
+    for seed in range(3):
+        verdict = concluded(world(space=space, baseline=baseline, seed=seed, boot_noise=0.002), trials=8).verdict
+        assert verdict.settings == {"prefix_caching": True, **FUSED}
 
 
 def test_a_workload_with_another_winner_is_named():
