@@ -141,13 +141,20 @@ class Launcher:
 
 @contextmanager
 def open_launcher(
-    host: Host, options: LaunchOptions, *, study_uid: str, state_dir: Path, secrets: Secrets, say: Callable[[str], None]
+    host: Host,
+    options: LaunchOptions,
+    *,
+    study_uid: str,
+    state_dir: Path,
+    secrets: Secrets,
+    say: Callable[[str], None],
+    study_name: str = "",
 ) -> Iterator[Launcher]:
     """Holds the host's lock, and with sparkrun that of each node."""
     with ExitStack() as stack:
         backend = stack.enter_context(open_backend(Site(host, options, secrets, study_uid, state_dir, say)))
         for site in backend.sites():
-            stack.enter_context(host_lock(site))
+            stack.enter_context(host_lock(site, study_name or study_uid))
         if host.is_local:
             _work_where_it_began(host, state_dir / "launched-from")
         yield Launcher(backend)

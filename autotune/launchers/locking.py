@@ -25,12 +25,12 @@ def describe(holder: Mapping[str, Any]) -> str:
 
 
 @contextmanager
-def host_lock(site: Site) -> Iterator[None]:
+def host_lock(site: Site, study_name: str) -> Iterator[None]:
     """A lost link releases the lock, so it is taken again on each new connection."""
     host, path = site.host, site.lock_path
     holder = {
         "token": uuid.uuid4().hex,
-        "study": site.study_uid,
+        "study": study_name,
         "pid": os.getpid(),
         "user": f"{_user()}@{socket.gethostname()}",
         "since": time.strftime("%Y-%m-%d %H:%M"),

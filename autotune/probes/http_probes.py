@@ -16,6 +16,10 @@ from autotune.records import Check, Item, Objective, ProbeOptions, Speed, Suite
 
 _SPEED_S, _SWEEP_CELL_S, _QUICK_CELL_S = 110.0, 60.0, 3.0
 _SOAK_STREAMS = 4
+_NO_SUITE_FITS = (
+    "The server makes no tool calls and gives no logprobs, so only the checks looked for damage. "
+    "To score its answers, give prompts and expected answers of your own with --quality FILE.jsonl."
+)
 
 
 class HttpProbes:
@@ -116,8 +120,7 @@ class HttpProbes:
         run(self._target.connect())
         # Speculation may be what hides the logprobs, and a plain reference would then have them.
         if options.quality == "auto" and not self._has_draft_model and not run(fidelity.has_logprobs(self._client)):
-            why = "The server makes no tool calls and gives no logprobs, so only the checks looked for damage."
-            return Suite("none", (), blind_spot=why)
+            return Suite("none", (), blind_spot=_NO_SUITE_FITS)
         return fidelity.suite(quick=options.quick)
 
     def item(self, suite: Suite, name: str) -> Item:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from autotune.analysis.findings import Candidate, Effect, Interval, Sensitivity
 from autotune.probes import scorecard
 from autotune.probes.figures import latency_percentiles, ttft_percentiles
-from autotune.records import Speed, Study, Trial
+from autotune.records import Check, Speed, Study, Trial
 from autotune.report.review import Review
 from autotune.report.verdict import headline
 from autotune.report.wording import finite
@@ -72,11 +73,7 @@ def probe_document(result: ProbeResult) -> Document:
     return {
         "model": result.model,
         "workloads": [_workload(speed) for speed in result.speeds],
-        "checks": [
-            {"name": check.name, "passed": check.passed, "detail": check.detail, "reply": check.reply}
-            for check in result.checks
-            if check.passed is not None
-        ],
+        "checks": _checks(result.checks),
         "quality": finite(result.quality),
         "suite": result.suite.name,
         "items": [
@@ -128,7 +125,17 @@ def _trial(review: Review, trial: Trial) -> Document:
         "quality": review.quality(trial.items),
         "purpose": trial.purpose,
         "host": trial.host,
+        "workloads": [_workload(speed) for speed in trial.speeds],
+        "checks": _checks(trial.checks),
     }
+
+
+def _checks(checks: Iterable[Check]) -> list[Document]:
+    return [
+        {"name": check.name, "passed": check.passed, "detail": check.detail, "reply": check.reply}
+        for check in checks
+        if check.passed is not None
+    ]
 
 
 def _verdict(review: Review) -> Document | None:

@@ -83,7 +83,13 @@ def open_rigs(study: Study, secrets: Secrets, say: Callable[[str], None]) -> Ite
         for name in options.hosts[:1] if options.launcher == "sparkrun" else options.hosts:
             host = stack.enter_context(open_host(name))
             launcher = open_launcher(
-                host, options, study_uid=study.uid, state_dir=state_folder(study), secrets=secrets, say=say
+                host,
+                options,
+                study_uid=study.uid,
+                study_name=study.name,
+                state_dir=state_folder(study),
+                secrets=secrets,
+                say=say,
             )
             rigs.append(HostRig(study, host, stack.enter_context(launcher), secrets))
         yield rigs

@@ -52,7 +52,7 @@ def test_a_detached_study_is_followed_and_stopped_from_another_terminal(owner):
     assert owner.json("study", "status")["state"] == "running"
     owner.wait_for_trial(0)
     assert "already running" in owner.run("study", "resume", exits=1).stderr
-    assert "process" in owner.run(*START, "--name", "rival", exits=1).stderr
+    assert "study night" in owner.run(*START, "--name", "rival", exits=1).stderr
     assert "autotune study stop night" in owner.run("study", "delete", "night", exits=2).stderr
 
     assert "Stopped night" in owner.run("study", "stop").stdout
