@@ -208,7 +208,7 @@ def hostile():
 def probed():
     rng = random.Random(0)
     arena = replace(speed(50, rng, "arena", 2, 4096), batch_prefill_tps=(5000.0,))
-    lost = Speed("code", 4, 0, (), errors=("an error inside a 200 stream",) * 2)
+    lost = Speed("code", 4, 0, (), errors=("an error inside a 200 stream (2 of 2 requests)",))
     checks = Check("loops", True), Check("recall", False, "the wrong code", HOSTILE), Check("drafts", None)
     scored = items(rng, failing=("TC-34",))
     quality = TOOLS.pool(item.score for item in scored)

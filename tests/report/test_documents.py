@@ -32,6 +32,8 @@ def test_a_study_has_the_contracts_keys_and_null_for_what_was_not_measured():
         "quality": None,
         "purpose": "search",
         "host": "local",
+        "workloads": [],
+        "checks": [],
     }
     assert document["trials"][0]["speed"] == pytest.approx(50, rel=0.03)
     assert document["trials"][2]["quality"] is None
@@ -69,7 +71,7 @@ def test_a_probe_has_the_contracts_keys_and_null_where_every_request_failed():
     assert (first["name"], first["concurrency"], first["depth"]) == ("mixed", 1, 0)
     assert [first[key] for key in ("decode_tps", "prefill_tps", "ttft_ms")] == pytest.approx([50, 4000, 180], rel=0.02)
     assert [lost[key] for key in ("decode_tps", "prefill_tps", "ttft_ms", "latency_percentiles_ms")] == [None] * 4
-    assert [check["passed"] for check in document["checks"]] == [True, False, None]
+    assert [check["passed"] for check in document["checks"]] == [True, False]
     assert document["quality"] == studies.probed().quality
 
 

@@ -82,7 +82,7 @@ def test_a_probe_shows_its_figures_its_failures_and_the_arena_table():
     assert re.search(r"mixed\s+1\s+0\s+(49|50)\.\d\s+50\.0\s+4,000\s+180\.0", text)
     for told in (
         "by position 80%, 56%",
-        "2 requests left out",
+        "(2 of 2 requests)",
         "recall: FAILED",
         "[bold red]x[/oops]",
         "TC-34 (safety)",
