@@ -21,7 +21,7 @@ _WAIT_S = 2.0  # a holder that was just killed takes a moment to let go
 def describe(holder: Mapping[str, Any]) -> str:
     if "pid" not in holder:
         return "another autotune process"
-    return f"process {holder['pid']} of {holder['user']} (study {holder['study']}, since {holder['since']})"
+    return f"process {holder['pid']} of {holder['user']} (study {holder['name']}, since {holder['since']})"
 
 
 @contextmanager
@@ -30,7 +30,8 @@ def host_lock(site: Site, study_name: str) -> Iterator[None]:
     host, path = site.host, site.lock_path
     holder = {
         "token": uuid.uuid4().hex,
-        "study": study_name,
+        "study": site.study_uid,
+        "name": study_name,
         "pid": os.getpid(),
         "user": f"{_user()}@{socket.gethostname()}",
         "since": time.strftime("%Y-%m-%d %H:%M"),

@@ -135,7 +135,8 @@ def sync(
     if problem := Mirror(home, load, folder, tuned, lambda _: None, tracking_uri=uri, lock=lock).catch_up():
         raise AutotuneError(
             f"Cannot write to MLflow at {Secrets().scrub(uri)}: {problem.rstrip('.')}. The study itself is safe. "
-            "Check that the server is up, or give another with --tracking-uri, password included."
+            "Check that the server is up, and give --tracking-uri if it needs a password; or keep the runs on this "
+            f"machine with --tracking-uri sqlite:///{home / 'mlflow.db'}"
         )
     return uri
 
