@@ -136,9 +136,8 @@ def _put(document: dict[str, Any], key: str, value: object) -> None:
         document[last] = value
 
 
-def _dotted_value(entry: _Entry) -> object:
-    text = entry.values[0] if entry.values else ""
-    if entry.spelling.endswith("+"):
+def _dotted_value(key: str, text: str) -> object:
+    if key.endswith("+"):
         return [nested(part) for part in text.split(",")]
     try:
         return json.loads(text)
@@ -162,10 +161,11 @@ class Arguments:
 
     @property
     def positionals(self) -> tuple[str, ...]:
-        return tuple(entry.spelling for entry in self._entries if not entry.flag)
+        return tuple(self._launch.expanded(entry.spelling) for entry in self._entries if not entry.flag)
 
     def replace_positional(self, old: str, new: str) -> None:
-        self._entries[self._entries.index(_Entry(None, old))] = _Entry(None, new)
+        places = [index for index, entry in enumerate(self._entries) if not entry.flag]
+        self._entries[places[self.positionals.index(old)]] = _Entry(None, new)
 
     def has(self, spelling: str) -> bool:
         return self.get(spelling) is not None
@@ -192,7 +192,7 @@ class Arguments:
             return flat(self.document(flag.name))
         if entries and not entries[-1].values:
             return entries[-1].flag == flag
-        text = " ".join(entries[-1].values) if entries else self.env.get(self._syntax.variables.get(flag.name, ""))
+        text = self._given(entries[-1]) if entries else self.env.get(self._syntax.variables.get(flag.name, ""))
         if text is not None and flag.name in self._syntax.switches:
             return truth(text) != flag.negated
         return None if text is None else typed(text)
@@ -212,7 +212,7 @@ class Arguments:
             return json_object(self.get(name))
         document: dict[str, Any] = {}
         for key, entry in dotted:
-            _put(document, key.rstrip("+"), _dotted_value(entry))
+            _put(document, key.rstrip("+"), _dotted_value(key, self._given(entry)))
         return document
 
     def set(self, spelling: str, value: Value) -> None:
@@ -240,6 +240,12 @@ class Arguments:
         for name, variable in self._syntax.variables.items():
             if unwanted(name):
                 self.env.pop(variable, None)
+
+    def _given(self, entry: _Entry) -> str:
+        """The entry's values, with the recipe's shell variables filled in."""
+        flag, *values = map(self._launch.expanded, entry.words)
+        attached = [] if entry.joint is None else [flag.removeprefix(entry.spelling + entry.joint)]
+        return " ".join((*attached, *values))
 
     def _find(self, name: str) -> list[_Entry]:
         return [entry for entry in self._entries if entry.flag and entry.flag.name == name]

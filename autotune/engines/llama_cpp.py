@@ -119,7 +119,7 @@ class LlamaCpp(KnownEngine):
                 f"llama-quantize, {choices}or name the files with `model`."
             )
         arguments.set(flag, new)
-        return replace(arguments.launch(), model=new if launch.model == old else launch.model)
+        return replace(arguments.launch(), model=new if launch.expanded(launch.model or "") == old else launch.model)
 
     def _sibling(self, arguments: Arguments, kind: str, facts: ModelFacts) -> str | None:
         in_repo = arguments.text("--hf-file")

@@ -160,7 +160,7 @@ class KnownEngine(Engine, ABC):
             yield Conflict(tests, f"the model's config.json {why}")
         yield Conflict(
             {METHOD: lambda method: method_name(method) in NEEDS_DRAFTER, DRAFTER: lambda drafter: not drafter},
-            "it needs a drafter, which a space names with `model:` under the method",
+            f"it needs a drafter: `model:` under the method in a space, or --set {DRAFTER}=NAME",
         )
 
     def read_boot(self, launch: Launch, *, seconds: float, log: str, pages: Mapping[str, str]) -> Boot:

@@ -91,7 +91,7 @@ class Vllm(TorchEngine):
     }
 
     def _model(self, arguments: Arguments) -> str | None:
-        return next(iter(arguments.positionals), None) or arguments.text("--model")
+        return arguments.text("--model") or next(iter(arguments.positionals), None)
 
     def _get(self, launch: Launch, knob: str, facts: ModelFacts) -> Value:
         if knob != PREFIX_CACHING:

@@ -38,7 +38,12 @@ _KINDS: dict[str, tuple[tuple[type, ...], str]] = {
 
 def parse(text: str, origin: str) -> Document:
     """One file's own keys."""
-    data = load_yaml(text, origin)
+    try:
+        data = load_yaml(text, origin)
+    except InputError:
+        if re.search(r"(?m)^\s*(command|model|include|container|name|services):", text) or not _as_shell(text):
+            raise
+        data = text
     if not isinstance(data, dict) or not data.keys() & {"command", "model", "include"}:
         raise InputError(f"{origin} {_what_it_is(text, data)}")
     _check_kinds(data, origin)
@@ -55,9 +60,21 @@ def _what_it_is(text: str, data: object) -> str:
         return f"is empty. {fix}"
     if isinstance(data, dict) and "services" in data:
         return f"is a Compose file, which autotune does not read. {fix}"
-    if re.match(r"\s*(vllm|sglang|llama-server|python)", text):
-        return f"is a server's command with no container. {fix}"
-    return f"is not a recipe: it has no `command` or `model` key. {fix}"
+    if isinstance(data, dict) and "recipe" in data:
+        return "is a study file. Give the recipe that it names, or use `autotune study plan`."
+    return _as_shell(text) or f"is not a recipe: it has no `command` or `model` key. {fix}"
+
+
+def _as_shell(text: str) -> str | None:
+    """What is wrong with text that holds a command, but is neither a recipe nor a docker command that can be read."""
+    if re.search(r"(?im)^[^#\n]*docker\b.{0,80} (run|create)\s", text):
+        return "has a docker command in a form that autotune does not read. Start its line with `docker run`."
+    if re.search(r"(?m)^[^#\n]*(vllm serve|sglang serve|launch_server|api_server|llama-server)\s", text):
+        return (
+            "is a server's command with no container. Indent it under a line `command: |`, and name its image in a "
+            "line `container: IMAGE`; without that line, give --launcher process to run it on the host."
+        )
+    return None
 
 
 def _check_kinds(data: Document, origin: str) -> None:

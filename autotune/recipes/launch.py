@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -49,6 +50,14 @@ class Launch:
     nodes: int = 1  # the fewest that it runs on
     secrets: tuple[str, ...] = ()  # names of the secrets that argv, env and hooks refer to
     notes: tuple[str, ...] = ()  # what rendering changed or ignored, for the user
+    shell_variables: Mapping[str, str] = field(default_factory=dict)  # what `shell_before` sets and does not export
+
+    def expanded(self, word: str) -> str:
+        """A word of `argv` as the server gets it, as far as the recipe's own variables tell."""
+        if word not in self.shell_words:
+            return word
+        known = {**self.env, **self.shell_variables}
+        return re.sub(r"\$\{(\w+)\}", lambda match: known.get(match[1], match[0]), word)
 
     def script(self) -> str:
         """The command for bash. Only words that the recipe itself left to the shell are not quoted."""

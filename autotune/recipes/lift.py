@@ -12,7 +12,7 @@ from autotune.recipes.yaml_edit import Node, tree
 from autotune.secrets import TOKEN_SHAPE, is_secret_name
 
 _VALUE = r"""(?P<value>"(?:\\.|[^"\\\n])*"|'[^'\n]*'|\\"[^"\\\n]*\\"|<[\w -]+>|(?:\\\S|[^\s'"`;&|()<>\\])+)"""
-_NAME = r"(?<![\w.-])(?P<name>[\w.-]{3,80})"
+_NAME = r"(?<![\w.-])(?P<name>[\w.-]{1,80})"
 _ASSIGNED = re.compile(rf"{_NAME}=(?={_VALUE})")
 _FLAG = re.compile(rf"(?<![\w-])(?P<name>--[\w-]{{3,80}})(?:[ \t]|\\?\n)+(?={_VALUE})")
 _KEYED = re.compile(rf"""{_NAME}\\?["']?:[ \t]*(?={_VALUE})""")

@@ -6,6 +6,7 @@ import math
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from difflib import get_close_matches
 from functools import cached_property
 from pathlib import Path
 
@@ -25,6 +26,7 @@ from autotune.secrets import is_secret_name
 from autotune.space import Value
 
 HOOKS = ("pre_exec", "post_exec", "post_commands")
+_MEANT = {"command": ("cmd",), "container": ("image",), "env": ("environment",), "defaults": (), "mods": ()}
 _OF_THE_CONTAINER = re.compile(r"\$\{?(HOME|PWD|\w*PATH|LD_PRELOAD)\b")
 ENV_FIELD = re.compile(r"(?<![${])\{(config|launch)\.(\w+)\}")
 
@@ -211,6 +213,7 @@ class Recipe:
     def _notes(self, unknown_options: list[str]) -> Iterator[str]:
         if self.server.stray:
             yield f"The server never gets {self.server.stray.text} or what follows: the line before lacks a backslash."
+        yield from self._misspelled_keys()
         if self.data.get("volumes"):
             yield "The top-level `volumes` is not mounted, by sparkrun either. Move it under `executor_config`."
         if unknown_options:
@@ -224,6 +227,14 @@ class Recipe:
         for name in re.findall(r"\$\{(\w+)\}", self.template):
             if self.defaults.get(name) is not None and not is_secret_name(name):
                 yield f"${{{name}}} keeps its $ when the placeholder is filled, under both launchers. Write {{{name}}}."
+
+    def _misspelled_keys(self) -> Iterator[str]:
+        """A recipe may have any key, so a typo would quietly give a generated command or another image."""
+        for wanted, other_names in _MEANT.items():
+            for key in map(str, self.data if wanted not in self.data else ()):
+                is_close = key in other_names or get_close_matches(key.lower(), [wanted], cutoff=0.85)
+                if is_close and key != self.command_key:
+                    yield f"`{key}` is not a key of a recipe, so it is ignored. Did you mean `{wanted}`?"
 
     def launch(self) -> Launch:
         if missing := self._missing():
@@ -245,6 +256,7 @@ class Recipe:
             shell_before="".join(f'export {name}="{text}"; ' for name, text in self._shell_env.items()) + server.before,
             shell_after=server.after,
             shell_words=server.shell_words,
+            shell_variables=server.variables,
             docker_flags=flags,
             mods=tuple(find_mod(str(mod), self.source.folder, self.style) for mod in listed(self.data.get("mods"))),
             pre_exec=tuple(self._steps("pre_exec")),

@@ -54,7 +54,7 @@ class RecipeEditor:
         self._write_values()
         self._write_model_and_image()
         if self._recipe().command_key is None:
-            self._put(("command",), self._recipe().template)
+            self._write_generated_command()
         prefix, unset = self._write_env()
         recipe = self._recipe()
         writer = CommandWriter(recipe, self._launch, for_eugr=for_eugr)
@@ -80,6 +80,16 @@ class RecipeEditor:
                         self._put((key, name), value.get(name, ABSENT))
                 else:
                     self._put((key,), value)
+
+    def _write_generated_command(self) -> None:
+        """A switch is spelled out there, so the default of one that is turned over would say the opposite."""
+        recipe = self._recipe()
+        self._put(("command",), recipe.template)
+        gone = {*recipe.server.argv} - {*self._launch.argv}
+        for name, value in (recipe.data.get("defaults") or {}).items():
+            flag = str(name).replace("_", "-")
+            if isinstance(value, bool) and gone & {f"--{flag}", f"--no-{flag}"}:
+                self._put(("defaults", name), ABSENT)
 
     def _put_default(self, name: str, value: object) -> None:
         layers = [index for index, layer in self._recipe().layers.items() if name in (layer.get("defaults") or {})]

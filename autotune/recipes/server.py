@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
 from autotune.recipes.shell import ASSIGNMENT, REFERENCE, Command, ShellError, Word, commands, hides_secret, quote
@@ -36,6 +36,7 @@ class Server:
     after: str
     is_wrapped: bool = False
     stray: Word | None = None  # a flag that starts the next command, so a backslash is missing
+    variables: Mapping[str, str] = field(default_factory=dict)  # set once to a literal, and not exported
 
     @property
     def argv(self) -> tuple[str, ...]:
@@ -118,12 +119,17 @@ def _server(text: str, found: list[Command], index: int, first: int) -> Server:
     prefix = [word for word in found[index].words[:first] if _is_literal_assignment(word)]
     cuts = [Edit(word.start, following.start, "") for word, following in pairwise(found[index].words) if word in prefix]
     exported: list[Word] = []
-    for command in _unconditional_exports(found[:index]):
+    variables: dict[str, str] = {}
+    for command in _unconditional(found[:index]):
         # A name that the script mentions again may change, or be read in between, so it stays shell.
-        own = [word for word in command.words[1:] if _is_literal_assignment(word) and _is_set_once(word, text)]
-        exported += own
-        whole = len(own) == len(command.words) - 1
-        cuts += [Edit(command.words[0].start, command.end, "")] if whole else [Edit(w.start, w.end, "") for w in own]
+        own = [word for word in command.words if _is_literal_assignment(word) and _is_set_once(word, text)]
+        start = command.words[0]
+        if start.text == "export":
+            exported += own
+            whole = len(own) == len(command.words) - 1
+            cuts += [Edit(start.start, command.end, "")] if whole else [Edit(w.start, w.end, "") for w in own]
+        elif len(own) == len(command.words):
+            variables |= dict(word.text.split("=", 1) for word in own)
     following = found[index + 1].words[0] if index + 1 < len(found) else None
     return Server(
         engine=engine_of([word.text for word in words]),
@@ -133,6 +139,7 @@ def _server(text: str, found: list[Command], index: int, first: int) -> Server:
         before=live(apply(text[: words[0].start], cuts).lstrip()),
         after=live(re.sub(r"\s*\\$", "", text[words[-1].end :].rstrip())),
         stray=following if following and is_flag(following.text) else None,
+        variables=variables,
     )
 
 
@@ -158,17 +165,17 @@ def _is_set_once(word: Word, text: str) -> bool:
     return not re.search(rf"\b{name}\+?=|unset .*\b{name}\b", text[: word.start] + text[word.end :])
 
 
-def _unconditional_exports(earlier: Sequence[Command]) -> list[Command]:
-    exports = []
+def _unconditional(earlier: Sequence[Command]) -> list[Command]:
+    certain = []
     operator = ""
     for command in earlier:
         if command.words[0].text in _COMPOUND or command.operator in ("(", ")"):
             break
         is_certain = command.operator == "&&" or (operator != "&&" and command.operator in ";\n")
-        if command.words[0].text == "export" and operator != "||" and is_certain:
-            exports.append(command)
+        if operator != "||" and is_certain:
+            certain.append(command)
         operator = command.operator
-    return exports
+    return certain
 
 
 def is_flag(word: str) -> bool:

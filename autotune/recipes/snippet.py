@@ -23,13 +23,15 @@ from autotune.space import Value
 # Whatever leads up to it on its line must be shell, not a comment or a sentence.
 DOCKER_RUN = re.compile(
     r"^[ \t]*+(?:[^#\n]{0,300}?(?:&&|\|\||;|\$\(|\bthen)[ \t]*+)?"
-    r"(?:(?:sudo|exec|time|nohup|env|-\w+|\w+=\S*)[ \t]+){0,12}"
+    r"(?:(?:sudo|exec|time|timeout|nice|nohup|env|if|else|do|!|-u \w+|-\w+|\d+[smh.)]?|\w+=\S*)[ \t]+){0,12}"
+    r"(?:ExecStart=)?"
     r"(?P<command>(?:/\S*/)?(?:docker|podman)[ \t]+(?:container[ \t]+)?(?:\\\n\s*)?(?:run|create))(?=\s|\\)",
     re.MULTILINE,
 )
+_VLLM_FLAG = re.compile(r"--(gpu.memory.utilization|max.model.len|max.num.seqs|tensor.parallel.size)")
 # For an image whose entrypoint is the server: the words that it supplies, its name's sign, and its flags' sign.
 _ENTRYPOINTS = (
-    (("vllm", "serve"), "vllm", r"--(gpu.memory.utilization|max.model.len|max.num.seqs|tensor.parallel.size)"),
+    (("vllm", "serve"), "vllm", _VLLM_FLAG.pattern),
     (("llama-server",), r"llama[-._]?cpp|llama-server", r"-hf|-ngl|--n-gpu-layers|--ctx-size|.*\.gguf"),
     (("python3", "-m", "sglang.launch_server"), "sglang", r"--mem-fraction-static|--model-path"),
     (("vllm", "serve"), "vllm", r"--(model|served.model.name)(=|$)"),
@@ -59,7 +61,7 @@ class DockerRun:
 
 class Snippet:
     def __init__(self, source: Source, supplied: Mapping[str, Value]) -> None:
-        self.source = source
+        self.source, self._supplied = source, supplied
         starts = [match.start("command") for match in DOCKER_RUN.finditer(source.text)][:_MOST_COMMANDS]
         runs, errors = [], []
         for start in starts:
@@ -116,14 +118,13 @@ class Snippet:
         run = self.run
         words = [word for word in (run.image, *run.arguments) if word.expansions]
         spelled = [run.filled.text[part.start : part.end] for word in words for part in word.expansions]
-        names = [match[1] for text in spelled if (match := re.match(r"\$\{?([A-Za-z_]\w*)", text))]
+        names = [match[1] for text in spelled if (match := re.match(r"\$\{?(\w+)", text))]
         return [name for name in names if not is_secret_name(name) and name != "HOME"]
 
     def launch(self, *, cluster: bool) -> Launch:
         if missing := self._missing():
             raise missing_values(self.source.origin, missing)
         run, server = self.run, self.run.server
-        several = f"The file starts {self._server_count} servers, and the first is taken."
         # What `$(...)` gives on the host is not known here, so the container's shell is left to work it out.
         computed = {
             word.text: run.filled.text[word.start : word.end]
@@ -142,9 +143,17 @@ class Snippet:
             shell_words=server.shell_words | computed,
             implied_words=len(run.lead) if run.is_lead_implied and not run.script else 0,
             docker_flags=tuple((option.name, option.value) for option in run.options if option.name != "--env"),
-            notes=(several,) if self._server_count > 1 else (),
+            notes=tuple(self._notes()),
+            shell_variables=server.variables,
         )
         return nodes.settle(launch, cluster=cluster)
+
+    def _notes(self) -> Iterator[str]:
+        if self._server_count > 1:
+            yield f"The file starts {self._server_count} servers, and the first is taken."
+        for name in self.variables.used:
+            if name in self.variables.reassigned and name not in self._supplied:
+                yield f"The file sets {name} more than once, and the last is taken. Choose with --set {name}=VALUE."
 
 
 def _check_end(text: str, words: Sequence[Word], end: int) -> None:
@@ -165,7 +174,8 @@ def implied_words(image: str, arguments: Sequence[str]) -> tuple[str, ...]:
     if first in ("-c", "-lc"):
         return ("bash",)
     is_model = re.fullmatch(r"[\w.-]+/[\w.:-]+|/\S*", first) and not re.search(r"bin/|\.(sh|py)$", first)
-    if engine_of(arguments) or not (first.startswith("-") or first == "serve" or (is_model and "vllm" in image)):
+    is_vllm = "vllm" in image or (not first.startswith("/") and any(map(_VLLM_FLAG.match, arguments)))
+    if engine_of(arguments) or not (first.startswith("-") or first == "serve" or (is_model and is_vllm)):
         return ()
     by_name = (words for words, name, _ in _ENTRYPOINTS if re.search(name, image))
     by_flag = (words for words, _, flag in _ENTRYPOINTS if any(re.match(flag, word) for word in arguments))

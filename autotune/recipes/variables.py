@@ -16,6 +16,7 @@ _ASSIGNING = re.compile(
 )
 _ARRAY = re.compile(r"(\w+)(\+?)=\(")
 _USE = re.compile(r"\$(\w+)|\$\{(\w+)(\[@\])?(?::?([-=?])(.*))?\}", re.DOTALL)
+_SCRIPT_ARGUMENT = re.compile(r"\$\{\d(:?\?.*)?\}")
 _LONGEST = 100_000
 
 
@@ -29,6 +30,7 @@ class Variables:
         self._values: dict[str, str] = {}
         self._arrays: dict[str, list[str]] = {}
         self.used: dict[str, Value] = {}
+        self.reassigned: set[str] = set()  # such a name may depend on a branch, which is not followed
         for match in _ASSIGNING.finditer(earlier):
             if "#" not in earlier[earlier.rfind("\n", 0, match.end()) + 1 : match.end()]:
                 with suppress(ShellError):  # a line of prose that only looks like an assignment
@@ -44,7 +46,12 @@ class Variables:
         for word in next(commands(text, start)).words:
             if not (assignment := ASSIGNMENT.match(self._value(text, word))):
                 break
-            self._values[assignment[1]] = re.sub("^~(?=/|$)", "${HOME}", assignment[2])
+            name, value = assignment[1], re.sub("^~(?=/|$)", "${HOME}", assignment[2])
+            if _SCRIPT_ARGUMENT.fullmatch(value):  # MODEL=$1 is asked for as MODEL
+                continue
+            if self._values.get(name, value) != value and not re.search(rf"\$\{{?{name}\b", word.text):
+                self.reassigned.add(name)
+            self._values[name] = value
 
     def _value(self, text: str, word: Word) -> str:
         value, rest = "", word.text
@@ -78,7 +85,9 @@ class Variables:
         pieces, done = [], 0
         for word in words:
             array = re.fullmatch(r'"?\$\{(\w+)\[@\]\}"?', text[word.start : word.end])
-            if array and array[1] in self._arrays:
+            if word.expansions and word.text in ("$@", "$*", "${@}"):  # the script is taken as run with no arguments
+                found = [(word.start, word.end, "")]
+            elif array and array[1] in self._arrays:
                 found = [(word.start, word.end, " ".join(f'"{item}"' for item in self._arrays[array[1]]))]
             else:
                 values = ((part, self._expand(text[part.start : part.end])) for part in word.expansions)

@@ -9,7 +9,7 @@ from typing import Any
 
 from autotune.engines.base import SPECULATIVE
 from autotune.engines.checkpoint import Checkpoint, dtype_name
-from autotune.engines.named import KV_DTYPE, drafts_with_weights, method_name
+from autotune.engines.named import KV_DTYPE, NEEDS_DRAFTER, drafts_with_weights, method_name
 from autotune.errors import InputError
 from autotune.records import ModelFacts, Source
 from autotune.space import DRAFTER, METHOD, NO_SPECULATION, TOKENS, Settings, Space, Value
@@ -57,7 +57,8 @@ def design_space(
     _add_knobs(draft, _widened(asked, draft) if asked.shipped else _renamed(asked, draft))
     for conflict in engine.conflicts(launch, facts):
         draft.avoid(conflict, strictly=asked.shipped)
-    if asked.shipped and METHOD in asked.knobs and not any(knob.name == DRAFTER for knob in draft.knobs):
+    has_drafter = any(knob.name == DRAFTER for knob in draft.knobs)
+    if asked.shipped and METHOD in asked.knobs and not has_drafter and draft.own(METHOD) not in NEEDS_DRAFTER:
         reason = "the recipe names no drafter; a space can, with `model:` under the method"
         draft.ruled_out[f"{METHOD}=dflash, eagle3 or draft_model"] = reason
     finished = draft.space()

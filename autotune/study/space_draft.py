@@ -131,8 +131,11 @@ class SpaceDraft:
         """Keep a conflict out of the space, or unless `strictly` only warn of it. Lossy values never stay."""
         own = {name: self.own(name) for name in conflict.tests}
         if all(test(own[name]) for name, test in conflict.tests.items()):
-            # The user runs it, so the rule is wrong for this image.
             if not conflict.lossy:
+                # If the recipe itself has it, the user runs it, so the rule is wrong for this image.
+                if set(map(self.engine.subject, own)) & set(map(self.engine.subject, self.sets)):
+                    stated = {name: value for name, value in own.items() if value is not None}
+                    self.notes.append(f"The baseline has {describe(stated)}, and may not boot, as {conflict.reason}.")
                 return
             if not any(conflict.reason in note for note in self.notes):
                 self.notes.append(f"The recipe has {describe(own)}: {conflict.reason}, so its speed is not real.")

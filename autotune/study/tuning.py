@@ -13,6 +13,7 @@ from autotune.engines.values import typed
 from autotune.errors import InputError
 from autotune.recipes import placeholders, render
 from autotune.recipes.launch import Launch
+from autotune.recipes.nodes import gpus
 from autotune.records import ModelFacts, Source
 from autotune.space import METHOD, RECIPE, TOKENS, Settings, Value
 from autotune.study.knobs import DEFAULTS, check_name, checked, did_you_mean, is_knob
@@ -27,6 +28,10 @@ def launch_for(source: Source, settings: Settings, facts: ModelFacts, *, cluster
     launch = render(source, placeholder_values(settings), cluster=cluster)
     knobs = {name: value for name, value in settings.items() if name != RECIPE and not name.startswith(DEFAULTS)}
     edited = engine_for(launch.engine).apply(launch, knobs, facts)
+    if gpus(edited.argv) > gpus(launch.argv):  # a knob asks for more Sparks, so nothing is changed for one
+        if not cluster:
+            return launch_for(source, settings, facts, cluster=True)
+        edited = replace(edited, nodes=max(edited.nodes, gpus(edited.argv)))
     for name in launch.env.keys() | edited.env.keys():
         changed = launch.env.get(name) != edited.env.get(name)
         if changed and re.search(rf"(?<![\w-]){re.escape(name)}=", launch.shell_before):

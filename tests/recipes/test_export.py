@@ -139,3 +139,14 @@ def test_a_recipe_from_a_snippet_keeps_its_mounts_and_says_what_it_cannot_keep()
     assert recipe["executor_config"]["volumes"] == [f"{Path.home()}/models:/models:ro"]
     assert (recipe["model"], recipe["defaults"]["port"]) == ("acme/heron-30b", 8000)
     assert "--publish 127.0.0.1:8000:8000" in export.warnings[1]
+
+
+def test_a_recipe_without_a_command_keeps_no_default_that_contradicts_its_new_one():
+    text = "model: a/b\ndefaults:\n  enable_prefix_caching: true\n  enforce_eager: true\n"
+    export = samples.exported(text, words={"--enable-prefix-caching": ["--no-enable-prefix-caching"]})
+    assert yaml.safe_load(export.text)["defaults"] == {"enforce_eager": True}
+
+
+def test_a_scripts_own_arguments_stay_in_its_export():
+    export = samples.exported('docker run i vllm serve a --x 1 "$@"\n', words={"1": ["2"]})
+    assert export.text == 'docker run i vllm serve a --x 2 "$@"\n'

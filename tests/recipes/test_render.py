@@ -118,6 +118,11 @@ def test_a_snippet_is_read_from_among_its_neighbours():
         ("docker run `\r\n  --gpus \u201call\u201d i `\r\n  vllm serve a", "vllm", "vllm serve a", 0),
         ('M=a\nssh $SPARK "docker run \\\n i vllm serve $M --x \'\\"\'"', "vllm", 'vllm serve a --x "', 0),
         ("docker run i trtllm-serve a/b --port 1", "trtllm-serve", "trtllm-serve a/b --port 1", 0),
+        ("docker run me/own a/b --max-model-len 8", "vllm", "vllm serve a/b --max-model-len 8", 2),
+        ('docker run i vllm serve a "$@" --b', "vllm", "vllm serve a --b", 0),
+        ("if ! sudo -u me timeout 9m docker run i vllm serve a; then exit; fi", "vllm", "vllm serve a", 0),
+        ("1. docker pull i\n2. docker run i vllm serve a", "vllm", "vllm serve a", 0),
+        ("[Service]\nExecStart=/usr/bin/docker run i vllm serve a", "vllm", "vllm serve a", 0),
         (samples.SNIPPET_IN_SINGLE_QUOTES, "vllm", "vllm serve acme/heron-30b --port 8000", 0),
     ],
 )
@@ -136,6 +141,14 @@ def test_a_snippet_gives_a_recognisable_server_command(text, engine, argv, impli
         (with_command("vllm serve 'a"), "line 1 of `command`: a single quote"),
         ("model: a\ncommand: >\n  vllm serve a \\\n  --x", "backslash"),
         ("docker run i vllm serve $MODEL", "--set MODEL=VALUE"),
+        ("MODEL=$1\ndocker run i vllm serve $MODEL", "--set MODEL=VALUE"),
+        ('M="${1:?give a model}"\ndocker run i vllm serve $M', "--set M=VALUE"),
+        ("docker run i vllm serve $1", "--set 1=VALUE"),
+        ("$DOCKER run i vllm serve a", "Start its line with `docker run`"),
+        ("""vllm serve a \\\n  --x '{"model": "b"}'""", "a server's command with no container"),
+        ("./launch-cluster.sh --solo exec vllm serve a", "a server's command with no container"),
+        ("recipe: a.yaml", "is a study file"),
+        ("model: a\ncommand: vllm serve a: b", "line 2 is not valid YAML"),
         ("docker run i vllm serve <model>", "<model> is still to be filled in"),
         ("docker run i vllm serve a \\\n# --x \\\n --y", "line 3: --y is cut off"),
         (with_command("docker run i vllm serve a"), "cannot call docker"),
@@ -147,3 +160,16 @@ def test_a_snippet_gives_a_recognisable_server_command(text, engine, argv, impli
 def test_bad_input_is_refused_with_its_cause(text, cause):
     with pytest.raises(InputError, match=cause):
         rendered(text)
+
+
+def test_a_variable_that_depends_on_a_branch_is_pointed_out():
+    text = 'M=a\nif [ "$1" ]; then\n  M=b\nfi\nX=--x\nX="$X 1"\ndocker run i vllm serve $M $X'
+    assert rendered(text).notes == (
+        "The file sets M more than once, and the last is taken. Choose with --set M=VALUE.",
+    )
+    assert rendered(text, M="a").notes == ()
+
+
+def test_a_misspelled_key_does_not_quietly_give_another_command_or_image():
+    notes = rendered("model: a/b\nimage: mine\ncomand: vllm serve a/b\nmode: solo\n").notes
+    assert [note.rpartition(" ")[2] for note in notes] == ["`command`?", "`container`?"]

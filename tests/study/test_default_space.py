@@ -192,3 +192,16 @@ def test_a_study_that_cannot_work_is_refused_before_any_boot(command, space, adv
 def test_another_runtime_is_tuned_by_its_flags():
     found = design("spark serve m --size 2", {"--size": [4]})
     assert (values(found), found.plain) == ({"--size": (2, 4)}, None)
+
+
+@pytest.mark.parametrize(
+    ("sets", "reason"),
+    [
+        ({METHOD: "dflash"}, "needs a drafter"),
+        ({METHOD: "mtp"}, "no MTP layers"),
+        ({"kv_cache_dtype": "fp8"}, "no fp8"),
+    ],
+)
+def test_a_conflict_that_set_brings_into_the_baseline_is_pointed_out(sets, reason):
+    found = design(f"{VLLM} --attention-backend flash_attn", sets=sets)
+    assert any("The baseline has" in note and reason in note for note in found.notes)

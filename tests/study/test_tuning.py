@@ -4,7 +4,9 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
+from autotune.engines import engine_for
 from autotune.errors import InputError
+from autotune.records import Source
 from autotune.space import TOKENS
 from autotune.study.tuning import apply_sets, launch_for
 from tests.support.commands import SGLANG, UNKNOWN, VLLM, recipe
@@ -56,3 +58,29 @@ def test_a_flags_value_reaches_the_server_as_one_word(text):
     script = launched(recipe(VLLM), {"--chat-template": text}).script()
     shell = subprocess.run(["bash", "-c", f'vllm() {{ printf %s "$4"; }}; {script}'], capture_output=True, text=True)
     assert shell.stdout == text
+
+
+def test_knobs_see_through_the_commands_own_shell_variables():
+    config = '{"method":"dflash","model":"acme/draft","num_speculative_tokens":8}'
+    source = recipe(f"""SPEC='{config}'; export M=acme/big; vllm serve $M --speculative-config="$SPEC" --seed $S""")
+    assert [found.name for found in engine_for("vllm").weights(launched(source, {}))] == ["acme/big", "acme/draft"]
+    assert launched(source, {TOKENS: "8", "model": "acme/big"}) == launched(source, {})
+    edited = launched(source, {TOKENS: "4", "model": "acme/small"})
+    assert edited.argv[2:] == ("acme/small", f"--speculative-config={config.replace('8', '4')}", "--seed", "${S}")
+
+
+def test_a_variable_of_further_flags_is_not_taken_for_the_model():
+    launch = launched(recipe("vllm serve --model acme/big $MORE"), {})
+    assert engine_for("vllm").weights(launch)[0].name == "acme/big"
+
+
+@pytest.mark.parametrize("words", ["", " -tp 2 --distributed-executor-backend ray"])
+def test_a_knob_that_asks_for_two_sparks_needs_two_nodes(words):
+    launch = launched(recipe(VLLM + words), {"--tensor-parallel-size": "2"})
+    assert (launch.nodes, launch.notes, "ray" in launch.argv) == (2, (), bool(words))
+
+
+def test_dtype_finds_the_sibling_of_a_gguf_that_a_variable_names():
+    source = Source("r.yaml", "command: M=/m/a-Q8_0.gguf; llama-server -m $M")
+    launch = launched(source, {"dtype": "q4_0"})
+    assert launch.argv[-1] == launch.model == "/m/a-Q4_0.gguf"
