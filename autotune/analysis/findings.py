@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from autotune.records import Objective, Outcome
@@ -41,7 +41,7 @@ class Repair:
 
     loss: Interval | None
     failed_checks: tuple[str, ...]
-    changes: Settings  # what the verdict's settings do differently
+    changes: Settings  # those of the verdict's changes that make the repair
 
 
 @dataclass(frozen=True)
@@ -66,6 +66,7 @@ class Avoid:
     harm: Literal["crashed", "damaged", "quality"]
     cause: str
     trials: tuple[int, ...]
+    only_with: Settings = field(default_factory=dict)  # other changes that all those trials had, so may play a part
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,7 @@ class WorkloadWinner:
     depth: int
     trial: int
     speedup: Interval
+    lead: Interval | None = None  # ratio to the verdict's settings, where those do not win
 
 
 @dataclass(frozen=True)
