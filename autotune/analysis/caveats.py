@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -9,13 +10,23 @@ from dataclasses import replace
 from autotune.analysis.contest import Contest
 from autotune.analysis.evidence import Evidence, Standing
 from autotune.analysis.faults import Faults
-from autotune.analysis.figures import Figure, Noise, figure_of, grouped, log_figures, ratio, settings_key
+from autotune.analysis.figures import (
+    Figure,
+    Noise,
+    figure_of,
+    grouped,
+    log_figures,
+    ratio,
+    sampling_variance,
+    settings_key,
+)
 from autotune.analysis.findings import Avoid, Interval, Verdict, WorkloadWinner
 from autotune.records import Trial
-from autotune.space import describe, key_of
+from autotune.space import changes, describe, holds, key_of
 
 Cell = tuple[str, int, int]  # workload, concurrency, depth
 _CLEAR_LEAD = 1.02
+_UNKNOWN_BOOT_MARGIN = 0.1  # in log speed, where no settings was repeated
 
 
 def values_to_avoid(evidence: Evidence) -> tuple[Avoid, ...]:
@@ -39,13 +50,21 @@ def values_to_avoid(evidence: Evidence) -> tuple[Avoid, ...]:
     for values, trials in faults.explanations():
         harm = _harm([evidence.standings[settings_key(trial)] for trial in trials])
         found.append(Avoid(values, "quality", harm, tuple(trial.number for trial in trials)))
-    return tuple(map(_merged, grouped(found, lambda avoid: key_of(avoid.values)).values()))
+    return tuple(_merged(evidence, alike) for alike in grouped(found, lambda avoid: key_of(avoid.values)).values())
 
 
-def _merged(alike: Sequence[Avoid]) -> Avoid:
+def _merged(evidence: Evidence, alike: Sequence[Avoid]) -> Avoid:
     """Values that do harm in several ways are named once, for the worst."""
     trials = sorted({number for avoid in alike for number in avoid.trials})
-    return replace(alike[0], cause="; ".join(dict.fromkeys(avoid.cause for avoid in alike)), trials=tuple(trials))
+    cause = "; ".join(dict.fromkeys(avoid.cause for avoid in alike))
+    failed = [trial.settings for trial in evidence.finished if trial.number in trials]
+    sound = evidence.study.as_resolved if evidence.reference is evidence.baseline else evidence.reference.settings
+    only_with = {
+        name: value
+        for name, value in changes(sound, failed[0]).items()
+        if name not in alike[0].values and all(holds(settings, {name: value}) for settings in failed)
+    }
+    return replace(alike[0], cause=cause, trials=tuple(trials), only_with=only_with)
 
 
 def _harm(standings: Sequence[Standing]) -> str:
@@ -71,17 +90,28 @@ def winners(contest: Contest, verdict: Verdict) -> tuple[WorkloadWinner, ...]:
         noise = noise if noise.freedom >= 2 else evidence.boot_noise
         # The verdict has already decided the first cell, on better evidence than this.
         leads = [(ratio(s.measured, chosen.measured, figure, noise), s) for s in rivals if cell != cells[0]]
-        clear = [(lead.estimate, s) for lead, s in leads if lead and lead.estimate > _CLEAR_LEAD and _is_clear(lead)]
-        best = max(clear, key=lambda entry: entry[0], default=(1.0, chosen))[1]
+        clear = [
+            (lead, s)
+            for lead, s in leads
+            if lead and _is_clear(lead, _cell_variance(cell, s) + _cell_variance(cell, chosen))
+        ]
+        lead, best = max(clear, key=lambda entry: entry[0].estimate) if clear else (None, chosen)
         if speedup := ratio(best.measured, evidence.baseline.measured, figure, noise):
-            speedup = Interval(1.0, 1.0, 1.0) if best is evidence.baseline else speedup
-            found.append(WorkloadWinner(*cell, best.number, speedup))
+            speedup = Interval(1.0) if best is evidence.baseline else speedup
+            found.append(WorkloadWinner(*cell, best.number, speedup, lead))
     return tuple(found) if any(winner.trial != verdict.trial for winner in found) else ()
 
 
-def _is_clear(lead: Interval) -> bool:
-    """With no repeats to give an interval, only a lead well beyond the usual noise counts."""
-    return lead.estimate > 1.1 if lead.low is None else lead.low > 1
+def _is_clear(lead: Interval, sampling: float) -> bool:
+    """Beyond both the noise between boots and the spread of the requests, which one pause can make large."""
+    between = _UNKNOWN_BOOT_MARGIN if lead.low is None else math.log(lead.estimate / lead.low)
+    return math.log(lead.estimate) > max(math.log(_CLEAR_LEAD), math.hypot(between, 2.5 * math.sqrt(sampling)))
+
+
+def _cell_variance(cell: Cell, standing: Standing) -> float:
+    """Requests that ran together share their luck, so a batch counts as one."""
+    speeds = [s for t in standing.measured for s in t.speeds if (s.workload, s.concurrency, s.depth) == cell]
+    return sum(sampling_variance(speed) * speed.concurrency for speed in speeds) / max(1, len(speeds)) ** 2
 
 
 def _figure_in(cell: Cell) -> Figure:
@@ -128,10 +158,10 @@ def _gaps(evidence: Evidence) -> Iterator[str]:
         yield f"Plain settings ({describe(plain.settings)}) failed, so damage in your own recipe would go unseen."
     if failed := [trial for trial in evidence.baseline.trials if trial.outcome != "measured"]:
         yield f"Your own recipe failed in {_named(failed)}: {failed[0].cause}."
-    if 0 < len(evidence.items) < len(evidence.suite.items):
+    if len(evidence.items) < len(evidence.suite.items):
         yield f"The budget allowed only {len(evidence.items)} of the suite's {len(evidence.suite.items)} items."
     standings = evidence.standings.values()
-    if blank := [s.trials[0] for s in standings if evidence.passes(s) >= 1 and not evidence.is_scored(s)]:
+    if blank := [s.trials[0] for s in standings if evidence.is_unscorable(s)]:
         yield f"The suite could not score the replies of {_named(blank)}, whose quality is therefore unknown."
     for objective in study.goal.objectives:
         if objective != "quality" and not any(map(figure_of(objective), evidence.measured)):

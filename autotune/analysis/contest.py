@@ -126,7 +126,8 @@ class Contest:
         if not evidence.judges_quality or standing is evidence.reference or standing.safety_regressions:
             return False
         if evidence.passes(standing) < 1:
-            return not is_hopeless(standing.pair, evidence.max_loss)
+            scorable = evidence.unscorable.chance(evidence.coding.encode([standing.settings]))[0] < _HOPELESS_RISK
+            return bool(scorable) and not is_hopeless(standing.pair, evidence.max_loss)
         spent = evidence.rounds(standing) >= MOST_ROUNDS or evidence.is_deterministic
         if not standing.pair or spent or contender.risk > _HOPELESS_RISK:
             return False
@@ -152,7 +153,7 @@ class Contest:
 
     def is_confirmed(self, contender: Contender) -> bool:
         evidence, standing = self.evidence, contender.standing
-        whole = not evidence.judges_quality or evidence.passes(standing) >= 1
+        whole = not evidence.awaits_reference and (not evidence.judges_quality or evidence.passes(standing) >= 1)
         earned = contender.is_faster or (evidence.needs_repair and bool(contender.pairs))
         return earned and whole and standing.soaked and self.is_acceptable(contender)
 

@@ -114,6 +114,21 @@ class Evidence:
         enough = min(FEWEST_ITEMS, math.ceil((self._reference_scores.runs > 0).sum() / 2))
         return standing.pair is not None and standing.pair.items >= enough
 
+    def is_unscorable(self, standing: Standing) -> bool:
+        """Whether it ran the suite and gave too little that could be scored."""
+        return self.passes(standing) >= 1 and not self.is_scored(standing)
+
+    @property
+    def awaits_reference(self) -> bool:
+        """Whether time ran out before the reference had run enough of the suite to judge anything by."""
+        return len(self.items) < min(FEWEST_ITEMS, len(self.suite.items))
+
+    @cached_property
+    def unscorable(self) -> Faults:
+        standings = list(self.standings.values()) if self.judges_quality else []
+        failed, passed = ([s.trials[0] for s in standings if test(s)] for test in (self.is_unscorable, self.is_scored))
+        return Faults(self.coding, self.causes, failed, passed, odds=0.002, escape=0.01)
+
     def loss(self, standing: Standing) -> Interval | None:
         if not standing.pair or not self.is_scored(standing):
             return None
@@ -172,8 +187,9 @@ class Evidence:
         }
 
     def survival(self, codes: Ints) -> Floats:
-        """The chance that each row would be measured, if it has never been booted."""
-        chance: Floats = np.prod([1 - faults.chance(codes) for faults in self.faults.values()], axis=0)
+        """The chance that each row would be measured and could be scored, if it has never been booted."""
+        ways = [*self.faults.values(), self.unscorable]
+        chance: Floats = np.prod([1 - faults.chance(codes) for faults in ways], axis=0)
         return chance
 
     @cached_property

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from autotune.records import Study, Trial
 
+REFERENCE_SHARE = 0.3  # of the budget, at most, for one pass of the suite on the baseline or on plain settings
 _RECENT = 30
 _MARGIN = 1.15
 _LONGEST_SPEED_S = 130.0

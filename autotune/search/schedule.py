@@ -6,7 +6,7 @@ from autotune.analysis.contest import Contest
 from autotune.analysis.evidence import Evidence
 from autotune.analysis.figures import grouped, settings_key
 from autotune.records import Study, Trial
-from autotune.search.budget import Budget
+from autotune.search.budget import REFERENCE_SHARE, Budget
 from autotune.search.confirmation import leaves_room, next_confirmation, open_boots
 from autotune.search.proposal import Proposal, Wait
 from autotune.search.samplers import sample
@@ -42,9 +42,21 @@ def _next(study: Study, host: str, counted: list[Trial], budget: Budget) -> Prop
         if references[0].outcome is None:
             return None
     contest = Contest(Evidence(study))
+    if _reference_was_cut_short(contest.evidence, budget):
+        flying = any(trial.outcome is None for trial in counted)
+        return None if flying else Proposal(contest.evidence.reference.settings, "reference")
     if study.is_comparison:
         return _comparison(contest, here)
     return _tuning(contest, budget, host, here)
+
+
+def _reference_was_cut_short(evidence: Evidence, budget: Budget) -> bool:
+    """Whether an earlier limit stopped its pass, and the present one allows at least twice as much."""
+    first = evidence.reference_trial
+    retried = any(trial.purpose == "reference" and trial.number > first.number for trial in evidence.finished)
+    room_s = min(REFERENCE_SHARE * budget.total_s, budget.left_s - budget.trial_s)
+    needed_s = 2 * max(first.spent_s.get("suite", 0.0), budget.trial_s)
+    return len(evidence.items) < len(evidence.suite.items) and not retried and room_s > needed_s
 
 
 def _tuning(contest: Contest, budget: Budget, host: str, here: list[Trial]) -> Proposal | None:

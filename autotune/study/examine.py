@@ -9,12 +9,11 @@ from dataclasses import replace
 from autotune.analysis.evidence import blind_checks
 from autotune.errors import ServerFault
 from autotune.records import Check, Failure, Item, Study, Suite, Trial
-from autotune.search.budget import Budget
+from autotune.search.budget import REFERENCE_SHARE, Budget
 from autotune.search.racing import Race, reference_passes, shuffled
 from autotune.space import Settings, key_of
 from autotune.study.seams import Clock, Server
 
-_REFERENCE_SHARE = 0.3  # of the budget, at most, for the suite on the baseline or on plain settings
 _SHORTEST_SPEED_S = 5.0
 
 
@@ -107,11 +106,11 @@ class _Examination:
             suite = self._probes.choose_suite(self.trial.checks)
             self.trial = replace(self.trial, suite=suite)
         first = self._study.reference
-        names = shuffled(self._study, tuple({item.name for item in first.items}) if first else suite.items)
+        names = shuffled(self._study, suite.items)
         capped = self._study.goal.racing and not self._study.is_comparison
         if not names:
             return
-        self._run_items(suite, names, [], _REFERENCE_SHARE * self._budget.total_s if capped else self._left_s)
+        self._run_items(suite, names, [], REFERENCE_SHARE * self._budget.total_s if capped else self._left_s)
         # Plain settings take over as the reference, so a baseline that has them needs no more than one pass.
         if capped and (first or self._study.plain is None):
             for _ in range(1, reference_passes(suite, self.trial.spent_s["suite"], self._budget.total_s)):

@@ -8,8 +8,8 @@ import pytest
 
 from autotune.analysis.conclusions import conclude
 from autotune.records import Boot, HostReadings
-from autotune.space import Exclusion, Knob, Space, holds
-from tests.support.simulator import EXACT, GRADED, NO_SUITE, World, random_world, run
+from autotune.space import METHOD, Exclusion, Knob, Space, holds
+from tests.support.simulator import EXACT, GRADED, NO_SUITE, World, carry_on, random_world, run
 
 HOUR = 3600
 SPACE = Space((Knob("keys", ("f16", "q8", "q4")), Knob("--fused", (False, True)), Knob("env.IDLE", (0, 1))))
@@ -87,7 +87,61 @@ def test_settings_that_the_suite_cannot_score_do_not_win():
     findings = concluded(world(unscorable=[Q4]))
 
     assert findings.verdict.settings["keys"] == "q8"
+    assert "was faster still" in findings.verdict.reason
     assert any("could not score" in warning for warning in findings.warnings)
+
+
+def test_the_search_leaves_a_family_that_cannot_be_scored():
+    drafts = {METHOD: "draft"}
+    study = run(World(gains=[(drafts, 1.8), (Q8, 1.2)], unscorable=[drafts], suite=EXACT, boot_noise=0.005), trials=18)
+
+    assert sum(holds(trial.settings, drafts) for trial in study.trials) <= 4
+    assert holds(conclude(study).verdict.settings, Q8)
+
+
+def test_a_leader_that_cannot_be_scored_is_named_rather_than_passed_over():
+    verdict = concluded(world(gains=[(Q4, 1.8)], unscorable=[Q4], boot_noise=0.002)).verdict
+
+    assert (verdict.kind, verdict.settings["keys"], verdict.loss) == ("unconfirmed", "q4", None)
+    assert "could not score" in verdict.reason
+
+
+def test_a_study_that_was_stopped_early_does_not_say_keep():
+    study = run(world(gains=[(Q8, 0.8), (Q4, 0.8), (FUSED, 0.8), ({"env.IDLE": 1}, 0.8)]), trials=2)
+
+    assert conclude(study).verdict.kind == "keep"
+    assert "2 of 12 settings" in conclude(study).verdict.reason
+    assert conclude(replace(study, state="interrupted")).verdict.kind == "unconfirmed"
+
+
+def test_a_study_whose_reference_had_no_time_for_the_suite_runs_it_once_extended():
+    truth = world(losses=[(Q4, 20)])
+    short = run(truth, budget_s=1)
+    longer = carry_on(truth, replace(short, goal=replace(short.goal, budget_s=None, trials=14)))
+
+    assert short.trials[0].items == ()
+    assert (longer.trials[1].purpose, len(longer.trials[1].items)) == ("reference", len(EXACT.items))
+    assert (conclude(longer).verdict.kind, conclude(longer).verdict.settings["keys"]) == ("better", "q8")
+
+
+def test_nothing_is_better_while_the_reference_has_not_run_the_suite():
+    study = run(world(), trials=12)
+    unscored = replace(study, trials=tuple(replace(trial, items=()) for trial in study.trials))
+
+    assert (conclude(study).verdict.kind, conclude(unscored).verdict.kind) == ("better", "unconfirmed")
+
+
+def test_one_pause_does_not_hand_a_workload_to_other_settings():
+    def paused(trial):
+        if not trial.soaked:
+            return trial
+        first, busy = trial.speeds
+        samples = [replace(s, decode_tps=s.decode_tps / 13) for s in busy.samples[:4]] + list(busy.samples[4:])
+        return replace(trial, speeds=(first, replace(busy, samples=tuple(samples))))
+
+    study = run(world(), trials=12)
+
+    assert conclude(replace(study, trials=tuple(map(paused, study.trials)))).winners == ()
 
 
 def test_without_a_suite_quality_is_unknown_and_the_front_is_the_fastest():
@@ -152,7 +206,8 @@ def test_one_crash_is_blamed_on_its_one_unproven_value():
     study = run(world(crashes=[Q4]), trials=20, sampler="grid")
     trials = [t for t in study.trials if t.outcome == "measured" or t.settings == {**BASELINE, **Q4, **FUSED}]
 
-    assert [avoid.values for avoid in conclude(replace(study, trials=tuple(trials))).avoid] == [Q4]
+    (avoid,) = conclude(replace(study, trials=tuple(trials))).avoid
+    assert (avoid.values, avoid.only_with) == (Q4, FUSED)
 
 
 def test_ruin_on_a_short_suite_is_to_be_avoided_and_stays_on_the_scale():
