@@ -107,4 +107,4 @@ def render(
         say(f"# {launch.engine}, in {launch.image or 'no container'}")
         for name, value in launch.env.items():
             say(f"export {name}={value if value == f'${{{name}}}' else shlex.quote(value)}")
-        say(command_lines(launch))
+        say(f"{launch.shell_before}{command_lines(launch)}{launch.shell_after}".rstrip())

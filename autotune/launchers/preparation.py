@@ -59,7 +59,8 @@ class Preparation:
             try:
                 own = self._backend.needs(launch)
                 needs.faults += own.faults
-                needs.fetches += own.fetches + list(self._absent_weights(launch))
+                needs.fetches += own.fetches
+                needs.fetches += self._absent_weights(launch)
             except InputError as error:
                 needs.faults.append(str(error))
             unset = [name for name in launch.secrets if not self._site.secrets.get(name)]

@@ -41,7 +41,13 @@ def study_document(study: Study) -> Document:
             for winner in findings.winners
         ],
         "avoid": [
-            {"values": dict(avoid.values), "harm": avoid.harm, "cause": avoid.cause, "trials": list(avoid.trials)}
+            {
+                "values": dict(avoid.values),
+                "only_with": dict(avoid.only_with),
+                "harm": avoid.harm,
+                "cause": avoid.cause,
+                "trials": list(avoid.trials),
+            }
             for avoid in findings.avoid
         ],
         "sensitivity": _sensitivity(review.sensitivity),

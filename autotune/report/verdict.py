@@ -209,7 +209,7 @@ def _first_few(names: list[str]) -> str:
 
 
 def _avoided(avoid: Avoid) -> str:
-    return f"{wording.assignments(avoid.values)} ({wording.clip(wording.one_line(avoid.cause).rstrip('.'), 120)})"
+    return f"{wording.avoided(avoid).rstrip(',')} ({wording.clip(wording.one_line(avoid.cause).rstrip('.'), 120)})"
 
 
 def _limits(review: Review) -> Iterator[str]:

@@ -6,7 +6,7 @@ import math
 import re
 from collections.abc import Iterable, Mapping
 
-from autotune.analysis.findings import Interval
+from autotune.analysis.findings import Avoid, Interval
 from autotune.records import Objective, Study
 from autotune.space import METHOD, RECIPE, TOKENS, Settings, changes, spell
 
@@ -130,6 +130,12 @@ def baseline_name(study: Study) -> str:
 def assignments(settings: Settings) -> str:
     """`speculative_method=mtp with prefix_caching=true`"""
     return " with ".join(f"{name}={spell(value)}" for name, value in settings.items())
+
+
+def avoided(avoid: Avoid) -> str:
+    """The values to avoid, and any that they were never tried without."""
+    partners = f", only tried with {assignments(avoid.only_with)}," if avoid.only_with else ""
+    return assignments(avoid.values) + partners
 
 
 def label(study: Study, settings: Settings) -> str:

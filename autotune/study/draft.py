@@ -52,11 +52,12 @@ def launch_of(study: Study, settings: Settings) -> Launch:
 
 
 def distinct_launches(study: Study) -> list[Launch]:
-    """The baseline, then a launch for each other recipe, image and set of weights that the study may need."""
+    """The baseline, then a launch for each other recipe, image, node count and weights that the study may need."""
     launches: dict[object, Launch] = {}
     for settings in _each_value_once(study):
         launch = launch_of(study, settings)
-        launches.setdefault((settings.get(RECIPE), launch.image, engine_for(launch.engine).weights(launch)), launch)
+        weights = engine_for(launch.engine).weights(launch)
+        launches.setdefault((settings.get(RECIPE), launch.image, launch.nodes, weights), launch)
     return list(launches.values())
 
 
@@ -146,7 +147,8 @@ def _described(study: Study, options: Options) -> Study:
     if options.launcher is None and launch.image is None and not study.launch.untrusted:
         notes.append("The recipe names no container, so its command runs on the host (the process launcher).")
         study = replace(study, launch=replace(study.launch, launcher="process"))
-    return replace(study, engine=launch.engine, model=launch.model, notes=tuple(dict.fromkeys(notes)))
+    model = launch.model and launch.expanded(launch.model)
+    return replace(study, engine=launch.engine, model=model, notes=tuple(dict.fromkeys(notes)))
 
 
 def _slug(reference: str) -> str:

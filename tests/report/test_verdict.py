@@ -134,3 +134,8 @@ def test_an_export_says_what_is_known_of_its_trial_in_two_lines(number, words):
 )
 def test_durations_read_as_budgets_are_written(seconds, text):
     assert wording.duration(seconds) == text
+
+
+def test_a_value_to_avoid_is_named_with_what_it_was_only_tried_with():
+    avoid = Avoid({"prefix_caching": True}, "damaged", "wrong recall", (4,), {"speculative_method": "mtp"})
+    assert "prefix_caching=true, only tried with speculative_method=mtp (wrong recall)" in told(BETTER, avoid=(avoid,))

@@ -18,7 +18,7 @@ _LONGEST_REPLY = 1500
 
 def avoid(review: Review) -> Iterator[Block]:
     items = [
-        f"{wording.assignments(found.values)} {_HARMS[found.harm]}: {found.cause} ({wording.trial_list(found.trials)})"
+        f"{wording.avoided(found)} {_HARMS[found.harm]}: {found.cause} ({wording.trial_list(found.trials)})"
         for found in review.findings.avoid
     ]
     if items:

@@ -168,7 +168,8 @@ def winners(review: Review) -> Iterator[Block]:
             "Streams": str(winner.concurrency),
             "Depth": str(winner.depth or ""),
             "Winner": f"trial {winner.trial}: {wording.label(review.study, review.trial(winner.trial).settings)}",
-            "Speed-up": wording.speed_change(winner.speedup),
+            "Over the baseline": "" if winner.trial == 0 else wording.speed_change(winner.speedup),
+            "Over the verdict": wording.speed_change(winner.lead),
         }
         for winner in review.findings.winners
     ]
