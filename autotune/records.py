@@ -326,9 +326,10 @@ class Study:
 
     @property
     def reference(self) -> Trial | None:
-        """The trial against which checks and quality are judged: the plain one, or else the baseline."""
+        """The trial against which checks and quality are judged: the latest reference, or else the baseline."""
         measured = [trial for trial in self.trials if trial.outcome == "measured"]
-        return next((t for purpose in ("reference", "baseline") for t in measured if t.purpose == purpose), None)
+        references = [trial for trial in measured if trial.purpose == "reference"]
+        return references[-1] if references else next((t for t in measured if t.purpose == "baseline"), None)
 
     @property
     def as_resolved(self) -> Settings:
