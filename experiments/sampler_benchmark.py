@@ -20,8 +20,6 @@ from pathlib import Path
 from typing import Any
 
 SAMPLERS = ("default", "tpe", "random")
-# The demo has a limit on trials of its own; this one is out of reach, so that time alone ends each study.
-MANY_TRIALS = 1000
 
 
 def autotune(*words: str) -> str:
@@ -64,7 +62,7 @@ def main() -> None:
         for turn in range(len(SAMPLERS)):
             sampler = SAMPLERS[(seed + turn) % len(SAMPLERS)]
             name = f"samplers-{stamp}-{sampler}-{seed}"
-            limits = ["--budget", arguments.budget, "--trials", str(MANY_TRIALS)]
+            limits = ["--budget", arguments.budget]
             autotune(
                 "demo", "--name", name, "--sampler", sampler, "--seed", str(seed), *limits, *arguments.demo_options
             )

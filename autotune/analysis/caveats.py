@@ -59,10 +59,11 @@ def _merged(evidence: Evidence, alike: Sequence[Avoid]) -> Avoid:
     cause = "; ".join(dict.fromkeys(avoid.cause for avoid in alike))
     failed = [trial.settings for trial in evidence.finished if trial.number in trials]
     sound = evidence.study.as_resolved if evidence.reference is evidence.baseline else evidence.reference.settings
+    details = {knob.name for knob in evidence.study.space.knobs if knob.when}  # their method speaks for them
     only_with = {
         name: value
         for name, value in changes(sound, failed[0]).items()
-        if name not in alike[0].values and all(holds(settings, {name: value}) for settings in failed)
+        if name not in alike[0].values.keys() | details and all(holds(settings, {name: value}) for settings in failed)
     }
     return replace(alike[0], cause=cause, trials=tuple(trials), only_with=only_with)
 

@@ -131,6 +131,7 @@ class _Reader:
         speed, quality = (next(filter(None, map(question, pool)), None) for pool in (self._speed, self._quality))
         trials = sum(holds(trial.settings, change.values) for trial in self.ran)
         ratio = _as_ratio(speed) if speed else None
+        quality = _on_the_scale(quality) if quality else None
         return Effect(change.values, change.instead_of, ratio, quality, _reading(speed), _reading(quality), trials)
 
     def curves(self) -> Iterator[TokenCurve]:
@@ -174,6 +175,11 @@ def _distance(interval: Interval | None, point: float) -> float:
 def _as_ratio(log: Interval) -> Interval:
     low, high = (None if bound is None else math.exp(bound) for bound in (log.low, log.high))
     return Interval(math.exp(log.estimate), low, high)
+
+
+def _on_the_scale(points: Interval) -> Interval:
+    low, high = (None if bound is None else min(max(bound, -100.0), 100.0) for bound in (points.low, points.high))
+    return Interval(min(max(points.estimate, -100.0), 100.0), low, high)
 
 
 def _reading(difference: Interval | None) -> Reading:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import signal
 import sys
 
@@ -41,6 +42,8 @@ app.add_typer(_recipe, name="recipe")
 
 
 def main() -> None:
+    # Imports and a study's records make many objects and little garbage, so the usual collections only cost time.
+    gc.set_threshold(100_000)
     # A closed terminal or a polite kill winds a study down as Ctrl-C does. Under nohup, SIGHUP stays ignored.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
@@ -54,3 +57,5 @@ def main() -> None:
         sys.exit(error.exit_code)
     except KeyboardInterrupt:
         sys.exit(INTERRUPTED)
+    finally:
+        gc.freeze()

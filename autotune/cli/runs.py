@@ -53,7 +53,12 @@ def demo(as_json: Json = False, *, options: "Options") -> None:
     if options.hosts:
         raise InputError("--host: the demo's engine and model are on this machine, so it runs here. Leave --host out.")
     prepared = prepare_demo(launcher=options.launcher, say=tell if as_json else say)
-    _start(read_request(str(prepared.study_file), options), as_json)
+    request = read_request(str(prepared.study_file), options)
+    # A budget replaces the demo's own number of trials.
+    _start(
+        replace(request, options=replace(request.options, trials=options.trials)) if options.budget else request,
+        as_json,
+    )
 
 
 @with_flags(flags.COMPARE)

@@ -79,7 +79,7 @@ def key_figures(review: Review) -> list[KeyFigure]:
 def export_comment(study: Study, trial_number: int) -> str:
     """What was measured of a trial's settings, in one or two lines without comment marks."""
     review = Review(study)
-    opening = f"autotune study {study.name}, trial {trial_number}"
+    opening = f"study {study.name}, trial {trial_number}"
     verdict, candidate = review.findings.verdict, review.candidate_of(trial_number)
     if candidate is None or candidate.outcome != "measured":
         trial = review.trial(trial_number)

@@ -134,7 +134,9 @@ def assignments(settings: Settings) -> str:
 
 def avoided(avoid: Avoid) -> str:
     """The values to avoid, and any that they were never tried without."""
-    partners = f", only tried with {assignments(avoid.only_with)}," if avoid.only_with else ""
+    partners = (
+        f", only tried with {assignments(avoid.only_with).replace(' with ', ' and ')}," if avoid.only_with else ""
+    )
     return assignments(avoid.values) + partners
 
 

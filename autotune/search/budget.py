@@ -14,7 +14,8 @@ _MARGIN = 1.15
 _LONGEST_SPEED_S = 130.0
 _SHORTEST_PROBE_S = 5.0
 # Trials that a study must be able to afford before it keeps back one, two or three pairs of confirmation boots.
-_TRIALS_FOR_PAIRS = (6, 10, 50)
+# Under a time budget the third is seldom kept back, since the time that is left over usually buys it.
+_TRIALS_FOR_PAIRS, _TIMED_TRIALS_FOR_PAIRS = (6, 10, 16), (6, 10, 50)
 
 
 class Budget:
@@ -74,8 +75,8 @@ class Budget:
     @property
     def planned_pairs(self) -> int:
         """Pairs of confirmation boots to keep room for."""
-        affordable = min(self._study.goal.trials or math.inf, self.total_s / max(self.trial_s, 1e-9))
-        return sum(affordable >= trials for trials in _TRIALS_FOR_PAIRS)
+        by_count = sum((self._study.goal.trials or math.inf) >= trials for trials in _TRIALS_FOR_PAIRS)
+        return min(by_count, sum(self.total_s >= trials * self.trial_s for trials in _TIMED_TRIALS_FOR_PAIRS))
 
     @property
     def progress(self) -> float:

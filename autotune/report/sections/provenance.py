@@ -24,7 +24,8 @@ _SPACE_FILE = "space.yaml"
 def subtitle(study: Study) -> list[str]:
     """What was studied, on what, and how far it got."""
     began = datetime.fromtimestamp(study.created_at, UTC).strftime("%Y-%m-%d") if study.created_at else ""
-    return [part for part in (study.model, study.engine, began, wording.spent(study), study.state) if part]
+    model = study.model and (study.model.rpartition("/")[2] if study.model.startswith("/") else study.model)
+    return [part for part in (model, study.engine, began, wording.spent(study), study.state) if part]
 
 
 def diff(review: Review) -> Iterator[Block]:
