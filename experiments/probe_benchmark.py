@@ -123,7 +123,8 @@ def benchy(options):
     with (
         tempfile.TemporaryDirectory() as scratch,
         loopback_book(Path(scratch)) as book,
-        running_llama("-np", "1") as url,
+        # llama-benchy counts the template's cached opening as prefilled, which is 7% of so short a prompt.
+        running_llama("-np", "1", "--no-cache-prompt") as url,
     ):
         probes = HttpProbes(url, arena)
         steps = [
