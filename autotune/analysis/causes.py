@@ -13,7 +13,8 @@ from autotune.analysis.memo import Bools, Floats, Ints
 _MOST_CUTS = 4
 # How much less likely a condition is to be to blame if settings that are known to be sound meet it too.
 _SOUND_SHARE = 0.15
-_PAIR_ODDS = 0.35
+# Most known failures of the engines need two values together, so the pairs may outweigh the single conditions.
+_MOST_PAIR_SHARE = 2.5
 
 
 class Causes:
@@ -35,15 +36,15 @@ class Causes:
         for index, (column, meets, _) in enumerate(conditions):
             self._table[self._starts[column] : self._starts[column + 1], index] = meets
         self.columns = np.array([column for column, _, _ in conditions] + [-1])
-        weights = np.array([weight for _, _, weight in conditions] + [1 / _PAIR_ODDS])
+        weights = np.array([weight for _, _, weight in conditions] + [1.0])
         first, second = np.triu_indices(len(weights), 1)
         met = self._met(np.array([sound], dtype=np.intp))[0]
         kept = (self.columns[first] != self.columns[second]) & ~(met[first] & met[second])
         self.first, self.second = first[kept], second[kept]
-        self.weights: Floats = _PAIR_ODDS * weights[self.first] * weights[self.second]
-        pairs = self.columns[self.second] >= 0
-        # However many pairs there are, together they are no likelier than the single conditions.
-        self.weights[pairs] /= max(1.0, self.weights[pairs].sum() / max(self.weights[~pairs].sum(), 1e-9))
+        self.weights: Floats = weights[self.first] * weights[self.second]
+        self.is_pair = pairs = self.columns[self.second] >= 0
+        most = max(_MOST_PAIR_SHARE * self.weights[~pairs].sum(), 1e-9)
+        self.weights[pairs] /= max(1.0, self.weights[pairs].sum() / most)
 
     def held(self, codes: Ints, which: Ints | slice = slice(None)) -> Bools:
         """Which of the causes each row has."""
@@ -68,15 +69,14 @@ def _conditions(coding: Coding, column: int, sound: int) -> Iterator[tuple[Bools
     knob, ranks = coding.knobs[column], coding.ranks[column]
     size = len(knob.values)
     codes = np.arange(size + 1)
-    share = 0.5 if knob.when else 1.0
     if size > 1:
         for code in range(size):
-            yield codes == code, share * (min(1.0, 2 / size) if ranks is None else 0.3 / size)
+            yield codes == code, min(1.0, 2 / size) if ranks is None else 0.3 / size
     if ranks is not None:
         places = np.append(ranks, np.nan)
         cuts = np.unique(np.quantile(np.unique(ranks[ranks > 0]), np.linspace(0, 1, _MOST_CUTS), method="nearest"))
         for cut in cuts:
-            yield places >= cut, share * 0.7 / len(cuts)
-            yield places < cut, share * 0.3 / len(cuts)
+            yield places >= cut, 0.7 / len(cuts)
+            yield places < cut, 0.3 / len(cuts)
     elif size != 2 and not knob.when and sound < size:
         yield codes != sound, 0.5

@@ -25,10 +25,9 @@ _HOPELESS_RISK = 0.8
 _CERTAIN_RISK = 0.95
 _RISK_PRICE = 0.03  # log speed given up to avoid even odds of harm
 # The suite cannot remove the last of a doubt, so each point of risk up to here costs more.
-_LASTING_RISK, _LASTING_PRICE = 0.15, 0.15
+_LASTING_RISK, _LASTING_PRICE = 0.15, 0.08
 _INCUMBENCY = 0.015  # log speed by which a rival must lead before a confirmation under way is abandoned
 _SCORED_EDGE = 0.007  # the same, before a whole pass of the suite is spent on a rival
-_FINAL_PRICE = 1.5  # a change that is worth trying must earn this much more to be recommended
 _CREDIBLE_GAIN = 0.6  # standard deviations
 _TRIVIAL_GAIN = 1.01
 
@@ -80,7 +79,7 @@ class Contest:
         standings = [standing for standing in evidence.standings.values() if standing.outcome == "measured"]
         codes = evidence.coding.encode(standing.settings for standing in standings)
         gains, doubts = evidence.speed.against(codes, evidence.baseline_row)
-        merits = gains - _FINAL_PRICE * self.price(codes)
+        merits = gains - self.price(codes)
         risks = (evidence.loss_draws(codes) > self.tolerance).mean(axis=0)
         # A round of a comparison begins with the baseline; a finalist's pair ends with it.
         boots = evidence.measured[::-1] if evidence.study.is_comparison else evidence.measured

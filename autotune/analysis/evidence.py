@@ -127,7 +127,8 @@ class Evidence:
     def unscorable(self) -> Faults:
         standings = list(self.standings.values()) if self.judges_quality else []
         failed, passed = ([s.trials[0] for s in standings if test(s)] for test in (self.is_unscorable, self.is_scored))
-        return Faults(self.coding, self.causes, failed, passed, odds=0.002, escape=0.01)
+        # It is nearly always one feature that withholds what a suite needs, as speculation does logprobs.
+        return Faults(self.coding, self.causes, failed, passed, odds=0.002, escape=0.01, pairs=0.1)
 
     def loss(self, standing: Standing) -> Interval | None:
         if not standing.pair or not self.is_scored(standing):

@@ -8,20 +8,21 @@ import numpy as np
 
 from autotune.analysis.causes import Causes
 from autotune.analysis.coding import Coding
-from autotune.analysis.memo import Floats, Ints
+from autotune.analysis.memo import Bools, Floats, Ints
 from autotune.records import Trial
 from autotune.space import Settings
 
 _UNEXPLAINED = 0.002  # the chance of a failure that no value or pair explains
-_ROUNDS = 8
+_MOST_ACCOUNTS = 24
+_NEGLIGIBLE = 1e-5
 _SUSPECT = 0.3  # of the likeliest cause's chance
 
 
 class Faults:
-    """One way to fail, as a noisy OR of causes, with each cause's chance found by belief propagation.
+    """One way to fail, as a noisy OR of causes, averaged over the likeliest accounts of the failures so far.
 
     `odds` are those that one untried value fails in this way, and `escape` is the chance that settings with a true
-    cause pass all the same.
+    cause pass all the same. `pairs` is a factor on the odds of causes that need two values.
     """
 
     def __init__(
@@ -33,6 +34,7 @@ class Faults:
         *,
         odds: float,
         escape: float,
+        pairs: float = 1.0,
     ) -> None:
         self._coding, self._causes, self._failed = coding, causes, failed
         self._codes = coding.encode(trial.settings for trial in failed)
@@ -40,12 +42,24 @@ class Faults:
         self._passed = coding.encode(trial.settings for trial in passed)
         passes = causes.held(self._passed).sum(axis=0)
         self._cleared = passes > 0
-        self._chances = self._posterior(odds * causes.weights * escape**passes)
+        prior = odds * causes.weights * np.where(causes.is_pair, pairs, 1.0) * escape**passes
+        self._unseen = prior / (1 + prior)
+        suspects = np.flatnonzero(self._held.any(axis=0) & (prior > 1e-9))
+        self._weights, accounts = _accounts(self._held[:, suspects], prior[suspects])
+        # Every account's groups end to end, each as the chance that a suspect is its cause.
+        groups = np.concatenate(accounts)
+        self._owners = np.repeat(np.eye(len(accounts)), list(map(len, accounts)), axis=0)
+        blame = self._owners @ self._weights @ groups
+        self._suspects, self._groups = suspects[blame > _NEGLIGIBLE], groups[:, blame > _NEGLIGIBLE]
+        self._chances = self._unseen.copy()
+        self._chances[suspects] += blame
 
     def chance(self, codes: Ints) -> Floats:
         """That each row fails in this way."""
-        live = np.flatnonzero(self._chances > 2e-4)
-        chance: Floats = -np.expm1(self._causes.held(codes, live) @ np.log1p(-self._chances[live]))
+        live = np.flatnonzero(self._unseen > 2e-4)
+        escapes_unseen = np.exp(self._causes.held(codes, live) @ np.log1p(-self._unseen[live]))
+        escapes = np.maximum(1 - self._causes.held(codes, self._suspects) @ self._groups.T, _NEGLIGIBLE)
+        chance: Floats = 1 - escapes_unseen * (np.exp(np.log(escapes) @ self._owners) @ self._weights)
         return chance
 
     def explanations(self) -> list[tuple[Settings, list[Trial]]]:
@@ -68,14 +82,36 @@ class Faults:
             open_rows &= ~alike
         return found
 
-    def _posterior(self, odds: Floats) -> Floats:
-        suspects = np.flatnonzero(self._held.any(axis=0) & (odds > 1e-9))
-        held, prior = self._held[:, suspects], np.log(odds[suspects])
-        support = np.zeros(held.shape)  # what each failure adds to each cause's log odds
-        for _ in range(_ROUNDS if len(suspects) else 0):
-            innocent = -np.logaddexp(0, prior + support.sum(axis=0) - support) * held
-            others = innocent.sum(axis=1, keepdims=True) - innocent
-            support = (support - np.log1p(-(1 - _UNEXPLAINED) * np.exp(others)) * held) / 2
-        odds = odds.copy()
-        odds[suspects] = np.exp(np.minimum(prior + support.sum(axis=0), 12.0))
-        return odds / (1 + odds)
+
+def _accounts(held: Bools, odds: Floats) -> tuple[Floats, list[Floats]]:
+    """The likeliest ways to sort the failures into groups that share a cause, with the chance of each way.
+
+    An account has a row for each group: the chance of each cause. Rival causes of the same failures thus keep their
+    shares however often those failures recur, where a chance for each cause alone would go wholly to the likeliest.
+    """
+    count = held.shape[1]
+    # Each failure may also have a cause that is all its own.
+    held, odds = np.hstack([held, np.eye(len(held), dtype=bool)]), np.append(odds, np.full(len(held), _UNEXPLAINED))
+    weights, accounts = np.ones(1), [np.zeros((0, len(odds)))]
+    for has in held:
+        # A failure joins the first group whose cause it has, or else opens a new one.
+        opening = odds @ has
+        options = []
+        for weight, account in zip(weights, accounts, strict=True):
+            inside = np.minimum(account @ has, 1.0)
+            chances = weight * np.append(inside, opening) * np.append(1.0, np.cumprod(1 - inside))
+            options += [(chance, place, account) for place, chance in enumerate(chances.tolist())]
+        options = sorted(options, key=lambda option: -option[0])[:_MOST_ACCOUNTS]
+        options = [option for option in options if option[0] > _NEGLIGIBLE * options[0][0]]
+        weights = np.array([chance for chance, _, _ in options])
+        weights /= weights.sum()
+        accounts = [_joined(account, place, has, odds) for _, place, account in options]
+    return weights, [account[:, :count] for account in accounts]
+
+
+def _joined(account: Floats, place: int, has: Bools, odds: Floats) -> Floats:
+    groups = account.copy() if place < len(account) else np.vstack([account, odds])
+    groups[:place] *= ~has
+    groups[place] *= has
+    groups /= groups.sum(axis=1, keepdims=True)
+    return groups

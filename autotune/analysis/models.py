@@ -23,11 +23,6 @@ _THROTTLED_VARIANCE = 0.1**2
 MOST_TRIALS = 100
 
 
-def speed_model(study: Study) -> Fit | None:
-    """Log speed over every measured trial; None before the first."""
-    return objective_model(coding_of(study), [t for t in study.trials if t.outcome == "measured"], "speed")
-
-
 def objective_model(
     coding: Coding, trials: Sequence[Trial], objective: Objective, most: int | None = None
 ) -> Fit | None:

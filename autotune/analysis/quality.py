@@ -92,7 +92,6 @@ class Paired:
     error: float  # the standard error of the loss
     items: int
     coverage: float  # the share of the reference's items that were compared
-    run_variance: float  # of one run of one item, if all the spread of the differences were noise
 
 
 def is_hopeless(pair: Paired | None, max_loss: float) -> bool:
@@ -122,9 +121,8 @@ def paired(scores: Scores, reference: Scores) -> Paired | None:
 
     margin = t95(count - 1) * error
     loss = Interval(lost(deficit), lost(deficit - margin), lost(deficit + margin)) if count > 1 else None
-    per_run = float((1 / scores.runs[shared] + 1 / reference.runs[shared]).mean())
     coverage = count / int((reference.runs > 0).sum())
-    return Paired(loss or Interval(lost(deficit)), error, count, coverage, variance / per_run)
+    return Paired(loss or Interval(lost(deficit)), error, count, coverage)
 
 
 def safety_doubts(scores: Scores, reference: Scores) -> dict[str, bool]:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 import statistics
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -20,6 +21,7 @@ from autotune.analysis.regression import Fit
 from autotune.records import Objective
 from autotune.search.budget import Budget, spent_on
 from autotune.search.pool import Pool, distinct
+from autotune.search.retrial import retrial
 from autotune.space import Settings
 
 _SHORTLIST = 70
@@ -40,6 +42,8 @@ def best_choice(contest: Contest, rng: np.random.Generator, *, last: bool = Fals
     """The most gainful untried settings. For the `last` boot of a search only its own gain counts."""
     evidence = contest.evidence
     turn, others = len(evidence.study.trials), _other_objectives(contest)
+    if not last and (settings := retrial(evidence)):
+        return Choice(settings, math.inf)
     if others and not last and turn % _TRADE_OFF_TURN == 0:
         objective = others[turn // _TRADE_OFF_TURN % len(others)]
         if fit := objective_model(evidence.coding, evidence.measured, objective, MOST_TRIALS):
@@ -57,6 +61,7 @@ class _Outlook:
     def __init__(self, contest: Contest, fit: Fit, rng: np.random.Generator) -> None:
         self._contest, self._evidence, self._fit, self._rng = contest, contest.evidence, fit, rng
         evidence = contest.evidence
+        self._pool = Pool(evidence.study.space, evidence.coding, rng)
         running = [c for c in contest.contenders.values() if contest.is_running(c)]
         tried = evidence.coding.encode(contender.standing.settings for contender in running)
         values = self._values(tried)
@@ -85,8 +90,7 @@ class _Outlook:
 
     def _shortlist(self) -> tuple[Ints, Floats]:
         """Climb from the best settings so far, and from random ones, toward the highest expected improvement."""
-        study, coding = self._evidence.study, self._evidence.coding
-        pool = Pool(study.space, coding, self._rng)
+        study, coding, pool = self._evidence.study, self._evidence.coding, self._pool
         known = coding.encode(trial.settings for trial in study.trials if trial.outcome != "interrupted")
         flying = coding.encode(trial.settings for trial in study.trials if trial.outcome is None)
         rows, gains = known[:0], np.zeros(0)
@@ -103,11 +107,19 @@ class _Outlook:
         return rows[best], gains[best]
 
     def _survival(self, rows: Ints) -> Floats:
-        """Long shots count for less until there has been time to give every value a boot."""
-        evidence = self._evidence
-        values = sum(len(knob.values) - 1 for knob in evidence.study.space.knobs if not knob.when)
-        survival = evidence.survival(rows)
-        return survival * np.minimum(1.0, 2 * survival) if len(evidence.finished) <= values else survival
+        """Long shots count for less while some value has never been booted."""
+        survival = self._evidence.survival(rows)
+        return survival * np.minimum(1.0, 2 * survival) if self._has_untried_values else survival
+
+    @cached_property
+    def _has_untried_values(self) -> bool:
+        """A scale's values are known by their neighbours, so they only need the time that a boot of each would take."""
+        evidence, coding = self._evidence, self._evidence.coding
+        tried = coding.encode(trial.settings for trial in evidence.finished)
+        choices = {column: codes for column, codes in enumerate(self._pool.choices) if not coding.knobs[column].when}
+        if len(tried) <= sum(len(codes) - 1 for codes in choices.values()):
+            return True
+        return any(coding.ranks[at] is None and np.setdiff1d(codes, tried[:, at]).size for at, codes in choices.items())
 
     def _usable(self, rows: Ints) -> Bools:
         return self._evidence.loss_draws(rows) <= self._contest.tolerance

@@ -17,7 +17,7 @@ class Pool:
     def __init__(self, space: Space, coding: Coding, rng: np.random.Generator) -> None:
         self._space, self._coding, self._rng = space, coding, rng
         alone = [exclusion.values for exclusion in space.exclusions if len(exclusion.values) == 1]
-        self._choices = [
+        self.choices = [
             np.array(
                 [code for code, value in enumerate(k.values) if not any(holds({k.name: value}, part) for part in alone)]
                 or [0]
@@ -31,7 +31,7 @@ class Pool:
     def neighbours(self, rows: Ints) -> Ints:
         """Each row with one knob changed, in every way."""
         found = [rows]
-        for column, choices in enumerate(self._choices):
+        for column, choices in enumerate(self.choices):
             values = self._rng.permutation(choices)[:_MOST_VALUES]
             changed = np.repeat(rows, len(values), axis=0)
             changed[:, column] = np.tile(values, len(rows))
@@ -41,12 +41,12 @@ class Pool:
     def mutants(self, rows: Ints, count: int) -> Ints:
         """Rows with a few knobs drawn afresh."""
         parents = rows[self._rng.integers(len(rows), size=count)]
-        redrawn = self._rng.random(parents.shape) < min(0.5, 3 / max(1, len(self._choices)))
+        redrawn = self._rng.random(parents.shape) < min(0.5, 3 / max(1, len(self.choices)))
         return self._mended(np.where(redrawn, self._coding.absent, parents))
 
     def _mended(self, rows: Ints) -> Ints:
-        rows[:, len(self._choices) :] = self._coding.absent[len(self._choices) :]
-        for column, (knob, choices) in enumerate(zip(self._space.knobs, self._choices, strict=True)):
+        rows[:, len(self.choices) :] = self._coding.absent[len(self.choices) :]
+        for column, (knob, choices) in enumerate(zip(self._space.knobs, self.choices, strict=True)):
             usable = np.zeros(self._coding.absent[column] + 1, dtype=bool)
             usable[choices] = True
             drawn = choices[self._rng.integers(len(choices), size=len(rows))]

@@ -5,8 +5,8 @@ import random
 
 import pytest
 
+from autotune.analysis.evidence import Evidence
 from autotune.analysis.figures import t95
-from autotune.analysis.models import speed_model
 from autotune.records import Sample, Speed, Study, Trial
 from autotune.space import METHOD, TOKENS, Knob, Space
 
@@ -35,7 +35,7 @@ def test_effects_and_an_interaction_are_recovered_across_hosts_that_differ():
         host = "fast" if rng.random() < 0.2 + 0.6 * settings["d"] else "slow"
         log = 0.2 * settings["a"] - 0.15 * settings["b"] * settings["c"] + 0.5 * (host == "fast")
         rows.append((settings, 30 * math.exp(log + rng.gauss(0, 0.01)), host, ()))
-    fit = speed_model(study_of(space, rows))
+    fit = Evidence(study_of(space, rows)).speed
 
     def at(*names):
         return {name: int(name in names) for name in "abcd"}
@@ -55,7 +55,7 @@ def test_acceptance_read_in_one_boot_predicts_the_other_token_counts(decay, per_
         return (1 + sum(shares[:count])) / (1.1 + per_token * count)
 
     plain, drafted = {METHOD: "none"}, [{METHOD: "draft", TOKENS: count} for count in range(1, 9)]
-    fit = speed_model(study_of(space, [(plain, 30, "h", ()), (drafted[5], 30 * speedup(6), "h", tuple(shares[:6]))]))
+    fit = Evidence(study_of(space, [(plain, 30, "h", ()), (drafted[5], 30 * speedup(6), "h", tuple(shares[:6]))])).speed
 
     predicted = max(drafted, key=lambda settings: fit.contrast([(1, settings), (-1, plain)]).estimate)
     assert speedup(predicted[TOKENS]) > 0.97 * max(map(speedup, range(1, 9)))
