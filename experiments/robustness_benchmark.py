@@ -116,7 +116,7 @@ def memory_mb(owner: Owner) -> float:
 
 def cost(owner: Owner, arguments: argparse.Namespace) -> None:
     """A trial's cost is the time from its start to the next one's, less its probes; the stand-in's boot is in it."""
-    owner.script(decode_tps=20_000)
+    owner.script(decode_tps=4000)  # much faster, and a reply comes in one burst that cannot be timed
     began = time.time()
     running = owner.spawn(*START, *AS_PROCESS, "--trials", arguments.count, "--json")
     memory = []

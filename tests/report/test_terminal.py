@@ -10,6 +10,7 @@ from autotune.records import Boot, Goal
 from autotune.report import screen
 from autotune.report.progress import Progress, time_left
 from autotune.report.terminal import show_probe, show_status, show_studies, show_study
+from autotune.space import METHOD, TOKENS
 from tests.report import studies
 from tests.support import simulator
 
@@ -31,6 +32,17 @@ def test_the_verdict_comes_before_the_front_the_effects_and_the_trials():
     places = [text.index(mark) for mark in marks]
     assert places == sorted(places)
     assert "no measurable effect" in text
+
+
+def test_a_token_count_that_is_only_predicted_is_not_given_as_a_result():
+    drafts = {METHOD: "draft"}
+    study = simulator.run(simulator.World(), trials=1)
+    speeds = tuple(replace(speed, acceptance=(0.8, 0.1, 0, 0, 0, 0, 0, 0)) for speed in study.trials[0].speeds)
+    deep = replace(study.trials[0], number=1, settings=study.baseline | drafts | {TOKENS: 8}, speeds=speeds)
+
+    text = " ".join(shown(show_study, replace(study, trials=(*study.trials, deep))).split())
+
+    assert re.search(r"draft may be fastest at [12] tokens?, which no trial measured\.", text)
 
 
 @pytest.mark.parametrize("show", [show_study, show_status])

@@ -111,8 +111,12 @@ def _curve_in_words(curve: TokenCurve) -> str:
         f"{point.tokens}: {wording.percent(point.speedup.estimate)}{'' if point.measured else ' (predicted)'}"
         for point in curve.points
     )
-    peak = f"{wording.count(best.tokens, 'token')}, {wording.speed_change(best.speedup)}"
-    text = f"{curve.method} looks fastest at {peak}. By token count, {steps}."
+    tokens = wording.count(best.tokens, "token")
+    if best.measured:
+        peak = f"looks fastest at {tokens}, {wording.speed_change(best.speedup)}"
+    else:
+        peak = f"may be fastest at {tokens}, which no trial measured"
+    text = f"{curve.method} {peak}. By token count, {steps}."
     accepted = ", ".join(map(wording.share, curve.acceptance))
     return f"{text} Accepted by position: {accepted}." if accepted else text
 
