@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import io
 import re
 import warnings
@@ -49,6 +50,7 @@ def svg(chart: Chart) -> str:
 
 
 def _render(chart: Chart, **options: Any) -> bytes:
+    gc.collect()  # the last figure and its pixels are held by cycles, and would pile up beside the model's memory
     with matplotlib.rc_context({**_STYLE, "svg.hashsalt": chart.name}), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # a label in a script that the bundled font lacks
         figure = Figure(figsize=(_WIDTH_IN, chart.height_in), layout="constrained")
