@@ -24,6 +24,11 @@ MINIMISED: frozenset[Objective] = frozenset({"ttft", "memory"})
 LOCAL = "local"
 
 
+def host_name(host: str) -> str:
+    """As a message calls it."""
+    return "this machine" if host == LOCAL else host
+
+
 @dataclass(frozen=True)
 class Source:
     """A recipe's text, complete enough to render after its file is gone. Secrets in it are `${NAME}` references."""

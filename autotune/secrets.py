@@ -14,9 +14,9 @@ _SECRET_NAME = re.compile(
 TOKEN_SHAPE = re.compile(r"\b(hf_[A-Za-z0-9]{20,}|gh[pousr]_[A-Za-z0-9]{20,}|(?:sk|nvapi)-[A-Za-z0-9_-]{20,})")
 _URL_PASSWORD = re.compile(r"(?<=://)([^/\s:@]*):(?!\d*/)\S{0,256}@")
 _QUERY_SECRET = re.compile(r"([?&](?:password|sslpassword|token|access_token|api_key)=)[^&\s]+", re.IGNORECASE)
-_REFERENCE = re.compile(r"\$\{(\w+)\}")
+REFERENCE = re.compile(r"\$\{(\w+)\}")
 # Replacing a shorter value, such as the customary API key "EMPTY", would mangle ordinary text.
-_SHORTEST = 6
+SHORTEST_SECRET = 6
 
 
 def is_secret_name(name: str) -> bool:
@@ -39,7 +39,7 @@ class Secrets:
             spelling: name
             for name, value in [*ambient.items(), *self._values.items()]
             for spelling in (value, quote(value, safe=""))
-            if len(value) >= _SHORTEST
+            if len(value) >= SHORTEST_SECRET
         }
         self._longest_first = sorted(spellings.items(), key=lambda pair: -len(pair[0]))
 
@@ -48,7 +48,7 @@ class Secrets:
 
     def reveal(self, text: str) -> str:
         """`text` with each known `${NAME}` filled in, for handing to a server."""
-        return _REFERENCE.sub(lambda match: self.get(match[1]) or match[0], text)
+        return REFERENCE.sub(lambda match: self.get(match[1]) or match[0], text)
 
     def scrub(self, text: str) -> str:
         """`text` made safe to store or show."""

@@ -166,6 +166,15 @@ class Evidence:
         return fit
 
     @cached_property
+    def known_rows(self) -> Ints:
+        """Of every trial that has finished or is in flight."""
+        return self.coding.encode(trial.settings for trial in self.study.trials if trial.outcome != "interrupted")
+
+    @cached_property
+    def flying_rows(self) -> Ints:
+        return self.coding.encode(trial.settings for trial in self.study.trials if trial.outcome is None)
+
+    @cached_property
     def causes(self) -> Causes:
         return causes_of(self.coding, tuple(self.reference_row.tolist()))
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import textwrap
 from collections.abc import Iterable, Iterator
 
-from autotune.records import LOCAL, Study
+from autotune.records import Study, host_name
 from autotune.space import Knob, describe, holds, spell
 from autotune.study.plan import Plan
 from autotune.study.rendering import command_lines
@@ -37,7 +37,7 @@ def plan_document(plan: Plan) -> dict[str, object]:
 def plan_lines(plan: Plan) -> Iterator[str]:
     study, launch = plan.study, plan.launch
     where = f"in {launch.image}, " if launch.image and study.launch.launcher != "process" else ""
-    hosts = ", ".join("this machine" if host == LOCAL else host for host in study.launch.hosts)
+    hosts = ", ".join(map(host_name, study.launch.hosts))
     hosts += ", untrusted" * study.launch.untrusted
     yield f"Baseline ({launch.engine}, {where}by the {study.launch.launcher} launcher on {hosts}):"
     yield from (f"  {name}={value}" for name, value in launch.env.items())

@@ -14,7 +14,7 @@ from autotune.errors import HostUnavailable
 from autotune.launchers import ssh
 from autotune.launchers.agent import containers, machine
 from autotune.launchers.channel import PYTHON_ARGUMENTS, Broken, Channel
-from autotune.records import LOCAL
+from autotune.records import LOCAL, host_name
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -41,7 +41,7 @@ class Host:
             threading.Thread(target=self._beat, daemon=True).start()
 
     def __str__(self) -> str:
-        return self.name if self._ssh else "this machine"
+        return host_name(self.name)
 
     @property
     def is_local(self) -> bool:

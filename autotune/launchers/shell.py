@@ -11,12 +11,10 @@ from dataclasses import replace
 from autotune.launchers.agent import machine
 from autotune.launchers.job import Site
 from autotune.recipes.launch import Launch
-from autotune.secrets import TOKEN_SHAPE, hide_password, is_secret_name
+from autotune.secrets import REFERENCE, SHORTEST_SECRET, TOKEN_SHAPE, hide_password, is_secret_name
 
-REFERENCE = re.compile(r"\$\{(\w+)\}")
 SERVER_EXIT = re.compile(r"^\[autotune\] the server exited with status (\d+)$", re.MULTILINE)
 _REPORT_EXIT = '"$@"; s=$?; printf "\\n[autotune] the server exited with status %s\\n" $s >&9; exit $s'
-_SHORTEST_SECRET = 6
 _SERVER_KEYS = ("VLLM_API_KEY", "LLAMA_API_KEY")
 _STAND_IN = f"sk-{randomness.token_hex(16)}"  # the API key of an untrusted server
 
@@ -43,7 +41,7 @@ def hidden_values(site: Site, env: Mapping[str, str]) -> dict[str, str]:
     """The secrets that a server with `env` could print, the host's own too, each with what stands for it."""
     names = filter(is_secret_name, site.host.call(machine.variable_names))
     held = [*env.items(), *((name, site.host.call(machine.variable, name) or "") for name in names)]
-    return {value: f"${{{name}}}" for name, value in held if is_secret_name(name) and len(value) >= _SHORTEST_SECRET}
+    return {value: f"${{{name}}}" for name, value in held if is_secret_name(name) and len(value) >= SHORTEST_SECRET}
 
 
 def _is_credential(name: str, text: str) -> bool:

@@ -10,11 +10,11 @@ from contextlib import suppress
 from autotune.recipes.launch import Launch
 from autotune.recipes.recipe import Recipe
 from autotune.recipes.server import flag_name, flag_value, is_flag
-from autotune.recipes.shell import REFERENCE, ShellError, Word, commands, hides_secret, quote
+from autotune.recipes.shell import ShellError, Word, commands, hides_secret, quote
 from autotune.recipes.spans import Edit
 from autotune.recipes.template import as_eugr, as_sparkrun, free_name
 from autotune.recipes.word_edits import laid_out, removal, runs, separator, word_edits
-from autotune.secrets import is_secret_name
+from autotune.secrets import REFERENCE, is_secret_name
 
 # sparkrun downloads a drafter only when one of these defaults names it.
 FETCHED = ("speculative_config", "speculative_draft_model_path")

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import re
 import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
+
+from autotune.secrets import REFERENCE
 
 # Whose conventions start the container: eugr's run-recipe.py, sparkrun, or a pasted docker command.
 Style = Literal["eugr", "sparkrun", "docker"]
@@ -57,7 +58,7 @@ class Launch:
         if word not in self.shell_words:
             return word
         known = {**self.env, **self.shell_variables}
-        return re.sub(r"\$\{(\w+)\}", lambda match: known.get(match[1], match[0]), word)
+        return REFERENCE.sub(lambda match: known.get(match[1], match[0]), word)
 
     def script(self) -> str:
         """The command for bash. Only words that the recipe itself left to the shell are not quoted."""

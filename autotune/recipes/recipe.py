@@ -22,7 +22,7 @@ from autotune.recipes.shell import ShellError, with_live_secrets
 from autotune.recipes.spans import Filled
 from autotune.recipes.template import as_text, fill, names_in
 from autotune.records import Source
-from autotune.secrets import is_secret_name
+from autotune.secrets import REFERENCE, is_secret_name
 from autotune.space import Value
 
 HOOKS = ("pre_exec", "post_exec", "post_commands")
@@ -224,7 +224,7 @@ class Recipe:
                 yield f"With no `command`, these defaults reach no flag: {', '.join(map(str, dropped))}."
         elif self.command_key != "command":
             yield f"The recipe has no `command`, so `{self.command_key}` is taken for it."
-        for name in re.findall(r"\$\{(\w+)\}", self.template):
+        for name in REFERENCE.findall(self.template):
             if self.defaults.get(name) is not None and not is_secret_name(name):
                 yield f"${{{name}}} keeps its $ when the placeholder is filled, under both launchers. Write {{{name}}}."
 

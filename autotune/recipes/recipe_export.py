@@ -14,11 +14,12 @@ from autotune.recipes.document import listed, parse
 from autotune.recipes.launch import Launch
 from autotune.recipes.recipe import ENV_FIELD, HOOKS, Recipe
 from autotune.recipes.server import flag_value
-from autotune.recipes.shell import REFERENCE, with_live_secrets
+from autotune.recipes.shell import with_live_secrets
 from autotune.recipes.sources import sibling
 from autotune.recipes.template import as_text, names_in
 from autotune.recipes.yaml_edit import ABSENT, KeyPath, document, put
 from autotune.records import Source
+from autotune.secrets import REFERENCE
 from autotune.space import Value
 
 _PLAIN = re.compile(r"[\w@%+=:,./ -]*", re.ASCII)

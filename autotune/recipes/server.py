@@ -7,10 +7,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
-from autotune.recipes.shell import ASSIGNMENT, REFERENCE, Command, ShellError, Word, commands, hides_secret, quote
+from autotune.recipes.shell import ASSIGNMENT, Command, ShellError, Word, commands, hides_secret, quote
 from autotune.recipes.shell import with_live_secrets as live
 from autotune.recipes.spans import Edit, apply
-from autotune.secrets import is_secret_name
+from autotune.secrets import REFERENCE, is_secret_name
 
 _PYTHON = r"python[\d.]* (?:-\w )*-m "
 _PROGRAMS = {
@@ -155,7 +155,7 @@ def check_continuations(text: str, words: Sequence[Word]) -> None:
 
 def _is_literal_assignment(word: Word) -> bool:
     match = ASSIGNMENT.fullmatch(word.text)
-    if match and (reference := re.fullmatch(r"\$\{(\w+)\}", match[2])):
+    if match and (reference := REFERENCE.fullmatch(match[2])):
         return is_secret_name(reference[1])
     return match is not None and not word.expansions and not match[2].startswith("~")
 

@@ -11,7 +11,7 @@ import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from autotune.secrets import is_secret_name
+from autotune.secrets import REFERENCE, is_secret_name
 
 _GAP = re.compile(r"(?:[ \t]|\\\n|\\\Z|`#[^`]*`)*(?:#[^\n]*)?")
 _OPERATOR = re.compile(r"&&|\|\||\|&|;;|[;|()\n]|&(?!>)")
@@ -24,7 +24,6 @@ _ANSI_C = re.compile(r"\$'((?:\\.|[^'\\])*)'", re.DOTALL)
 _FRAGILE = re.compile(r"[\0-\x08\x0b-\x1f\x7f-\xa0\xad\u2000-\u206f\u2212\u3000\ufeff]|\\\s*\n|\n(\W|.*(:|docker))")
 _INSIDE_BRACKETS = re.compile(r"""\\.|(?<=\s)#[^\n]*|'[^']*'|"(?:\\.|[^"\\])*"|[(){}]""", re.DOTALL)
 _BACKTICKS = re.compile(r"`(?:\\.|[^`\\])*`", re.DOTALL)
-REFERENCE = re.compile(r"\$\{(\w+)\}")
 ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
 
 

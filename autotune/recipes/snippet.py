@@ -13,11 +13,11 @@ from autotune.recipes.docker_flags import Option, read_options
 from autotune.recipes.launch import Launch
 from autotune.recipes.recipe import missing_values
 from autotune.recipes.server import Server, check_continuations, engine_of, find_server, is_flag, model_of, script_of
-from autotune.recipes.shell import REFERENCE, ShellError, Word, commands, quote
+from autotune.recipes.shell import ShellError, Word, commands, quote
 from autotune.recipes.spans import Filled
 from autotune.recipes.variables import Variables
 from autotune.records import Source
-from autotune.secrets import is_secret_name
+from autotune.secrets import REFERENCE, is_secret_name
 from autotune.space import Value
 
 # Whatever leads up to it on its line must be shell, not a comment or a sentence.

@@ -90,9 +90,7 @@ class _Outlook:
 
     def _shortlist(self) -> tuple[Ints, Floats]:
         """Climb from the best settings so far, and from random ones, toward the highest expected improvement."""
-        study, coding, pool = self._evidence.study, self._evidence.coding, self._pool
-        known = coding.encode(trial.settings for trial in study.trials if trial.outcome != "interrupted")
-        flying = coding.encode(trial.settings for trial in study.trials if trial.outcome is None)
+        pool, known, flying = self._pool, self._evidence.known_rows, self._evidence.flying_rows
         rows, gains = known[:0], np.zeros(0)
         fresh = np.concatenate([pool.neighbours(self._anchor[None]), pool.mutants(self._tried, 120), pool.random(100)])
         for _ in range(_CLIMBS + 1):

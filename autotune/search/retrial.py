@@ -22,9 +22,8 @@ def retrial(evidence: Evidence) -> Settings | None:
     study, coding = evidence.study, evidence.coding
     if Budget(study).progress < _FROM:
         return None
-    known = coding.encode(trial.settings for trial in study.trials if trial.outcome != "interrupted")
+    known, flying = evidence.known_rows, evidence.flying_rows
     sound = coding.encode(trial.settings for trial in evidence.measured)
-    flying = coding.encode(trial.settings for trial in study.trials if trial.outcome is None)
     parents = {knob.when[0] for knob in coding.knobs if knob.when}
     for column, knob in enumerate(coding.knobs):
         # A scale's value is known by its neighbours, and a method cannot change without its token count.

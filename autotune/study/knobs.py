@@ -11,7 +11,7 @@ from autotune.engines.base import ENV, SPECULATIVE
 from autotune.engines.named import DTYPE, KV_DTYPE
 from autotune.engines.values import truth, whole
 from autotune.errors import InputError
-from autotune.secrets import TOKEN_SHAPE, hide_password, is_secret_name
+from autotune.secrets import REFERENCE, TOKEN_SHAPE, hide_password, is_secret_name
 from autotune.space import METHOD, NAMED_KNOBS, NO_SPECULATION, PREFIX_CACHING, TOKENS, Value, spell
 
 DEFAULTS = "defaults."
@@ -32,7 +32,6 @@ _OTHER_NAMES = {
 }
 # bash runs what these variables hold.
 _SHELL_VARIABLES = frozenset({"BASH_ENV", "ENV", "PS4", "PROMPT_COMMAND", "SHELLOPTS", "BASHOPTS"})
-_REFERENCE = re.compile(r"\$\{\w+\}")
 _PLAIN_WORDS = re.compile(r"[\w@%+=:,./~ -]*")
 _PLAIN_JSON = re.compile(r'[\w@%+=:,./ "{}\[\]-]*')
 _SHAPES = {
@@ -97,7 +96,7 @@ def _wanted(name: str, value: Value) -> str | None:
 
 
 def _stays_text(text: str) -> bool:
-    if _PLAIN_WORDS.fullmatch(text) or _REFERENCE.fullmatch(text):
+    if _PLAIN_WORDS.fullmatch(text) or REFERENCE.fullmatch(text):
         return True
     try:
         return bool(_PLAIN_JSON.fullmatch(text)) and isinstance(json.loads(text), dict | list)
@@ -106,7 +105,7 @@ def _stays_text(text: str) -> bool:
 
 
 def _refuse_secret(name: str, value: Value, where: str) -> None:
-    if not isinstance(value, str) or _REFERENCE.fullmatch(value):
+    if not isinstance(value, str) or REFERENCE.fullmatch(value):
         return
     named = is_secret_name(name.rpartition(".")[2]) and truth(value) is None
     if named or TOKEN_SHAPE.search(value) or hide_password(value) != value:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from autotune.errors import AutotuneError, HostUnavailable, ServerDied
-from autotune.records import LOCAL, Failure, Study, Trial
+from autotune.records import Failure, Study, Trial, host_name
 from autotune.search import Proposal, Wait, propose
 from autotune.space import changes, describe
 from autotune.store import StoredStudy
@@ -129,7 +129,7 @@ class _Loop:
             words = " ".join(f"--set {describe({name: value})}" for name, value in sets.items())
             advice.append(f"To start from plain settings instead, add {words}.")
         return AutotuneError(
-            f"The baseline failed on {_named(trial.host)}, so there is nothing to compare with: "
+            f"The baseline failed on {host_name(trial.host)}, so there is nothing to compare with: "
             f"{failure.cause.rstrip('.')}. The log is {self._stored.log_file(trial.number)}. "
             f"{' '.join([*advice, 'Fix the recipe and start a new study,'])} or try again with `autotune study resume`."
         )
@@ -140,7 +140,7 @@ class _Loop:
         pauses = BACK_OFF_S if self._stored.load().reference else BACK_OFF_S[:_FIRST_BOOT_RETRIES]
         if setbacks >= len(pauses):
             raise AutotuneError(
-                f"Gave up on {_named(self._rig.host)} after {setbacks + 1} attempts: {str(error).rstrip('.')}. "
+                f"Gave up on {host_name(self._rig.host)} after {setbacks + 1} attempts: {str(error).rstrip('.')}. "
                 "Nothing is lost; once that is fixed, run `autotune study resume`."
             ) from error
         self._watcher.say(f"{str(error).rstrip('.')}. Trying again in {pauses[setbacks]} s.")
@@ -155,10 +155,6 @@ def _next_step(study: Study, host: str) -> Trial | Wait | None:
         return Wait()
     step = propose(study, host)
     return Trial(len(study.trials), step.settings, step.purpose, host) if isinstance(step, Proposal) else step
-
-
-def _named(host: str) -> str:
-    return "this machine" if host == LOCAL else host
 
 
 def _interrupted(trial: Trial, cause: str) -> Trial:

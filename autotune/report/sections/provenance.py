@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import difflib
-import re
 import shlex
 from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime
@@ -16,6 +15,7 @@ from autotune.records import LOCAL, Source, Study, Workload
 from autotune.report import wording
 from autotune.report.blocks import Block, Bullets, Code, Facts, Text
 from autotune.report.review import Review
+from autotune.secrets import REFERENCE
 from autotune.space import Space, describe, spell
 
 _SPACE_FILE = "space.yaml"
@@ -153,7 +153,7 @@ def _study_words(study: Study) -> list[str]:
 
 def _quoted(word: str) -> str:
     """A secret's reference is left for the reader's own shell to fill in."""
-    return f'"{word}"' if re.fullmatch(r"\$\{\w+\}", word) else shlex.quote(word)
+    return f'"{word}"' if REFERENCE.fullmatch(word) else shlex.quote(word)
 
 
 def _command(words: Iterable[str]) -> str:
