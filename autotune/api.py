@@ -10,9 +10,10 @@ from typing import get_args
 
 import pandas as pd
 
-from autotune.analysis.figures import figures
-from autotune.analysis.findings import Effect, Interval, Verdict
+from autotune.analysis.findings import Effect, Verdict
 from autotune.errors import InputError
+from autotune.models.figures import figures
+from autotune.models.interval import Interval
 from autotune.records import Objective, State, Study
 from autotune.report.review import Review
 from autotune.report.verdict import headline

@@ -14,7 +14,7 @@ import sys
 from pathlib import Path
 
 from autotune.analysis.conclusions import conclude
-from autotune.analysis.findings import Interval
+from autotune.models.interval import Interval
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from tests.support.simulator import World, random_world, run

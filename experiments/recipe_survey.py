@@ -25,10 +25,10 @@ import yaml
 from autotune.engines import engine_for
 from autotune.errors import AutotuneError
 from autotune.recipes import Launch, placeholders, read_source, render, write_back
-from autotune.recipes.server import find_server
+from autotune.recipes.read.server import find_server
 from autotune.records import ModelFacts, Source
 from autotune.space import METHOD, NO_SPECULATION, TOKENS, Settings
-from autotune.study.tuning import launch_for
+from autotune.spaces.apply import launch_for
 
 # Two values for each knob, so that one differs from the recipe's own.
 _TORCH = {"dtype": ("float16", "bfloat16"), "kv_cache_dtype": ("fp8_e5m2", "auto")}

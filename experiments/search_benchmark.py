@@ -38,8 +38,14 @@ GROSS_RATIO = 20
 class SimulatedServer:
     """The Server and Probes seams."""
 
-    def __init__(self, rig: SimulatedRig, server: Any, reference: Trial | None, boot_s: float) -> None:
-        self.probes, self._rig, self._server, self._reference, self._boot_s = self, rig, server, reference, boot_s
+    def __init__(self, testbed: SimulatedTestbed, server: Any, reference: Trial | None, boot_s: float) -> None:
+        self.probes, self._testbed, self._server, self._reference, self._boot_s = (
+            self,
+            testbed,
+            server,
+            reference,
+            boot_s,
+        )
 
     def boot(self) -> Boot:
         return Boot(self._boot_s)
@@ -48,8 +54,8 @@ class SimulatedServer:
         return HostReadings()
 
     def _requests(self, within_s: float) -> Iterator[float]:
-        started, count = self._rig.time(), 0
-        while not count or (self._rig.time() - started) * (count + 1) / count < within_s:
+        started, count = self._testbed.time(), 0
+        while not count or (self._testbed.time() - started) * (count + 1) / count < within_s:
             count += 1
             yield self._server.request()
 
@@ -77,7 +83,7 @@ class SimulatedServer:
         return (Check("divergence", reading <= limit, reading=reading),)
 
     def choose_suite(self, checks: Sequence[Check]) -> Suite:
-        return Suite("scenarios", tuple(map(str, range(self._rig.model.SCENARIOS))))
+        return Suite("scenarios", tuple(map(str, range(self._testbed.model.SCENARIOS))))
 
     def item(self, suite: Suite, name: str) -> Item:
         return Item(name, 50.0 * self._server.scenario(int(name)))
@@ -87,8 +93,8 @@ class SimulatedServer:
             pass
 
 
-class SimulatedRig:
-    """The Rig and Clock seams."""
+class SimulatedTestbed:
+    """The Testbed and Clock seams."""
 
     host = LOCAL
 
@@ -121,8 +127,8 @@ def run_study(spark: Any, model: Any, budget_s: float, seed: int, **goal: Any) -
     knobs = [Knob(name, tuple(values)) for name, values in model.KNOBS.items()]
     knobs += [Knob(TOKENS, tuple(counts), (METHOD, method)) for method, counts in model.TOKENS.items()]
     study = Study("simulated", Space(tuple(knobs)), dict(model.BASELINE), Goal(budget_s, seed=seed, **goal))
-    stored, rig = Store.in_memory().create(study), SimulatedRig(spark, model)
-    run_trials(stored, rig, rig)
+    stored, testbed = Store.in_memory().create(study), SimulatedTestbed(spark, model)
+    run_trials(stored, testbed, testbed)
     return stored.load()
 
 

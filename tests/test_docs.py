@@ -12,8 +12,8 @@ import yaml
 
 from autotune.cli import app, flags
 from autotune.recipes import read_source, render
+from autotune.spaces.file import read_space
 from autotune.study.options import Options, read_options
-from autotune.study.space_file import read_space
 from autotune.study.study_file import read_request
 from tests.support.owner import AS_PROCESS, BRIEF, RECIPE, Owner
 

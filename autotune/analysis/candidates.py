@@ -12,8 +12,9 @@ import numpy as np
 
 from autotune.analysis.contest import Contest
 from autotune.analysis.evidence import Evidence, Standing
-from autotune.analysis.figures import Noise, figure_of, figures, grouped, log_figures, ratio, t95
-from autotune.analysis.findings import Candidate, Interval
+from autotune.analysis.findings import Candidate
+from autotune.models.figures import Noise, figure_of, figures, grouped, log_figures, ratio, t95
+from autotune.models.interval import Interval
 from autotune.records import MINIMISED, Objective
 
 _FIGURES: tuple[Objective, ...] = tuple(objective for objective in get_args(Objective) if objective != "quality")

@@ -9,8 +9,9 @@ from dataclasses import replace
 
 from autotune.analysis.contest import Contest
 from autotune.analysis.evidence import Evidence, Standing
-from autotune.analysis.faults import Faults
-from autotune.analysis.figures import (
+from autotune.analysis.findings import Avoid, Verdict, WorkloadWinner
+from autotune.models.faults import Faults
+from autotune.models.figures import (
     Figure,
     Noise,
     figure_of,
@@ -20,7 +21,7 @@ from autotune.analysis.figures import (
     sampling_variance,
     settings_key,
 )
-from autotune.analysis.findings import Avoid, Interval, Verdict, WorkloadWinner
+from autotune.models.interval import Interval
 from autotune.records import Trial
 from autotune.space import changes, describe, holds, key_of
 
@@ -46,7 +47,7 @@ def values_to_avoid(evidence: Evidence) -> tuple[Avoid, ...]:
     harmed = [s for s in scored if evidence.is_lossy(s) or s.safety_regressions or s in beyond]
     sound = [s for s in scored if s not in harmed and s.pair and s.pair.loss.estimate <= evidence.max_loss]
     failed, passed = ([standing.measured[0] for standing in side] for side in (harmed, sound))
-    faults = Faults(evidence.coding, evidence.causes, failed, passed, odds=0.05, escape=0.1)
+    faults = Faults(evidence.encoding, evidence.causes, failed, passed, odds=0.05, escape=0.1)
     for values, trials in faults.explanations():
         harm = _harm([evidence.standings[settings_key(trial)] for trial in trials])
         found.append(Avoid(values, "quality", harm, tuple(trial.number for trial in trials)))

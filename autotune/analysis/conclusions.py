@@ -7,8 +7,8 @@ from autotune.analysis.candidates import candidates, front
 from autotune.analysis.contest import Contest
 from autotune.analysis.evidence import Evidence, blind_checks
 from autotune.analysis.findings import Findings
-from autotune.analysis.memo import per_record
 from autotune.analysis.verdict import verdict
+from autotune.models.memo import per_record
 from autotune.records import Study
 
 

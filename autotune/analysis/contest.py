@@ -10,10 +10,10 @@ from functools import cached_property
 import numpy as np
 
 from autotune.analysis.evidence import Evidence, Standing
-from autotune.analysis.figures import figure_of, grouped, ratio, settings_key
-from autotune.analysis.findings import Interval
-from autotune.analysis.memo import Floats, Ints
-from autotune.analysis.quality import is_hopeless
+from autotune.models.figures import figure_of, grouped, ratio, settings_key
+from autotune.models.interval import Interval
+from autotune.models.memo import Floats, Ints
+from autotune.models.quality import is_hopeless
 from autotune.records import Trial
 
 MOST_PAIRS = 4
@@ -67,8 +67,8 @@ class Contest:
     def price(self, codes: Ints) -> Floats:
         """A method and its token count are one change, and stating what the server chose by itself is none."""
         evidence = self.evidence
-        resolved = evidence.coding.encode([evidence.study.as_resolved])
-        both = np.maximum(codes, evidence.baseline_row) < evidence.coding.absent
+        resolved = evidence.encoding.encode([evidence.study.as_resolved])
+        both = np.maximum(codes, evidence.baseline_row) < evidence.encoding.absent
         price: Floats = self.change_price * ((codes != evidence.baseline_row) & (codes != resolved) & both).sum(axis=1)
         return price
 
@@ -77,7 +77,7 @@ class Contest:
         """Every settings that was measured and never failed, best merit first."""
         evidence = self.evidence
         standings = [standing for standing in evidence.standings.values() if standing.outcome == "measured"]
-        codes = evidence.coding.encode(standing.settings for standing in standings)
+        codes = evidence.encoding.encode(standing.settings for standing in standings)
         gains, doubts = evidence.speed.against(codes, evidence.baseline_row)
         merits = gains - self.price(codes)
         risks = (evidence.loss_draws(codes) > self.tolerance).mean(axis=0)
@@ -125,7 +125,7 @@ class Contest:
         if not evidence.judges_quality or standing is evidence.reference or standing.safety_regressions:
             return False
         if evidence.passes(standing) < 1:
-            scorable = evidence.unscorable.chance(evidence.coding.encode([standing.settings]))[0] < _HOPELESS_RISK
+            scorable = evidence.unscorable.chance(evidence.encoding.encode([standing.settings]))[0] < _HOPELESS_RISK
             return bool(scorable) and not is_hopeless(standing.pair, evidence.max_loss)
         spent = evidence.rounds(standing) >= MOST_ROUNDS or evidence.is_deterministic
         if not standing.pair or spent or contender.risk > _HOPELESS_RISK:

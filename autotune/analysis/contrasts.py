@@ -13,10 +13,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from autotune.analysis.figures import t95
-from autotune.analysis.findings import Interval
-from autotune.analysis.memo import Floats, Ints
-from autotune.analysis.regression import Z95, Fit, Prior, Shape
+from autotune.models.figures import t95
+from autotune.models.interval import Interval
+from autotune.models.memo import Floats, Ints
+from autotune.models.regression import Z95, Fit, Prior, Shape
 from autotune.records import Study, Trial
 from autotune.space import TOKENS, Settings, holds, key_of
 
@@ -59,7 +59,7 @@ class Contrasts:
     ) -> None:
         self._study, self._fit, self._boots = study, fit, boots
         self._ran = {key_of(trial.settings): trial.settings for trial in trials}
-        self._offsets = np.concatenate([[0], np.cumsum(fit.coding.absent + 1)])
+        self._offsets = np.concatenate([[0], np.cumsum(fit.encoding.absent + 1)])
         hosts = np.eye(int(fit.seen.hosts.max()) + 1)[fit.seen.hosts]
         design = np.hstack([self._indicators(fit.seen.codes), hosts])
         columns, sizes, rows = np.linalg.svd(design, full_matrices=False)
@@ -102,14 +102,14 @@ class Contrasts:
 
     def _can_tell_apart(self, one: Settings, other: Settings) -> bool:
         """Whether least squares on each value and each host would determine the difference."""
-        first, second = self._indicators(self._fit.coding.encode([one, other]))
+        first, second = self._indicators(self._fit.encoding.encode([one, other]))
         difference = np.zeros(self._row_space.shape[1])
         difference[: len(first)] = first - second
         return _lies_in(difference, self._row_space)
 
     def _varied_apart(self, both: Change) -> bool:
         """Whether having both changes says something about a trial that its single values and host do not."""
-        together = [holds(self._fit.coding.decode(row), both.values) for row in self._fit.seen.codes]
+        together = [holds(self._fit.encoding.decode(row), both.values) for row in self._fit.seen.codes]
         return not _lies_in(np.array(together, dtype=float), self._column_space.T)
 
     def _indicators(self, codes: Ints) -> Floats:
@@ -121,14 +121,14 @@ class Contrasts:
 def unshrunk(fit: Fit, prior: Prior, shapes: Sequence[Shape] = ()) -> Fit:
     """`fit` again, with room for any value to explain the whole range of the figure. Token counts keep `shapes`."""
     room = float(np.ptp(fit.seen.values)) + prior.effect
-    sizes = {column: len(k.values) + 1 for column, k in enumerate(fit.coding.knobs) if k.name != TOKENS}
+    sizes = {column: len(k.values) + 1 for column, k in enumerate(fit.encoding.knobs) if k.name != TOKENS}
     start = max((shape.factors.shape[1] for shape in shapes), default=0)
     width = start + sum(sizes.values())
     widened = [replace(s, factors=np.pad(s.factors, ((0, 0), (0, width - s.factors.shape[1])))) for s in shapes]
     for column, size in sizes.items():
         widened.append(Shape(column, np.zeros(size), room * np.eye(size, width, start)))
         start += size
-    return Fit(fit.coding, fit.seen, prior, widened)
+    return Fit(fit.encoding, fit.seen, prior, widened)
 
 
 def _lies_in(vector: Floats, orthonormal_rows: Floats) -> bool:

@@ -10,16 +10,16 @@ from functools import cached_property
 
 import numpy as np
 
-from autotune.analysis.causes import Causes, causes_of
-from autotune.analysis.coding import coding_of
-from autotune.analysis.faults import Faults
-from autotune.analysis.figures import Noise, figure_of, grouped, lead_objective, settings_key
-from autotune.analysis.findings import Interval
-from autotune.analysis.losses import DRAWS, Losses, Scored
-from autotune.analysis.memo import Bools, Floats, Ints
-from autotune.analysis.models import MOST_TRIALS, objective_model, reading_models
-from autotune.analysis.quality import FEWEST_ITEMS, Paired, Scores, paired, safety_doubts
-from autotune.analysis.regression import Fit
+from autotune.models.causes import Causes, causes_of
+from autotune.models.encoding import encoding_of
+from autotune.models.faults import Faults
+from autotune.models.figures import Noise, figure_of, grouped, lead_objective, settings_key
+from autotune.models.fits import MOST_TRIALS, objective_model, reading_models
+from autotune.models.interval import Interval
+from autotune.models.losses import DRAWS, Losses, Scored
+from autotune.models.memo import Bools, Floats, Ints
+from autotune.models.quality import FEWEST_ITEMS, Paired, Scores, paired, safety_doubts
+from autotune.models.regression import Fit
 from autotune.records import Outcome, Study, Suite, Trial
 from autotune.space import Settings, key_of
 
@@ -66,7 +66,7 @@ class Evidence:
     """Needs a measured baseline. Each part is worked out when it is first asked for."""
 
     def __init__(self, study: Study) -> None:
-        self.study, self.coding = study, coding_of(study)
+        self.study, self.encoding = study, encoding_of(study)
         self.suite = study.suite or NO_SUITE
         self.max_loss = study.max_loss
         self.finished = [trial for trial in study.trials if trial.outcome not in (None, "interrupted")]
@@ -78,7 +78,7 @@ class Evidence:
         self._reference_scores = Scores.of_trials(self.suite, groups[self._anchors[1]])
         self.standings = {key: self._standing(key, trials) for key, trials in groups.items()}
         self.baseline, self.reference = (self.standings[key] for key in self._anchors)
-        self.baseline_row, self.reference_row = self.coding.encode([study.baseline, self.reference.settings])
+        self.baseline_row, self.reference_row = self.encoding.encode([study.baseline, self.reference.settings])
         # Items that the reference never ran have nothing to be paired with.
         self.items = tuple(dict.fromkeys(item.name for item in self.reference_trial.items))
         self.judges_quality = bool(self._reference_scores.runs.any())
@@ -128,7 +128,7 @@ class Evidence:
         standings = list(self.standings.values()) if self.judges_quality else []
         failed, passed = ([s.trials[0] for s in standings if test(s)] for test in (self.is_unscorable, self.is_scored))
         # It is nearly always one feature that withholds what a suite needs, as speculation does logprobs.
-        return Faults(self.coding, self.causes, failed, passed, odds=0.002, escape=0.01, pairs=0.1)
+        return Faults(self.encoding, self.causes, failed, passed, odds=0.002, escape=0.01, pairs=0.1)
 
     def loss(self, standing: Standing) -> Interval | None:
         if not standing.pair or not self.is_scored(standing):
@@ -161,22 +161,22 @@ class Evidence:
 
     @cached_property
     def speed(self) -> Fit:
-        fit = objective_model(self.coding, self.measured, self.lead, MOST_TRIALS)
+        fit = objective_model(self.encoding, self.measured, self.lead, MOST_TRIALS)
         assert fit, "a measured baseline has a speed"
         return fit
 
     @cached_property
     def known_rows(self) -> Ints:
         """Of every trial that has finished or is in flight."""
-        return self.coding.encode(trial.settings for trial in self.study.trials if trial.outcome != "interrupted")
+        return self.encoding.encode(trial.settings for trial in self.study.trials if trial.outcome != "interrupted")
 
     @cached_property
     def flying_rows(self) -> Ints:
-        return self.coding.encode(trial.settings for trial in self.study.trials if trial.outcome is None)
+        return self.encoding.encode(trial.settings for trial in self.study.trials if trial.outcome is None)
 
     @cached_property
     def causes(self) -> Causes:
-        return causes_of(self.coding, tuple(self.reference_row.tolist()))
+        return causes_of(self.encoding, tuple(self.reference_row.tolist()))
 
     @cached_property
     def faults(self) -> dict[str, Faults]:
@@ -190,10 +190,10 @@ class Evidence:
         checked = [t for t in sound if not (self.baseline_failures and settings_key(t) == self.baseline.key)]
         return {
             "boot": Faults(
-                self.coding, self.causes, at_boot, self.measured + damaged + under_load, odds=0.03, escape=0.01
+                self.encoding, self.causes, at_boot, self.measured + damaged + under_load, odds=0.03, escape=0.01
             ),
-            "load": Faults(self.coding, self.causes, under_load, sound, odds=0.01, escape=0.1),
-            "checks": Faults(self.coding, self.causes, damaged, checked, odds=0.015, escape=0.05),
+            "load": Faults(self.encoding, self.causes, under_load, sound, odds=0.01, escape=0.1),
+            "checks": Faults(self.encoding, self.causes, damaged, checked, odds=0.015, escape=0.05),
         }
 
     def survival(self, codes: Ints) -> Floats:
@@ -225,12 +225,12 @@ class Evidence:
         others = sorted(others, key=lambda row: -row[0].trials[-1].number)[:_MOST_SCORED]
         shared = min((self._shared_variance(standing, pair) for standing, pair in others), default=1.0)
         scored = Scored(
-            self.coding.encode([self.reference.settings, *(standing.settings for standing, _ in others)]),
+            self.encoding.encode([self.reference.settings, *(standing.settings for standing, _ in others)]),
             np.array([0.0, *(pair.loss.estimate for _, pair in others)]),
             np.array([shared, *(pair.error**2 * (2 - pair.coverage) - shared for _, pair in others)]),
         )
         ran = [trial for trial in self.finished if trial.outcome != "crashed"]
-        return Losses(self.causes, scored, reading_models(self.coding, ran), self.suite.max_loss or Suite.max_loss)
+        return Losses(self.causes, scored, reading_models(self.encoding, ran), self.suite.max_loss or Suite.max_loss)
 
     def _shared_variance(self, standing: Standing, pair: Paired) -> float:
         """The part of a loss's error that comes from the reference's own runs."""

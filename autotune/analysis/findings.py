@@ -6,17 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
+from autotune.models.interval import Interval
 from autotune.records import Objective, Outcome
 from autotune.space import Settings
-
-
-@dataclass(frozen=True)
-class Interval:
-    """An estimate with its 95% interval. The bounds are None where the data cannot give them."""
-
-    estimate: float
-    low: float | None = None
-    high: float | None = None
 
 
 @dataclass(frozen=True)

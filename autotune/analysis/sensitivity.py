@@ -8,13 +8,14 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from autotune.analysis.coding import coding_of
 from autotune.analysis.contrasts import Change, Contrasts, independent_pairs, unshrunk
-from autotune.analysis.drafting import acceptance, token_shapes
-from autotune.analysis.figures import Noise, figure_of, grouped
-from autotune.analysis.findings import Effect, Findings, Interval, Reading, Sensitivity, TokenCurve, TokenPoint
-from autotune.analysis.models import objective_model, quality_model
-from autotune.analysis.regression import Prior
+from autotune.analysis.findings import Effect, Findings, Reading, Sensitivity, TokenCurve, TokenPoint
+from autotune.models.encoding import encoding_of
+from autotune.models.figures import Noise, figure_of, grouped
+from autotune.models.fits import objective_model, quality_model
+from autotune.models.interval import Interval
+from autotune.models.regression import Prior
+from autotune.models.speculation import acceptance, token_shapes
 from autotune.records import Study, Trial
 from autotune.space import METHOD, TOKENS, Knob, Settings, Value, changes, holds, key_of, same, spell
 
@@ -31,7 +32,7 @@ Contexts = Callable[[Contrasts, Change], Sequence[Settings]]
 def sensitivity(study: Study, findings: Findings) -> Sensitivity:
     """Speed is a ratio and quality is in points gained. An effect is averaged over the settings in which it ran."""
     reader = _Reader(study, findings)
-    singles = [change for knob in coding_of(study).knobs for change in _changes_of(knob, study, reader.ran)]
+    singles = [change for knob in encoding_of(study).knobs for change in _changes_of(knob, study, reader.ran)]
     winner = findings.verdict.settings if findings.verdict else study.baseline
     return Sensitivity(
         effects=reader.effects(singles, Contrasts.contexts),
@@ -83,10 +84,10 @@ class _Reader:
         self._quality = list(self._of_quality())
 
     def _of_speed(self, trials: Sequence[Trial]) -> Iterator[Contrasts]:
-        if fit := objective_model(coding_of(self._study), trials, "speed"):
+        if fit := objective_model(encoding_of(self._study), trials, "speed"):
             # Started too low, the fit takes a noisy host's scatter for interactions.
             noise = max(_LEAST_NOISE, math.sqrt(Noise.between_boots(trials, figure_of("speed")).variance))
-            free = unshrunk(fit, Prior(effect=_TYPICAL_EFFECT, noise=noise), token_shapes(fit.coding, trials))
+            free = unshrunk(fit, Prior(effect=_TYPICAL_EFFECT, noise=noise), token_shapes(fit.encoding, trials))
             yield Contrasts(self._study, free, trials, self._boots, noise_known=False)
 
     def _of_quality(self) -> Iterator[Contrasts]:

@@ -6,8 +6,9 @@ from typing import Literal
 
 from autotune.analysis.contest import Contender, Contest
 from autotune.analysis.evidence import Evidence
-from autotune.analysis.figures import figure_of, ratio
-from autotune.analysis.findings import Interval, Repair, Verdict
+from autotune.analysis.findings import Repair, Verdict
+from autotune.models.figures import figure_of, ratio
+from autotune.models.interval import Interval
 from autotune.space import changes
 
 _LEADER_RISK = 0.15  # the most for a leader that has not run the suite

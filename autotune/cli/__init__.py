@@ -8,7 +8,7 @@ import sys
 
 import typer
 
-from autotune.cli import results, runs, tools
+from autotune.cli import doctor, probe, recipe, results, runs, version
 from autotune.errors import AutotuneError
 from autotune.secrets import Secrets
 
@@ -27,15 +27,15 @@ def _group(help: str) -> typer.Typer:
 
 
 app = _group("Tune the serving recipe of a language model on a DGX Spark. Begin with `autotune study plan RECIPE`.")
-app.callback()(tools.version)
+app.callback()(version.version)
 _study, _recipe = _group("Plan, run, review and export studies."), _group("Work with a recipe outside any study.")
 for _command in (runs.plan, runs.start, runs.resume, results.status, runs.stop, results.show, results.report):
     _study.command()(_command)
 _study.command()(results.export)
 _study.command("list")(results.list_studies)
 _study.command()(runs.delete)
-_recipe.command()(tools.render)
-for _command in (runs.demo, tools.doctor, runs.compare, tools.probe, results.ui):
+_recipe.command()(recipe.render)
+for _command in (runs.demo, doctor.doctor, runs.compare, probe.probe, results.ui):
     app.command()(_command)
 app.add_typer(_study, name="study")
 app.add_typer(_recipe, name="recipe")

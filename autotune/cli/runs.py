@@ -25,8 +25,8 @@ File = Annotated[str, typer.Argument(help="A recipe (path, https URL or @registr
 def plan(file: File, as_json: Json = False, *, options: "Options") -> None:
     """Show what would run, how long it takes and what is missing. Boots nothing."""
     from autotune.cli.plan_view import plan_document, plan_lines
-    from autotune.study.draft import draft_study
     from autotune.study.plan import make_plan
+    from autotune.study.setup import draft_study
     from autotune.study.study_file import read_request
 
     planned = make_plan(draft_study(read_request(file, options)))
@@ -88,7 +88,7 @@ def resume(name: Name = None, as_json: Json = False, *, options: "Options") -> N
 
 def _start(request: "Request", as_json: bool) -> None:
     from autotune.study import running
-    from autotune.study.draft import draft_study
+    from autotune.study.setup import draft_study
 
     draft = draft_study(request)
     _follow(lambda progress: running.start(draft, progress), as_json)

@@ -7,9 +7,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from autotune.launchers.agent import machine
+from autotune.hosts.agent import machine
+from autotune.hosts.job import Job, Site, remove_orphaned_jobs, running
 from autotune.launchers.checkpoints import FETCH_SCRIPT, Place
-from autotune.launchers.job import Job, Site, remove_orphaned_jobs, running
 from autotune.launchers.log import Log
 from autotune.recipes.launch import Launch
 

@@ -13,11 +13,11 @@ import httpx
 
 from autotune.engines import Weights, engine_for
 from autotune.errors import InputError
-from autotune.launchers.agent import machine
-from autotune.launchers.agent import weights as disk
-from autotune.launchers.flags import apply_flags
-from autotune.launchers.host import Host
-from autotune.launchers.layout import Layout, add_caches, style_defaults
+from autotune.hosts.agent import machine
+from autotune.hosts.agent import weights as disk
+from autotune.hosts.host import Host
+from autotune.launchers.docker.flags import apply_flags
+from autotune.launchers.docker.layout import Layout, add_caches, style_defaults
 from autotune.recipes.launch import Launch
 from autotune.records import ModelFacts
 

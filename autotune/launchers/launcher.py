@@ -12,13 +12,13 @@ from pathlib import Path
 
 from autotune.engines import engine_for
 from autotune.errors import HostUnavailable, InputError, ServerDied
-from autotune.launchers.agent import machine, weights
+from autotune.hosts.agent import machine, weights
+from autotune.hosts.host import Host
+from autotune.hosts.job import Site, new_name
+from autotune.hosts.locking import host_lock
+from autotune.hosts.memory import Recovery, rival
 from autotune.launchers.backend import Backend
-from autotune.launchers.host import Host
-from autotune.launchers.job import Site, new_name
-from autotune.launchers.locking import host_lock
 from autotune.launchers.log import Log
-from autotune.launchers.memory import Recovery, rival
 from autotune.launchers.preparation import Preparation, open_backend
 from autotune.launchers.served import Died, Served
 from autotune.recipes.launch import Launch

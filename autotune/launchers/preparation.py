@@ -7,12 +7,12 @@ from contextlib import closing, contextmanager
 from dataclasses import replace
 
 from autotune.errors import HostUnavailable, InputError, ServerDied
-from autotune.launchers import untrusted
+from autotune.hosts.host import Host
+from autotune.hosts.job import Site
 from autotune.launchers.backend import Backend, Needs
 from autotune.launchers.checkpoints import Place, is_offline
+from autotune.launchers.docker import untrusted
 from autotune.launchers.failures import diagnose
-from autotune.launchers.host import Host
-from autotune.launchers.job import Site
 from autotune.recipes.launch import Launch
 from autotune.records import Failure, LaunchOptions, Pins
 from autotune.secrets import Secrets
@@ -29,7 +29,7 @@ def open_backend(site: Site) -> Iterator[Backend]:
     elif site.options.launcher == "sparkrun":
         from autotune.launchers.sparkrun import SparkrunBackend as kind
     else:
-        from autotune.launchers.container import DockerBackend as kind
+        from autotune.launchers.docker.backend import DockerBackend as kind
     with closing(kind(site)) as backend:
         yield backend
 

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+from autotune.hosts.agent import machine
 from autotune.launchers import shell
-from autotune.launchers.agent import machine
 from autotune.launchers.backend import Attempt, Backend, Ending, Needs, Run
 from autotune.launchers.checkpoints import Place, places
-from autotune.launchers.layout import compile_variables
+from autotune.launchers.docker.layout import compile_variables
 from autotune.recipes.launch import Launch
 
 _INHERITED = ("MAX_JOBS", "VLLM_CACHE_ROOT", "TORCHINDUCTOR_CACHE_DIR")

@@ -13,14 +13,14 @@ import httpx
 
 from autotune.engines import engine_for
 from autotune.errors import HostUnavailable, ServerDied, ServerFault
+from autotune.hosts.agent import jobs
+from autotune.hosts.job import pauses, running
+from autotune.hosts.memory import readings_of
 from autotune.launchers import shell
-from autotune.launchers.agent import jobs
 from autotune.launchers.backend import GRACE_S, Attempt, Backend, Ending, HookFailed
+from autotune.launchers.boot_deadline import BootDeadline
 from autotune.launchers.failures import Blame, alike, diagnose
-from autotune.launchers.job import pauses, running
 from autotune.launchers.log import Log
-from autotune.launchers.memory import readings_of
-from autotune.launchers.patience import Patience
 from autotune.recipes.launch import Launch
 from autotune.records import Boot, Failure, HostReadings
 
@@ -54,7 +54,7 @@ class Served:
         self.api_key = (shell.reveal(self._site, key) or None) if key else None
         self._run = backend.run(Attempt(name, launch, port, cache_key, log, self._check))
         self._began, self._since = time.monotonic(), log.mark()
-        self._patience = Patience(self._site.options.boot_timeout_s, self._began)
+        self._deadline = BootDeadline(self._site.options.boot_timeout_s, self._began)
         self._boot_s: float | None = None
         self._boot_log = ""
         self._pages: dict[str, str] = {}
@@ -112,7 +112,7 @@ class Served:
 
     def _hear(self, text: str) -> None:
         if self._boot_s is None:
-            self._patience.hear(text, time.monotonic())
+            self._deadline.hear(text, time.monotonic())
         if found := shell.SERVER_EXIT.search(text):
             self._reported_status = int(found[1])
 
@@ -128,7 +128,7 @@ class Served:
         if self._boot_s is not None:
             if time.monotonic() - self._began - self._boot_s > _HOOK_LIMIT_S:
                 raise _GaveUp(f"a hook after the boot did not end in {_HOOK_LIMIT_S / 60:g} minutes")
-        elif reason := self._patience.exhausted(time.monotonic()):
+        elif reason := self._deadline.exhausted(time.monotonic()):
             raise _GaveUp(reason)
 
     def _await_ready(self) -> None:

@@ -8,8 +8,8 @@ import shlex
 from collections.abc import Mapping
 from dataclasses import replace
 
-from autotune.launchers.agent import machine
-from autotune.launchers.job import Site
+from autotune.hosts.agent import machine
+from autotune.hosts.job import Site
 from autotune.recipes.launch import Launch
 from autotune.secrets import REFERENCE, SHORTEST_SECRET, TOKEN_SHAPE, hide_password, is_secret_name
 

@@ -19,17 +19,17 @@ from docker.errors import NotFound
 
 from autotune.engines import engine_for
 from autotune.errors import HostUnavailable
+from autotune.hosts.host import open_host
+from autotune.hosts.job import Job, Site, remove_orphaned_jobs, running
 from autotune.launchers import shell
 from autotune.launchers.backend import Attempt, Ending, HookFailed, Needs, Run, Sink
 from autotune.launchers.checkpoints import Place
-from autotune.launchers.container import DockerBackend
-from autotune.launchers.container_run import RUN_LABEL, ending_of
-from autotune.launchers.host import open_host
-from autotune.launchers.inside import Inside
-from autotune.launchers.job import Job, Site, remove_orphaned_jobs, running
-from autotune.launchers.layout import compile_variables
-from autotune.recipes.docker_flags import to_executor_config
+from autotune.launchers.docker.backend import DockerBackend
+from autotune.launchers.docker.container import RUN_LABEL, ending_of
+from autotune.launchers.docker.layout import compile_variables
+from autotune.launchers.docker.steps import Inside
 from autotune.recipes.launch import Copy, Launch
+from autotune.recipes.read.docker_flags import to_executor_config
 from autotune.records import LOCAL
 
 _PINNED = "localhost/autotune-pinned"

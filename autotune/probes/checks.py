@@ -12,8 +12,8 @@ from typing import Any
 from autotune.engines import Counters
 from autotune.errors import ServerFault
 from autotune.probes import symptoms, text
-from autotune.probes.asking import ask
 from autotune.probes.client import parse_json, together, user
+from autotune.probes.questions import ask
 from autotune.probes.reply import Reply
 from autotune.probes.target import Target, traffic
 from autotune.records import Check

@@ -8,9 +8,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from autotune.probes import fidelity, own_suite, soak, speed, workloads
+from autotune.probes import soak, speed, workloads
 from autotune.probes.checks import Checker, makes_tool_calls
 from autotune.probes.client import Client, run
+from autotune.probes.suites import fidelity, own_suite
 from autotune.probes.target import Target
 from autotune.records import Check, Item, Objective, ProbeOptions, Speed, Suite
 
@@ -112,7 +113,7 @@ class HttpProbes:
         if options.own_items:
             return own_suite.suite(name, options.own_items)
         if name == "tools":
-            from autotune.probes import tools
+            from autotune.probes.suites import tools
 
             return tools.suite(quick=options.quick)
         if name != fidelity.NAME:
@@ -131,7 +132,7 @@ class HttpProbes:
         elif suite.name == fidelity.NAME:
             return run(fidelity.item(self._client, name, self._reference.get(name), quick=self._options.quick))
         else:
-            from autotune.probes import tools
+            from autotune.probes.suites import tools
 
             item, transcript = run(tools.item(self._target, name, self._engine))
         self._keep(name, transcript)

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 import httpx
 
 from autotune.errors import AutotuneError, InputError
-from autotune.probes import fidelity
 from autotune.probes.client import Client, run
 from autotune.probes.http_probes import HttpProbes
+from autotune.probes.suites import fidelity
 from autotune.probes.target import listed_models
 from autotune.records import Check, Item, ProbeOptions, Speed, Suite
 from autotune.secrets import Secrets, hide_password

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
-from autotune.analysis.findings import Interval
+from autotune.models.interval import Interval
 from autotune.report import wording
 
 if TYPE_CHECKING:

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from autotune.analysis.findings import Candidate, Effect, Interval, Sensitivity
-from autotune.probes import scorecard
+from autotune.analysis.findings import Candidate, Effect, Sensitivity
+from autotune.models.interval import Interval
 from autotune.probes.figures import latency_percentiles, ttft_percentiles
+from autotune.probes.suites import scorecard
 from autotune.records import Check, Speed, Study, Trial
 from autotune.report.review import Review
 from autotune.report.verdict import headline

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from autotune.analysis.findings import Avoid, Interval, Repair, Verdict
+from autotune.analysis.findings import Avoid, Repair, Verdict
+from autotune.models.interval import Interval
 from autotune.records import Failure, Objective, Study, Suite
 from autotune.report import wording
 from autotune.report.blocks import Block, Code, Text

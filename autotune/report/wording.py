@@ -6,7 +6,8 @@ import math
 import re
 from collections.abc import Iterable, Mapping
 
-from autotune.analysis.findings import Avoid, Interval
+from autotune.analysis.findings import Avoid
+from autotune.models.interval import Interval
 from autotune.records import Objective, Study
 from autotune.space import METHOD, RECIPE, TOKENS, Settings, changes, spell
 

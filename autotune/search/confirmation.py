@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from autotune.analysis.contest import MOST_PAIRS, Contender, Contest
-from autotune.analysis.figures import settings_key
+from autotune.models.figures import settings_key
 from autotune.records import Trial
 from autotune.search.budget import Budget
 from autotune.search.proposal import Proposal

@@ -14,10 +14,10 @@ from functools import cached_property
 import numpy as np
 
 from autotune.analysis.contest import Contest
-from autotune.analysis.losses import DRAWS
-from autotune.analysis.memo import Bools, Floats, Ints
-from autotune.analysis.models import MOST_TRIALS, objective_model
-from autotune.analysis.regression import Fit
+from autotune.models.fits import MOST_TRIALS, objective_model
+from autotune.models.losses import DRAWS
+from autotune.models.memo import Bools, Floats, Ints
+from autotune.models.regression import Fit
 from autotune.records import Objective
 from autotune.search.budget import Budget, spent_on
 from autotune.search.pool import Pool, distinct
@@ -46,7 +46,7 @@ def best_choice(contest: Contest, rng: np.random.Generator, *, last: bool = Fals
         return Choice(settings, math.inf)
     if others and not last and turn % _TRADE_OFF_TURN == 0:
         objective = others[turn // _TRADE_OFF_TURN % len(others)]
-        if fit := objective_model(evidence.coding, evidence.measured, objective, MOST_TRIALS):
+        if fit := objective_model(evidence.encoding, evidence.measured, objective, MOST_TRIALS):
             choice = _Outlook(contest, fit, rng).choose(last=False)
             if choice and choice.gain > contest.change_price:
                 return choice
@@ -61,9 +61,9 @@ class _Outlook:
     def __init__(self, contest: Contest, fit: Fit, rng: np.random.Generator) -> None:
         self._contest, self._evidence, self._fit, self._rng = contest, contest.evidence, fit, rng
         evidence = contest.evidence
-        self._pool = Pool(evidence.study.space, evidence.coding, rng)
+        self._pool = Pool(evidence.study.space, evidence.encoding, rng)
         running = [c for c in contest.contenders.values() if contest.is_running(c)]
-        tried = evidence.coding.encode(contender.standing.settings for contender in running)
+        tried = evidence.encoding.encode(contender.standing.settings for contender in running)
         values = self._values(tried)
         usable = evidence.loss_draws(tried) <= contest.tolerance
         usable[:, [c.standing in (evidence.baseline, evidence.reference) for c in running]] = True
@@ -83,7 +83,7 @@ class _Outlook:
         if not last:
             gains = _OWN_GAIN_WEIGHT * gains + survival * self._lessons(rows, survival)
         best = int(np.argmax(gains / self._costs(rows, survival)))
-        return Choice(self._evidence.coding.decode(rows[best]), float(gains[best]))
+        return Choice(self._evidence.encoding.decode(rows[best]), float(gains[best]))
 
     def _values(self, rows: Ints) -> Floats:
         return self._fit.mean(rows) - self._contest.price(rows)
@@ -112,12 +112,14 @@ class _Outlook:
     @cached_property
     def _has_untried_values(self) -> bool:
         """A scale's values are known by their neighbours, so they only need the time that a boot of each would take."""
-        evidence, coding = self._evidence, self._evidence.coding
-        tried = coding.encode(trial.settings for trial in evidence.finished)
-        choices = {column: codes for column, codes in enumerate(self._pool.choices) if not coding.knobs[column].when}
+        evidence, encoding = self._evidence, self._evidence.encoding
+        tried = encoding.encode(trial.settings for trial in evidence.finished)
+        choices = {column: codes for column, codes in enumerate(self._pool.choices) if not encoding.knobs[column].when}
         if len(tried) <= sum(len(codes) - 1 for codes in choices.values()):
             return True
-        return any(coding.ranks[at] is None and np.setdiff1d(codes, tried[:, at]).size for at, codes in choices.items())
+        return any(
+            encoding.ranks[at] is None and np.setdiff1d(codes, tried[:, at]).size for at, codes in choices.items()
+        )
 
     def _usable(self, rows: Ints) -> Bools:
         return self._evidence.loss_draws(rows) <= self._contest.tolerance

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from autotune.analysis.coding import Coding
-from autotune.analysis.memo import Bools, Ints
+from autotune.models.encoding import Encoding
+from autotune.models.memo import Bools, Ints
 from autotune.space import Space, Value, holds, key_of
 
 _MOST_VALUES = 24  # of one knob, among one settings' neighbours
@@ -14,8 +14,8 @@ _MOST_VALUES = 24  # of one knob, among one settings' neighbours
 class Pool:
     """Makes rows of codes that the space allows. A knob that is absent from a row is given a value when it applies."""
 
-    def __init__(self, space: Space, coding: Coding, rng: np.random.Generator) -> None:
-        self._space, self._coding, self._rng = space, coding, rng
+    def __init__(self, space: Space, encoding: Encoding, rng: np.random.Generator) -> None:
+        self._space, self._encoding, self._rng = space, encoding, rng
         alone = [exclusion.values for exclusion in space.exclusions if len(exclusion.values) == 1]
         self.choices = [
             np.array(
@@ -26,7 +26,7 @@ class Pool:
         ]
 
     def random(self, count: int) -> Ints:
-        return self._mended(np.tile(self._coding.absent, (count, 1)))
+        return self._mended(np.tile(self._encoding.absent, (count, 1)))
 
     def neighbours(self, rows: Ints) -> Ints:
         """Each row with one knob changed, in every way."""
@@ -42,17 +42,17 @@ class Pool:
         """Rows with a few knobs drawn afresh."""
         parents = rows[self._rng.integers(len(rows), size=count)]
         redrawn = self._rng.random(parents.shape) < min(0.5, 3 / max(1, len(self.choices)))
-        return self._mended(np.where(redrawn, self._coding.absent, parents))
+        return self._mended(np.where(redrawn, self._encoding.absent, parents))
 
     def _mended(self, rows: Ints) -> Ints:
-        rows[:, len(self.choices) :] = self._coding.absent[len(self.choices) :]
+        rows[:, len(self.choices) :] = self._encoding.absent[len(self.choices) :]
         for column, (knob, choices) in enumerate(zip(self._space.knobs, self.choices, strict=True)):
-            usable = np.zeros(self._coding.absent[column] + 1, dtype=bool)
+            usable = np.zeros(self._encoding.absent[column] + 1, dtype=bool)
             usable[choices] = True
             drawn = choices[self._rng.integers(len(choices), size=len(rows))]
             codes = np.where(usable[rows[:, column]], rows[:, column], drawn)
             applies = self._has(rows, *knob.when) if knob.when else True
-            rows[:, column] = np.where(applies, codes, self._coding.absent[column])
+            rows[:, column] = np.where(applies, codes, self._encoding.absent[column])
         allowed = np.ones(len(rows), dtype=bool)
         for exclusion in self._space.exclusions:
             allowed &= ~np.all([self._has(rows, name, value) for name, value in exclusion.values.items()], axis=0)
@@ -61,7 +61,7 @@ class Pool:
     def _has(self, rows: Ints, name: str, value: Value) -> Bools:
         has = np.zeros(len(rows), dtype=bool)
         for column, knob in enumerate(self._space.knobs):
-            if knob.name == name and (code := self._coding.level(column, value)) < self._coding.absent[column]:
+            if knob.name == name and (code := self._encoding.level(column, value)) < self._encoding.absent[column]:
                 has |= rows[:, column] == code
         return has
 

@@ -11,8 +11,8 @@ import numpy as np
 
 from autotune.analysis.contest import Contender, Contest
 from autotune.analysis.evidence import Evidence, Standing
-from autotune.analysis.figures import figure_of, ratio, settings_key
-from autotune.analysis.quality import Scores, is_hopeless, paired, safety_doubts
+from autotune.models.figures import figure_of, ratio, settings_key
+from autotune.models.quality import Scores, is_hopeless, paired, safety_doubts
 from autotune.records import MINIMISED, Item, Study, Suite, Trial
 from autotune.search.budget import Budget, spent_on
 from autotune.search.confirmation import leaves_room, suite_s
@@ -149,7 +149,9 @@ class Race:
         """The chance that it does harm that no scored settings shares, and so none could have shown."""
         evidence = self._evidence
         scored = [s.settings for s in evidence.standings.values() if evidence.is_scored(s) and s is not me.standing]
-        harmful = evidence.loss_draws(evidence.coding.encode([me.standing.settings, *scored])) > self._contest.tolerance
+        harmful = (
+            evidence.loss_draws(evidence.encoding.encode([me.standing.settings, *scored])) > self._contest.tolerance
+        )
         return float((harmful[:, :1] != harmful[:, 1:]).mean(axis=0).min(initial=1.0))
 
     def _deserves_another_pass(self, me: Contender) -> bool:
@@ -189,7 +191,7 @@ class Race:
         evidence = self._evidence
         if me in self._contest.challengers[:1]:
             return False
-        least_loss = float(np.quantile(evidence.loss_draws(evidence.coding.encode([me.standing.settings])), 0.1))
+        least_loss = float(np.quantile(evidence.loss_draws(evidence.encoding.encode([me.standing.settings])), 0.1))
         for rival in self._contest.contenders.values():
             pair = rival.standing.pair
             if rival is me or not pair or not evidence.is_scored(rival.standing) or rival.gain < me.gain:

@@ -13,7 +13,7 @@ from optuna.samplers import BaseSampler, NSGAIISampler, RandomSampler, TPESample
 from optuna.trial import FrozenTrial
 
 from autotune.analysis.contest import Contest
-from autotune.analysis.figures import figure_of, ratio, settings_key
+from autotune.models.figures import figure_of, ratio, settings_key
 from autotune.records import MINIMISED, Objective
 from autotune.search.gain import best_choice
 from autotune.search.pool import first_untried

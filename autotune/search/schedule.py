@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from autotune.analysis.contest import Contest
 from autotune.analysis.evidence import Evidence
-from autotune.analysis.figures import grouped, settings_key
+from autotune.models.figures import grouped, settings_key
 from autotune.records import Study, Trial
 from autotune.search.budget import REFERENCE_SHARE, Budget
 from autotune.search.confirmation import leaves_room, next_confirmation, open_boots

@@ -10,8 +10,8 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution
 from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState
 
-from autotune.analysis.figures import figures
-from autotune.analysis.quality import Scores
+from autotune.models.figures import figures
+from autotune.models.quality import Scores
 from autotune.records import MINIMISED, Study, Trial
 from autotune.space import holds
 

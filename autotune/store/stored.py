@@ -125,7 +125,7 @@ class StoredStudy:
         reference = study.reference
         if reference is None or reference.purpose != "reference" or not any(i.logprobs for i in reference.items):
             return study
-        from autotune.probes.divergence import rescored
+        from autotune.probes.suites.divergence import rescored
 
         anchors = {item.name: item for item in reference.items}
 

@@ -16,8 +16,8 @@ from autotune.errors import AutotuneError, InputError
 from autotune.recipes import write_back
 from autotune.records import Objective, Source, Study, Trial
 from autotune.report.verdict import export_comment
-from autotune.study.draft import launch_of
-from autotune.study.tuning import placeholder_values
+from autotune.spaces.apply import placeholder_values
+from autotune.study.setup import launch_of
 
 Pick = Literal["best", "fastest", "quality"]
 Format = Literal["recipe", "docker"]

@@ -12,7 +12,7 @@ from autotune.search import Proposal, Wait, propose
 from autotune.space import changes, describe
 from autotune.store import StoredStudy
 from autotune.study.examine import examine
-from autotune.study.seams import Clock, Rig
+from autotune.study.seams import Clock, Testbed
 
 # Pauses before each further attempt on a machine at fault; about 20 minutes in all, enough for it to restart.
 BACK_OFF_S = (2, 4, 8, 15, 30, 60, 120, 240, 300, 300)
@@ -30,9 +30,9 @@ class Watcher:
     stopping: threading.Event = field(default_factory=threading.Event)
 
 
-def run_trials(stored: StoredStudy, rig: Rig, clock: Clock, watcher: Watcher | None = None) -> None:
-    """Run trials on `rig` until the study is done. Raises AutotuneError if this host cannot go on."""
-    _Loop(stored, rig, clock, watcher or Watcher()).run()
+def run_trials(stored: StoredStudy, testbed: Testbed, clock: Clock, watcher: Watcher | None = None) -> None:
+    """Run trials on `testbed` until the study is done. Raises AutotuneError if this host cannot go on."""
+    _Loop(stored, testbed, clock, watcher or Watcher()).run()
 
 
 def settle_lost_trials(stored: StoredStudy, host: str, recover: Callable[[], str | None]) -> list[Trial]:
@@ -50,8 +50,8 @@ def settle_lost_trials(stored: StoredStudy, host: str, recover: Callable[[], str
 
 
 class _Loop:
-    def __init__(self, stored: StoredStudy, rig: Rig, clock: Clock, watcher: Watcher) -> None:
-        self._stored, self._rig, self._clock, self._watcher = stored, rig, clock, watcher
+    def __init__(self, stored: StoredStudy, testbed: Testbed, clock: Clock, watcher: Watcher) -> None:
+        self._stored, self._testbed, self._clock, self._watcher = stored, testbed, clock, watcher
 
     def run(self) -> None:
         setbacks = 0
@@ -66,15 +66,15 @@ class _Loop:
 
     def _step(self) -> bool:
         started_at = self._clock.time()
-        for suspect in settle_lost_trials(self._stored, self._rig.host, lambda: self._rig.recover()):
+        for suspect in settle_lost_trials(self._stored, self._testbed.host, lambda: self._testbed.recover()):
             if suspect.number == 0:
                 raise self._baseline_failed(suspect)
             self._watcher.say(f"Trial {suspect.number}: {suspect.cause}, so it counts as a crash.")
         with self._stored.lock("trials"):
             study = self._stored.load()
-            step = _next_step(study, self._rig.host)
+            step = _next_step(study, self._testbed.host)
             if isinstance(step, Trial):
-                step = self._rig.describe(replace(step, started_at=started_at, ended_at=self._clock.time()))
+                step = self._testbed.describe(replace(step, started_at=started_at, ended_at=self._clock.time()))
                 self._stored.begin(step)
             elif step is None and all(trial.outcome for trial in study.trials):
                 self._stored.mark_finished(len(study.trials))
@@ -94,7 +94,7 @@ class _Loop:
 
         self._watcher.changed()
         try:
-            with self._rig.serve(study, trial) as server:
+            with self._testbed.serve(study, trial) as server:
                 booted = replace(trial, boot=server.boot(), spent_s={"boot": self._clock.time() - trial.started_at})
                 trial = examine(study, booted, server, self._clock, save)
                 trial = replace(trial, boot=server.boot(), readings=server.readings())
@@ -140,7 +140,7 @@ class _Loop:
         pauses = BACK_OFF_S if self._stored.load().reference else BACK_OFF_S[:_FIRST_BOOT_RETRIES]
         if setbacks >= len(pauses):
             raise AutotuneError(
-                f"Gave up on {host_name(self._rig.host)} after {setbacks + 1} attempts: {str(error).rstrip('.')}. "
+                f"Gave up on {host_name(self._testbed.host)} after {setbacks + 1} attempts: {str(error).rstrip('.')}. "
                 "Nothing is lost; once that is fixed, run `autotune study resume`."
             ) from error
         self._watcher.say(f"{str(error).rstrip('.')}. Trying again in {pauses[setbacks]} s.")

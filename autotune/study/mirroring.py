@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 
-from autotune.report.mirror import Mirror, sync
+from autotune.mlflow import Mirror, sync
 from autotune.store import StoredStudy, home
 from autotune.study.export import original_and_tuned
 
@@ -16,7 +16,7 @@ def mirror_of(stored: StoredStudy, tracking_uri: str | None, say: Callable[[str]
 
 
 def open_ui(stored: StoredStudy, tracking_uri: str | None, port: int | None, say: Callable[[str], None]) -> None:
-    from autotune.report.ui import serve_ui
+    from autotune.mlflow.ui import serve_ui
 
     say(f"Bringing MLflow up to date with {stored.name}.")
     lock = partial(stored.lock, "mirror")

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
-import math
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields, replace
@@ -25,14 +23,13 @@ from autotune.records import (
 )
 from autotune.secrets import hide_password
 from autotune.space import spell
+from autotune.spelling import did_you_mean, duration_s
 
 DEFAULT_BUDGET_S = 4 * 3600.0
 COMMAND_LINE = "the command line"
 
 _ALIASES = {"host": "hosts", "workload": "workloads", "objective": "objectives"}
 _OBJECTIVE_ALIASES = {"total_throughput": "throughput", "total_tps": "throughput", "decode": "speed"}
-_UNITS_S = {"s": 1, "m": 60, "h": 3600, "d": 86400}
-_DURATION_PART = r"(\d+(?:\.\d*)?|\.\d+) *(s(?:ec(?:ond)?s?)?|m(?:in(?:ute)?s?)?|h(?:(?:ou)?rs?)?|d(?:ays?)?) *"
 
 
 @dataclass(frozen=True)
@@ -101,7 +98,9 @@ def read_options(given: Mapping[str, object], *, origin: str = COMMAND_LINE, fol
         key = key_of_option(spelling)
         if key not in readers:
             keys = ["recipe", *(option.name for option in fields(Options))]
-            raise InputError(f"{origin}: unknown key {spelling!r}.{_guess(key, keys)} The keys are {', '.join(keys)}.")
+            raise InputError(
+                f"{origin}: unknown key {spelling!r}.{did_you_mean(key, keys)} The keys are {', '.join(keys)}."
+            )
         try:
             if key in values:
                 raise ValueError(f"this is `{key}` a second time. Keep one.")
@@ -141,10 +140,6 @@ def _readers(folder: Path, origin: str) -> dict[str, Callable[[Any], object]]:
     }
 
 
-def _guess(word: str, words: list[str]) -> str:
-    return "".join(f" Did you mean {close!r}?" for close in difflib.get_close_matches(word, words, 1))
-
-
 def _typed(kind: Any, wanted: str) -> Callable[[object], object]:
     def read(value: object) -> object:
         try:
@@ -164,7 +159,7 @@ def _text(value: object) -> str:
 def _choice(value: object, choices: tuple[str, ...]) -> str:
     word = _text(value).lower().replace("-", "_")
     if word not in choices:
-        raise ValueError(f"found {value!r}.{_guess(word, list(choices))} Give one of {', '.join(choices)}.")
+        raise ValueError(f"found {value!r}.{did_you_mean(word, choices)} Give one of {', '.join(choices)}.")
     return word
 
 
@@ -183,18 +178,6 @@ def _several(value: object) -> list[Any]:
     if not entries:
         raise ValueError("the list is empty. Give at least one value, or leave the key out.")
     return entries
-
-
-def duration_s(value: object) -> float:
-    text = _text(value).lower()
-    seconds = 0.0
-    if re.fullmatch(r"\d+(\.\d*)?", text):
-        seconds = float(text)
-    elif re.fullmatch(f"({_DURATION_PART})+", text):
-        seconds = sum(float(amount) * _UNITS_S[unit[0]] for amount, unit in re.findall(_DURATION_PART, text))
-    if not 0 < seconds < math.inf:
-        raise ValueError(f"found {value!r}. Give a duration above zero, such as 90s, 20m, 8h or 1h30m.")
-    return seconds
 
 
 def _name(value: object) -> str:

@@ -7,11 +7,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from autotune.errors import HostUnavailable
-from autotune.launchers import missing, open_host
+from autotune.hosts.host import open_host
+from autotune.launchers import missing
 from autotune.recipes.launch import Copy, Launch
 from autotune.records import Study
 from autotune.report.wording import count, duration
-from autotune.study.draft import Draft, distinct_launches
+from autotune.study.setup import Draft, distinct_launches
 
 # Assumptions for the estimate alone, from published runs on a Spark. A running study goes by its own timings.
 _BOOT_S = {"llama_cpp": 30.0}

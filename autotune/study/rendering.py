@@ -11,8 +11,8 @@ from autotune.recipes import Export, read_source, write_back
 from autotune.recipes.launch import Launch
 from autotune.records import LaunchOptions, ModelFacts, Source
 from autotune.space import Settings
-from autotune.study.draft import facts_for, lift_secrets
-from autotune.study.tuning import apply_sets, launch_for, placeholder_values
+from autotune.spaces.apply import apply_sets, launch_for, placeholder_values
+from autotune.study.setup import facts_for, lift_secrets
 
 
 @dataclass(frozen=True)

@@ -15,15 +15,15 @@ from autotune.report.wording import count, duration
 from autotune.secrets import Secrets, hide_password
 from autotune.store import Store, StoredStudy
 from autotune.store.catalogue import name_taken, remember
-from autotune.study.crew import run_crew
 from autotune.study.detach import detach
-from autotune.study.draft import Draft, distinct_launches, first_free
 from autotune.study.loop import Watcher
 from autotune.study.machine import label_of
 from autotune.study.mirroring import mirror_of
 from autotune.study.options import Options
 from autotune.study.plan import shell_of
-from autotune.study.rig import HostRig, open_rigs
+from autotune.study.setup import Draft, distinct_launches, first_free
+from autotune.study.testbed import HostTestbed, open_testbeds
+from autotune.study.workers import run_workers
 
 
 class RunFailed(AutotuneError):
@@ -41,12 +41,12 @@ class _Run:
     lifted: Mapping[str, str]
     progress: Progress
 
-    def go(self, rigs: Sequence[HostRig]) -> None:
+    def go(self, testbeds: Sequence[HostTestbed]) -> None:
         if self.options.detach:
             return
         try:
             with self._watched() as watcher:
-                run_crew(self.stored, rigs, watcher)
+                run_workers(self.stored, testbeds, watcher)
         except AutotuneError as error:
             raise RunFailed(str(error), self.stored) from error
 
@@ -85,11 +85,11 @@ def start(draft: Draft, progress: Progress) -> StoredStudy:
         progress.say(note)
     for command in dict.fromkeys(command for launch in distinct_launches(study) for command in shell_of(launch)):
         progress.say(f"The recipe runs, {command}")
-    with open_rigs(study, draft.secrets, progress.say) as rigs:
-        pins = {rig.host: rig.prepare() for rig in rigs}
+    with open_testbeds(study, draft.secrets, progress.say) as testbeds:
+        pins = {testbed.host: testbed.prepare() for testbed in testbeds}
         run = _Run(store.create(replace(study, pins=pins), draft.secrets), draft.options, draft.lifted, progress)
         progress.say(f"Study {study.name}: {_limits(study.goal)}. Its logs are in {run.stored.folder / 'logs'}")
-        run.go(rigs)
+        run.go(testbeds)
     return run.hand_over()
 
 
@@ -107,8 +107,8 @@ def resume(stored: StoredStudy, options: Options, progress: Progress) -> StoredS
     here = replace(study, launch=options.launch_options(study.launch))
     _refuse_a_second_worker(stored, here)
     remember(stored)
-    with open_rigs(here, secrets, progress.say) as rigs:
-        pins = {rig.host: rig.prepare() for rig in rigs}
+    with open_testbeds(here, secrets, progress.say) as testbeds:
+        pins = {testbed.host: testbed.prepare() for testbed in testbeds}
         if goal != study.goal:
             stored.mark_finished(None)
         stored.change(
@@ -123,7 +123,7 @@ def resume(stored: StoredStudy, options: Options, progress: Progress) -> StoredS
         )
         progress.say(f"Study {study.name}: {_limits(goal)}; resuming after {count(study.boots, 'trial')}.")
         run = _Run(stored, options, lifted, progress)
-        run.go(rigs)
+        run.go(testbeds)
     return run.hand_over()
 
 

@@ -47,7 +47,7 @@ class Server(Protocol):
     def readings(self) -> HostReadings: ...
 
 
-class Rig(Protocol):
+class Testbed(Protocol):
     """One host, ready to boot the settings of one study."""
 
     @property

@@ -11,7 +11,8 @@ from contextlib import suppress
 from functools import partial
 
 from autotune.errors import AutotuneError, InputError
-from autotune.launchers import clean_up, open_host
+from autotune.hosts.host import open_host
+from autotune.launchers import clean_up
 from autotune.records import Study
 from autotune.store import StoredStudy
 from autotune.store.home import state_folder

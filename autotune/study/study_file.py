@@ -9,8 +9,8 @@ from pathlib import Path
 
 from autotune.errors import InputError
 from autotune.files import load_yaml, read_text
+from autotune.spaces.file import load_as_typed
 from autotune.study.options import COMMAND_LINE, Options, key_of_option, read_options
-from autotune.study.space_file import load_as_typed
 
 _RECIPE_KEY = re.compile(r"""^\s*["']?recipe["']?\s*:""", re.MULTILINE | re.IGNORECASE)
 _ONLY_IN_STUDY_FILES = {"space", "budget", "trials", "workloads", "quality", "objectives"}

@@ -24,7 +24,7 @@ def study_of(sound, crashed):
 
 def survival(study, changes):
     evidence = Evidence(study)
-    return evidence.survival(evidence.coding.encode([PLAIN | changes]))[0]
+    return evidence.survival(evidence.encoding.encode([PLAIN | changes]))[0]
 
 
 def variations(changes, count):

@@ -6,7 +6,7 @@ import random
 import pytest
 
 from autotune.analysis.evidence import Evidence
-from autotune.analysis.figures import t95
+from autotune.models.figures import t95
 from autotune.records import Sample, Speed, Study, Trial
 from autotune.space import METHOD, TOKENS, Knob, Space
 

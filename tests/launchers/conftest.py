@@ -5,7 +5,8 @@ from contextlib import ExitStack
 
 import pytest
 
-from autotune.launchers import clean_up, open_host, open_launcher
+from autotune.hosts.host import open_host
+from autotune.launchers import clean_up, open_launcher
 from autotune.recipes.launch import Launch
 from autotune.records import LOCAL, LaunchOptions
 from autotune.secrets import Secrets

@@ -9,7 +9,8 @@ import httpx
 import pytest
 
 from autotune.errors import HostUnavailable, InputError, ServerDied, ServerFault
-from autotune.launchers import missing, open_host
+from autotune.hosts.host import open_host
+from autotune.launchers import missing
 from autotune.recipes.launch import Copy, Mod
 from autotune.records import LOCAL, LaunchOptions
 from autotune.secrets import Secrets

@@ -2,9 +2,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from autotune.launchers.boot_deadline import OVERALL_LIMIT_S, SILENCE_LIMIT_S, BootDeadline
 from autotune.launchers.failures import catalogue, diagnose
 from autotune.launchers.log import HEAD_CHARACTERS, TAIL_CHARACTERS, Log
-from autotune.launchers.patience import OVERALL_LIMIT_S, SILENCE_LIMIT_S, Patience
 from autotune.secrets import Secrets
 
 
@@ -71,7 +71,7 @@ def test_the_catalogue_uses_only_known_blames():
 
 
 def given_up_at(limit_s, line_at, step_s):
-    patience, now = Patience(limit_s, 0.0), 0.0
+    patience, now = BootDeadline(limit_s, 0.0), 0.0
     while not patience.exhausted(now):
         now += step_s
         patience.hear(line_at(now), now)

@@ -8,8 +8,8 @@ from http.server import BaseHTTPRequestHandler
 
 import pytest
 
-from autotune.launchers import open_host
-from autotune.launchers.dockerd import Dockerd
+from autotune.hosts.dockerd import Dockerd
+from autotune.hosts.host import open_host
 from autotune.records import LOCAL
 
 

@@ -9,9 +9,12 @@ from pathlib import Path
 import pytest
 
 from autotune.errors import AutotuneError, HostUnavailable, InputError, ServerDied, ServerFault
-from autotune.launchers import doctor, memory, model_facts, open_host
-from autotune.launchers.agent import jobs, machine
-from autotune.launchers.job import Site
+from autotune.hosts import memory
+from autotune.hosts.agent import jobs, machine
+from autotune.hosts.doctor import doctor
+from autotune.hosts.host import open_host
+from autotune.hosts.job import Site
+from autotune.launchers import model_facts
 from autotune.recipes.launch import Mod
 from autotune.records import LOCAL, LaunchOptions, ModelFacts
 from autotune.secrets import Secrets

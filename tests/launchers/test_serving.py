@@ -13,7 +13,7 @@ import httpx
 import pytest
 
 from autotune.errors import AutotuneError, HostUnavailable, ServerDied, ServerFault
-from autotune.launchers.agent import jobs, machine
+from autotune.hosts.agent import jobs, machine
 from autotune.records import LaunchOptions
 from tests.support.images import docker_client
 

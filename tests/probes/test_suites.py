@@ -4,9 +4,10 @@ import pytest
 from tool_eval_bench.domain.scenarios import responsiveness_score
 
 from autotune.errors import ServerFault
-from autotune.probes import HttpProbes, scorecard
-from autotune.probes.divergence import kl, rescored
-from autotune.probes.own_suite import is_right
+from autotune.probes import HttpProbes
+from autotune.probes.suites import scorecard
+from autotune.probes.suites.divergence import kl, rescored
+from autotune.probes.suites.own_suite import is_right
 from autotune.records import Conversation, Item, ProbeOptions
 from tests.support.llama import running_llama
 from tests.support.scripted_server import serve

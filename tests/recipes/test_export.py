@@ -10,7 +10,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from autotune.recipes import render, write_back
-from autotune.recipes.template import as_sparkrun
+from autotune.recipes.read.template import as_sparkrun
 from autotune.records import Source
 from tests.recipes import samples
 from tests.recipes.samples import exported, rendered

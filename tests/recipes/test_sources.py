@@ -9,7 +9,7 @@ import yaml
 
 from autotune.errors import InputError
 from autotune.recipes import read_source, render, write_back
-from autotune.recipes.sources import raw_url
+from autotune.recipes.read.sources import raw_url
 from tests.recipes import samples
 from tests.recipes.samples import rendered, with_command
 

@@ -1,6 +1,6 @@
 import pytest
 
-from autotune.report.mirror import tracking
+from autotune.mlflow import tracking
 
 
 @pytest.fixture(scope="session")

@@ -76,7 +76,7 @@ def test_a_probe_has_the_contracts_keys_and_null_where_every_request_failed():
 
 
 def test_status_loads_no_heavy_library():
-    script = "import sys, autotune.report.terminal, autotune.report.mirror; print(*sys.modules)"
+    script = "import sys, autotune.report.terminal, autotune.mlflow; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
 
     assert not {"numpy", "scipy", "pandas", "matplotlib", "mlflow", "jinja2", "httpx"} & set(loaded)

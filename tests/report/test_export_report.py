@@ -13,7 +13,7 @@ from autotune.report import markdown, wording
 from autotune.report.blocks import Code, Table, Text
 from autotune.report.export_report import write_report
 from autotune.report.sections.provenance import space_yaml
-from autotune.study.default_space import design_space
+from autotune.spaces.fit import design_space
 from tests.report import studies
 from tests.report.browser import open_page
 

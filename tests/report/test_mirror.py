@@ -19,15 +19,15 @@ import pytest
 from mlflow import MlflowClient
 
 from autotune.errors import AutotuneError
-from autotune.report.mirror import Mirror, sync, tracking_uri_for
-from autotune.report.mirror.writer import Writer
+from autotune.mlflow import Mirror, sync, tracking_uri_for
+from autotune.mlflow.writer import Writer
 from autotune.report.review import Review
 from tests.report import studies
 
 FOLLOW_FOR_EVER = """
 import sys, time
 from pathlib import Path
-from autotune.report.mirror import Mirror
+from autotune.mlflow import Mirror
 from tests.report import studies
 home = Path(sys.argv[1])
 with Mirror(home, studies.night, home / "study", lambda study: None, print):

@@ -13,9 +13,9 @@ import pytest
 from playwright.sync_api import expect
 
 from autotune.errors import AutotuneError, InputError
-from autotune.report.mirror import sync
+from autotune.mlflow import sync
+from autotune.mlflow.ui import serve_ui
 from autotune.report.review import Review
-from autotune.report.ui import serve_ui
 from tests.report import studies
 from tests.report.browser import open_page
 

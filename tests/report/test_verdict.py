@@ -4,7 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from autotune.analysis.findings import Avoid, Candidate, Findings, Interval, Repair, Verdict, WorkloadWinner
+from autotune.analysis.findings import Avoid, Candidate, Findings, Repair, Verdict, WorkloadWinner
+from autotune.models.interval import Interval
 from autotune.records import Suite
 from autotune.report import wording
 from autotune.report.review import Review

@@ -7,9 +7,9 @@ from autotune.errors import InputError
 from autotune.recipes import render
 from autotune.records import ModelFacts
 from autotune.space import DRAFTER, METHOD, TOKENS
-from autotune.study.default_space import design_space
-from autotune.study.space_file import shipped_spaces
-from autotune.study.tuning import apply_sets, launch_for
+from autotune.spaces.apply import apply_sets, launch_for
+from autotune.spaces.file import shipped_spaces
+from autotune.spaces.fit import design_space
 from tests.support.commands import DENSE, GGUFS, HYBRID, LLAMA, SGLANG, UNKNOWN, VLLM, recipe
 
 DFLASH = f"{VLLM} -sc.method dflash -sc.model acme/draft -sc.{TOKENS} 15"

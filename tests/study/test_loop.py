@@ -1,4 +1,4 @@
-"""The loop's handling of faults, on a rig whose clock is virtual."""
+"""The loop's handling of faults, on a testbed whose clock is virtual."""
 
 from contextlib import contextmanager
 from dataclasses import replace
@@ -17,7 +17,7 @@ STUDY = Study(
 
 
 class Bench:
-    """Rig, server, probes and clock at once. `faults` says what goes wrong at each boot, counted from 0."""
+    """Testbed, server, probes and clock at once. `faults` says what goes wrong at each boot, counted from 0."""
 
     def __init__(self, faults, host="spark"):
         self.host, self.faults, self.probes = host, faults, self

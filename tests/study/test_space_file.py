@@ -2,7 +2,7 @@ import pytest
 
 from autotune.errors import InputError
 from autotune.space import DRAFTER, METHOD, TOKENS
-from autotune.study.space_file import Choices, read_space
+from autotune.spaces.file import Choices, read_space
 
 
 @pytest.fixture

@@ -4,7 +4,8 @@ from pathlib import Path
 import pytest
 
 from autotune.errors import InputError
-from autotune.study.options import Options, duration_s, read_options
+from autotune.spelling import duration_s
+from autotune.study.options import Options, read_options
 from autotune.study.study_file import read_request
 
 STUDY = "recipe: recipes/tiny.yaml\nbudget: 8h\nhosts: [spark-a, me@spark-b]\nset:\n  kv_cache_dtype: fp8\n"

@@ -8,7 +8,7 @@ from autotune.engines import engine_for
 from autotune.errors import InputError
 from autotune.records import Source
 from autotune.space import TOKENS
-from autotune.study.tuning import apply_sets, launch_for
+from autotune.spaces.apply import apply_sets, launch_for
 from tests.support.commands import SGLANG, UNKNOWN, VLLM, recipe
 
 

@@ -7,7 +7,7 @@ import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
-from autotune.launchers.agent import machine
+from autotune.hosts.agent import machine
 from tests.support.needs import need
 
 PASSWORD = "pg-pass-8f3a1c"

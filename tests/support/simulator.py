@@ -134,7 +134,7 @@ def random_world(seed):
 
 
 class Machine:
-    """The Rig and Clock seams of one host."""
+    """The Testbed and Clock seams of one host."""
 
     def __init__(self, world, host=LOCAL, now=0.0):
         self.world, self.host, self.now = world, host, now

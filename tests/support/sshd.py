@@ -11,7 +11,7 @@ import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from autotune.launchers.agent import machine
+from autotune.hosts.agent import machine
 from tests.support.needs import need
 
 ALIASES = ("spark-a", "spark-b", "spark-c", "spark-d")

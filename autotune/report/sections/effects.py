@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from functools import partial
 
-from autotune.analysis.findings import Effect, Interval, Reading, TokenCurve
+from autotune.analysis.findings import Effect, Reading, TokenCurve
+from autotune.models.interval import Interval
 from autotune.report import charts, wording
 from autotune.report.blocks import Block, Bullets, Chart, Table, Text
 from autotune.report.review import Review

@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from autotune.probes import scorecard
 from autotune.probes.figures import arena_table, latency_percentiles, ttft_percentiles
+from autotune.probes.suites import scorecard
 from autotune.records import Speed
 from autotune.report import wording
 from autotune.report.blocks import Block, Bullets, Code, Facts, Section, Table, Text

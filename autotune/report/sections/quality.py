@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 
 from autotune.analysis.findings import Candidate
-from autotune.probes import scorecard as bench
 from autotune.probes.figures import percentiles
+from autotune.probes.suites import scorecard as bench
 from autotune.records import Item
 from autotune.report import charts, wording
 from autotune.report.blocks import Block, Bullets, Chart, Table, Text

@@ -1,0 +1,43 @@
+"""`autotune probe`."""
+
+import os
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from autotune.cli import flags
+from autotune.cli.flags import Json, with_flags
+from autotune.cli.output import console, print_json, tell
+from autotune.errors import AutotuneError
+
+if TYPE_CHECKING:
+    from autotune.study.options import Options
+
+_KEY_VARIABLES = ("AUTOTUNE_API_KEY", "OPENAI_API_KEY", "VLLM_API_KEY")
+
+
+@with_flags(flags.PROBE)
+def probe(
+    url: Annotated[str, typer.Argument(help="The server, with or without /v1.")],
+    model: Annotated[str | None, typer.Option(metavar="NAME", help="Which model, if it serves several.")] = None,
+    as_json: Json = False,
+    *,
+    options: "Options",
+) -> None:
+    """Measure speed, checks and quality of any running OpenAI-compatible server.
+
+    Its API key is read from AUTOTUNE_API_KEY, OPENAI_API_KEY or VLLM_API_KEY.
+    """
+    from autotune.probes import probe_server
+    from autotune.report.documents import probe_document
+    from autotune.report.terminal import show_probe
+
+    api_key = next(filter(None, map(os.environ.get, _KEY_VARIABLES)), None)
+    result = probe_server(url, options.probe_options(), api_key=api_key, model=model, say=tell)
+    if as_json:
+        print_json(probe_document(result))
+    else:
+        show_probe(console(), result)
+    if not any(speed.decode_tps for speed in result.speeds):
+        reasons = "; ".join(dict.fromkeys(error for speed in result.speeds for error in speed.errors))
+        raise AutotuneError(f"No speed could be measured: {reasons or 'no reply could be timed'}.")

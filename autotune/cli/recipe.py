@@ -1,0 +1,43 @@
+"""`autotune recipe render`."""
+
+import shlex
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from autotune.cli.flags import Json, with_flags
+from autotune.cli.output import print_json, say, tell, wrote
+from autotune.cli.results import Output
+
+if TYPE_CHECKING:
+    from autotune.study.options import Options
+
+
+@with_flags(("set",))
+def render(
+    recipe: Annotated[str, typer.Argument(help="A path, an https URL or @registry/name.")],
+    output: Output = None,
+    as_json: Json = False,
+    *,
+    options: "Options",
+) -> None:
+    """Print the command that a recipe would run; -o writes it as a recipe."""
+    from autotune.study.export import save_recipe
+    from autotune.study.rendering import command_lines, render_recipe
+
+    rendered = render_recipe(recipe, options.set)
+    launch = rendered.launch
+    for note in launch.notes:
+        tell(note)
+    if output:
+        written = rendered.as_recipe(output.absolute().parent)
+        tell(wrote(output, save_recipe(written.text, output, [rendered.source])))
+        for warning in written.warnings:
+            tell(f"Warning: {warning}")
+    if as_json:
+        print_json({"engine": launch.engine, "image": launch.image, "argv": launch.argv, "env": dict(launch.env)})
+    else:
+        say(f"# {launch.engine}, in {launch.image or 'no container'}")
+        for name, value in launch.env.items():
+            say(f"export {name}={value if value == f'${{{name}}}' else shlex.quote(value)}")
+        say(f"{launch.shell_before}{command_lines(launch)}{launch.shell_after}".rstrip())

@@ -1,0 +1,1 @@
+"""The docker launcher: a container for each trial."""

@@ -1,0 +1,187 @@
+"""The docker launcher. A container for each trial, made as the recipe's own launcher would make it."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from docker.errors import APIError
+from docker.types import LogConfig, Ulimit
+
+from autotune.errors import HostUnavailable, InputError, ServerDied
+from autotune.hosts.agent import machine
+from autotune.hosts.dockerd import Dockerd, blaming_the_recipe, is_local_tag, reason_of
+from autotune.hosts.job import Site, new_name
+from autotune.launchers import shell
+from autotune.launchers.backend import (
+    Attempt,
+    Backend,
+    Needs,
+    Run,
+    Sink,
+    fetch_arguments,
+    hub_variables,
+)
+from autotune.launchers.checkpoints import FETCH_SCRIPT, Place, places, trusted_layout
+from autotune.launchers.docker.container import RUN_LABEL, DockerRun
+from autotune.launchers.docker.layout import Layout
+from autotune.launchers.docker.untrusted import confined_layout
+from autotune.recipes.launch import Copy, Launch
+
+# A rootless or nested engine refuses these: the SDK's option -> the engine's complaint, and the flag.
+_PRIVILEGES = {
+    "privileged": ("unable to apply caps", "--privileged"),
+    "cap_add": ("unable to apply caps", "--cap-add"),
+    "ulimits": ("rlimit", "--ulimit"),
+}
+_LOG = LogConfig(type="json-file", config={"max-size": "16m", "max-file": "2"})
+
+
+def absent_files(launch: Launch) -> Iterator[str]:
+    for mod in launch.mods:
+        if mod.path is None or not Path(mod.path).exists():
+            where = ", ".join(mod.searched or [mod.path or "the recipe's folder"])
+            yield f"The mod {mod.name} was not found (looked in {where}). Put its folder, with its run.sh, there."
+    for step in launch.pre_exec:
+        if isinstance(step, Copy) and not Path(step.source).exists():
+            yield f"pre_exec copies {step.source}, which does not exist. Put it there, or take the step out."
+
+
+@contextmanager
+def _seen_through() -> Iterator[None]:
+    """Docker finishes a request that Ctrl-C cut short. Give it time to, or the container would appear too late."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        time.sleep(1)
+        raise
+
+
+class DockerBackend(Backend):
+    def __init__(self, site: Site) -> None:
+        super().__init__(site)
+        self.dockerd = Dockerd(site.host)
+        self.withheld: set[str] = set()  # options that this engine has refused
+
+    def needs(self, launch: Launch) -> Needs:
+        needs, host = Needs(list(absent_files(launch))), self.site.host
+        if not launch.image:
+            needs.faults.append("The recipe names no image. Add `container:` to it, or use --launcher process.")
+            return needs
+        host.boot_id()  # a host that cannot be reached is not bad input
+        try:
+            present = self.dockerd.image(launch.image) is not None
+        except HostUnavailable as error:
+            needs.faults.append(str(error))
+            return needs
+        if not present and is_local_tag(launch.image):
+            needs.faults.append(
+                f"The image {launch.image} is not on {host}. A name like this is built locally, so it is not pulled: "
+                "build it there (eugr's come from build-and-copy.sh), or choose another with --set image=NAME."
+            )
+        elif not present:
+            needs.fetches.append(f"The image {launch.image} is not on {host}; `study start` pulls it.")
+        return needs
+
+    def layout(self, launch: Launch) -> Layout:
+        if self.site.options.untrusted:
+            return confined_layout(self.site, launch)
+        return trusted_layout(self.site.host, launch, self.image_config(launch).get("User") or "")
+
+    def image_config(self, launch: Launch) -> dict[str, Any]:
+        with suppress(HostUnavailable):  # a plan is made without Docker too
+            return dict((self.dockerd.image(launch.image or "-") or {}).get("Config") or {})
+        return {}
+
+    def places(self, launch: Launch) -> list[Place]:
+        user = "" if self.site.options.untrusted else self.image_config(launch).get("User") or ""
+        return places(self.site.host, launch, trusted_layout(self.site.host, launch, user))
+
+    def address(self, launch: Launch) -> str:
+        """In a network of its own a server must listen to all of it; the port is published on loopback alone."""
+        return "127.0.0.1" if self.site.options.untrusted or self.layout(launch).shares_network else "0.0.0.0"
+
+    def pin_image(self, reference: str, pinned: Mapping[str, str]) -> str | None:
+        if not self.dockerd.pin(reference, pinned):
+            if is_local_tag(reference):
+                raise InputError(f"The image {reference} is not on {self.site.host}. Build it there.")
+            self.site.say(f"Pulling {reference} on {self.site.host}.")
+            self.dockerd.pull(reference)
+        return self.dockerd.pin(reference, pinned)
+
+    def fetch(self, launch: Launch, place: Place, revision: str | None, sink: Sink) -> bool:
+        """In the recipe's image and as its user, who owns the cache. An untrusted image gets no token or network."""
+        if self.site.options.untrusted:
+            is_own_cache = str(PurePosixPath(place.outside or "").parent) == self.site.host.account["hub"]
+            return is_own_cache and super().fetch(launch, place, revision, sink)
+        layout, name = self.layout(launch), new_name("fetch")
+        layout.gpus, layout.ulimits = None, {}
+        layout.options |= {"privileged": False, "cap_add": []}
+        command = ["python3", "-c", FETCH_SCRIPT, *fetch_arguments(place, revision, place.inside)]
+        env = layout.env | shell.environment(self.site, launch) | hub_variables(self.site)
+        try:
+            self.create(name, name, launch.image, layout, entrypoint=command, environment=env)
+            with self.dockerd.client() as client:
+                client.api.start(name)
+                status = client.api.wait(name)["StatusCode"]
+                sink(client.api.logs(name, tail=60))
+        except (HostUnavailable, ServerDied) as error:  # an image with no Python, most likely
+            sink(f"{error}\n".encode())
+            status = 1
+        finally:
+            self.dockerd.remove(name)
+        return status == 0 or super().fetch(launch, place, revision, sink)
+
+    def create(self, name: str, run: str, image: str | None, layout: Layout, **options: Any) -> None:
+        host = self.site.host
+        host.call(machine.make_folders, layout.folders)
+        host.call(machine.make_folders, layout.open_folders, True)
+        for note in layout.notes:
+            self.site.say(note)
+        requests = self.dockerd.gpu_requests(layout.gpus) if layout.gpus else []
+        if layout.gpus and not requests:
+            self.site.say(f"Docker on {host} has no GPU to give, so trials run without one; see `autotune doctor`.")
+        limits = [Ulimit(name=kind, soft=soft, hard=hard) for kind, (soft, hard) in layout.ulimits.items()]
+        options = {"ulimits": limits} | layout.options | options
+        with self.dockerd.client() as client, blaming_the_recipe(self.site.secrets.scrub), _seen_through():
+            client.containers.create(
+                image or "",
+                name=name,
+                labels={**self.site.owner, RUN_LABEL: run},
+                volumes=[f"{mount.source}:{mount.target}:{mount.mode}" for mount in layout.mounts.values()],
+                device_requests=requests,
+                log_config=_LOG,
+                healthcheck={"test": ["NONE"]},
+                **{key: value for key, value in options.items() if key not in self.withheld},
+            )
+
+    def start(self, name: str, layout: Layout) -> bool:
+        """False if the container was removed, to be made again without a privilege that the engine cannot grant."""
+        asked = {"ulimits": layout.ulimits, **layout.options}
+        with self.dockerd.client() as client, blaming_the_recipe(self.site.secrets.scrub):
+            try:
+                client.api.start(name)
+            except APIError as error:
+                for option, (complaint, flag) in _PRIVILEGES.items():
+                    if complaint in reason_of(error) and asked.get(option) and option not in self.withheld:
+                        self.site.say(f"Docker on {self.site.host} cannot grant {flag}, so trials run without it.")
+                        self.withheld.add(option)
+                        self.dockerd.remove(name)
+                        return False
+                raise
+        return True
+
+    def run(self, attempt: Attempt) -> Run:
+        return DockerRun(self, attempt)
+
+    def clean_up(self) -> None:
+        for found in self.dockerd.labelled(f"autotune.study={self.site.study_uid}"):
+            if self.site.is_orphan(found["Labels"]):
+                self.dockerd.remove(found["Id"])
+        super().clean_up()
+
+    def close(self) -> None:
+        self.dockerd.close()

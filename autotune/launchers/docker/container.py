@@ -1,0 +1,159 @@
+"""One trial's container. The server is its main process, so the two end together."""
+
+from __future__ import annotations
+
+import io
+import tarfile
+import time
+from pathlib import Path, PurePosixPath
+from typing import TYPE_CHECKING, Any
+
+from docker.errors import NotFound
+
+from autotune.errors import HostUnavailable
+from autotune.hosts.agent import jobs, machine
+from autotune.hosts.channel import source_of
+from autotune.hosts.dockerd import Dockerd
+from autotune.hosts.job import pauses
+from autotune.launchers import shell
+from autotune.launchers.backend import (
+    Attempt,
+    Ending,
+    HookFailed,
+    Run,
+)
+from autotune.launchers.docker.layout import Layout, compile_variables
+from autotune.launchers.docker.steps import Follower, Inside, mod_folder
+from autotune.recipes.launch import Copy
+
+if TYPE_CHECKING:
+    from autotune.launchers.docker.backend import DockerBackend
+
+RUN_LABEL = "autotune.run"
+_GATE = "/.autotune-ready"
+_EMPTY_IMAGE = "autotune-relay:empty"
+_SYSTEM_PATHS = ["/usr", "/lib", "/lib64", "/etc/ld.so.cache"]
+
+
+def ending_of(dockerd: Dockerd, container: str) -> Ending | None:
+    with dockerd.client() as client:
+        try:
+            state = client.api.inspect_container(container)["State"]
+        except NotFound:
+            return Ending(lost="its container was removed")
+    if state["Status"] in ("removing", "dead"):
+        return Ending(lost="its container was removed")
+    if state["Running"]:
+        return None
+    return Ending(state["ExitCode"], state["OOMKilled"])
+
+
+class DockerRun(Run):
+    def __init__(self, backend: DockerBackend, attempt: Attempt) -> None:
+        super().__init__(backend.site, attempt)
+        self._backend, self._dockerd = backend, backend.dockerd
+        self._inside = Inside(self._dockerd, attempt.name)
+        self._follower = Follower(self._dockerd, attempt.name, attempt.log.feed)
+        self._relay = f"{attempt.name}-relay"
+
+    def start(self) -> None:
+        launch = self.attempt.launch
+        self.job.start({"label": f"{RUN_LABEL}={self.attempt.name}", "floor_gib": self.site.options.memory_floor_gib})
+        if self.site.options.untrusted:
+            start_relay(self._backend, self.attempt, self._relay)
+        self._start_container()
+        for mod in launch.mods:
+            folder = f"/workspace/mods/{PurePosixPath(mod.name).name.removesuffix('.zip')}"
+            with mod_folder(Path(mod.path or mod.name)) as source:
+                self._inside.copy(source, folder)
+            self._step(f"mod {mod.name}", shell.mod_script(folder))
+        for number, step in enumerate(launch.pre_exec, 1):
+            if isinstance(step, Copy):
+                self._inside.copy(Path(step.source), step.dest)
+            else:
+                self._step(f"pre_exec step {number}", step)
+        if launch.mods or launch.pre_exec:
+            self._inside.make_folder(_GATE)
+
+    def _step(self, what: str, script: str) -> None:
+        self.attempt.log.note(f"Running {what}")
+        if self.run_beside(script):
+            raise HookFailed(f"{what} failed")
+
+    def _start_container(self) -> None:
+        name, launch, port = self.attempt.name, self.attempt.launch, self.attempt.port
+        layout, config = self._backend.layout(launch), self._backend.image_config(launch)
+        env = layout.env | shell.environment(self.site, launch)
+        of_image = dict(entry.partition("=")[::2] for entry in config.get("Env") or ())
+        env |= compile_variables(launch, of_image | env, "/root", self.attempt.cache_key)
+        self.attempt.log.hide(shell.hidden_values(self.site, env))
+        options = {"environment": env, "init": True, **self._command(config.get("Entrypoint"))}
+        if self.site.options.untrusted:
+            options["network_mode"] = f"container:{self._relay}"
+        elif not layout.shares_network:
+            options["ports"] = {f"{port}/tcp": ("127.0.0.1", port)}
+        self._backend.create(name, name, launch.image, layout, **options)
+        if self.site.options.untrusted:
+            self._inside.make_folder("/root")  # eugr's recipes expect the weights under it
+        if not self._backend.start(name, layout):
+            self._start_container()
+
+    def _command(self, entrypoint: list[str] | None) -> dict[str, Any]:
+        launch = self.attempt.launch
+        if launch.mods or launch.pre_exec:
+            gate = f"until [ -e {_GATE} ]; do sleep 0.1; done\n"
+            return {"entrypoint": ["bash", "-c", gate + shell.script(launch)]}
+        if launch.style != "docker" or not shell.is_plain(launch):
+            return {"entrypoint": ["bash", "-c", shell.script(launch)]}
+        words = [shell.reveal(self.site, word) if word in launch.shell_words else word for word in launch.argv]
+        if "--entrypoint" in dict(launch.docker_flags) or not entrypoint:
+            return {"entrypoint": words[:1], "command": words[1:]}
+        return {"command": words[launch.implied_words :]}
+
+    def copy_log(self, *, to_the_end: bool = False) -> None:
+        if to_the_end:
+            self._follower.finish(ended=self.ending() is not None)
+        else:
+            self._follower.keep_following()
+
+    def ending(self) -> Ending | None:
+        return ending_of(self._dockerd, self.attempt.name)
+
+    def run_beside(self, script: str) -> int | None:
+        try:
+            return self._inside.run_as_root(script, self.attempt.log.feed, self.attempt.check)
+        except HostUnavailable:
+            if ending := self.ending():  # as when the image has no bash
+                return ending.status or 1
+            raise
+
+    def remove(self, grace_s: float) -> None:
+        self._dockerd.remove(self.attempt.name, grace_s)
+        if self.site.options.untrusted:
+            self._dockerd.remove(self._relay)
+        self.job.remove()
+
+
+def start_relay(backend: DockerBackend, attempt: Attempt, name: str) -> None:
+    """An untrusted trial joins the relay's network, which has no route. It is the host's Python in an empty image."""
+    host, account, dockerd = backend.site.host, backend.site.host.account, backend.dockerd
+    layout = Layout({"network_mode": "none", "hostname": "localhost", "cap_drop": ["ALL"]}, gpus=None)
+    for path in host.call(machine.existing, [*_SYSTEM_PATHS, account["python_prefix"]]):
+        layout.mount(path, path, "ro")
+    layout.mount(host.call(jobs.folder_of, attempt.name), "/job")
+    if not dockerd.image(_EMPTY_IMAGE):
+        nothing = io.BytesIO()
+        tarfile.open(fileobj=nothing, mode="w").close()
+        with dockerd.client() as client:
+            client.api.import_image_from_data(nothing.getvalue(), *_EMPTY_IMAGE.split(":"))
+    command = [account["python"], "-I", "-S", "-c", source_of("relay"), "/job/relay", str(attempt.port)]
+    backend.create(name, attempt.name, _EMPTY_IMAGE, layout, entrypoint=command, user=str(account["uid"]))
+    with dockerd.client() as client:
+        client.api.start(name)
+        waits = pauses()
+        while not host.call(jobs.hand_over_port, attempt.name, attempt.port):
+            if ending_of(dockerd, name):
+                reason = client.api.logs(name, tail=1).decode(errors="replace").strip()
+                raise HostUnavailable(f"The relay that --untrusted needs did not start on {host}: {reason}")
+            attempt.check()
+            time.sleep(next(waits))

@@ -1,0 +1,107 @@
+"""What `--untrusted` refuses, and the layout that it puts in place of the recipe's."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import replace
+from pathlib import PurePosixPath
+
+from autotune.hosts.agent import machine
+from autotune.hosts.agent import weights as disk
+from autotune.hosts.job import Site
+from autotune.launchers.checkpoints import Place, places, trusted_layout
+from autotune.launchers.docker.flags import is_replaced
+from autotune.launchers.docker.layout import Layout
+from autotune.recipes.launch import Copy, Launch
+from autotune.records import LaunchOptions
+
+_NOBODY = 65534
+# These can only narrow what a container may do, or do not leave it.
+_KEPT = {
+    "--gpus": "",
+    "--workdir": "working_dir",
+    "--shm-size": "shm_size",
+    "--memory": "mem_limit",
+    "--cpus": "nano_cpus",
+    "--cpuset-cpus": "cpuset_cpus",
+}
+_MOUNTING = ("--volume", "--mount")
+_CREDENTIAL = re.compile(r"(^|/)(token|stored_tokens)$")
+
+
+def refusals(launch: Launch, options: LaunchOptions) -> list[str]:
+    found = []
+    if options.launcher != "docker":
+        found.append(
+            f"--untrusted cannot confine a server under the {options.launcher} launcher. Use --launcher docker."
+        )
+    if launch.post_commands:
+        found.append("--untrusted refuses the recipe's post_commands, which would run on the host. Take them out.")
+    for step in launch.pre_exec:
+        if isinstance(step, Copy):
+            found.append(
+                f"--untrusted refuses the pre_exec step that copies {step.source} from the host. Make it a mod."
+            )
+    return found
+
+
+def confined_layout(site: Site, launch: Launch) -> Layout:
+    """Built from nothing: only the weights and a few harmless options are taken over from the recipe."""
+    host, account = site.host, site.host.account
+    flags = tuple(flag for flag in launch.docker_flags if flag[0] in (*_KEPT, *_MOUNTING))
+    asked = trusted_layout(host, replace(launch, docker_flags=flags))
+    layout = Layout(
+        options={
+            "user": f"{account['uid'] or _NOBODY}:{account['gid'] or _NOBODY}",
+            "cap_drop": ["ALL"],
+            "security_opt": ["no-new-privileges"],
+            "ipc_mode": "private",
+            "shm_size": "32g",
+            "pids_limit": 8192,
+        }
+        | {key: asked.options[key] for key in _KEPT.values() if key in asked.options},
+        env=asked.env | {"HOME": "/tmp", "USER": "server", "HF_HUB_OFFLINE": "1", "TRANSFORMERS_OFFLINE": "1"},
+        gpus=asked.gpus and "all",
+    )
+    # Kernels that this image compiles must never be loaded by another, so its caches are the study's own.
+    layout.mount_private_caches(f"{account['home']}/.cache/autotune/compile/untrusted-{site.study_uid}")
+    layout.env |= {"HF_HOME": "/tmp/huggingface", "HF_HUB_CACHE": asked.hub(launch)}
+    layout.env |= {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+    for place in places(host, launch, asked):
+        _mount_weights(layout, site, place)
+    left = [flag for flag, _ in launch.docker_flags if flag not in (*_KEPT, *_MOUNTING) and not is_replaced(flag)]
+    left += ["every mount but the weights"] if set(dict(flags)) & set(_MOUNTING) else []
+    if left:
+        layout.notes.append(f"--untrusted leaves out: {', '.join(dict.fromkeys(left))}.")
+    return layout
+
+
+def _mount_weights(layout: Layout, site: Site, place: Place) -> None:
+    """A recipe can call any folder its model, so only what is plainly a checkpoint is mounted."""
+    if not place.outside:
+        return
+    inside, outside = PurePosixPath(place.inside), PurePosixPath(place.outside)
+    if outside.suffix == ".gguf" and "snapshots" not in outside.parts:
+        if found := site.host.call(disk.at_path, str(outside)):
+            stem = re.sub(r"-\d+-of-\d+$", "", outside.stem)
+            for name in (name for name in found["files"] if name.startswith(stem) and name.endswith(".gguf")):
+                layout.mount(str(outside.with_name(name)), str(inside.with_name(name)), "ro")
+        return
+    # A snapshot's files are links into its repository's folder, and from there into the cache's shared blobs.
+    depth = next(
+        (n for n, folder in enumerate((outside, *outside.parents)) if folder.name.startswith("models--")), None
+    )
+    if depth is not None and depth < len(inside.parts) - 1:
+        inside, outside = (inside, *inside.parents)[depth], (outside, *outside.parents)[depth]
+        if site.host.call(machine.existing, [f"{outside}/snapshots"]):
+            layout.mount(str(outside), str(inside), "ro")
+            for shared in site.host.call(machine.existing, [str(outside.with_name("blobs"))]):
+                layout.mount(shared, str(inside.with_name("blobs")), "ro")
+    elif _is_checkpoint(site.host.call(disk.at_path, str(outside))):
+        layout.mount(str(outside), str(inside), "ro")
+
+
+def _is_checkpoint(found: disk.Checkpoint | None) -> bool:
+    if not found or any(map(_CREDENTIAL.search, found["files"])):
+        return False
+    return bool({"model_type", "architectures"} & set(found["config"] or ())) or "params.json" in found["files"]

@@ -1,0 +1,1 @@
+"""Beliefs about latency, failure and quality. No I/O."""

@@ -1,0 +1,159 @@
+"""Bayesian regression of one figure on the knobs: main effects, shrunken interactions, hosts, drift and noise.
+
+It is written as a Gaussian process, so its cost depends on the number of trials and not on the size of the space.
+The variance of each term is learned from the trials, under a heavy-tailed prior that lets a few terms be large.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from autotune.models.encoding import Encoding
+from autotune.models.interval import Interval
+from autotune.models.memo import Floats, Ints
+from autotune.space import METHOD, TOKENS, Settings
+
+Z95 = 1.96
+_ROUNDS = 6
+_PRIOR_WEIGHT = 1.5  # observations that a term's prior variance is worth
+_PAIR_SHARE = 0.12  # an interaction's prior variance, as a share of its two knobs'
+_KNOB_SPREAD = {METHOD: 2.0, TOKENS: 0.4}  # the token count's main shape comes from `Shape`
+_DRIFT_TRIALS = 20.0
+_CHUNK = 400
+
+
+@dataclass(frozen=True)
+class Observations:
+    codes: Ints
+    values: Floats
+    variances: Floats  # of sampling within the boot
+    hosts: Ints
+    numbers: Floats  # the order in time
+
+
+@dataclass(frozen=True)
+class Prior:
+    """Standard deviations, in the figure's own unit."""
+
+    effect: float
+    noise: float
+
+
+@dataclass(frozen=True)
+class Shape:
+    """What is known of one knob's effect from outside the regression: by code, a mean and factors of its doubt."""
+
+    column: int
+    mean: Floats
+    factors: Floats
+
+
+class Fit:
+    """The posterior. Only differences between settings have a meaning, since each host has its own level."""
+
+    def __init__(self, encoding: Encoding, seen: Observations, prior: Prior, shapes: Sequence[Shape] = ()) -> None:
+        self.encoding, self.seen, self._shapes = encoding, seen, shapes
+        self._prior_mains = np.array([(prior.effect * _KNOB_SPREAD.get(k.name, 1)) ** 2 for k in encoding.knobs])
+        # The settings' own remainder, drift, boot-to-boot noise, and a factor on the sampling variances.
+        self._prior_rest = np.array([(prior.effect / 6) ** 2, (prior.noise / 3) ** 2, prior.noise**2, 1.0])
+        self._mains, self._rest = self._prior_mains, self._prior_rest
+        self._pairs = self._prior_pairs()
+        self._learn()
+
+    @property
+    def noise_variance(self) -> float:
+        """Of one more boot's figure."""
+        return float(self._rest[2] + self._rest[3] * np.median(self.seen.variances))
+
+    def contrast(self, terms: Sequence[tuple[float, Settings]]) -> Interval:
+        """The sum of weight x figure over `terms`, whose weights add up to 0, with its 95% interval."""
+        weights = np.array([weight for weight, _ in terms])
+        codes = self.encoding.encode(settings for _, settings in terms)
+        estimate = float(weights @ self.mean(codes))
+        margin = Z95 * math.sqrt(max(0.0, weights @ self.covariance(codes) @ weights))
+        return Interval(estimate, estimate - margin, estimate + margin)
+
+    def mean(self, codes: Ints) -> Floats:
+        mean: Floats = self._shape_mean(codes) + self._to_seen(codes) @ self._weights
+        return mean
+
+    def covariance(self, codes: Ints) -> Floats:
+        cross = self._to_seen(codes)
+        return self._kernel(codes[:, None], codes[None]) - cross @ self._precision @ cross.T
+
+    def against(self, codes: Ints, anchor: Ints) -> tuple[Floats, Floats]:
+        """Mean and standard deviation of each row's figure less the figure of the one row `anchor`."""
+        one = anchor[None]
+        cross = self._to_seen(codes) - self._to_seen(one)
+        prior = self._kernel(codes, codes) - 2 * self._kernel(codes, one) + self._kernel(one, one)
+        variance = prior - ((cross @ self._precision) * cross).sum(axis=1)
+        mean = self._shape_mean(codes) - self._shape_mean(one) + cross @ self._weights
+        return mean, np.sqrt(np.maximum(variance, 1e-12))
+
+    def _learn(self) -> None:
+        """MacKay's fixed point: a term's variance becomes its squared size over its degrees of freedom."""
+        seen, count = self.seen, len(self.seen.values)
+        left, right = seen.codes[:, None], seen.codes[None]
+        alike = self._alike(left, right).reshape(len(self._mains), count * count)
+        same_host = seen.hosts[:, None] == seen.hosts
+        drift = same_host * np.exp(-np.abs(seen.numbers[:, None] - seen.numbers) / _DRIFT_TRIALS)
+        rest = np.stack([(left == right).all(axis=-1), drift, np.eye(count), np.diag(seen.variances)]).reshape(4, -1)
+        targets = seen.values - self._shape_mean(seen.codes)
+        targets = targets - targets.mean()
+        fixed = same_host * 25 * (targets.var() + self._prior_mains.sum()) + self._shape_kernel(left, right)
+        for round_ in range(_ROUNDS + 1):
+            learned = self._combine(alike) + self._rest @ rest
+            self._precision = np.linalg.inv(fixed + learned.reshape(count, count))
+            self._weights = self._precision @ targets
+            if round_ == _ROUNDS:
+                return
+            size, freedom = np.outer(self._weights, self._weights).ravel(), self._precision.ravel()
+            self._mains = _revised(self._mains, self._prior_mains, alike @ size, alike @ freedom)
+            self._rest = _revised(self._rest, self._prior_rest, rest @ size, rest @ freedom)
+            pair_size, pair_freedom = (alike * size) @ alike.T, (alike * freedom) @ alike.T
+            self._pairs = _revised(self._pairs, self._prior_pairs(), pair_size, pair_freedom)
+
+    def _prior_pairs(self) -> Floats:
+        """Knobs that matter are the likelier to interact."""
+        spread = np.sqrt(np.sqrt(self._mains * self._prior_mains))
+        variances: Floats = _PAIR_SHARE * np.outer(spread, spread) * (1 - np.eye(len(spread)))
+        return variances
+
+    def _to_seen(self, codes: Ints) -> Floats:
+        chunks = [codes[start : start + _CHUNK] for start in range(0, max(1, len(codes)), _CHUNK)]
+        return np.concatenate([self._kernel(chunk[:, None], self.seen.codes[None]) for chunk in chunks])
+
+    def _kernel(self, left: Ints, right: Ints) -> Floats:
+        """Prior covariance of rows that broadcast against each other."""
+        alike, same = self._alike(left, right), (left == right).all(axis=-1)
+        knobs = self._combine(alike.reshape(len(alike), same.size)).reshape(same.shape)
+        kernel: Floats = knobs + self._rest[0] * same + self._shape_kernel(left, right)
+        return kernel
+
+    def _alike(self, left: Ints, right: Ints) -> Floats:
+        alike = np.empty((len(self._mains), *np.broadcast_shapes(left.shape, right.shape)[:-1]))
+        for column, table in enumerate(self.encoding.likeness):
+            alike[column] = table.take(left[..., column] * len(table) + right[..., column])
+        return alike
+
+    def _combine(self, alike: Floats) -> Floats:
+        combined: Floats = self._mains @ alike + np.einsum("kn,kn->n", self._pairs @ alike, alike) / 2
+        return combined
+
+    def _shape_mean(self, codes: Ints) -> Floats:
+        return sum((shape.mean[codes[:, shape.column]] for shape in self._shapes), np.zeros(len(codes)))
+
+    def _shape_kernel(self, left: Ints, right: Ints) -> Floats | float:
+        if not self._shapes:
+            return 0.0
+        one, other = (sum(s.factors[side[..., s.column]] for s in self._shapes) for side in (left, right))
+        kernel: Floats = np.einsum("...f,...f->...", one, other)
+        return kernel
+
+
+def _revised(variance: Floats, prior: Floats, size: Floats, freedom: Floats) -> Floats:
+    return (variance**2 * size + _PRIOR_WEIGHT * prior) / (variance * freedom + _PRIOR_WEIGHT)

@@ -1,0 +1,1 @@
+"""Scored items that give quality, 0-100."""

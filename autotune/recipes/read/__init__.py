@@ -1,0 +1,1 @@
+"""From an owner's file to what it would run."""

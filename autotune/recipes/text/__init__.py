@@ -1,0 +1,1 @@
+"""Shell and YAML as text whose pieces remember their place."""

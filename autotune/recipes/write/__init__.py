@@ -1,0 +1,1 @@
+"""Give an owner's file back with a few words changed."""

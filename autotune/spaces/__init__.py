@@ -1,0 +1,1 @@
+"""Read a space, fit it to a recipe, and apply settings."""

@@ -1,0 +1,83 @@
+"""From a recipe and settings to the launch that a trial runs."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+
+from autotune.engines import engine_for
+from autotune.engines.base import ENV
+from autotune.engines.named import DTYPE, KV_DTYPE
+from autotune.engines.values import typed
+from autotune.errors import InputError
+from autotune.recipes import placeholders, render
+from autotune.recipes.launch import Launch
+from autotune.recipes.nodes import gpus
+from autotune.records import ModelFacts, Source
+from autotune.space import METHOD, RECIPE, TOKENS, Settings, Value
+from autotune.spaces.knobs import DEFAULTS, check_name, checked, did_you_mean, is_knob
+
+
+def placeholder_values(settings: Settings) -> dict[str, Value]:
+    return {name.removeprefix(DEFAULTS): value for name, value in settings.items() if name.startswith(DEFAULTS)}
+
+
+def launch_for(source: Source, settings: Settings, facts: ModelFacts, *, cluster: bool = False) -> Launch:
+    """The recipe with `settings`. Values that it already has leave its words untouched."""
+    launch = render(source, placeholder_values(settings), cluster=cluster)
+    knobs = {name: value for name, value in settings.items() if name != RECIPE and not name.startswith(DEFAULTS)}
+    edited = engine_for(launch.engine).apply(launch, knobs, facts)
+    if gpus(edited.argv) > gpus(launch.argv):  # a knob asks for more Sparks, so nothing is changed for one
+        if not cluster:
+            return launch_for(source, settings, facts, cluster=True)
+        edited = replace(edited, nodes=max(edited.nodes, gpus(edited.argv)))
+    for name in launch.env.keys() | edited.env.keys():
+        changed = launch.env.get(name) != edited.env.get(name)
+        if changed and re.search(rf"(?<![\w-]){re.escape(name)}=", launch.shell_before):
+            raise InputError(
+                f"{source.origin}: the command itself sets {name}, so the knob {ENV}{name} would have no effect. "
+                "Move the variable to the recipe's `env`."
+            )
+    return edited
+
+
+def check_placeholder(name: str, known: Mapping[str, Value], where: str) -> None:
+    if name not in known:
+        hint = did_you_mean(DEFAULTS + name, (DEFAULTS + other for other in known), cutoff=0.85)
+        raise InputError(
+            f"{where}: the recipe does not use a placeholder {{{name}}}, so {DEFAULTS}{name} would have no effect."
+            f"{hint} It uses {', '.join(known) or 'none'}; any flag of the server can be a knob instead."
+        )
+
+
+def apply_sets(source: Source, sets: Mapping[str, str]) -> tuple[Source, Settings]:
+    """Sort `--set NAME=TEXT` into the recipe's placeholders and the values of knobs. One name can be both."""
+    known = placeholders(source) if sets else {}
+    filled, knobs = dict(source.placeholders), {}
+    for name, text in sets.items():
+        value = _typed(name, text)
+        if is_knob(name) or name not in known:
+            check_name(name, "--set", others=known)
+            value = knobs[name] = checked(name, value, "--set")
+        if name.startswith(DEFAULTS):
+            check_placeholder(name.removeprefix(DEFAULTS), known, "--set")
+            filled[name.removeprefix(DEFAULTS)] = value
+        elif name in known and (name not in knobs or name in (DTYPE, KV_DTYPE, TOKENS) or known[name] is None):
+            # A method, model or image is left to its knob, which also drops what belonged to the old one.
+            filled[name] = checked(DEFAULTS + name, value, "--set")
+    source = replace(source, placeholders=filled)
+    if formats := [name for name in (DTYPE, KV_DTYPE) if name in filled and name in knobs]:
+        launch = render(source)
+        spelled = {name: engine_for(launch.engine).tidy(launch, name, filled[name]) for name in formats}
+        source = replace(source, placeholders={**filled, **spelled})
+    return source, knobs
+
+
+def _typed(name: str, text: str) -> Value:
+    word = text.strip().lower()
+    if word in ("unset", "null") or (name == METHOD and not word):
+        return None
+    if word in ("true", "false") and is_knob(name) and not name.startswith((ENV, DEFAULTS)):
+        return word == "true"
+    return typed(text.strip())

@@ -1,0 +1,96 @@
+"""The real host behind the loop's seams: engine, launcher and probes, put together."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+
+from autotune.engines import engine_for
+from autotune.hosts.host import Host, open_host
+from autotune.launchers import Launcher, open_launcher
+from autotune.records import Boot, HostReadings, Pins, Study, Trial
+from autotune.secrets import Secrets
+from autotune.store.home import log_file, state_folder, study_folder
+from autotune.study.machine import label_of
+from autotune.study.seams import Probes
+from autotune.study.setup import distinct_launches, launch_of
+
+
+@dataclass(frozen=True)
+class _Server:
+    probes: Probes
+    boot: Callable[[], Boot]
+    readings: Callable[[], HostReadings]
+
+
+class HostTestbed:
+    def __init__(self, study: Study, host: Host, launcher: Launcher, secrets: Secrets) -> None:
+        self.host = label_of(study, host.name)
+        self._study, self._machine, self._launcher, self._secrets = study, host, launcher, secrets
+
+    def prepare(self) -> Pins:
+        """Fetch what is missing, and hold the host to the image and weights on which the study began."""
+        return self._launcher.prepare(distinct_launches(self._study), self._study.pins.get(self.host))
+
+    def recover(self) -> str | None:
+        self._launcher.clean_up()
+        return self._machine.boot_id()
+
+    def abort(self) -> None:
+        """Remove the running server at once, from any thread."""
+        self._launcher.abort()
+
+    def describe(self, trial: Trial) -> Trial:
+        launch = launch_of(self._study, trial.settings)
+        return replace(
+            trial, argv=launch.argv, env=launch.env, image=launch.image, host_boot_id=self._machine.boot_id()
+        )
+
+    @contextmanager
+    def serve(self, study: Study, trial: Trial) -> Iterator[_Server]:
+        from autotune.probes import HttpProbes
+
+        launch, folder = launch_of(study, trial.settings), study_folder(study)
+        speculation = engine_for(launch.engine).speculation(launch)
+        reference = study.reference if trial.purpose != "reference" else None
+        log = log_file(folder, trial.number)
+        log.parent.mkdir(parents=True, exist_ok=True)
+        with (
+            self._launcher.serve(launch, trial=trial.number, log=log) as served,
+            HttpProbes(
+                served.url,
+                study.probes,
+                objectives=study.goal.objectives,
+                api_key=served.api_key,
+                engine=launch.engine,
+                has_draft_model=bool(speculation and speculation.has_draft_model),
+                reference=reference.items if reference else (),
+                reference_checks=reference.checks if reference else (),
+                context_tokens=served.boot().context_tokens,
+                transcripts=folder / "transcripts" / log.stem,
+                scrub=self._secrets.scrub,
+            ) as probes,
+        ):
+            yield _Server(probes, served.boot, served.readings)
+
+
+@contextmanager
+def open_testbeds(study: Study, secrets: Secrets, say: Callable[[str], None]) -> Iterator[list[HostTestbed]]:
+    """A testbed for each host that runs trials of its own, holding that host's lock."""
+    options = study.launch
+    with ExitStack() as stack:
+        testbeds = []
+        for name in options.hosts[:1] if options.launcher == "sparkrun" else options.hosts:
+            host = stack.enter_context(open_host(name))
+            launcher = open_launcher(
+                host,
+                options,
+                study_uid=study.uid,
+                study_name=study.name,
+                state_dir=state_folder(study),
+                secrets=secrets,
+                say=say,
+            )
+            testbeds.append(HostTestbed(study, host, stack.enter_context(launcher), secrets))
+        yield testbeds
