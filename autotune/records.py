@@ -14,13 +14,12 @@ from autotune.space import PREFIX_CACHING, RECIPE, Settings, Space, Value, holds
 
 Outcome = Literal["measured", "damaged", "crashed", "interrupted"]
 # Why a trial was booted. A `reference` has plain settings; only `confirmation` boots give the verdict's speed-up.
-Purpose = Literal["baseline", "reference", "search", "repeat", "confirmation"]
+Purpose = Literal["baseline", "reference", "search", "repeat", "confirmation", "try"]
 State = Literal["running", "interrupted", "finished"]
-Objective = Literal["speed", "quality", "throughput", "ttft", "prefill", "kv_capacity", "memory"]
+Objective = Literal["latency", "speed", "quality", "throughput", "ttft", "prefill", "capacity", "kv_capacity", "memory"]
 Sampler = Literal["default", "tpe", "nsga2", "random", "grid"]
 LauncherName = Literal["docker", "process", "sparkrun"]
 
-MINIMISED: frozenset[Objective] = frozenset({"ttft", "memory"})
 LOCAL = "local"
 
 
@@ -87,6 +86,7 @@ class ProbeOptions:
     own_items: tuple[Conversation, ...] = ()
     quick: bool = False
     stall_timeout_s: float = 120.0
+    temperature: float | None = None  # of the speed probe; None takes a recorded request's own, or else 0
 
 
 @dataclass(frozen=True)
@@ -96,6 +96,17 @@ class LaunchOptions:
     boot_timeout_s: float | None = None  # None waits while the log grows; only real progress outlasts a number
     memory_floor_gib: float = 2.0
     untrusted: bool = False
+    pause: tuple[str, ...] = ()  # the owner's containers, stopped for the study and started again at its end
+    on_end: str | None = None  # a shell command of the owner's
+
+
+@dataclass(frozen=True)
+class Target:
+    """A limit that the owner promises to others, such as p90 TTFT under 2 s."""
+
+    figure: Literal["ttft", "latency", "decode"]
+    limit: float  # the most milliseconds; for `decode`, the fewest tokens/s of a stream
+    percent: int | None = None  # 50, 90 or 99; None for `decode`
 
 
 @dataclass(frozen=True)
@@ -109,6 +120,10 @@ class Goal:
     sampler: Sampler = "default"
     racing: bool = True
     seed: int = 0
+    lead: Objective | None = None  # the objective that decides; None in a study of the first release
+    targets: tuple[Target, ...] = ()
+    until: float | None = None  # the moment by which the host is its owner's again, in seconds of the epoch
+    handback_s: float = 0.0  # kept free before `until`, for the owner's server to start
 
 
 @dataclass(frozen=True)
@@ -126,6 +141,17 @@ class Sample:
     cached_tokens: int | None = None
     ttfr_ms: float | None = None  # arena: to the first chunk, even an empty one
     peak_tps: float | None = None  # arena: the most tokens in any one second
+    conversation: int | None = None  # its number in the workload; turns of one conversation share their luck
+    steps: float | None = None  # forward passes that wrote the reply; None where the engine's counters do not tell
+
+
+@dataclass(frozen=True)
+class Flaw:
+    """A reply that is visibly broken."""
+
+    prompt: str
+    kind: str  # a phrase that completes "replies ...", alike for replies that are broken alike
+    reply: str | None = None  # its telling part; never kept for the owner's own prompts
 
 
 @dataclass(frozen=True)
@@ -144,6 +170,36 @@ class Speed:
     errors: tuple[str, ...] = ()  # why requests were left out
     batch_prefill_tps: tuple[float, ...] = ()  # arena: all streams together, one for each batch
     batch_peak_tps: tuple[float, ...] = ()  # arena: likewise
+    replies: int = 0  # that came back and were judged
+    flaws: tuple[Flaw, ...] = ()
+    # The study's usual reply tokens, by part. Latency is taken at these, so that saying less gains nothing.
+    reply_lengths: Mapping[str, float] = field(default_factory=dict)
+
+    @property
+    def latency_ms(self) -> float | None:
+        return statistics.fmean(turns_ms) if (turns_ms := self.turns_ms) else None
+
+    @property
+    def turns_ms(self) -> list[float]:
+        """The time of each turn, at the study's reply lengths, or else at its own; empty if a part was not timed."""
+        turns_ms: list[float] = []
+        for part in dict.fromkeys(sample.part for sample in self.samples):
+            samples = [sample for sample in self.samples if sample.part == part]
+            timed = [(s.completion_tokens or 1, s.decode_tps) for s in samples if s.decode_tps]
+            if not timed:
+                return []
+            own_tokens = sum(tokens for tokens, _ in timed)
+            token_ms = 1000 * sum(tokens / rate for tokens, rate in timed) / own_tokens
+            own_length = own_tokens / len(timed)
+            length = self.reply_lengths.get(part, own_length)
+            for sample in samples:
+                if sample.ttft_ms is None:
+                    continue
+                # A reply that could not be timed is taken to be a usual one, so that its first token still counts.
+                own_ms = 1000 * (sample.completion_tokens or 1) / sample.decode_tps if sample.decode_tps else None
+                decode_ms = token_ms * own_length if own_ms is None else own_ms
+                turns_ms.append(sample.ttft_ms + decode_ms * max(0.0, length - 1) / own_length)
+        return turns_ms
 
     @property
     def decode_tps(self) -> float | None:
@@ -185,6 +241,18 @@ class Check:
 
 
 @dataclass(frozen=True)
+class Divergence:
+    """How far a trial's token probabilities lie from the reference's, over teacher-forced text."""
+
+    kl: float | None  # the mean, in nats; of the reference itself, between two readings; None if nothing compares
+    positions: int
+    error: float | None = None  # the standard error of `kl`
+    same_top: float | None = None  # the share of positions whose likeliest token is the reference's
+    method: str = ""  # how the engine was asked; readings by different methods do not compare
+    packed: str = ""  # the probabilities themselves, kept only while other trials may be read against them
+
+
+@dataclass(frozen=True)
 class Suite:
     """The scored items that a study's trials share. `none` has no items."""
 
@@ -215,6 +283,8 @@ class Item:
     detail: str = ""
     turn_ms: tuple[float, ...] = ()
     logprobs: tuple[Mapping[str, float], ...] = ()  # fidelity: the likeliest tokens at each position
+    packed: str = ""  # the same for a long text, as in `Divergence`
+    variant: int = 0  # the same task, asked a little otherwise
 
 
 @dataclass(frozen=True)
@@ -238,6 +308,7 @@ class HostReadings:
     max_temperature_c: float | None = None
     min_clock_mhz: float | None = None
     throttled: bool = False
+    disturbance: str | None = None  # why the host, and not the settings, may have made this trial slow
 
 
 @dataclass(frozen=True)
@@ -248,6 +319,7 @@ class Failure:
     phase: Literal["boot", "probe"] = "boot"
     advice: str | None = None
     lines: tuple[str, ...] = ()  # the most telling lines of the log
+    blames: tuple[str, ...] = ()  # knobs that the log points to, whatever the others' values; empty if it does not say
 
 
 @dataclass(frozen=True)
@@ -275,6 +347,10 @@ class Trial:
     suite: Suite | None = None  # set by the trial that chose it
     soaked: bool = False
     spent_s: Mapping[str, float] = field(default_factory=dict)  # by phase: boot, speed, sweep, checks, suite, soak
+    divergence: Divergence | None = None
+    soak: Speed | None = None  # the replies under the soak's load
+    progress: tuple[int, int] | None = None  # steps of the phase that are done, and how many there are
+    paused_s: float = 0.0  # for which autotune itself stood still; it is no part of the budget, nor of `spent_s`
 
     @property
     def cause(self) -> str | None:
@@ -287,6 +363,16 @@ class Trial:
     @property
     def speed(self) -> float | None:
         return self.speeds[0].decode_tps if self.speeds else None
+
+
+@dataclass(frozen=True)
+class Lessons:
+    """What an earlier study found. These are beliefs to check, and never measurements of this study."""
+
+    study: str
+    favourites: tuple[Settings, ...] = ()  # its winner, then the runners-up
+    speedups: tuple[tuple[Settings, float], ...] = ()  # over its own baseline
+    failed: tuple[Settings, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -312,6 +398,8 @@ class Study:
     machine: str = ""  # a digest that tells which machine the host `local` was
     created_at: float = 0.0
     version: str = ""  # of autotune, when the study began
+    tries: tuple[Settings, ...] = ()  # the owner's own ideas, whole and in order; they may lie outside the space
+    lessons: Lessons | None = None
     state: State = "running"
     trials: tuple[Trial, ...] = ()
 

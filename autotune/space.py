@@ -64,6 +64,8 @@ class Knob:
     name: str
     values: tuple[Value, ...]
     when: tuple[str, Value] | None = None
+    beyond: tuple[Value, ...] = ()  # further numbers, which the search adds while the best lies at an edge
+    once: tuple[Value, ...] = ()  # those of `values` that are booted once, for their effect, and crossed with nothing
 
     @property
     def param(self) -> str:

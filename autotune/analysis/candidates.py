@@ -15,7 +15,8 @@ from autotune.analysis.evidence import Evidence, Standing
 from autotune.analysis.findings import Candidate
 from autotune.models.figures import Noise, figure_of, figures, grouped, log_figures, ratio, t95
 from autotune.models.interval import Interval
-from autotune.records import MINIMISED, Objective
+from autotune.objectives import OBJECTIVES
+from autotune.records import Objective
 
 _FIGURES: tuple[Objective, ...] = tuple(objective for objective in get_args(Objective) if objective != "quality")
 
@@ -51,7 +52,9 @@ def front(evidence: Evidence, pooled: Sequence[Candidate]) -> tuple[int, ...]:
     measured = [candidate for candidate in pooled if candidate.outcome == "measured"]
     objectives = [o for o in evidence.study.goal.objectives if any(o in c.objectives for c in measured)] or ["speed"]
     whole = [candidate for candidate in measured if all(o in candidate.objectives for o in objectives)]
-    points = np.array([[c.objectives[o].estimate * (-1 if o in MINIMISED else 1) for o in objectives] for c in whole])
+    points = np.array(
+        [[c.objectives[o].estimate * (-1 if OBJECTIVES[o].minimised else 1) for o in objectives] for c in whole]
+    )
     beaten = [((points >= point).all(axis=1) & (points > point).any(axis=1)).any() for point in points]
     return tuple(candidate.trial for candidate, lost in zip(whole, beaten, strict=True) if not lost)
 

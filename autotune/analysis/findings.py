@@ -37,6 +37,25 @@ class Repair:
 
 
 @dataclass(frozen=True)
+class TurnFigures:
+    """What a person notices of one settings, on the workload and at the concurrency that decide."""
+
+    latency_ms: float | None = None
+    ttft_ms: float | None = None
+    decode_tps: float | None = None
+    cache_hit_rate: float | None = None
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """The most streams that meet every target; 0 if one stream misses them."""
+
+    baseline: int
+    winner: int
+    most_tried: int  # a side that holds this many may hold more
+
+
+@dataclass(frozen=True)
 class Verdict:
     kind: Literal["better", "keep", "unconfirmed"]
     trial: int
@@ -48,6 +67,12 @@ class Verdict:
     passes: float = 0.0
     soaked: bool = False
     repair: Repair | None = None
+    objective: Objective = "speed"  # on which `speedup` is
+    before: TurnFigures = TurnFigures()  # the baseline, from the same boots as `speedup`
+    after: TurnFigures = TurnFigures()
+    worse: tuple[Objective, ...] = ()  # of latency, ttft and speed, those that it makes clearly worse
+    fresh_turns: int = 0  # on each side, of prompts that the search never saw; 0 if it had to reuse its own
+    capacity: Capacity | None = None
 
 
 @dataclass(frozen=True)
@@ -72,6 +97,18 @@ class WorkloadWinner:
 
 
 @dataclass(frozen=True)
+class CellChoice:
+    """The trial to use in one cell that the user named."""
+
+    workload: str
+    concurrency: int
+    depth: int
+    trial: int  # 0 is the baseline
+    speedup: Interval | None  # of that trial over the baseline, in this cell
+    verdict_speedup: Interval | None  # of the verdict's settings over the baseline, in this cell
+
+
+@dataclass(frozen=True)
 class Findings:
     candidates: tuple[Candidate, ...]  # best first, failed ones last
     front: tuple[int, ...]
@@ -81,6 +118,8 @@ class Findings:
     drift: Interval | None = None  # the baseline's late speed over its early speed
     blind_checks: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
+    cells: tuple[CellChoice, ...] = ()  # the first is the one that decides
+    alarm: str | None = None  # the baseline fails most of the suite; said before the verdict
 
 
 Reading = Literal["raises", "lowers", "no measurable effect", "not tested"]
@@ -97,6 +136,9 @@ class Effect:
     speed_reading: Reading
     quality_reading: Reading
     trials: int
+    speedup: Interval | None = None  # on the deciding objective, above 1 when better; `speed` is decode speed
+    speedup_reading: Reading = "not tested"
+    divergence: Interval | None = None  # teacher-forced KL that it adds, in nats
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,8 @@ from autotune.models.figures import figures, grouped, sampling_variance, setting
 from autotune.models.quality import Scores, paired
 from autotune.models.regression import Fit, Observations, Prior
 from autotune.models.speculation import token_shapes
-from autotune.records import MINIMISED, Objective, Study, Trial
+from autotune.objectives import OBJECTIVES
+from autotune.records import Objective, Study, Trial
 
 _DECODING = Prior(effect=0.05, noise=0.015)
 _OTHER_OBJECTIVE = Prior(effect=0.1, noise=0.03)
@@ -27,7 +28,7 @@ def objective_model(
     encoding: Encoding, trials: Sequence[Trial], objective: Objective, most: int | None = None
 ) -> Fit | None:
     """The log of an objective, negated if less is better."""
-    sign = -1 if objective in MINIMISED else 1
+    sign = -1 if OBJECTIVES[objective].minimised else 1
     logs = {t.number: sign * math.log(figures(t)[objective]) for t in trials if objective in figures(t)}
     if not (trials := [trial for trial in trials if trial.number in logs]):
         return None

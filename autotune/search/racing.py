@@ -13,7 +13,8 @@ from autotune.analysis.contest import Contender, Contest
 from autotune.analysis.evidence import Evidence, Standing
 from autotune.models.figures import figure_of, ratio, settings_key
 from autotune.models.quality import Scores, is_hopeless, paired, safety_doubts
-from autotune.records import MINIMISED, Item, Study, Suite, Trial
+from autotune.objectives import OBJECTIVES
+from autotune.records import Item, Study, Suite, Trial
 from autotune.search.budget import Budget, spent_on
 from autotune.search.confirmation import leaves_room, suite_s
 
@@ -209,7 +210,7 @@ class Race:
                 for side in (self._standing, rival)
             )
             if mine and (
-                not theirs or (mine.estimate / theirs.estimate) ** (-1 if objective in MINIMISED else 1) > 1.01
+                not theirs or (mine.estimate / theirs.estimate) ** (-1 if OBJECTIVES[objective].minimised else 1) > 1.01
             ):
                 return False
         return True

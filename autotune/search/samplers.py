@@ -14,7 +14,8 @@ from optuna.trial import FrozenTrial
 
 from autotune.analysis.contest import Contest
 from autotune.models.figures import figure_of, ratio, settings_key
-from autotune.records import MINIMISED, Objective
+from autotune.objectives import OBJECTIVES
+from autotune.records import Objective
 from autotune.search.gain import best_choice
 from autotune.search.pool import first_untried
 from autotune.space import Knob, Settings, Space, Value, holds, key_of
@@ -157,7 +158,7 @@ def _replica(contest: Contest, sampler: BaseSampler) -> optuna.Study:
         values = []
         for objective in objectives:
             gain = ratio(standing.measured, evidence.baseline.measured, figure_of(objective), evidence.boot_noise)
-            values.append(gain.estimate ** (-1 if objective in MINIMISED else 1) if gain else 0.0)
+            values.append(gain.estimate ** (-1 if OBJECTIVES[objective].minimised else 1) if gain else 0.0)
         violation = 1.0 if not contender else contender.risk - 0.5 if contest.is_running(contender) else 0.5
         replica.add_trial(
             optuna.create_trial(

@@ -12,12 +12,15 @@ from optuna.trial import FrozenTrial, TrialState
 
 from autotune.models.figures import figures
 from autotune.models.quality import Scores
-from autotune.records import MINIMISED, Study, Trial
+from autotune.objectives import OBJECTIVES
+from autotune.records import Study, Trial
 from autotune.space import holds
 
 
 def directions(study: Study) -> list[StudyDirection]:
-    return [StudyDirection.MINIMIZE if o in MINIMISED else StudyDirection.MAXIMIZE for o in study.goal.objectives]
+    return [
+        StudyDirection.MINIMIZE if OBJECTIVES[o].minimised else StudyDirection.MAXIMIZE for o in study.goal.objectives
+    ]
 
 
 def template(study: Study, trial: Trial, attributes: dict[str, Any]) -> FrozenTrial:
