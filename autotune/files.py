@@ -1,9 +1,13 @@
-"""The one place where users' text is read: any usual encoding, damage from pasting, and caps on size."""
+"""The one place where users' files are read and written: encodings, damage from pasting, and caps on size."""
 
 from __future__ import annotations
 
 import codecs
+import errno
+import os
 import re
+import shutil
+import uuid
 from pathlib import Path
 
 import yaml
@@ -44,6 +48,12 @@ _ADVICE = (
     ("constructor for the tag", "Remove the tag, or quote a value that starts with '!'."),
     ("unknown escape", "Use single quotes around a value that holds a backslash."),
 )
+_WRITE_ADVICE = {
+    errno.ENOSPC: "Free some space, or choose another disk. Nothing was replaced.",
+    errno.EDQUOT: "Free some space, or choose another disk. Nothing was replaced.",
+    errno.ENOENT: "Create its folder, or choose another path.",
+    errno.EISDIR: "Name a file in it.",
+}
 
 
 def read_text(path: Path, *, limit_bytes: int = LIMIT_BYTES, keep_line_ends: bool = False) -> str:
@@ -87,6 +97,41 @@ def _likely_encodings(data: bytes) -> tuple[str, ...]:
         if zeros.count(0) > len(zeros) * 0.7:
             return (encoding,)
     return ("utf-8", "cp1252")
+
+
+def write_text(path: Path, text: str, *, mode: int | None = None) -> None:
+    """`write_bytes` in UTF-8, with line ends as they are."""
+    write_bytes(path, text.encode(), mode=mode)
+
+
+def write_bytes(path: Path, data: bytes, *, mode: int | None = None) -> None:
+    """Write the whole file or leave what was there. It keeps its permissions unless `mode` gives others."""
+    try:
+        if path.exists() and not path.is_file():
+            path.write_bytes(data)  # a pipe or a device has no content to lose, and must not be replaced
+        else:
+            _replace(path.resolve(), data, mode)
+    except OSError as error:
+        advice = _WRITE_ADVICE.get(error.errno or 0, "Choose another path, or check its permissions.")
+        raise InputError(f"{path} cannot be written: {error.strerror}. {advice}") from None
+
+
+def _replace(path: Path, data: bytes, mode: int | None) -> None:
+    if path.exists() and not os.access(path, os.W_OK):
+        raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
+    draft = path.with_name(f".autotune-{uuid.uuid4().hex}")
+    try:
+        with draft.open("xb") as file:
+            if mode is not None:
+                draft.chmod(mode)
+            elif path.exists():
+                shutil.copymode(path, draft)
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def unix_lines(text: str) -> str:

@@ -1,7 +1,9 @@
+import resource
+
 import pytest
 
 from autotune.errors import InputError
-from autotune.files import load_yaml, read_text
+from autotune.files import load_yaml, read_text, write_text
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
@@ -39,3 +41,24 @@ def test_broken_or_endless_yaml_is_refused_without_quoting_it(text, cause):
     with pytest.raises(InputError, match=cause) as caught:
         load_yaml(text, "f")
     assert "hunter2" not in str(caught.value)
+
+
+def test_a_write_that_runs_out_of_room_leaves_the_good_file(tmp_path):
+    (tmp_path / "report.html").write_text("good")
+    soft, hard = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, hard))
+    try:
+        with pytest.raises(InputError, match=r"report\.html cannot be written: File too large"):
+            write_text(tmp_path / "report.html", "x" * (2 << 20))
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (soft, hard))
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"report.html": "good"}
+
+
+def test_a_write_keeps_links_permissions_and_line_ends(tmp_path):
+    write_text(tmp_path / "run.sh", "old", mode=0o750)
+    (tmp_path / "link").symlink_to("run.sh")
+    write_text(tmp_path / "link", "new\r\n")
+    assert (tmp_path / "link").is_symlink()
+    assert (tmp_path / "run.sh").read_bytes() == b"new\r\n"
+    assert (tmp_path / "run.sh").stat().st_mode & 0o777 == 0o750
