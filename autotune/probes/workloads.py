@@ -4,15 +4,20 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+from autotune import cells as _cells
+from autotune.cells import ARENA, SOAK
 from autotune.probes import text
 from autotune.records import Workload
 
-MIXED, ARENA = "mixed", "arena"
+MIXED = "mixed"
 _TEMPLATE_TOKENS = 96  # left free for the chat template and the instruction
 _TURN_TOKENS = 96  # what each earlier turn adds to an agent's prompt
+_SOAK_PREFIXES = 3
+# Else a thinking model would spend a reply on prose, and write no code.
+_NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False, "thinking": False}}
 
 
 class Size(NamedTuple):
@@ -28,39 +33,59 @@ _SIZES = {
     "long-context": (Size(10_000, 400), Size(2500, 64), Size(160, 16)),
     ARENA: (Size(2048, 128), Size(2048, 128), Size(256, 32)),
 }
+_SOAK_SIZES = (Size(10_000, 256), Size(4000, 48), Size(160, 8))
 _BLEND = ("chat", "code", "agent", "long-context")
 SHIPPED = (MIXED, *_SIZES)
 
 
 @dataclass(frozen=True)
+class Native:
+    """A request in the protocol that its client spoke, for a server that has that endpoint."""
+
+    path: str
+    body: Mapping[str, Any]  # whole, but for `model` and `stream`
+
+
+@dataclass(frozen=True)
 class Request:
+    """One turn of a conversation, as a Chat Completions request."""
+
     name: str  # the same in every trial
     part: str
     messages: Sequence[Mapping[str, Any]]
     max_tokens: int
     warm: bool = False  # its prefix is meant to be cached
+    fields: Mapping[str, Any] = field(default_factory=dict)  # the rest of the body: tools, sampling and the like
+    timed: bool = True  # False if it only fills the cache as the turns before it did
+    native: Native | None = None
+
+    @property
+    def body(self) -> dict[str, Any]:
+        return {"messages": self.messages, "max_tokens": self.max_tokens, **self.fields}
+
+
+def is_arena(cell: _cells.Cell) -> bool:
+    return cell.workload.name == ARENA and not cell.workload.prompts
+
+
+def is_exact(cell: _cells.Cell) -> bool:
+    """Whether its lengths were asked for by number."""
+    return is_arena(cell) or bool(cell.depth or cell.workload.prompt_tokens)
 
 
 @dataclass(frozen=True)
-class Cell:
-    """One workload at one concurrency and depth."""
-
-    workload: Workload
-    concurrency: int
-    depth: int
-
+class Cell(_cells.Cell):
     @property
     def parts(self) -> tuple[str, ...]:
         return _BLEND if self.workload.name == MIXED and not self.workload.prompts else (self.workload.name,)
 
     @property
     def is_arena(self) -> bool:
-        return self.workload.name == ARENA and not self.workload.prompts
+        return is_arena(self)
 
     @property
     def is_exact(self) -> bool:
-        """Whether its lengths were asked for by number."""
-        return self.is_arena or bool(self.depth or self.workload.prompt_tokens)
+        return is_exact(self)
 
 
 def cells(workload: Workload, *, quick: bool) -> list[Cell]:
@@ -74,12 +99,19 @@ def cells(workload: Workload, *, quick: bool) -> list[Cell]:
 class Script:
     """The requests of one cell on one server."""
 
-    cell: Cell
-    tag: str
+    cell: _cells.Cell
+    tag: str  # under a new tag, no conversation finds anything of an earlier one in the server's cache
     context: int
     chars_per_token: float
     brevity: int  # index into the sizes
     verbatim: bool  # the user's prompts are new to this server, and need no label to keep them out of its cache
+    temperature: float | None = None  # in place of the requests' own
+    first_release: bool = False  # a study that the first release began keeps its prompts
+
+    @property
+    def parts(self) -> tuple[str, ...]:
+        workload = self.cell.workload
+        return _BLEND if workload.name == MIXED and not workload.prompts else (workload.name,)
 
     def size(self, part: str) -> Size:
         workload, usual = self.cell.workload, _SIZES[part][self.brevity]
@@ -92,17 +124,32 @@ class Script:
     def fits(self) -> bool:
         return not self.cell.depth or self.cell.depth + 512 <= self.context * 0.95
 
-    def round(self, number: int) -> list[list[Request]]:
-        """Batches that run one after another; each has one request for each stream."""
-        width = self.cell.concurrency
-        indexes = range(number * width, (number + 1) * width)
+    def conversation(self, number: int) -> list[Request]:
+        """Its turns in order. A blend has one conversation of each part, so that any one is a fair sample."""
         if self.cell.workload.prompts:
-            return [[self._own(index) for index in indexes]]
-        return [
-            list(batch)
-            for part in self.cell.parts
-            for batch in zip(*(self._shipped(part, index) for index in indexes), strict=True)
-        ]
+            turns = [self._own(number)]
+        elif self.cell.workload == SOAK:
+            turns = [self._soak(number)]
+        else:
+            turns = [turn for part in self.parts for turn in self._shipped(part, number)]
+        if self.temperature is None:
+            return turns
+        return [replace(turn, fields={**turn.fields, "temperature": self.temperature}) for turn in turns]
+
+    def round(self, number: int) -> list[list[Request]]:
+        width = self.cell.concurrency
+        conversations = map(self.conversation, range(number * width, (number + 1) * width))
+        return [list(batch) for batch in zip(*conversations, strict=True)]
+
+    def _soak(self, number: int) -> Request:
+        """Conversations that run together share a long prefix, and it comes back a few batches later."""
+        usual = _SOAK_SIZES[self.brevity]
+        tokens = min(usual.prompt, self.context // 2)
+        shared = f"{self.tag}{number // self.cell.concurrency % _SOAK_PREFIXES}"
+        prefix = f"[{text.label(shared)}] {self._prose(shared, tokens)}"
+        question = f"{self._prose(f'soak+{number}', tokens / 20)}\n\n{text.TASKS[number % len(text.TASKS)]}"
+        messages = [{"role": "user", "content": f"{prefix}\n\n{question}"}]
+        return Request(f"soak-{number}", SOAK.name, messages, min(usual.reply, self.context // 4))
 
     def _prose(self, seed: str, tokens: float) -> str:
         return text.prose(seed, int(tokens * self.chars_per_token))
@@ -126,7 +173,10 @@ class Script:
             body = notes + text.QUESTIONS[index % len(text.QUESTIONS)]
         else:
             body = f"{self._prose(name, size.prompt - 40)}\n\n{text.TASKS[index % len(text.TASKS)]}"
-        return [Request(name, part, [*messages, {"role": "user", "content": label + body}], size.reply)]
+        fields: dict[str, Any] = {"min_tokens": size.reply, "ignore_eos": True} if part == ARENA else {}
+        if part == "code":
+            fields = _NO_THINKING
+        return [Request(name, part, [*messages, {"role": "user", "content": label + body}], size.reply, fields=fields)]
 
     def _session(self, name: str, index: int, label: str, deep: list[dict[str, Any]], size: Size) -> list[Request]:
         """Turns over one long prefix. Earlier answers are scripted, so that every trial reads the same text."""
