@@ -86,6 +86,8 @@ class Exclusion:
 
 @dataclass(frozen=True)
 class Space:
+    """Every settings that a study may boot."""
+
     knobs: tuple[Knob, ...]
     exclusions: tuple[Exclusion, ...] = ()
     exempt: Settings | None = None  # the baseline, where it alone may have some value, as when a knob is pinned

@@ -22,6 +22,8 @@ SPECULATIVE = "speculative."
 
 @dataclass(frozen=True)
 class Weights:
+    """A checkpoint that a launch loads."""
+
     name: str  # a hub id, repo:quant or a path
     revision: str | None = None
     is_drafter: bool = False
@@ -29,6 +31,8 @@ class Weights:
 
 @dataclass(frozen=True)
 class Speculation:
+    """How a launch drafts tokens."""
+
     method: str
     tokens: int | None
     drafter: str | None

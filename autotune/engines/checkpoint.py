@@ -25,6 +25,8 @@ def dtype_name(name: object) -> str:
 
 
 class Checkpoint:
+    """A model's architecture and number formats, as its files state them."""
+
     def __init__(self, facts: ModelFacts) -> None:
         self.known = bool(facts.config)
         self._files = facts.files

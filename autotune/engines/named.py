@@ -53,6 +53,8 @@ def phases(patterns: Mapping[str, str], log: str) -> dict[str, float]:
 
 
 class KnownEngine(Engine, ABC):
+    """An engine that can read and write the named knobs."""
+
     has_named_knobs = True
     health_path = "/health"
 

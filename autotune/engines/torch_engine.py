@@ -21,6 +21,8 @@ _NO_FLOAT16 = {"gemma2", "gemma3", "gemma3_text", "glm4", "plamo2"}
 
 
 class TorchEngine(KnownEngine):
+    """An engine that serves Hugging Face checkpoints with PyTorch."""
+
     own_spellings: ClassVar[frozenset[str]]  # short names of formats that the engine takes as they are
 
     def _get(self, launch: Launch, knob: str, facts: ModelFacts) -> Value:

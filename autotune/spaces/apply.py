@@ -16,7 +16,8 @@ from autotune.recipes.launch import Launch
 from autotune.recipes.nodes import gpus
 from autotune.records import ModelFacts, Source
 from autotune.space import METHOD, RECIPE, TOKENS, Settings, Value
-from autotune.spaces.knobs import DEFAULTS, check_name, checked, did_you_mean, is_knob
+from autotune.spaces.knobs import DEFAULTS, check_name, checked, is_knob
+from autotune.spelling import did_you_mean
 
 
 def placeholder_values(settings: Settings) -> dict[str, Value]:
@@ -72,6 +73,13 @@ def apply_sets(source: Source, sets: Mapping[str, str]) -> tuple[Source, Setting
         spelled = {name: engine_for(launch.engine).tidy(launch, name, filled[name]) for name in formats}
         source = replace(source, placeholders={**filled, **spelled})
     return source, knobs
+
+
+def knob_values(source: Source, sets: Mapping[str, str]) -> Settings:
+    """`--set NAME=TEXT` as knobs alone, for a recipe that is already stored: a placeholder becomes `defaults.NAME`."""
+    _, knobs = apply_sets(source, sets)
+    others = {DEFAULTS + name: _typed(DEFAULTS + name, text) for name, text in sets.items() if name not in knobs}
+    return {**knobs, **others}
 
 
 def _typed(name: str, text: str) -> Value:

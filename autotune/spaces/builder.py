@@ -21,7 +21,9 @@ from autotune.spaces.knobs import DEFAULTS
 _TRIED_VALUES = 12  # of each knob, to find one that cannot be written before any boot
 
 
-class SpaceDraft:
+class SpaceBuilder:
+    """Collects the knobs of one study, with the baseline's value of each and what was ruled out on the way."""
+
     def __init__(self, source: Source, sets: Settings, facts: ModelFacts, *, cluster: bool) -> None:
         self.sets, self.facts = sets, facts
         self._source, self._cluster = source, cluster

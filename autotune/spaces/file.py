@@ -19,7 +19,8 @@ from autotune.engines.values import NUMBER, typed
 from autotune.errors import InputError
 from autotune.files import load_yaml, read_text, repair_yaml
 from autotune.space import DRAFTER, METHOD, NAMED_KNOBS, NO_SPECULATION, PREFIX_CACHING, TOKENS, Value
-from autotune.spaces.knobs import DEFAULTS, check_name, checked, did_you_mean
+from autotune.spaces.knobs import DEFAULTS, check_name, checked
+from autotune.spelling import did_you_mean
 
 MOST_VALUES = 1000  # of one knob
 _RANGE_KEYS = ("low", "high", "step")
@@ -37,6 +38,8 @@ class Choices:
 
 @dataclass(frozen=True)
 class SpaceFile:
+    """A space as it was written, for one engine."""
+
     origin: str
     knobs: Mapping[str, Choices]
     under_method: Mapping[str, Mapping[str, Choices]] = field(default_factory=dict)  # by the method's common name
@@ -58,7 +61,7 @@ def read_space(space: str | Path | Mapping[Any, Any] | None, engine: str, origin
     path = shipped[name] if name in shipped and not isinstance(space, Path) else Path(name).expanduser()
     if not path.suffix and not path.is_file():
         raise InputError(
-            f"There is no space called {name!r}.{did_you_mean(path.name, shipped)} Name a YAML file, or one of "
+            f"There is no space called {name!r}.{did_you_mean(path.name.lower(), shipped)} Name a YAML file, or one of "
             f"{', '.join(shipped)}."
         )
     parsed = _parse(load_as_typed(path), engine, str(path))
@@ -167,7 +170,7 @@ def _details(method: str, details: object, where: str) -> dict[str, Choices]:
         if key in (DTYPE, PREFIX_CACHING, METHOD, "method", "image"):
             raise InputError(f"{where}: {key} cannot depend on the method. Move it to the top level.")
         if key in ("tokens", "k", "drafter", "draft_model"):
-            hint = f" Did you mean {'model' if 'draft' in key else TOKENS}?"
+            hint = f" Did you mean {'model' if 'draft' in key else TOKENS!r}?"
         else:
             hint = did_you_mean(key, (TOKENS, "model"), cutoff=0.78) if name not in (key, DRAFTER) else ""
         if hint:

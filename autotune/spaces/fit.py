@@ -13,13 +13,13 @@ from autotune.engines.named import KV_DTYPE, NEEDS_DRAFTER, drafts_with_weights,
 from autotune.errors import InputError
 from autotune.records import ModelFacts, Source
 from autotune.space import DRAFTER, METHOD, NO_SPECULATION, TOKENS, Settings, Space, Value
-from autotune.spaces.builder import SpaceDraft
+from autotune.spaces.builder import SpaceBuilder
 from autotune.spaces.file import Choices, SpaceFile, read_space
 
 
 @dataclass(frozen=True)
-class Design:
-    """A trial runs `launch_for(source, {**fixed, **settings}, facts)`."""
+class FittedSpace:
+    """A space as it applies to one recipe. A trial runs `launch_for(source, {**fixed, **settings}, facts)`."""
 
     space: Space
     baseline: Settings  # a point of the space
@@ -29,7 +29,7 @@ class Design:
     notes: tuple[str, ...]
 
 
-def design_space(
+def fit_space(
     source: Source,
     space: str | Path | Mapping[Any, Any] | None,
     sets: Settings,
@@ -37,13 +37,13 @@ def design_space(
     *,
     origin: str,
     cluster: bool = False,
-) -> Design:
+) -> FittedSpace:
     """`space` is a shipped name, a file, a mapping from the file at `origin`, or None for the default.
 
     A shipped space loses what is known not to work. In the user's own, the boot decides.
     """
-    draft = SpaceDraft(source, sets, facts, cluster=cluster)
-    engine, launch = draft.engine, draft.launch
+    builder = SpaceBuilder(source, sets, facts, cluster=cluster)
+    engine, launch = builder.engine, builder.launch
     if engine.is_pooling(launch) or Checkpoint(facts).is_pooling:
         raise InputError(
             f"{source.origin} serves embeddings or scores, and autotune can only tune a model that generates text."
@@ -54,27 +54,29 @@ def design_space(
             f"{source.origin} runs {engine.name!r}, for which autotune has no space of its own. Write a space of that "
             "server's flags, such as `--max-batch-size: [4, 16]`, and pass it with --space."
         )
-    _add_knobs(draft, _widened(asked, draft) if asked.shipped else _renamed(asked, draft))
+    _add_knobs(builder, _widened(asked, builder) if asked.shipped else _renamed(asked, builder))
     for conflict in engine.conflicts(launch, facts):
-        draft.avoid(conflict, strictly=asked.shipped)
-    has_drafter = any(knob.name == DRAFTER for knob in draft.knobs)
-    if asked.shipped and METHOD in asked.knobs and not has_drafter and draft.own(METHOD) not in NEEDS_DRAFTER:
+        builder.avoid(conflict, strictly=asked.shipped)
+    has_drafter = any(knob.name == DRAFTER for knob in builder.knobs)
+    if asked.shipped and METHOD in asked.knobs and not has_drafter and builder.own(METHOD) not in NEEDS_DRAFTER:
         reason = "the recipe names no drafter; a space can, with `model:` under the method"
-        draft.ruled_out[f"{METHOD}=dflash, eagle3 or draft_model"] = reason
-    finished = draft.space()
+        builder.ruled_out[f"{METHOD}=dflash, eagle3 or draft_model"] = reason
+    finished = builder.space()
     if finished.size == 1:
-        draft.notes.append("Nothing is left to vary, so the study can only measure the recipe. Try another --space.")
-    notes = (*engine.cautions(launch), *dict.fromkeys(draft.notes))
-    return Design(finished, draft.baseline, draft.fixed, _plain(draft), tuple(draft.ruled_out.items()), notes)
+        builder.notes.append("Nothing is left to vary, so the study can only measure the recipe. Try another --space.")
+    notes = (*engine.cautions(launch), *dict.fromkeys(builder.notes))
+    return FittedSpace(
+        finished, builder.baseline, builder.fixed, _plain(builder), tuple(builder.ruled_out.items()), notes
+    )
 
 
-def _widened(asked: SpaceFile, draft: SpaceDraft) -> SpaceFile:
+def _widened(asked: SpaceFile, builder: SpaceBuilder) -> SpaceFile:
     """A shipped space with what only the recipe can tell: how to ask for 16-bit KV, and its own method's counts."""
     knobs, under_method = dict(asked.knobs), dict(asked.under_method)
     if KV_DTYPE in knobs:
-        sixteen_bits = draft.engine.plain(draft.launch, draft.facts)[KV_DTYPE]
+        sixteen_bits = builder.engine.plain(builder.launch, builder.facts)[KV_DTYPE]
         knobs[KV_DTYPE] = Choices(tuple(sixteen_bits if v == "auto" else v for v in knobs[KV_DTYPE].values))
-    own = draft.engine.speculation(draft.launch)
+    own = builder.engine.speculation(builder.launch)
     if METHOD in knobs and own and own.tokens and own.method not in under_method:
         # A drafter is trained for a block of some size, so a count that is already long is only shortened.
         shares = (0.25, 0.5, 0.75, 1, 1.5) if own.tokens <= 8 else (0.25, 0.5, 0.75, 1)
@@ -82,13 +84,13 @@ def _widened(asked: SpaceFile, draft: SpaceDraft) -> SpaceFile:
     return replace(asked, knobs=knobs, under_method=under_method)
 
 
-def _renamed(asked: SpaceFile, draft: SpaceDraft) -> SpaceFile:
+def _renamed(asked: SpaceFile, builder: SpaceBuilder) -> SpaceFile:
     """Methods under the name of what they come to: without a drafter, SGLang's EAGLE is MTP."""
     if METHOD not in asked.knobs or DRAFTER in asked.knobs:
         return asked
     methods, under_method = [], dict(asked.under_method)
     for method in asked.knobs[METHOD].values:
-        name, result = method_name(method), draft.own(METHOD, method)
+        name, result = method_name(method), builder.own(METHOD, method)
         keeps_name = result == name or DRAFTER in under_method.get(name, {})
         methods.append(method if keeps_name else result)
         if not keeps_name and name in under_method:
@@ -101,10 +103,10 @@ def _is_detail(knob: str) -> bool:
     return knob == TOKENS or knob.startswith(SPECULATIVE)
 
 
-def _add_knobs(draft: SpaceDraft, asked: SpaceFile) -> None:
+def _add_knobs(builder: SpaceBuilder, asked: SpaceFile) -> None:
     knobs = dict(asked.knobs)
     if METHOD not in knobs and (detail := next(filter(_is_detail, knobs), None)):
-        if (method := draft.own(METHOD)) == NO_SPECULATION:
+        if (method := builder.own(METHOD)) == NO_SPECULATION:
             raise InputError(
                 f"{asked.origin}: {detail} needs a speculative method, and the recipe has none. Add a line such as "
                 f"`{METHOD}: [none, mtp]`."
@@ -112,23 +114,25 @@ def _add_knobs(draft: SpaceDraft, asked: SpaceFile) -> None:
         knobs[METHOD] = Choices((method,))
     for name, choices in knobs.items():
         if not _is_detail(name):
-            draft.add(name, choices, asked.origin)
+            builder.add(name, choices, asked.origin)
     if METHOD in knobs:
-        methods = [method for method in draft.values(METHOD) if method != NO_SPECULATION]
+        methods = [method for method in builder.values(METHOD) if method != NO_SPECULATION]
         for method in methods:
-            for name, choices in dict(_details(draft, asked, method, methods)).items():
-                draft.add(name, choices, asked.origin, method=method)
+            for name, choices in dict(_details(builder, asked, method, methods)).items():
+                builder.add(name, choices, asked.origin, method=method)
 
 
-def _details(draft: SpaceDraft, asked: SpaceFile, method: Value, methods: list[Value]) -> Iterator[tuple[str, Choices]]:
+def _details(
+    builder: SpaceBuilder, asked: SpaceFile, method: Value, methods: list[Value]
+) -> Iterator[tuple[str, Choices]]:
     """The knobs under one method. Later ones replace earlier ones."""
     name = method_name(method)
     for knob in (TOKENS, DRAFTER):
-        if (own := draft.own(knob, method)) is not None:
+        if (own := builder.own(knob, method)) is not None:
             yield knob, Choices((own,))
-    has_count = method == draft.baseline[METHOD] or draft.own(TOKENS, method) is not None
-    for knob, value in draft.sets.items():
-        if (knob == TOKENS and has_count) or (_is_detail(knob) and method == draft.baseline[METHOD]):
+    has_count = method == builder.baseline[METHOD] or builder.own(TOKENS, method) is not None
+    for knob, value in builder.sets.items():
+        if (knob == TOKENS and has_count) or (_is_detail(knob) and method == builder.baseline[METHOD]):
             yield knob, Choices((value,))
     with_weights = [other for other in map(method_name, methods) if drafts_with_weights(other)]
     takes_drafter = name in with_weights and (name != "mtp" or len(with_weights) == 1)
@@ -142,15 +146,18 @@ def _is_unquantised(kv_dtype: str) -> bool:
     return dtype_name(kv_dtype) in ("float16", "bfloat16", "float32")
 
 
-def _plain(draft: SpaceDraft) -> Settings | None:
-    engine, launch = draft.engine, draft.launch
-    if not (plain := dict(engine.plain(launch, draft.facts))):
+def _plain(builder: SpaceBuilder) -> Settings | None:
+    engine, launch = builder.engine, builder.launch
+    if not (plain := dict(engine.plain(launch, builder.facts))):
         return None
-    own_kv = draft.meaning(KV_DTYPE, draft.own(KV_DTYPE))
-    if own_kv == draft.meaning(KV_DTYPE, plain[KV_DTYPE]) or all(map(_is_unquantised, own_kv.split("/"))):
+    own_kv = builder.meaning(KV_DTYPE, builder.own(KV_DTYPE))
+    if own_kv == builder.meaning(KV_DTYPE, plain[KV_DTYPE]) or all(map(_is_unquantised, own_kv.split("/"))):
         if not engine.speculation(launch):
             return None
-        plain[KV_DTYPE] = draft.own(KV_DTYPE)
-    conditional = {knob.name for knob in draft.knobs if knob.when}
-    others = {name: value for name, value in draft.baseline.items() if name not in conditional}
-    return {**others, **{name: draft.as_listed(name, value) for name, value in plain.items()}}
+        plain[KV_DTYPE] = builder.own(KV_DTYPE)
+    conditional = {knob.name for knob in builder.knobs if knob.when}
+    others = {name: value for name, value in builder.baseline.items() if name not in conditional}
+    return {**others, **{name: builder.as_listed(name, value) for name, value in plain.items()}}
+
+
+design_space = fit_space

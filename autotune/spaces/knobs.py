@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import json
 import re
 from collections.abc import Iterable
@@ -13,6 +12,7 @@ from autotune.engines.values import truth, whole
 from autotune.errors import InputError
 from autotune.secrets import REFERENCE, TOKEN_SHAPE, hide_password, is_secret_name
 from autotune.space import METHOD, NAMED_KNOBS, NO_SPECULATION, PREFIX_CACHING, TOKENS, Value, spell
+from autotune.spelling import did_you_mean
 
 DEFAULTS = "defaults."
 PLAIN_KNOBS = (*NAMED_KNOBS, "image", "model")
@@ -47,23 +47,26 @@ def is_knob(name: str) -> bool:
     return name in PLAIN_KNOBS or (bool(_NAME.fullmatch(name)) and name not in _OTHER_NAMES)
 
 
-def did_you_mean(name: str, candidates: Iterable[str], *, cutoff: float = 0.7) -> str:
-    """A sentence with a space before it, or nothing."""
-    close = difflib.get_close_matches(name.lower().replace("-", "_"), list(candidates), n=1, cutoff=cutoff)
-    return f" Did you mean {close[0]}?" if close else ""
-
-
 def check_name(name: str, where: str, *, others: Iterable[str] = ()) -> None:
     """Raise InputError unless `name` is a knob. `others` are further names that would be right here."""
     if name.startswith(ENV) and name.removeprefix(ENV) in _SHELL_VARIABLES:
         raise InputError(f"{where}: {name} cannot be a knob, because the shell would run its value. Remove it.")
     if is_knob(name):
         return
-    hint = f" Did you mean {_OTHER_NAMES[name]}?" if name in _OTHER_NAMES else ""
-    hint = hint or did_you_mean(name, (*PLAIN_KNOBS, *others), cutoff=0.85 if name.isupper() else 0.7)
-    if not hint and re.fullmatch(r"[A-Za-z][\w-]*", name) and name not in ("env", "defaults"):
-        hint = f" Did you mean {ENV + name if name.isupper() else '--' + name.replace('_', '-')}?"
-    raise InputError(f"{where}: {_shown(name)} is not a knob.{hint} {KINDS}")
+    raise InputError(f"{where}: {_shown(name)} is not a knob.{_hint(name, others)} {KINDS}")
+
+
+def _hint(name: str, others: Iterable[str]) -> str:
+    if name in _OTHER_NAMES:
+        return f" Did you mean {_OTHER_NAMES[name]!r}?"
+    # A name in capitals is likelier a variable than a slip, so it has to come closer.
+    cutoff = 0.85 if name.isupper() else 0.7
+    if hint := did_you_mean(name.lower().replace("-", "_"), (*PLAIN_KNOBS, *others), cutoff=cutoff):
+        return hint
+    if not re.fullmatch(r"[A-Za-z][\w-]*", name) or name in ("env", "defaults"):
+        return ""
+    prefixed = ENV + name if name.isupper() else "--" + name.replace("_", "-")
+    return f" Did you mean {prefixed!r}?"
 
 
 def checked(name: str, value: Value, where: str) -> Value:

@@ -12,7 +12,7 @@ from autotune.launchers import missing
 from autotune.recipes.launch import Copy, Launch
 from autotune.records import Study
 from autotune.report.wording import count, duration
-from autotune.study.setup import Draft, distinct_launches
+from autotune.study.setup import NewStudy, distinct_launches
 
 # Assumptions for the estimate alone, from published runs on a Spark. A running study goes by its own timings.
 _BOOT_S = {"llama_cpp": 30.0}
@@ -27,6 +27,8 @@ _COUNTABLE = 20_000
 
 @dataclass(frozen=True)
 class Plan:
+    """What `study plan` shows."""
+
     study: Study
     launch: Launch
     size: int
@@ -37,17 +39,15 @@ class Plan:
     missing: tuple[str, ...]
 
 
-def make_plan(draft: Draft) -> Plan:
-    study = draft.study
+def make_plan(new: NewStudy) -> Plan:
+    study = new.study
     launches = distinct_launches(study)
     size = study.space.size
     if size <= _COUNTABLE:
         size = sum(1 for _ in study.space.all_settings())
     estimate_s, estimate = _estimate(study, size)
     shell = tuple(dict.fromkeys(itertools.chain.from_iterable(map(shell_of, launches))))
-    return Plan(
-        study, launches[0], size, draft.ruled_out, shell, estimate_s, estimate, tuple(_missing(draft, launches))
-    )
+    return Plan(study, launches[0], size, new.ruled_out, shell, estimate_s, estimate, tuple(_missing(new, launches)))
 
 
 def shell_of(launch: Launch) -> Iterator[str]:
@@ -67,12 +67,12 @@ def shell_of(launch: Launch) -> Iterator[str]:
     yield from (f"ON THE HOST, once the server is ready: {command}" for command in launch.post_commands)
 
 
-def _missing(draft: Draft, launches: list[Launch]) -> Iterator[str]:
-    options = draft.study.launch
+def _missing(new: NewStudy, launches: list[Launch]) -> Iterator[str]:
+    options = new.study.launch
     for name in options.hosts:
         try:
             with open_host(name) as host:
-                yield from missing(host, launches, options, draft.secrets)
+                yield from missing(host, launches, options, new.secrets)
         except HostUnavailable as error:
             yield str(error)
 

@@ -22,8 +22,9 @@ from autotune.recipes.launch import Launch
 from autotune.records import LaunchOptions, ModelFacts, Source, Study
 from autotune.secrets import TOKEN_SHAPE, Secrets, hide_password, is_secret_name
 from autotune.space import RECIPE, Knob, Settings, Space
-from autotune.spaces.apply import apply_sets, launch_for
-from autotune.spaces.fit import design_space
+from autotune.spaces.apply import apply_sets, knob_values, launch_for
+from autotune.spaces.changes import with_changes
+from autotune.spaces.fit import fit_space
 from autotune.study.confounders import confounders
 from autotune.study.machine import this_machine
 from autotune.study.options import COMMAND_LINE, Options
@@ -31,7 +32,9 @@ from autotune.study.study_file import Request
 
 
 @dataclass(frozen=True)
-class Draft:
+class NewStudy:
+    """A study that is not stored yet, with what its start and its plan need besides."""
+
     study: Study
     options: Options
     lifted: Mapping[str, str]  # the secrets that the recipes and --set gave literally
@@ -50,6 +53,18 @@ def is_cluster(options: LaunchOptions) -> bool:
 def launch_of(study: Study, settings: Settings) -> Launch:
     knobs = {name: value for name, value in {**study.fixed, **settings}.items() if name != RECIPE}
     return launch_for(study.source_of(settings), knobs, study.facts, cluster=is_cluster(study.launch))
+
+
+def settings_for_try(study: Study, sets: Mapping[str, str]) -> Settings:
+    """The baseline with `--set` values, which may lie outside the space. Raises InputError if it cannot be written."""
+    if study.is_comparison:
+        raise InputError(f"{study.name} compares whole recipes. Save your idea as a recipe, and compare that too.")
+    source = study.source_of({})
+    changes = knob_values(source, sets)
+    baseline = launch_of(study, study.baseline)
+    settings = with_changes(study.space, study.baseline, changes, engine_for(study.engine), baseline, study.facts)
+    launch_of(study, settings)
+    return settings
 
 
 def distinct_launches(study: Study) -> list[Launch]:
@@ -83,7 +98,7 @@ def lift_secrets(sets: Mapping[str, str]) -> tuple[dict[str, str], dict[str, str
     return safe, lifted
 
 
-def draft_study(request: Request) -> Draft:
+def set_up_study(request: Request) -> NewStudy:
     options = request.options
     sets, lifted = lift_secrets(options.set)
     sources: dict[str, Source] = {}
@@ -108,17 +123,17 @@ def draft_study(request: Request) -> Draft:
         version=version("spark-autotune"),
     )
     if len(sources) > 1:
-        return Draft(_described(_comparison(study, knobs), options), options, lifted)
+        return NewStudy(_described(_comparison(study, knobs), options), options, lifted)
     study, ruled_out = _tuning(study, knobs, request)
-    return Draft(_described(study, options), options, lifted, ruled_out)
+    return NewStudy(_described(study, options), options, lifted, ruled_out)
 
 
 def _tuning(study: Study, sets: Settings, request: Request) -> tuple[Study, tuple[tuple[str, str], ...]]:
     source, cluster = study.source_of({}), is_cluster(study.launch)
     facts = facts_for(source, sets, study.launch)
-    design = design_space(source, request.options.space, sets, facts, origin=request.origin, cluster=cluster)
-    designed = replace(study, space=design.space, baseline=design.baseline, fixed=design.fixed, plain=design.plain)
-    return replace(designed, facts=facts, notes=design.notes), design.ruled_out
+    fitted = fit_space(source, request.options.space, sets, facts, origin=request.origin, cluster=cluster)
+    tuning = replace(study, space=fitted.space, baseline=fitted.baseline, fixed=fitted.fixed, plain=fitted.plain)
+    return replace(tuning, facts=facts, notes=fitted.notes), fitted.ruled_out
 
 
 def facts_for(source: Source, sets: Settings, options: LaunchOptions) -> ModelFacts:
@@ -167,3 +182,6 @@ def _labelled(references: tuple[str, ...]) -> dict[str, str]:
 
 def first_free(name: str, taken: Mapping[str, object]) -> str:
     return next(free for n in range(1, len(taken) + 2) if (free := f"{name}-{n}" if n > 1 else name) not in taken)
+
+
+Draft, draft_study = NewStudy, set_up_study

@@ -42,8 +42,8 @@ def test_set_values_are_typed():
 @pytest.mark.parametrize(
     ("sets", "advice"),
     [
-        ({"kv_dtype": "fp8"}, "Did you mean kv_cache_dtype"),
-        ({"sede": "1"}, "Did you mean seed"),
+        ({"kv_dtype": "fp8"}, "Did you mean 'kv_cache_dtype'"),
+        ({"sede": "1"}, "Did you mean 'seed'"),
         ({"seed": "`id`"}, "shell"),
     ],
 )

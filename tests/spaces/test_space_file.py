@@ -64,10 +64,10 @@ def test_a_file_from_windows_or_a_forum_reads_like_a_clean_one(read):
         ("", "holds no knobs"),
         ("- dtype", "holds no knobs"),
         ("recipe: a.yaml", "study file"),
-        ("kv_cache_dtpye: [fp8]", "Did you mean kv_cache_dtype?"),
-        ("max_num_seqs: [4]", "Did you mean --max-num-seqs?"),
-        ("VLLM_X: [4]", "Did you mean env.VLLM_X?"),
-        ("vlm: {dtype: auto}", "Did you mean vllm?"),
+        ("kv_cache_dtpye: [fp8]", "Did you mean 'kv_cache_dtype'?"),
+        ("max_num_seqs: [4]", "Did you mean '--max-num-seqs'?"),
+        ("VLLM_X: [4]", "Did you mean 'env.VLLM_X'?"),
+        ("vlm: {dtype: auto}", "Did you mean 'vllm'?"),
         ("sglang: {dtype: auto}", "no knobs for vllm"),
         ("dtype: [auto]\nsglang: {dtyp: auto}", "under sglang"),
         ("dtype: [auto]\ndtype: [half]", "line 2: 'dtype' is given twice"),
@@ -77,7 +77,7 @@ def test_a_file_from_windows_or_a_forum_reads_like_a_clean_one(read):
         ("prefix_caching: [maybe]", "true or false"),
         (f"{TOKENS}: [0, 1]", "from 1 up"),
         (f"{TOKENS}: [1.5]", "whole number"),
-        (f"{METHOD}: {{mtp: {{num_speculative_token: 2}}}}", f"Did you mean {TOKENS}?"),
+        (f"{METHOD}: {{mtp: {{num_speculative_token: 2}}}}", f"Did you mean '{TOKENS}'?"),
         (f"{METHOD}: {{mtp: , {TOKENS}: 2}}", "Indent it under one"),
         (f"{METHOD}: {{none: {{{TOKENS}: 2}}}}", "takes no keys"),
         (f"{METHOD}: {{mtp: {{prefix_caching: false}}}}", "top level"),
@@ -104,5 +104,5 @@ def test_a_mistake_names_the_file_and_the_fix(read, text, advice):
 
 
 def test_a_misspelt_shipped_name_gets_a_suggestion():
-    with pytest.raises(InputError, match=r"Did you mean kv-cache\?"):
+    with pytest.raises(InputError, match=r"Did you mean 'kv-cache'\?"):
         read_space("kv_cache", "vllm", "unused")
