@@ -45,6 +45,16 @@ class ModelFacts:
 
     config: Mapping[str, Any] | None = None  # config.json
     files: tuple[str, ...] = ()  # names of the files in its folder or repository
+    gguf: Mapping[str, Any] | None = None  # the single values in a GGUF file's header; None if it was not read
+    size_bytes: int | None = None  # of its weights
+
+
+@dataclass(frozen=True)
+class Usage:
+    """What a server's program said of itself when it was asked for its flags."""
+
+    flags: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # each spelling -> its choices, if it lists any
+    defaults: Mapping[str, str] = field(default_factory=dict)  # by flag, for the few that differ between versions
 
 
 @dataclass(frozen=True)
@@ -54,6 +64,18 @@ class Pins:
     images: Mapping[str, str] = field(default_factory=dict)  # reference -> image id
     revisions: Mapping[str, str] = field(default_factory=dict)  # model -> commit
     machine: Mapping[str, str] = field(default_factory=dict)  # GPU, driver, architecture and the like
+    contents: Mapping[str, str] = field(default_factory=dict)  # a mod, or an engine on the host -> its files' digest
+
+
+@dataclass(frozen=True)
+class Turn:
+    """One recorded request, stored as what it adds to the one before it."""
+
+    fields: Mapping[str, Any]  # of the body, where they differ from the turn before; None removes one
+    keep: int = 0  # messages at the start of the turn before that this one repeats
+    messages: tuple[Any, ...] = ()  # those that follow them, in the recording's own protocol
+    reply_tokens: int | None = None
+    timed: bool = True  # False if it only fills the cache, as earlier turns did
 
 
 @dataclass(frozen=True)
@@ -64,6 +86,8 @@ class Conversation:
     expected: Mapping[str, Any] | None = None  # how a reply is scored, in a suite
     name: str | None = None
     max_tokens: int | None = None
+    protocol: str = "chat"  # of `turns`: chat, responses or messages
+    turns: tuple[Turn, ...] = ()  # of recorded traffic, in place of `messages`
 
 
 @dataclass(frozen=True)
@@ -77,6 +101,8 @@ class Workload:
     max_tokens: int | None = None
     time_cap_s: float | None = None
     prompts: tuple[Conversation, ...] = ()  # the user's own; empty for a shipped workload
+    about: tuple[str, ...] = ()  # sentences that describe the user's file, with none of its text
+    usual_concurrency: int | None = None  # of a recording; it holds where `concurrency` is empty
 
 
 @dataclass(frozen=True)
@@ -400,6 +426,8 @@ class Study:
     version: str = ""  # of autotune, when the study began
     tries: tuple[Settings, ...] = ()  # the owner's own ideas, whole and in order; they may lie outside the space
     lessons: Lessons | None = None
+    usages: Mapping[str, Usage] = field(default_factory=dict)  # by image; "" is the host's own program
+    recipe_knobs: Mapping[str, Settings] = field(default_factory=dict)  # by label: where compared recipes differ
     state: State = "running"
     trials: tuple[Trial, ...] = ()
 

@@ -3,12 +3,19 @@
 from __future__ import annotations
 
 import difflib
-import math
 import re
 from collections.abc import Iterable
 
-_UNITS_S = {"s": 1, "m": 60, "h": 3600, "d": 86400}
-_DURATION_PART = r"(\d+(?:\.\d*)?|\.\d+) *(s(?:ec(?:ond)?s?)?|m(?:in(?:ute)?s?)?|h(?:(?:ou)?rs?)?|d(?:ays?)?) *"
+_UNITS_S = {
+    **dict.fromkeys(("ms", "msec"), 0.001),
+    **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1),
+    **dict.fromkeys(("m", "min", "mins", "minute", "minutes"), 60),
+    **dict.fromkeys(("h", "hr", "hrs", "hour", "hours"), 3600),
+    **dict.fromkeys(("d", "day", "days"), 86400),
+}
+_DURATION_PART = rf"(\d+(?:\.\d*)?|\.\d+) *({'|'.join(_UNITS_S)})(?![a-z]) *"
+# Long enough to stand for "no limit", and well within what timers and dates can hold.
+_LONGEST_YEARS = 100
 
 
 def duration_s(value: object) -> float:
@@ -18,9 +25,10 @@ def duration_s(value: object) -> float:
     if re.fullmatch(r"\d+(\.\d*)?", text):
         seconds = float(text)
     elif re.fullmatch(f"({_DURATION_PART})+", text):
-        seconds = sum(float(amount) * _UNITS_S[unit[0]] for amount, unit in re.findall(_DURATION_PART, text))
-    if not 0 < seconds < math.inf:
-        raise ValueError(f"found {value!r}. Give a duration above zero, such as 90s, 20m, 8h or 1h30m.")
+        seconds = sum(float(amount) * _UNITS_S[unit] for amount, unit in re.findall(_DURATION_PART, text))
+    if not 0 < seconds <= _LONGEST_YEARS * 365 * _UNITS_S["d"]:
+        bound = f"under {_LONGEST_YEARS} years" if seconds else "above zero"
+        raise ValueError(f"found {value!r}. Give a duration {bound}, such as 90s, 20m, 8h or 1h30m.")
     return seconds
 
 

@@ -7,22 +7,26 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from autotune.cli import flags
-from autotune.cli.flags import Json, Name, Storage, with_flags
+from autotune.cli.flags import Json, Name, Storage, with_options
 from autotune.cli.output import console, print_json, print_study, say, tell
 from autotune.errors import InputError
+from autotune.study.options import Options
 
 if TYPE_CHECKING:
     from autotune.report.progress import Progress
     from autotune.store import StoredStudy
-    from autotune.study.options import Options
     from autotune.study.study_file import Request
 
-File = Annotated[str, typer.Argument(help="A recipe (path, https URL or @registry/name) or a study file.")]
+File = Annotated[
+    str,
+    typer.Argument(
+        help="A launch file (path, https URL or @registry/name), container:NAME, org/model or a study file."
+    ),
+]
 
 
-@with_flags(flags.STUDY)
-def plan(file: File, as_json: Json = False, *, options: "Options") -> None:
+@with_options
+def plan(file: File, as_json: Json = False, *, options: Options) -> None:
     """Show what would run, how long it takes and what is missing. Boots nothing."""
     from autotune.cli.plan_view import plan_document, plan_lines
     from autotune.study.plan import make_plan
@@ -36,16 +40,16 @@ def plan(file: File, as_json: Json = False, *, options: "Options") -> None:
         say("\n".join(plan_lines(planned)))
 
 
-@with_flags(flags.STUDY)
-def start(file: File, as_json: Json = False, *, options: "Options") -> None:
+@with_options
+def start(file: File, as_json: Json = False, *, options: Options) -> None:
     """Tune a recipe."""
     from autotune.study.study_file import read_request
 
     _start(read_request(file, options), as_json)
 
 
-@with_flags(flags.STUDY)
-def demo(as_json: Json = False, *, options: "Options") -> None:
+@with_options
+def demo(as_json: Json = False, *, options: Options) -> None:
     """Run a real study on this machine's CPU, with llama.cpp and a small model."""
     from autotune.demo import prepare_demo
     from autotune.study.study_file import read_request
@@ -61,12 +65,12 @@ def demo(as_json: Json = False, *, options: "Options") -> None:
     )
 
 
-@with_flags(flags.COMPARE)
+@with_options
 def compare(
     recipes: Annotated[list[str], typer.Argument(help="Two or more recipes; the first is the baseline.")],
     as_json: Json = False,
     *,
-    options: "Options",
+    options: Options,
 ) -> None:
     """Rank several recipes, with interleaved repeats."""
     from autotune.study.study_file import Request
@@ -76,8 +80,8 @@ def compare(
     _start(Request(tuple(recipes), replace(options, racing=False)), as_json)
 
 
-@with_flags(flags.RESUME)
-def resume(name: Name = None, as_json: Json = False, *, options: "Options") -> None:
+@with_options
+def resume(name: Name = None, as_json: Json = False, *, options: Options) -> None:
     """Go on with a study, extend it with new totals, or join it as a further worker."""
     from autotune.store import find_study
     from autotune.study import running

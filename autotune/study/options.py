@@ -1,14 +1,11 @@
-"""A study's options, as the command line and a study file give them: one set of keys, checked in one place."""
+"""The table of a study's options. The flags, a study file's keys and the checks of both all come from it."""
 
 from __future__ import annotations
 
-import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
-from typing import Annotated, Any, get_args
-
-from pydantic import Field, TypeAdapter, ValidationError
+from typing import Any, TypeVar
 
 from autotune.errors import InputError
 from autotune.records import (
@@ -19,217 +16,306 @@ from autotune.records import (
     Objective,
     ProbeOptions,
     Sampler,
+    Target,
     Workload,
 )
 from autotune.secrets import hide_password
-from autotune.space import spell
-from autotune.spelling import did_you_mean, duration_s
+from autotune.spelling import did_you_mean
+from autotune.study import option_values as read
 
-DEFAULT_BUDGET_S = 4 * 3600.0
+DEFAULT_BUDGET_S = 4 * 3600.0  # an evening, when no limit is given
+MOST_TRIALS = 1_000_000  # years of boots; more is a slip of the hand
 COMMAND_LINE = "the command line"
 
-_ALIASES = {"host": "hosts", "workload": "workloads", "objective": "objectives"}
-_OBJECTIVE_ALIASES = {"total_throughput": "throughput", "total_tps": "throughput", "decode": "speed"}
+Record = TypeVar("Record", Goal, ProbeOptions, LaunchOptions)
+
+
+@dataclass(frozen=True)
+class Option:
+    """One row of the table: how an option is written, who takes it, and where its value goes."""
+
+    read: read.Reader
+    metavar: str | None  # None for a switch
+    help: str
+    also: tuple[str, ...] = ("compare",)  # the commands that take it, besides `plan`, `start` and `demo`
+    into: tuple[type, str] | None = None  # the field of a stored record that takes the value as it is
+    repeatable: bool = False
+    key: str = ""  # in a study file; by default the field's name
+    flag: str = ""  # on the command line, with underscores; by default the key
+
+
+def _option(reader: read.Reader, metavar: str | None, help: str, **more: Any) -> Any:
+    return field(default=None, metadata={"option": Option(reader, metavar, help, **more)})
+
+
+_RESUME = ("compare", "resume")
+_RUN = ("compare", "resume", "try")
+_PROBE = ("compare", "probe")
+_SET = Option(
+    read.assignments,
+    "KNOB=VALUE",
+    "Change the baseline, pin a knob that the space lacks, or fill a placeholder.",
+    also=("compare", "render"),
+    repeatable=True,
+)
 
 
 @dataclass(frozen=True)
 class Options:
-    """Fields are named as a study file's keys. None means not given."""
+    """What the user asked for, checked. None means not given. A new option is one more field here."""
 
-    name: str | None = None
-    space: str | Path | Mapping[Any, Any] | None = None
-    trials: int | None = None
-    budget: float | None = None
-    set: Mapping[str, str] = field(default_factory=dict)
-    launcher: LauncherName | None = None
-    hosts: tuple[str, ...] | None = None
-    storage: str | None = None
-    tracking_uri: str | None = None
-    workloads: tuple[Workload, ...] | None = None
-    quality: tuple[str, tuple[Conversation, ...]] | None = None
-    max_loss: float | None = None
-    objectives: tuple[Objective, ...] | None = None
-    sampler: Sampler | None = None
-    racing: bool | None = None
-    seed: int | None = None
-    boot_timeout: float | None = None
-    stall_timeout: float | None = None
-    memory_floor: float | None = None
-    quick: bool | None = None
-    untrusted: bool | None = None
-    detach: bool | None = None
+    name: str | None = _option(read.study_name, "NAME", "The study's name. Default: the file's.")
+    service: str | None = _option(
+        read.anywhere(read.text), "NAME", "Which server, in a file that holds several.", also=("compare", "render")
+    )
+    space: str | Path | Mapping[Any, Any] | None = _option(
+        read.space, "NAME|FILE", "default, speculative, kv-cache, batching, wide, or a file of your own.", also=()
+    )
+    drafters: tuple[str, ...] | None = _option(
+        read.each(read.anywhere(read.text)),
+        "NAME",
+        "Also try this drafter (a hub id or path; METHOD=NAME if its name does not tell).",
+        also=(),
+        repeatable=True,
+        flag="drafter",
+    )
+    checkpoints: tuple[str, ...] | None = _option(
+        read.each(read.anywhere(read.text)),
+        "NAME",
+        "Also try this checkpoint of the same model.",
+        also=(),
+        repeatable=True,
+        flag="checkpoint",
+    )
+    set: Mapping[str, str] = field(default_factory=dict, metadata={"option": _SET})
+    from_study: str | None = _option(
+        read.study_name, "STUDY", "Begin with what that study learned.", also=(), key="from"
+    )
+
+    trials: int | None = _option(
+        read.typed(int, f"a whole number from 1 to {MOST_TRIALS}", ge=1, le=MOST_TRIALS),
+        "N",
+        "Boots in all.",
+        also=_RESUME,
+        into=(Goal, "trials"),
+    )
+    budget: float | None = _option(
+        read.duration, "8h", "Running time in all. With no limit given: 4h.", also=_RESUME, into=(Goal, "budget_s")
+    )
+    until: float | None = _option(
+        read.moment,
+        "07:00",
+        "Be done, and the host free, by this local time or ISO date and time.",
+        also=_RUN,
+        into=(Goal, "until"),
+    )
+
+    workloads: tuple[Workload, ...] | None = _option(
+        read.workloads,
+        "NAME|FILE",
+        "mixed (the default), chat, code, agent, long-context, arena, a recording, or your prompts.",
+        also=_PROBE,
+        into=(ProbeOptions, "workloads"),
+        repeatable=True,
+        flag="workload",
+    )
+    concurrency: tuple[int, ...] | None = _option(
+        read.each(read.streams),
+        "1,4,16",
+        "Streams at once, for every workload that names none. The first decides.",
+        also=_PROBE,
+        repeatable=True,
+    )
+    temperature: float | None = _option(
+        read.typed(float, "a number from 0 to 2, such as 0.6", ge=0, le=2),  # the range of OpenAI's API
+        "0.6",
+        "For the speed probe. Default: a recorded request's own, or else 0.",
+        also=_PROBE,
+        into=(ProbeOptions, "temperature"),
+    )
+    quality: tuple[str, tuple[Conversation, ...]] | None = _option(
+        read.quality,
+        "SUITE",
+        "tools, fidelity, none or FILE.jsonl. Default: tools where the model calls them.",
+        also=_PROBE,
+    )
+    max_loss: float | None = _option(
+        read.typed(float, "a number of points from 0 to 100", ge=0, le=100),
+        "POINTS",
+        "The quality that you would give up for speed. Default: the suite's own.",
+        into=(Goal, "max_loss"),
+    )
+    objectives: tuple[Objective, ...] | None = _option(
+        read.each(read.objective),
+        "NAME",
+        "latency and quality (the default), speed, throughput, ttft, prefill, capacity, kv_capacity, memory. "
+        "The first other than quality decides.",
+        repeatable=True,
+        flag="objective",
+    )
+    targets: tuple[Target, ...] | None = _option(
+        read.targets,
+        "'ttft_p90<2s'",
+        "A limit to hold: ttft or latency at p50, p90 or p99, or 'decode>20'. The most streams within it then decide.",
+        into=(Goal, "targets"),
+        repeatable=True,
+        flag="target",
+    )
+
+    sampler: Sampler | None = _option(
+        read.one_of(Sampler), "NAME", "default, tpe, nsga2, random or grid.", also=(), into=(Goal, "sampler")
+    )
+    racing: bool | None = _option(
+        read.switch,
+        None,
+        "Give the whole suite only to settings that could reach the front (the default).",
+        also=(),
+        into=(Goal, "racing"),
+    )
+    seed: int | None = _option(
+        read.typed(int, "a whole number, 0 or more", ge=0, lt=2**63), "N", "Seeds the search.", into=(Goal, "seed")
+    )
+    quick: bool | None = _option(
+        read.switch, None, "Short probes, for a trial run.", also=_PROBE, into=(ProbeOptions, "quick")
+    )
+
+    launcher: LauncherName | None = _option(
+        read.one_of(LauncherName),
+        "NAME",
+        "docker (the default), process or sparkrun.",
+        into=(LaunchOptions, "launcher"),
+    )
+    hosts: tuple[str, ...] | None = _option(
+        read.each(read.host),
+        "HOST",
+        "An ssh destination to run trials on. Default: this machine.",
+        also=(*_RUN, "doctor", "render"),
+        into=(LaunchOptions, "hosts"),
+        repeatable=True,
+        flag="host",
+    )
+    pause: tuple[str, ...] | None = _option(
+        read.each(read.container),
+        "CONTAINER",
+        "Stop it before the first boot, and start it again however the study ends.",
+        also=_RUN,
+        into=(LaunchOptions, "pause"),
+        repeatable=True,
+    )
+    on_end: str | None = _option(
+        read.anywhere(read.text),
+        "COMMAND",
+        "Run this when the study ends, with AUTOTUNE_STUDY and AUTOTUNE_VERDICT set.",
+        also=_RUN,
+        into=(LaunchOptions, "on_end"),
+    )
+    boot_timeout: float | None = _option(
+        read.duration,
+        "20m",
+        "How long a boot may take. Default: while its log shows progress.",
+        also=_RESUME,
+        into=(LaunchOptions, "boot_timeout_s"),
+    )
+    stall_timeout: float | None = _option(
+        read.duration,
+        "2m",
+        "How long a server may send no token.",
+        also=(*_RESUME, "probe"),
+        into=(ProbeOptions, "stall_timeout_s"),
+    )
+    memory_floor: float | None = _option(
+        read.typed(float, "a number of GiB, such as 2", ge=0, allow_inf_nan=False),
+        "GIB",
+        "End a trial when the host has less memory left than this. Default: 2.",
+        also=_RESUME,
+        into=(LaunchOptions, "memory_floor_gib"),
+    )
+    untrusted: bool | None = _option(
+        read.switch, None, "Give the recipe no credentials, privileges or network.", into=(LaunchOptions, "untrusted")
+    )
+
+    storage: str | None = _option(read.address, "URL", "A SQLite file or PostgreSQL URL to keep studies in.", also=_RUN)
+    tracking_uri: str | None = _option(read.address, "URI", "Where MLflow keeps its mirror.", also=_RUN)
+    detach: bool | None = _option(read.switch, None, "Go on in the background, past logout.", also=_RUN)
 
     def under(self, other: Options) -> Options:
         """These options, overridden by those that `other` gives."""
-        return replace(self, **{**_given(**vars(other)), "set": {**self.set, **other.set}})
+        given = {name: value for name, value in vars(other).items() if value is not None}
+        return replace(self, **{**given, "set": {**self.set, **other.set}})
+
+    def fill(self, record: Record) -> Record:
+        """`record` with the value of every given option that goes into it as it is."""
+        given: dict[str, Any] = {}
+        for name, option in OPTIONS.items():
+            if option.into and isinstance(record, option.into[0]) and getattr(self, name) is not None:
+                given[option.into[1]] = getattr(self, name)
+        return replace(record, **given)
 
     def probe_options(self, base: ProbeOptions = ProbeOptions()) -> ProbeOptions:  # noqa: B008 - frozen
-        quality, items = self.quality or (None, None)
-        given = _given(workloads=self.workloads, quick=self.quick, stall_timeout_s=self.stall_timeout)
-        return replace(base, **given, **_given(quality=quality, own_items=items))
+        probes = self.fill(base)
+        if self.quality:
+            probes = replace(probes, quality=self.quality[0], own_items=self.quality[1])
+        if self.concurrency:
+            workloads = [replace(w, concurrency=w.concurrency or self.concurrency) for w in probes.workloads]
+            probes = replace(probes, workloads=tuple(workloads))
+        return probes
 
     def launch_options(self, base: LaunchOptions = LaunchOptions()) -> LaunchOptions:  # noqa: B008 - frozen
-        given = _given(launcher=self.launcher, hosts=self.hosts, untrusted=self.untrusted)
-        return replace(base, **given, **_given(boot_timeout_s=self.boot_timeout, memory_floor_gib=self.memory_floor))
+        return self.fill(base)
 
     def goal(self) -> Goal:
-        objectives = self.objectives or Goal.objectives
+        goal = self.fill(Goal(objectives=self._objectives()))
+        has_a_limit = goal.budget_s or goal.trials or goal.until
+        return goal if has_a_limit else replace(goal, budget_s=DEFAULT_BUDGET_S)
+
+    def _objectives(self) -> tuple[Objective, ...]:
+        usual: Objective = "capacity" if self.targets else "speed"
+        objectives = self.objectives or (usual, "quality")
+        if "capacity" in objectives and not self.targets:
+            raise InputError(
+                "objectives: capacity is the most streams that meet a target, and none is given. "
+                "Add one, such as --target 'ttft_p90<2s' (the key `targets` in a study file)."
+            )
         if self.quality and self.quality[0] == "none":
-            objectives = tuple(objective for objective in objectives if objective != "quality") or ("speed",)
-        budget_s = DEFAULT_BUDGET_S if self.budget is None and self.trials is None else self.budget
-        given = _given(sampler=self.sampler, racing=self.racing, seed=self.seed)
-        return Goal(budget_s, self.trials, objectives, self.max_loss, **given)
+            return tuple(objective for objective in objectives if objective != "quality") or (usual,)
+        return objectives
 
 
-def _given(**values: object) -> dict[str, Any]:
-    return {name: value for name, value in values.items() if value is not None}
+def _row(name: str, option: Option) -> Option:
+    key = option.key or name
+    return replace(option, key=key, flag=option.flag or key)
+
+
+# By the name of the field in `Options`.
+OPTIONS: Mapping[str, Option] = {f.name: _row(f.name, f.metadata["option"]) for f in fields(Options)}
+_FIELD_BY_KEY = {option.key: name for name, option in OPTIONS.items()}
+_KEY_BY_FLAG = {option.flag: option.key for option in OPTIONS.values()}
 
 
 def key_of_option(spelling: object) -> str:
-    key = str(spelling).strip().lstrip("-").replace("-", "_").lower()
-    return _ALIASES.get(key, key)
+    """The study-file key that `spelling` means: a flag may stand for it, with or without its dashes."""
+    word = str(spelling).strip().lstrip("-").replace("-", "_").lower()
+    return _KEY_BY_FLAG.get(word, word)
 
 
 def read_options(given: Mapping[str, object], *, origin: str = COMMAND_LINE, folder: Path = Path()) -> Options:
     """Check `given`, and read the files that it names; their paths are relative to `folder`."""
-    readers = _readers(folder.absolute(), origin)
+    place = read.Place(origin, folder.absolute())
     values: dict[str, Any] = {}
     for spelling, value in given.items():
         key = key_of_option(spelling)
-        if key not in readers:
-            keys = ["recipe", *(option.name for option in fields(Options))]
+        if key not in _FIELD_BY_KEY:
+            keys = ["recipe", *_FIELD_BY_KEY]
             raise InputError(
                 f"{origin}: unknown key {spelling!r}.{did_you_mean(key, keys)} The keys are {', '.join(keys)}."
             )
+        name = _FIELD_BY_KEY[key]
         try:
-            if key in values:
+            if name in values:
                 raise ValueError(f"this is `{key}` a second time. Keep one.")
             if value is not None:
-                values[key] = readers[key](value)
+                values[name] = OPTIONS[name].read(value, place)
         except ValueError as error:
             where = f"--{spelling.replace('_', '-')}" if origin == COMMAND_LINE else f"{origin}: {spelling}"
             raise InputError(hide_password(f"{where}: {error}")) from None
     return Options(**values)
-
-
-def _readers(folder: Path, origin: str) -> dict[str, Callable[[Any], object]]:
-    switch = _typed(bool, "true or false")
-    return {
-        "name": _name,
-        "space": lambda value: _space(value, folder),
-        "trials": _typed(Annotated[int, Field(ge=1)], "a whole number, 1 or more"),
-        "budget": duration_s,
-        "set": _assignments,
-        "launcher": lambda value: _choice(value, get_args(LauncherName)),
-        "hosts": lambda value: tuple(dict.fromkeys(map(_host, _several(value)))),
-        "storage": lambda value: _address(value, folder),
-        "tracking_uri": lambda value: _address(value, folder),
-        "workloads": lambda value: _workloads(value, folder, origin),
-        "quality": lambda value: _quality(value, folder),
-        "max_loss": _typed(Annotated[float, Field(ge=0, le=100)], "a number of points from 0 to 100"),
-        "objectives": lambda value: tuple(dict.fromkeys(map(_objective, _several(value)))),
-        "sampler": lambda value: _choice(value, get_args(Sampler)),
-        "racing": switch,
-        "seed": _typed(Annotated[int, Field(ge=0, lt=2**63)], "a whole number, 0 or more"),
-        "boot_timeout": duration_s,
-        "stall_timeout": duration_s,
-        "memory_floor": _typed(Annotated[float, Field(ge=0, allow_inf_nan=False)], "a number of GiB, such as 2"),
-        "quick": switch,
-        "untrusted": switch,
-        "detach": switch,
-    }
-
-
-def _typed(kind: Any, wanted: str) -> Callable[[object], object]:
-    def read(value: object) -> object:
-        try:
-            return TypeAdapter(kind).validate_python(str(value))  # as text, so that `true` is no number
-        except ValidationError:
-            raise ValueError(f"found {value!r}. Give {wanted}.") from None
-
-    return read
-
-
-def _text(value: object) -> str:
-    if isinstance(value, list | Mapping) or not str(value).strip():
-        raise ValueError(f"found {value!r}. Give one value, as text.")
-    return str(value).strip()
-
-
-def _choice(value: object, choices: tuple[str, ...]) -> str:
-    word = _text(value).lower().replace("-", "_")
-    if word not in choices:
-        raise ValueError(f"found {value!r}.{did_you_mean(word, choices)} Give one of {', '.join(choices)}.")
-    return word
-
-
-def _objective(value: object) -> str:
-    return _choice(_OBJECTIVE_ALIASES.get(_text(value).replace("-", "_"), value), get_args(Objective))
-
-
-def _several(value: object) -> list[Any]:
-    """A list, one value, or words with commas between them."""
-    entries: list[Any] = []
-    for entry in value if isinstance(value, list | tuple) else [value]:
-        if isinstance(entry, str) and re.fullmatch(r"[\w@ -]+(,[\w@ -]*)+", entry):
-            entries += [word.strip() for word in entry.split(",") if word.strip()]
-        else:
-            entries.append(entry)
-    if not entries:
-        raise ValueError("the list is empty. Give at least one value, or leave the key out.")
-    return entries
-
-
-def _name(value: object) -> str:
-    if not re.fullmatch(r"\w[\w.+-]{0,79}", name := _text(value)):
-        raise ValueError(f"found {value!r}. Use up to 80 letters, digits, dots, dashes and underscores.")
-    return name
-
-
-def _host(value: object) -> str:
-    if not re.fullmatch(r"[\w\[][\w.@:%/\[\]-]*", host := _text(value)):
-        raise ValueError(f"found {value!r}. Give a destination as ssh takes it, such as spark or me@spark.local.")
-    return host
-
-
-def _assignments(value: object) -> dict[str, str]:
-    if isinstance(value, Mapping):
-        if nested := [name for name, entry in value.items() if isinstance(entry, list | Mapping)]:
-            raise ValueError(f"{nested[0]} has several values. Give it one, or move it to the space.")
-        return {str(name): spell(entry) for name, entry in value.items()}
-    pairs = [_text(entry).partition("=") for entry in (value if isinstance(value, list | tuple) else [value])]
-    if not all(name and equals for name, equals, _ in pairs):
-        raise ValueError("each entry needs a name and a value. Write KNOB=VALUE, such as kv_cache_dtype=fp8.")
-    return {name.strip(): text for name, _, text in pairs}
-
-
-def _space(value: object, folder: Path) -> object:
-    if isinstance(value, Mapping):
-        return value
-    path = folder / Path(text := _text(value)).expanduser()
-    return path if path.is_file() or not re.fullmatch(r"[\w-]+", text) else text
-
-
-def _address(value: object, folder: Path) -> str:
-    """A SQLite file is named absolutely, so that the study resumes from any directory."""
-    text = _text(value)
-    if "://" in text and not text.startswith("sqlite:///"):
-        return text
-    return f"sqlite:///{folder / Path(text.removeprefix('sqlite:///')).expanduser()}"
-
-
-def _workloads(value: object, folder: Path, origin: str) -> tuple[Workload, ...]:
-    from autotune.probes import read_workload
-
-    specs = [spec if isinstance(spec, Mapping) else _text(spec) for spec in _several(value)]
-    workloads = tuple(read_workload(spec, relative_to=folder, origin=origin) for spec in specs)
-    names = [workload.name for workload in workloads]
-    if repeated := [name for name in names if names.count(name) > 1]:
-        raise ValueError(f"{repeated[0]!r} is given twice. Give each workload once, with a list of concurrencies.")
-    return workloads
-
-
-def _quality(value: object, folder: Path) -> tuple[str, tuple[Conversation, ...]]:
-    from autotune.probes import read_quality
-
-    return read_quality(_text(value), relative_to=folder)
