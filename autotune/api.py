@@ -12,16 +12,15 @@ import pandas as pd
 
 from autotune.analysis.findings import Effect, Verdict
 from autotune.errors import InputError
-from autotune.models.figures import figures
 from autotune.models.interval import Interval
-from autotune.records import Objective, State, Study
+from autotune.objectives import OBJECTIVES, figures_of
+from autotune.records import State, Study
 from autotune.report.review import Review
 from autotune.report.verdict import headline
 from autotune.space import describe
 from autotune.store import find_study
 from autotune.study.export import Format, Pick, export_study, save_recipe
 
-_OBJECTIVES: tuple[Objective, ...] = get_args(Objective)
 _SAMPLE_FIGURES = (
     *("decode_tps", "prefill_tps", "ttft_ms", "latency_ms"),
     *("prompt_tokens", "completion_tokens", "cached_tokens"),
@@ -66,7 +65,7 @@ class Results:
                 "trial": trial.number,
                 "settings": describe(trial.settings),
                 **{name: getattr(trial, name) for name in ("purpose", "host", "outcome", "cause")},
-                **{str(objective): value for objective, value in figures(trial).items()},
+                **{str(objective): value for objective, value in figures_of(trial, self._study.goal).items()},
                 "quality": self._review.quality(trial.items),
                 "duration_s": trial.ended_at - trial.started_at,
                 **trial.settings,
@@ -74,7 +73,7 @@ class Results:
             for trial in self._review.finished
         )
         labels = ["trial", "settings", "purpose", "host", "outcome", "cause", *knobs]
-        return _frame(rows, labels, [*_OBJECTIVES, "duration_s"]).set_index("trial")
+        return _frame(rows, labels, [*OBJECTIVES, "duration_s"]).set_index("trial")
 
     @property
     def front(self) -> pd.DataFrame:

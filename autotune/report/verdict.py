@@ -8,13 +8,13 @@ from typing import NamedTuple
 from autotune.analysis.findings import Avoid, Repair, Verdict
 from autotune.models.interval import Interval
 from autotune.records import Failure, Objective, Study, Suite
-from autotune.report import wording
+from autotune.report import amounts, wording
 from autotune.report.blocks import Block, Code, Text
 from autotune.report.review import Review
 from autotune.space import RECIPE
 
 _MOST_NAMED = 3
-_KEY_FIGURES: dict[Objective, str] = {"speed": "Tokens/s", "quality": "Quality", "ttft": "First token, ms"}
+_KEY_FIGURES: tuple[Objective, ...] = ("speed", "quality", "ttft")
 _ITEM_NOUNS = {"tools": "tool-calling scenario", "fidelity": "fidelity prompt"}
 
 
@@ -69,11 +69,11 @@ class KeyFigure(NamedTuple):
 def key_figures(review: Review) -> list[KeyFigure]:
     """The verdict's settings beside the baseline, over all their boots."""
     chosen, baseline, figures = review.chosen, review.baseline, []
-    for objective, name in _KEY_FIGURES.items():
+    for objective in _KEY_FIGURES:
         if chosen and (value := chosen.objectives.get(objective)):
             before = baseline.objectives.get(objective) if baseline and baseline is not chosen else None
             remark = f"baseline {wording.figure(before.estimate)}" if before else ""
-            figures.append(KeyFigure(name, wording.figure(value.estimate), remark))
+            figures.append(KeyFigure(amounts.heading(objective), wording.figure(value.estimate), remark))
     return figures
 
 

@@ -8,18 +8,8 @@ from collections.abc import Iterable, Mapping
 
 from autotune.analysis.findings import Avoid
 from autotune.models.interval import Interval
-from autotune.records import Objective, Study
+from autotune.records import Study
 from autotune.space import METHOD, RECIPE, TOKENS, Settings, changes, spell
-
-OBJECTIVE_LABELS: dict[Objective, str] = {
-    "speed": "Decode, tokens/s per stream",
-    "quality": "Quality, 0-100",
-    "throughput": "Decode, tokens/s in total",
-    "ttft": "Time to first token, ms",
-    "prefill": "Prefill, tokens/s",
-    "kv_capacity": "KV capacity, tokens",
-    "memory": "Peak memory, GiB",
-}
 
 _ESCAPE_SEQUENCE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\))")
 # Control characters but tab and newline, marks that reverse the reading order, and what UTF-8 or XML cannot hold.

@@ -8,21 +8,12 @@ from functools import partial
 
 from autotune.analysis.findings import Candidate
 from autotune.records import Objective, Trial
-from autotune.report import charts, wording
+from autotune.report import amounts, charts, wording
 from autotune.report.blocks import Block, Chart, Table, Text
 from autotune.report.review import Review
 from autotune.report.sections import quality
 from autotune.space import holds
 
-_COLUMNS: dict[Objective, str] = {
-    "speed": "Tokens/s",
-    "quality": "Quality",
-    "throughput": "Total tokens/s",
-    "ttft": "TTFT ms",
-    "prefill": "Prefill tokens/s",
-    "kv_capacity": "KV tokens",
-    "memory": "Memory GiB",
-}
 _SHOWN = 10
 
 
@@ -35,7 +26,7 @@ def front(review: Review) -> Iterator[Block]:
         {
             "Trial": str(candidate.trial),
             "Settings": review.label(candidate) + _remark(review, candidate),
-            **{_COLUMNS[name]: wording.measured(candidate.objectives.get(name)) for name in _objectives(review)},
+            **{amounts.heading(name): wording.measured(candidate.objectives.get(name)) for name in _objectives(review)},
             "Boots": str(len(review.trials(candidate))),
         }
         for candidate in members
@@ -56,7 +47,7 @@ def front_charts(review: Review) -> Iterator[Chart]:
         colours = {"verdict": charts.GREEN, "baseline": charts.INK, "damaged": charts.RED}
         kept = [c for index, c in enumerate(ran) if index < _SHOWN or c in review.principals]
         rows = [(review.label(c), c.objectives[first], colours.get(_role(review, c), charts.BLUE)) for c in kept]
-        draw = partial(charts.intervals, rows=rows, axis_label=wording.OBJECTIVE_LABELS[first], reference=None)
+        draw = partial(charts.intervals, rows=rows, axis_label=amounts.heading(first), reference=None)
         yield Chart(
             "pareto-front", "The leading settings, with 95% intervals.", draw, charts.intervals_height(len(rows))
         )
@@ -72,7 +63,7 @@ def front_charts(review: Review) -> Iterator[Chart]:
             for c in ran
             if second in c.objectives
         ]
-        labels = wording.OBJECTIVE_LABELS[first], wording.OBJECTIVE_LABELS[second]
+        labels = amounts.heading(first), amounts.heading(second)
         caption = "The Pareto front. Each mark is one settings, with its 95% intervals."
         only_x = [c.objectives[first].estimate for c in ran if second not in c.objectives and c.outcome == "measured"]
         if only_x:
