@@ -13,12 +13,13 @@ from pathlib import Path
 from autotune.errors import InputError
 from autotune.recipes import nodes
 from autotune.recipes.launch import Copy, Launch, Style
+from autotune.recipes.programs import engine_of_runtime
 from autotune.recipes.read import overrides
 from autotune.recipes.read.docker_flags import from_executor_config
 from autotune.recipes.read.document import Document, listed, merged
 from autotune.recipes.read.generated import RUNTIMES, Runtime, default_names, generate, is_true
 from autotune.recipes.read.mods import find_mod
-from autotune.recipes.read.server import Server, find_server, model_of
+from autotune.recipes.read.server import ServerCommand, find_server, model_of
 from autotune.recipes.read.template import as_text, fill, names_in
 from autotune.recipes.text.shell import ShellError, with_live_secrets
 from autotune.recipes.text.spans import Filled
@@ -59,8 +60,7 @@ class Recipe:
 
     @property
     def family(self) -> str:
-        name = str(self.data.get("runtime") or "vllm").lower()
-        return "vllm" if "vllm" in name else re.sub(r"^llama[-._]?cpp$", "llama_cpp", name)
+        return engine_of_runtime(str(self.data.get("runtime") or "vllm").lower())
 
     @property
     def _declared(self) -> dict[str, object]:
@@ -129,7 +129,7 @@ class Recipe:
             return fill(self.template, self.defaults, self.supplied)
 
     @cached_property
-    def server(self) -> Server:
+    def server(self) -> ServerCommand:
         text = self.filled.text
         with self._located(text):
             return find_server(text)

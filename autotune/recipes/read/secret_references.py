@@ -41,13 +41,13 @@ def _looks_random(value: str) -> bool:
 
 
 @dataclass
-class Lifter:
-    """`values` gathers what was lifted, over a recipe and those that it includes."""
+class SecretRemover:
+    """Puts references in place of secrets. `values` gathers the secrets, over a recipe and the files that it uses."""
 
     values: dict[str, str] = field(default_factory=dict)
     _carriers: dict[str, str] = field(default_factory=dict)  # `key` in `--api-key {key}`, and its variable
 
-    def lift(self, text: str, *, is_yaml: bool) -> str:
+    def remove(self, text: str, *, is_yaml: bool) -> str:
         """`text` without its secrets. If `is_yaml`, it must be well formed, and stays so."""
         for match in (match for pattern in (_ASSIGNED, _FLAG, _KEYED) for match in pattern.finditer(text)):
             carrier = re.fullmatch(r"""["']?(?:\$?\{(?:config\.)?(\w+)\}|\$(\w+))["']?""", match["value"])

@@ -7,19 +7,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
+from autotune.recipes.programs import LONGEST_PROGRAM, engine_of
 from autotune.recipes.text.shell import ASSIGNMENT, Command, ShellError, Word, commands, hides_secret, quote
 from autotune.recipes.text.shell import with_live_secrets as live
 from autotune.recipes.text.spans import Edit, apply
 from autotune.secrets import REFERENCE, is_secret_name
 
-_PYTHON = r"python[\d.]* (?:-\w )*-m "
-_PROGRAMS = {
-    "vllm": re.compile(
-        rf"(?:vllm|{_PYTHON}vllm\.entrypoints\.cli\.main) serve |{_PYTHON}vllm\.entrypoints\.\S*server "
-    ),
-    "sglang": re.compile(rf"sglang serve |{_PYTHON}sglang\.launch_server "),
-    "llama_cpp": re.compile(r"llama-server (?!--help|--version)"),
-}
 _NAMES_A_PROGRAM = re.compile(r"echo|printf|p?kill(all)?|p?grep|which|type|test|\[+|cp|mv|ln|ls|chmod|c?make|cat|ldd")
 _COMPOUND = {"if", "for", "while", "until", "case", "function", "{"}
 _MODEL_FLAGS = ("--model", "--model-path", "--model-id", "-hf", "-hfr", "--hf-repo", "-m")
@@ -27,7 +20,9 @@ _DEEPEST_WRAPPER = 3
 
 
 @dataclass(frozen=True)
-class Server:
+class ServerCommand:
+    """The command that starts the server, as it stands in a piece of shell."""
+
     engine: str | None  # None: a program that is not known
     text: str  # the script that `words` lie in, which is the inner one under `bash -c`
     words: tuple[Word, ...]
@@ -60,12 +55,6 @@ def _expands_only_secrets(word: Word) -> bool:
     return hides_secret(word) or not re.search(r"[$`*~(]", rest)
 
 
-def engine_of(words: Sequence[str]) -> str | None:
-    """The engine that these words start, if they start with a server that is known."""
-    head = " ".join([words[0].rpartition("/")[2], *words[1:6], ""]) if words else ""
-    return next((engine for engine, program in _PROGRAMS.items() if program.match(head)), None)
-
-
 def script_of(words: Sequence[Word]) -> Word | None:
     """The script of `bash -c SCRIPT`, however that is spelled."""
     in_shell = False
@@ -76,7 +65,7 @@ def script_of(words: Sequence[Word]) -> Word | None:
     return None
 
 
-def find_server(text: str, depth: int = 0) -> Server:
+def find_server(text: str, depth: int = 0) -> ServerCommand:
     """The one known server that `text` starts, or else its longest command."""
     found = list(commands(text))
     if not found:
@@ -106,11 +95,21 @@ def _program_at(command: Command) -> int | None:
     texts = [word.text for word in command.words]
     if _NAMES_A_PROGRAM.fullmatch(texts[0]):
         return None
-    starts = (at for at, text in enumerate(texts) if not ASSIGNMENT.match(text) and engine_of(texts[at : at + 6]))
-    return next(starts, None)
+    if _only_asks(texts):
+        return None
+    for at, text in enumerate(texts):
+        if not ASSIGNMENT.match(text) and engine_of(texts[at : at + LONGEST_PROGRAM]):
+            return at
+    return None
 
 
-def _server(text: str, found: list[Command], index: int, first: int) -> Server:
+def _only_asks(words: Sequence[str]) -> bool:
+    """Whether a command only looks a program up, or has it print something and exit."""
+    looks_up = words[0] == "command" and list(words[1:2]) in (["-v"], ["-V"])
+    return looks_up or any(re.fullmatch(r"--(help(=.*)?|version|list-devices)", word) for word in words)
+
+
+def _server(text: str, found: list[Command], index: int, first: int) -> ServerCommand:
     words = found[index].words[first:]
     check_continuations(text, words)
     if any(word.text in ("docker", "podman") for word in found[index].words[:first]):
@@ -131,7 +130,7 @@ def _server(text: str, found: list[Command], index: int, first: int) -> Server:
         elif len(own) == len(command.words):
             variables |= dict(word.text.split("=", 1) for word in own)
     following = found[index + 1].words[0] if index + 1 < len(found) else None
-    return Server(
+    return ServerCommand(
         engine=engine_of([word.text for word in words]),
         text=text,
         words=words,

@@ -10,12 +10,12 @@ from dataclasses import dataclass
 from autotune.errors import InputError
 from autotune.recipes import nodes
 from autotune.recipes.launch import Launch
+from autotune.recipes.programs import engine_of, engine_of_flags, engine_of_image, programs
 from autotune.recipes.read.docker_flags import Option, read_options
 from autotune.recipes.read.recipe import missing_values
 from autotune.recipes.read.server import (
-    Server,
+    ServerCommand,
     check_continuations,
-    engine_of,
     find_server,
     is_flag,
     model_of,
@@ -36,19 +36,11 @@ DOCKER_RUN = re.compile(
     r"(?P<command>(?:/\S*/)?(?:docker|podman)[ \t]+(?:container[ \t]+)?(?:\\\n\s*)?(?:run|create))(?=\s|\\)",
     re.MULTILINE,
 )
-_VLLM_FLAG = re.compile(r"--(gpu.memory.utilization|max.model.len|max.num.seqs|tensor.parallel.size)")
-# For an image whose entrypoint is the server: the words that it supplies, its name's sign, and its flags' sign.
-_ENTRYPOINTS = (
-    (("vllm", "serve"), "vllm", _VLLM_FLAG.pattern),
-    (("llama-server",), r"llama[-._]?cpp|llama-server", r"-hf|-ngl|--n-gpu-layers|--ctx-size|.*\.gguf"),
-    (("python3", "-m", "sglang.launch_server"), "sglang", r"--mem-fraction-static|--model-path"),
-    (("vllm", "serve"), "vllm", r"--(model|served.model.name)(=|$)"),
-)
 _MOST_COMMANDS = 50
 
 
 @dataclass(frozen=True)
-class DockerRun:
+class DockerCommand:
     """One docker command. Every position is in `filled.text`, the snippet with its variables filled in."""
 
     filled: Filled
@@ -59,7 +51,7 @@ class DockerRun:
     lead: tuple[str, ...]  # the words of the container's command that come before those
     is_lead_implied: bool  # by the image, where --entrypoint does not state it
     script: Word | None  # under `bash -c`
-    server: Server
+    server: ServerCommand
 
     @property
     def env(self) -> dict[str, str]:
@@ -92,7 +84,7 @@ class Snippet:
             line = text.count("\n", 0, error.position if position is None else position) + 1
             raise InputError(f"{self.source.origin}, line {line}: {error}") from None
 
-    def _read(self, start: int, variables: Variables) -> DockerRun:
+    def _read(self, start: int, variables: Variables) -> DockerCommand:
         with self._located(self.source.text):
             filled = variables.fill(self.source.text, next(commands(self.source.text, start)).words)
         text = filled.text
@@ -116,7 +108,7 @@ class Snippet:
             ):
                 raise ShellError("the container starts no server. Put the server's command after the image.", 0)
             server = find_server(script.text if script else " ".join(spelled))
-        return DockerRun(filled, (*options,), command.words, image, arguments, lead, not stated, script, server)
+        return DockerCommand(filled, (*options,), command.words, image, arguments, lead, not stated, script, server)
 
     def placeholders(self) -> dict[str, Value]:
         return {**dict.fromkeys(self._missing()), **self.variables.used}
@@ -182,11 +174,12 @@ def implied_words(image: str, arguments: Sequence[str]) -> tuple[str, ...]:
     if first in ("-c", "-lc"):
         return ("bash",)
     is_model = re.fullmatch(r"[\w.-]+/[\w.:-]+|/\S*", first) and not re.search(r"bin/|\.(sh|py)$", first)
-    is_vllm = "vllm" in image or (not first.startswith("/") and any(map(_VLLM_FLAG.match, arguments)))
+    by_name = engine_of_image(image)
+    # vLLM alone takes its model as the first word.
+    is_vllm = by_name == "vllm" or (not first.startswith("/") and engine_of_flags(arguments) == "vllm")
     if engine_of(arguments) or not (first.startswith("-") or first == "serve" or (is_model and is_vllm)):
         return ()
-    by_name = (words for words, name, _ in _ENTRYPOINTS if re.search(name, image))
-    by_flag = (words for words, _, flag in _ENTRYPOINTS if any(re.match(flag, word) for word in arguments))
-    program = re.split("[:@]", image.rpartition("/")[2])[0]
-    words = next(by_name, None) or next(by_flag, (program,))
+    engine = by_name or engine_of_flags(arguments, or_likely=True)
+    named_after = re.split("[:@]", image.rpartition("/")[2])[0]
+    words = (programs()[engine].entrypoint if engine else ()) or (named_after,)
     return words[:1] if first == "serve" else words

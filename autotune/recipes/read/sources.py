@@ -12,7 +12,7 @@ from autotune.errors import InputError
 from autotune.files import LIMIT_BYTES, decode, read_text
 from autotune.recipes.read.document import LIMIT_INCLUDES, parse
 from autotune.recipes.read.registries import SUFFIXES, find_recipe
-from autotune.recipes.read.secret_references import Lifter
+from autotune.recipes.read.secret_references import SecretRemover
 from autotune.recipes.read.tidy import is_snippet, tidy, with_line_ends
 from autotune.records import Source
 from autotune.secrets import TOKEN_SHAPE, hide_password
@@ -49,12 +49,12 @@ def read_source(reference: str, *, relative_to: Path | None = None) -> tuple[Sou
                 "Remove one `include`."
             )
         files[include] = last = _included(include, last)
-    lifter = Lifter()
+    remover = SecretRemover()
     texts = {name: tidy(file.text) for name, file in files.items()}
     for _ in files:  # one file may name a secret that another holds
-        texts = {name: lifter.lift(text, is_yaml=not is_snippet(text)) for name, text in texts.items()}
+        texts = {name: remover.remove(text, is_yaml=not is_snippet(text)) for name, text in texts.items()}
     text = with_line_ends(texts.pop(""), top.text)
-    return Source(top.origin, text, str(top.folder) if top.folder else None, texts), lifter.values
+    return Source(top.origin, text, str(top.folder) if top.folder else None, texts), remover.values
 
 
 def raw_url(reference: str) -> str:

@@ -220,7 +220,7 @@ def for_double_quotes(text: str) -> str:
 
 
 def hides_secret(word: Word) -> bool:
-    """Whether quotes keep a reference to a secret from being expanded, as where a quoted literal was lifted out."""
+    """Whether quotes keep a reference to a secret from being expanded, as where a quoted literal was removed."""
     return not word.expansions and any(is_secret_name(name) for name in REFERENCE.findall(word.text))
 
 

@@ -10,7 +10,7 @@ from pathlib import PurePosixPath
 
 from autotune.errors import InputError
 from autotune.recipes.launch import Copy, Launch
-from autotune.recipes.read.snippet import DockerRun, Snippet, implied_words
+from autotune.recipes.read.snippet import DockerCommand, Snippet, implied_words
 from autotune.recipes.text.shell import Word, for_double_quotes, quote
 from autotune.recipes.text.spans import Edit, Filled, Piece
 from autotune.recipes.write.word_edits import laid_out, removal, runs, separator, word_edits
@@ -81,7 +81,7 @@ def _with_supplied_values(filled: Filled, plain: Filled) -> Filled:
     return Filled(tuple(kept))
 
 
-def _script_edits(run: DockerRun, script: Word, launch: Launch, changed: set[str]) -> Iterator[Edit]:
+def _script_edits(run: DockerCommand, script: Word, launch: Launch, changed: set[str]) -> Iterator[Edit]:
     """Edits to the script of `bash -c`, made inside its quotes where it has just one pair."""
     server = run.server
     gap = separator(server.text, server.words)
@@ -117,7 +117,7 @@ def _between_double_quotes(token: str) -> str:
     return token[1:].strip("\n") if token[0] == "\\" else f"${{{token[1:]}}}"
 
 
-def _env_edits(run: DockerRun, launch: Launch, changed: set[str], gap: str) -> Iterator[Edit]:
+def _env_edits(run: DockerCommand, launch: Launch, changed: set[str], gap: str) -> Iterator[Edit]:
     stated = [option for option in run.options if option.name == "--env"]
     names = [str(option.value).partition("=")[0] for option in stated]
     gone: list[Word] = []

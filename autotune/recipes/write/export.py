@@ -11,7 +11,7 @@ from typing import Literal
 from autotune.errors import AutotuneError, InputError
 from autotune.recipes.launch import Copy, Launch
 from autotune.recipes.read.rendering import NO_VALUES, render, tidied
-from autotune.recipes.read.secret_references import Lifter
+from autotune.recipes.read.secret_references import SecretRemover
 from autotune.recipes.read.tidy import is_snippet, with_line_ends
 from autotune.recipes.write.docker import edit_snippet, new_command
 from autotune.recipes.write.recipe import RecipeEditor, new_recipe
@@ -55,10 +55,10 @@ def write_back(
         text = RecipeEditor(clean, launch, supplied).edit(folder)
     written = replace(clean, text=text, folder=str(folder.absolute()) if folder else source.folder, placeholders={})
     again = _verified(written, launch, format, compare_model=format == own == "recipe")
-    # read_source lifted the recipe's own secrets, but one can also arrive as the value of a knob.
-    lifted = replace(written, text=Lifter().lift(text, is_yaml=format == "recipe"))
-    if lifted.text != text and (without := render(lifted, cluster=True)).secrets != again.secrets:
-        safe = write_back(lifted, without, comment=comment, folder=folder)
+    # read_source removed the recipe's own secrets, but one can also arrive as the value of a knob.
+    cleaned = replace(written, text=SecretRemover().remove(text, is_yaml=format == "recipe"))
+    if cleaned.text != text and (without := render(cleaned, cluster=True)).secrets != again.secrets:
+        safe = write_back(cleaned, without, comment=comment, folder=folder)
         return replace(safe, warnings=tuple(dict.fromkeys((*warnings, *safe.warnings))))
     warnings += _lost_files(launch, again) if format == "recipe" else ()
     warnings += _secret_advice(again, format)
