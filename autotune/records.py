@@ -357,7 +357,7 @@ class Trial:
     purpose: Purpose
     host: str = LOCAL
     started_at: float = 0.0  # seconds on the study's clock
-    ended_at: float = 0.0  # or the last sign of life
+    ended_at: float = 0.0  # or the last sign of life; the trial's clock stands still while autotune does
     outcome: Outcome | None = None
     failure: Failure | None = None
     phase: str = "boot"  # what it is doing, or did last
@@ -376,7 +376,7 @@ class Trial:
     divergence: Divergence | None = None
     soak: Speed | None = None  # the replies under the soak's load
     progress: tuple[int, int] | None = None  # steps of the phase that are done, and how many there are
-    paused_s: float = 0.0  # for which autotune itself stood still; it is no part of the budget, nor of `spent_s`
+    paused_s: float = 0.0  # for which autotune itself stood still; already left out of `ended_at` and `spent_s`
 
     @property
     def cause(self) -> str | None:
@@ -426,6 +426,7 @@ class Study:
     version: str = ""  # of autotune, when the study began
     tries: tuple[Settings, ...] = ()  # the owner's own ideas, whole and in order; they may lie outside the space
     lessons: Lessons | None = None
+    space_name: str | None = None  # of the shipped space that `space` was fitted from
     usages: Mapping[str, Usage] = field(default_factory=dict)  # by image; "" is the host's own program
     recipe_knobs: Mapping[str, Settings] = field(default_factory=dict)  # by label: where compared recipes differ
     state: State = "running"

@@ -29,6 +29,8 @@ class Database:
 
     # What reopens it, less any password.
     address: str | None = None
+    # The same with its password, for a child process. It is never stored or shown.
+    url: str | None = None
 
     def __init__(self, storage: BaseStorage | None = None) -> None:
         optuna.logging.set_verbosity(optuna.logging.ERROR)
@@ -55,7 +57,7 @@ class Database:
 
 class _Sqlite(Database):
     def __init__(self, path: Path) -> None:
-        self.address = f"sqlite:///{path}"
+        self.address = self.url = f"sqlite:///{path}"
         self._lock_folder = path.with_name(f"{path.name}.locks")
         self._lock_folder.mkdir(parents=True, exist_ok=True)
         url = sqlalchemy.URL.create("sqlite", database=str(path)).render_as_string()
@@ -72,6 +74,7 @@ class _Sqlite(Database):
 class _Postgres(Database):
     def __init__(self, url: sqlalchemy.URL) -> None:
         self.address = _without_password(url)
+        self.url = url.render_as_string(hide_password=False)
         # Keep-alives on both ends, so that a worker that vanishes gives up its lock and one cut off finds out.
         keep_alive = "-c tcp_keepalives_idle=20 -c tcp_keepalives_interval=5 -c tcp_keepalives_count=4"
         options = " ".join([keep_alive, *url.normalized_query.get("options", ())])
