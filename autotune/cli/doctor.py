@@ -1,20 +1,17 @@
 """`autotune doctor`."""
 
 from dataclasses import asdict
-from typing import TYPE_CHECKING
 
 import typer
 
-from autotune.cli.flags import Json, with_flags
+from autotune.cli.flags import Json, with_options
 from autotune.cli.output import print_json, say
 from autotune.records import LOCAL
-
-if TYPE_CHECKING:
-    from autotune.study.options import Options
+from autotune.study.options import Options
 
 
-@with_flags(("host",))
-def doctor(as_json: Json = False, *, options: "Options") -> None:
+@with_options
+def doctor(as_json: Json = False, *, options: Options) -> None:
     """Check Docker, GPU, memory, disk and SSH, and say how to fix what is wrong."""
     from autotune.hosts.doctor import doctor as examine
 

@@ -39,7 +39,7 @@ def source_of(module: str) -> str:
 
 
 class Channel:
-    """For one thread at a time. The agent ends when this process does, however it does: its input closes."""
+    """A running agent, for one thread at a time. It ends when this process does, however: its input closes."""
 
     def __init__(self, command: Sequence[str], *, silence_s: float | None, timeout_s: float) -> None:
         self._pending = b""

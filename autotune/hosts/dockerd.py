@@ -52,6 +52,8 @@ def blaming_the_recipe(scrub: Callable[[str], str]) -> Iterator[None]:
 
 
 class Dockerd:
+    """A host's Docker engine. Connects on first use."""
+
     def __init__(self, host: Host) -> None:
         self.host = host
         self._client: docker.DockerClient | None = None

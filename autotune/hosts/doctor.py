@@ -9,8 +9,8 @@ from typing import Literal
 
 from autotune.errors import HostUnavailable
 from autotune.hosts.agent import lock, machine, watchdog
+from autotune.hosts.context import HostContext
 from autotune.hosts.host import Host, open_host
-from autotune.hosts.job import Site
 from autotune.hosts.locking import describe
 from autotune.hosts.memory import rival
 from autotune.records import LaunchOptions
@@ -21,19 +21,21 @@ _FULL_DISK_GIB = 1
 
 
 @dataclass(frozen=True)
-class Finding:
+class HostCheck:
+    """One line of `doctor`'s answer."""
+
     name: str
     status: Literal["ok", "warn", "fail"]
     detail: str
     fix: str | None = None
 
 
-def doctor(host_name: str) -> list[Finding]:
+def doctor(host_name: str) -> list[HostCheck]:
     with open_host(host_name) as host:
         link = "host" if host.is_local else "ssh"
         try:
             account = host.account
-            found = [Finding(link, "ok", f"{account['hostname']}, {account['system']} on {account['architecture']}")]
+            found = [HostCheck(link, "ok", f"{account['hostname']}, {account['system']} on {account['architecture']}")]
             for examine in (_docker, _gpu, _memory, _disk, _lock):
                 found += examine(host)
         except HostUnavailable as error:
@@ -41,13 +43,13 @@ def doctor(host_name: str) -> list[Finding]:
     return found
 
 
-def _failed(name: str, error: HostUnavailable) -> Finding:
+def _failed(name: str, error: HostUnavailable) -> HostCheck:
     """Such a message ends with its fix."""
     detail, _, fix = str(error).rpartition(". ")
-    return Finding(name, "fail", detail or fix, fix if detail else None)
+    return HostCheck(name, "fail", detail or fix, fix if detail else None)
 
 
-def _docker(host: Host) -> Iterator[Finding]:
+def _docker(host: Host) -> Iterator[HostCheck]:
     from autotune.hosts.dockerd import Dockerd
 
     try:
@@ -58,63 +60,63 @@ def _docker(host: Host) -> Iterator[Finding]:
         yield _failed("docker", error)
         return
     if info["Name"] == host.account["hostname"]:
-        yield Finding("docker", "ok", f"engine {info['ServerVersion']}")
+        yield HostCheck("docker", "ok", f"engine {info['ServerVersion']}")
     else:
         fix = "If that is another machine, run `docker context use default` and name it with --host."
-        yield Finding("docker", "warn", f"engine {info['ServerVersion']} runs on {info['Name']}", fix)
+        yield HostCheck("docker", "warn", f"engine {info['ServerVersion']} runs on {info['Name']}", fix)
     if host.gpu and not has_gpu:
         fix = "Install the NVIDIA Container Toolkit, and restart Docker."
-        yield Finding("docker gpu", "fail", "containers cannot use the GPU", fix)
+        yield HostCheck("docker gpu", "fail", "containers cannot use the GPU", fix)
     orphans = [one for one in left if host.call(lock.other_holder, one["Labels"].get("autotune.lock", "")) is None]
     if orphans:
         names = ", ".join(one["Names"][0].lstrip("/") for one in orphans)
-        yield Finding("leftovers", "warn", f"a killed study left {names}", "Run `autotune study stop` or `resume`.")
+        yield HostCheck("leftovers", "warn", f"a killed study left {names}", "Run `autotune study stop` or `resume`.")
     yield _space("docker disk", host, info["DockerRootDir"])
 
 
-def _gpu(host: Host) -> Iterator[Finding]:
+def _gpu(host: Host) -> Iterator[HostCheck]:
     if not host.gpu:
         fix = "Name a Spark with --host, or check its driver. `autotune demo` needs no GPU."
-        yield Finding("gpu", "warn", "nvidia-smi finds none", fix)
+        yield HostCheck("gpu", "warn", "nvidia-smi finds none", fix)
         return
     now = host.call(watchdog.gpu_now)
     detail = f"{host.gpu['name']}, driver {host.gpu['driver']}"
     detail += f", {now['temperature_c']:g} C" if "temperature_c" in now else ""
     if now.get("throttled"):
-        yield Finding("gpu", "warn", f"{detail}, throttled", "Let it cool. If that does not help, unplug it briefly.")
+        yield HostCheck("gpu", "warn", f"{detail}, throttled", "Let it cool. If that does not help, unplug it briefly.")
     else:
-        yield Finding("gpu", "ok", detail)
+        yield HostCheck("gpu", "ok", detail)
 
 
-def _memory(host: Host) -> Iterator[Finding]:
+def _memory(host: Host) -> Iterator[HostCheck]:
     if not (now := host.call(machine.memory)):
-        yield Finding("memory", "warn", "no /proc/meminfo, so no watchdog", "Serve on a Linux host, with --host.")
+        yield HostCheck("memory", "warn", "no /proc/meminfo, so no watchdog", "Serve on a Linux host, with --host.")
         return
     detail = f"{now['available_gib']:.0f} of {now['total_gib']:.0f} GiB available"
     if holder := rival(host, None):
         yield _failed("memory", HostUnavailable(holder))
     elif now["available_gib"] < max(LaunchOptions.memory_floor_gib, now["total_gib"] / 2):
-        yield Finding("memory", "warn", detail, "Close what you can; `top -o %MEM` shows what holds it.")
+        yield HostCheck("memory", "warn", detail, "Close what you can; `top -o %MEM` shows what holds it.")
     else:
-        yield Finding("memory", "ok", detail)
+        yield HostCheck("memory", "ok", detail)
 
 
-def _disk(host: Host) -> Iterator[Finding]:
+def _disk(host: Host) -> Iterator[HostCheck]:
     yield _space("disk", host, host.account["hub"])
 
 
-def _space(name: str, host: Host, path: str) -> Finding:
+def _space(name: str, host: Host, path: str) -> HostCheck:
     free_gib = host.call(machine.free_disk_gib, path)
     detail = f"{free_gib:.0f} GiB free for {path}"
     if free_gib >= _LOW_DISK_GIB:
-        return Finding(name, "ok", detail)
+        return HostCheck(name, "ok", detail)
     fix = "Free some space; `docker system df` and `hf cache ls` show what takes it."
-    return Finding(name, "fail" if free_gib < _FULL_DISK_GIB else "warn", detail, fix)
+    return HostCheck(name, "fail" if free_gib < _FULL_DISK_GIB else "warn", detail, fix)
 
 
-def _lock(host: Host) -> Iterator[Finding]:
-    holder = host.call(lock.other_holder, Site(host, LaunchOptions(), Secrets()).lock_path)
+def _lock(host: Host) -> Iterator[HostCheck]:
+    holder = host.call(lock.other_holder, HostContext(host, LaunchOptions(), Secrets()).lock_path)
     if holder is None:
-        yield Finding("lock", "ok", "no study is running here")
+        yield HostCheck("lock", "ok", "no study is running here")
     else:
-        yield Finding("lock", "warn", f"held by {describe(holder)}", "Wait for it, or run `autotune study stop`.")
+        yield HostCheck("lock", "warn", f"held by {describe(holder)}", "Wait for it, or run `autotune study stop`.")

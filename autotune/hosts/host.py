@@ -26,7 +26,7 @@ _RECONNECT_PAUSES_S = (0.0, 1.0, 3.0)
 
 
 class Host:
-    """Safe to share between threads. Connects on first use, and again after a lost link."""
+    """A machine whose agent answers calls. Safe to share between threads; connects on first use and after a loss."""
 
     def __init__(self, name: str) -> None:
         self.name = name

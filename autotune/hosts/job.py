@@ -2,60 +2,14 @@
 
 from __future__ import annotations
 
-import hashlib
 import secrets as randomness
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from functools import cached_property
-from os import environ
-from pathlib import Path
 
-from autotune.hosts.agent import jobs, lock
-from autotune.hosts.host import Host
-from autotune.records import LaunchOptions
-from autotune.secrets import Secrets
-
-_LOCK_FOLDER = "/tmp/autotune-locks"
-
-
-@dataclass(frozen=True)
-class Site:
-    """One study on one host."""
-
-    host: Host
-    options: LaunchOptions
-    secrets: Secrets
-    study_uid: str = ""
-    state_dir: Path = Path()
-    tell: Callable[[str], None] = lambda text: None
-    _said: set[str] = field(default_factory=set)
-
-    @cached_property
-    def lock_path(self) -> str:
-        """Two names for one machine share its GPU. Without a GPU, each name counts as a host of its own."""
-        name = "gpu" if self.host.gpu else f"host-{hashlib.sha256(self.host.name.encode()).hexdigest()[:16]}"
-        return f"{environ.get('AUTOTUNE_LOCK_DIR') or _LOCK_FOLDER}/{name}.lock"
-
-    @property
-    def owner(self) -> dict[str, str]:
-        """The labels on everything that is started."""
-        return {"autotune.study": self.study_uid, "autotune.host": self.host.name, "autotune.lock": self.lock_path}
-
-    def is_orphan(self, labels: Mapping[str, str]) -> bool:
-        """Whether this is the study's, and no other worker of the study holds the lock that it was started under."""
-        if labels.get("autotune.study") != self.study_uid:
-            return False
-        holder = self.host.call(lock.other_holder, labels.get("autotune.lock", ""))
-        return holder is None or holder.get("study") != self.study_uid
-
-    def say(self, text: str) -> None:
-        """Each thing once."""
-        if text not in self._said:
-            self._said.add(text)
-            self.tell(self.secrets.scrub(text))
+from autotune.hosts.agent import jobs
+from autotune.hosts.context import HostContext
 
 
 def new_name(purpose: object) -> str:
@@ -63,14 +17,16 @@ def new_name(purpose: object) -> str:
 
 
 class Job:
-    def __init__(self, site: Site, name: str) -> None:
+    """A command or a watchdog that runs on the host, and outlives the link to it."""
+
+    def __init__(self, context: HostContext, name: str) -> None:
         self.name = name
-        self._site, self._host = site, site.host
+        self._context, self._host = context, context.host
         self._offset = 0
         self._reading = threading.Lock()
 
     def start(self, spec: jobs.Spec) -> None:
-        self._host.call(jobs.start, self.name, self._site.owner, spec)
+        self._host.call(jobs.start, self.name, self._context.owner, spec)
 
     def state(self) -> jobs.State:
         return self._host.call(jobs.state, self.name)
@@ -105,8 +61,8 @@ class Job:
 
 
 @contextmanager
-def running(site: Site, spec: jobs.Spec) -> Iterator[Job]:
-    job = Job(site, new_name("job"))
+def running(context: HostContext, spec: jobs.Spec) -> Iterator[Job]:
+    job = Job(context, new_name("job"))
     try:
         job.start(spec)
         yield job
@@ -114,10 +70,10 @@ def running(site: Site, spec: jobs.Spec) -> Iterator[Job]:
         job.remove()
 
 
-def remove_orphaned_jobs(site: Site) -> None:
-    for name, owner in site.host.call(jobs.owners).items():
-        if site.is_orphan(owner):
-            Job(site, name).remove()
+def remove_orphaned_jobs(context: HostContext) -> None:
+    for name, owner in context.host.call(jobs.owners).items():
+        if context.is_orphan(owner):
+            Job(context, name).remove()
 
 
 def pauses() -> Iterator[float]:

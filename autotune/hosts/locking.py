@@ -13,7 +13,7 @@ from typing import Any
 
 from autotune.errors import AutotuneError, HostUnavailable
 from autotune.hosts.agent import lock
-from autotune.hosts.job import Site
+from autotune.hosts.context import HostContext
 
 _WAIT_S = 2.0  # a holder that was just killed takes a moment to let go
 
@@ -25,12 +25,12 @@ def describe(holder: Mapping[str, Any]) -> str:
 
 
 @contextmanager
-def host_lock(site: Site, study_name: str) -> Iterator[None]:
+def host_lock(context: HostContext, study_name: str) -> Iterator[None]:
     """A lost link releases the lock, so it is taken again on each new connection."""
-    host, path = site.host, site.lock_path
+    host, path = context.host, context.lock_path
     holder = {
         "token": uuid.uuid4().hex,
-        "study": site.study_uid,
+        "study": context.study_uid,
         "name": study_name,
         "pid": os.getpid(),
         "user": f"{_user()}@{socket.gethostname()}",

@@ -9,8 +9,9 @@ from collections.abc import Callable
 from autotune.errors import HostUnavailable
 from autotune.hosts.agent import containers, machine
 from autotune.hosts.agent.watchdog import Extremes
+from autotune.hosts.context import HostContext
 from autotune.hosts.host import Host
-from autotune.hosts.job import Site, pauses
+from autotune.hosts.job import pauses
 from autotune.records import HostReadings
 
 RECOVERY_LIMIT_S = 180.0
@@ -45,10 +46,13 @@ def rival(host: Host, share: float | None) -> str | None:
 
     if not (rivals := list(filter(is_rival, holders))):
         return None
-    stop = f"docker stop {rivals[0]['container']}" if rivals[0]["container"] else f"kill {rivals[0]['pid']}"
+    if container := rivals[0]["container"]:
+        way_out = f"Stop it first with `docker stop {container}`, or lend it to the study with --pause {container}."
+    else:
+        way_out = f"Stop it first, such as with `kill {rivals[0]['pid']}`."
     return (
         f"Another server holds the memory of {host}: {'; '.join(map(_describe, rivals[:3]))}. A second one beside it "
-        f"could freeze the machine, and autotune stops only what it started. Stop it first, such as with `{stop}`."
+        f"could freeze the machine, and autotune stops only what it started. {way_out}"
     )
 
 
@@ -58,20 +62,20 @@ def _describe(holder: containers.Holder) -> str:
     return f"{holder['name']}{where} (pid {holder['pid']}{size})"
 
 
-class Recovery:
+class MemoryRecovery:
     """Waits for no more than the last trial took, and only while it is still coming back."""
 
-    def __init__(self, site: Site) -> None:
+    def __init__(self, context: HostContext) -> None:
         self.last_peak_gib = 0.0
-        self._site = site
+        self._context = context
         self._level_gib = 0.0
 
     def wait(self, share: float | None, check: Callable[[], None]) -> None:
-        host, floor_gib = self._site.host, self._site.options.memory_floor_gib
+        host, floor_gib = self._context.host, self._context.options.memory_floor_gib
         if (available_gib := self._settled(check)) is None:
             return
         if holder := rival(host, share):
-            raise HostUnavailable(self._site.secrets.scrub(holder))
+            raise HostUnavailable(self._context.secrets.scrub(holder))
         if available_gib < floor_gib:
             raise HostUnavailable(
                 f"Only {available_gib:.1f} GiB of memory is available on {host}, which is under the floor of "
@@ -83,7 +87,7 @@ class Recovery:
         began = last_gain = time.monotonic()
         best_gib = 0.0
         for pause in pauses():
-            if not (now := self._site.host.call(machine.memory)):
+            if not (now := self._context.host.call(machine.memory)):
                 return None
             if now["available_gib"] > best_gib + 0.25:
                 best_gib, last_gain = now["available_gib"], time.monotonic()
@@ -91,9 +95,11 @@ class Recovery:
             if owed_gib <= _SLACK_GIB:
                 break
             if time.monotonic() - last_gain > STEADY_S or time.monotonic() - began > RECOVERY_LIMIT_S:
-                self._site.say(f"{self._site.host} has {owed_gib:.0f} GiB less memory free than at the last boot.")
+                self._context.say(
+                    f"{self._context.host} has {owed_gib:.0f} GiB less memory free than at the last boot."
+                )
                 break
-            self._site.say(f"Waiting for the last trial's memory to come back on {self._site.host}.")
+            self._context.say(f"Waiting for the last trial's memory to come back on {self._context.host}.")
             check()
             time.sleep(pause)
         return now["available_gib"] if now else None

@@ -29,6 +29,8 @@ _SHORT_ROOT = Path("/tmp")
 
 
 class Ssh:
+    """One ssh destination, with the private folder that holds its control socket."""
+
     def __init__(self, destination: str) -> None:
         if not re.fullmatch(r"[\w\[][\w.@:%+/\[\]-]*", destination):
             raise InputError(

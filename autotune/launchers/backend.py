@@ -8,8 +8,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from autotune.hosts.agent import machine
-from autotune.hosts.job import Job, Site, remove_orphaned_jobs, running
-from autotune.launchers.checkpoints import FETCH_SCRIPT, Place
+from autotune.hosts.context import HostContext
+from autotune.hosts.job import Job, remove_orphaned_jobs, running
+from autotune.launchers.checkpoints import FETCH_SCRIPT, WeightsLocation
 from autotune.launchers.log import Log
 from autotune.recipes.launch import Launch
 
@@ -31,6 +32,8 @@ class Attempt:
 
 @dataclass(frozen=True)
 class Ending:
+    """How a server ended."""
+
     status: int | None = None
     out_of_memory: bool = False
     lost: str | None = None  # how it ended, if something other than the server or autotune ended it
@@ -38,6 +41,8 @@ class Ending:
 
 @dataclass
 class Needs:
+    """What a launch lacks on a host, each as a sentence with its fix."""
+
     faults: list[str] = field(default_factory=list)  # these stop a study
     fetches: list[str] = field(default_factory=list)  # a study gets these for itself
 
@@ -46,12 +51,12 @@ class HookFailed(Exception):
     """A mod or another step around the server failed. Its output is in the log."""
 
 
-class Run(ABC):
-    """One server. `remove` works at any moment, from any thread, and more than once."""
+class Deployment(ABC):
+    """The processes and containers of one boot. `remove` works at any moment, from any thread, and more than once."""
 
-    def __init__(self, site: Site, attempt: Attempt) -> None:
-        self.site, self.attempt = site, attempt
-        self.job = Job(site, attempt.name)  # its watchdog
+    def __init__(self, context: HostContext, attempt: Attempt) -> None:
+        self.context, self.attempt = context, attempt
+        self.job = Job(context, attempt.name)  # its watchdog
 
     @abstractmethod
     def start(self) -> None: ...
@@ -75,22 +80,24 @@ class Run(ABC):
 
 
 class Backend(ABC):
-    def __init__(self, site: Site) -> None:
-        self.site = site
+    """One way of starting servers: in Docker, as a process, or through sparkrun."""
+
+    def __init__(self, context: HostContext) -> None:
+        self.context = context
 
     @abstractmethod
     def needs(self, launch: Launch) -> Needs:
         """Other than weights. Boots and fetches nothing."""
 
     @abstractmethod
-    def places(self, launch: Launch) -> list[Place]: ...
+    def locations(self, launch: Launch) -> list[WeightsLocation]: ...
 
     @abstractmethod
-    def run(self, attempt: Attempt) -> Run: ...
+    def deployment(self, attempt: Attempt) -> Deployment: ...
 
-    def sites(self) -> Sequence[Site]:
+    def contexts(self) -> Sequence[HostContext]:
         """Every host that a trial uses."""
-        return (self.site,)
+        return (self.context,)
 
     def address(self, launch: Launch) -> str:
         """What the server is told to listen on."""
@@ -100,26 +107,26 @@ class Backend(ABC):
         return None
 
     def clean_up(self) -> None:
-        remove_orphaned_jobs(self.site)
+        remove_orphaned_jobs(self.context)
 
     def close(self) -> None:  # noqa: B027 - only some hold anything
         pass
 
-    def fetch(self, launch: Launch, place: Place, revision: str | None, sink: Sink) -> bool:
+    def fetch(self, launch: Launch, location: WeightsLocation, revision: str | None, sink: Sink) -> bool:
         """With whichever Python of the host has huggingface_hub."""
-        for python in self.site.host.call(machine.pythons, launch.argv[0]):
-            argv = [python, "-c", FETCH_SCRIPT, *fetch_arguments(place, revision, place.outside or "")]
-            with running(self.site, {"argv": argv, "env": hub_variables(self.site)}) as job:
+        for python in self.context.host.call(machine.pythons, launch.argv[0]):
+            argv = [python, "-c", FETCH_SCRIPT, *fetch_arguments(location, revision, location.host_path or "")]
+            with running(self.context, {"argv": argv, "env": hub_variables(self.context)}) as job:
                 if job.wait(sink) == 0:
                     return True
         return False
 
 
-def fetch_arguments(place: Place, revision: str | None, folder: str) -> list[str]:
-    return [place.repository or "", revision or "", place.quant or "", folder.rpartition("/")[0]]
+def fetch_arguments(location: WeightsLocation, revision: str | None, folder: str) -> list[str]:
+    return [location.repository or "", revision or "", location.quant or "", folder.rpartition("/")[0]]
 
 
-def hub_variables(site: Site) -> dict[str, str]:
+def hub_variables(context: HostContext) -> dict[str, str]:
     names = ("HF_TOKEN", "HF_ENDPOINT", "HF_HUB_DISABLE_XET")
-    found = {name: site.secrets.get(name) or os.environ.get(name) for name in names}
+    found = {name: context.secrets.get(name) or os.environ.get(name) for name in names}
     return {"HF_HUB_OFFLINE": "0"} | {name: value for name, value in found.items() if value}

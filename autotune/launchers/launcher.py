@@ -13,10 +13,11 @@ from pathlib import Path
 from autotune.engines import engine_for
 from autotune.errors import HostUnavailable, InputError, ServerDied
 from autotune.hosts.agent import machine, weights
+from autotune.hosts.context import HostContext
 from autotune.hosts.host import Host
-from autotune.hosts.job import Site, new_name
+from autotune.hosts.job import new_name
 from autotune.hosts.locking import host_lock
-from autotune.hosts.memory import Recovery, rival
+from autotune.hosts.memory import MemoryRecovery, rival
 from autotune.launchers.backend import Backend
 from autotune.launchers.log import Log
 from autotune.launchers.preparation import Preparation, open_backend
@@ -27,10 +28,12 @@ from autotune.secrets import Secrets
 
 
 class Launcher:
+    """Boots a study's trials on one host, one at a time, and says whose fault a failure is."""
+
     def __init__(self, backend: Backend) -> None:
-        self._backend, self._site = backend, backend.site
+        self._backend, self._context = backend, backend.context
         self._preparation = Preparation(backend)
-        self._recoveries = [Recovery(site) for site in backend.sites()]
+        self._recoveries = [MemoryRecovery(context) for context in backend.contexts()]
         self._aborted = threading.Event()
         self._served: Served | None = None
         self._checkpoints: set[str] = set()
@@ -47,9 +50,10 @@ class Launcher:
         self._preparation.check(launches)
         self.clean_up()
         share = engine_for(launches[0].engine).memory_share(launches[0]) if launches else None
-        for site in self._backend.sites():
-            if holder := rival(site.host, share):
-                raise InputError(site.secrets.scrub(holder))
+        for context in self._backend.contexts():
+            # A server that is to be paused still runs now. Each boot looks again.
+            if not context.options.pause and (holder := rival(context.host, share)):
+                raise InputError(context.secrets.scrub(holder))
         return self._preparation.pin(launches, pins)
 
     def abort(self) -> None:
@@ -65,7 +69,7 @@ class Launcher:
         Raises ServerDied if the settings are at fault and HostUnavailable if the machine is; a ServerFault
         from inside the block comes out as one of the two.
         """
-        with closing(Log(log, self._site.secrets.scrub)) as written:
+        with closing(Log(log, self._context.secrets.scrub)) as written:
             try:
                 with ExitStack() as stack:
                     yield self._boot_or_retry(stack, launch, trial, written)
@@ -74,7 +78,7 @@ class Launcher:
                 raise self._judge(death, launch) from None
             except HostUnavailable as error:
                 written.note(str(error))
-                raise HostUnavailable(self._site.secrets.scrub(str(error))) from None
+                raise HostUnavailable(self._context.secrets.scrub(str(error))) from None
             finally:
                 if served := self._served:
                     self._recoveries[0].last_peak_gib = served.readings().peak_memory_gib or 0.0
@@ -98,15 +102,15 @@ class Launcher:
         return served
 
     def _cache_note(self, launch: Launch) -> Path:
-        return self._site.state_dir / "compile-caches" / engine_for(launch.engine).compile_cache_key(launch)
+        return self._context.state_dir / "compile-caches" / engine_for(launch.engine).compile_cache_key(launch)
 
     def _boot(self, stack: ExitStack, launch: Launch, trial: int, log: Log, cache_key: str | None = None) -> Served:
-        engine, host, note = engine_for(launch.engine), self._site.host, self._cache_note(launch)
+        engine, host, note = engine_for(launch.engine), self._context.host, self._cache_note(launch)
         share = engine.memory_share(launch)
         self._raise_if_aborted()
         self.clean_up()  # the last trial's server may have outlived a lost link
         pinned = self._preparation.pinned(launch)
-        self._checkpoints |= {place.outside for place in self._backend.places(pinned) if place.outside}
+        self._checkpoints |= {location.host_path for location in self._backend.locations(pinned) if location.host_path}
         host.call(weights.drop_pages, sorted(self._checkpoints))
         for recovery in self._recoveries:
             recovery.wait(share, self._raise_if_aborted)
@@ -125,7 +129,7 @@ class Launcher:
 
     def _raise_if_aborted(self) -> None:
         if self._aborted.is_set():
-            raise HostUnavailable(f"The trial on {self._site.host} was stopped.")
+            raise HostUnavailable(f"The trial on {self._context.host} was stopped.")
 
     def _judge(self, death: Died, launch: Launch) -> Exception:
         failure, at_fault = death.failure, death.blame == "machine"
@@ -135,8 +139,8 @@ class Launcher:
             asks_more = self._largest_share is not None and share > self._largest_share
             at_fault = not (asks_more and self._memory_faults[launch.argv] > 1)
         if at_fault:
-            return HostUnavailable(f"On {self._site.host}: {failure.cause.rstrip('.')}. {failure.advice}")
-        return ServerDied(replace(failure, cause=self._site.secrets.scrub(failure.cause)))
+            return HostUnavailable(f"On {self._context.host}: {failure.cause.rstrip('.')}. {failure.advice}")
+        return ServerDied(replace(failure, cause=self._context.secrets.scrub(failure.cause)))
 
 
 @contextmanager
@@ -152,9 +156,9 @@ def open_launcher(
 ) -> Iterator[Launcher]:
     """Holds the host's lock, and with sparkrun that of each node."""
     with ExitStack() as stack:
-        backend = stack.enter_context(open_backend(Site(host, options, secrets, study_uid, state_dir, say)))
-        for site in backend.sites():
-            stack.enter_context(host_lock(site, study_name or study_uid))
+        backend = stack.enter_context(open_backend(HostContext(host, options, secrets, study_uid, state_dir, say)))
+        for context in backend.contexts():
+            stack.enter_context(host_lock(context, study_name or study_uid))
         if host.is_local:
             _work_where_it_began(host, state_dir / "launched-from")
         yield Launcher(backend)
@@ -172,5 +176,5 @@ def _work_where_it_began(host: Host, note: Path) -> None:
 
 def clean_up(host: Host, options: LaunchOptions, *, study_uid: str, state_dir: Path) -> None:
     """As `Launcher.clean_up`, without the lock, so that it works while another study has the host."""
-    with open_backend(Site(host, options, Secrets(), study_uid, state_dir)) as backend:
+    with open_backend(HostContext(host, options, Secrets(), study_uid, state_dir)) as backend:
         backend.clean_up()

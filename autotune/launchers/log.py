@@ -20,7 +20,7 @@ _CONTROLS = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08\x0b\x0c\x0e-\x1f\x7f
 
 
 class Log:
-    """Safe to share between threads. The head is on disk at once, and the tail on `close`."""
+    """A trial's log file. Safe to share between threads. The head is on disk at once, and the tail on `close`."""
 
     def __init__(self, path: Path, scrub: Callable[[str], str]) -> None:
         self.listener: Callable[[str], None] = lambda text: None

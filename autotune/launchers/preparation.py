@@ -7,10 +7,10 @@ from contextlib import closing, contextmanager
 from dataclasses import replace
 
 from autotune.errors import HostUnavailable, InputError, ServerDied
+from autotune.hosts.context import HostContext
 from autotune.hosts.host import Host
-from autotune.hosts.job import Site
 from autotune.launchers.backend import Backend, Needs
-from autotune.launchers.checkpoints import Place, is_offline
+from autotune.launchers.checkpoints import WeightsLocation, is_offline
 from autotune.launchers.docker import untrusted
 from autotune.launchers.failures import diagnose
 from autotune.recipes.launch import Launch
@@ -21,23 +21,23 @@ _COMPLAINT_BYTES = 20_000
 
 
 @contextmanager
-def open_backend(site: Site) -> Iterator[Backend]:
+def open_backend(context: HostContext) -> Iterator[Backend]:
     """Docker's SDK loads only for the launchers that use it."""
     kind: type[Backend]
-    if site.options.launcher == "process":
+    if context.options.launcher == "process":
         from autotune.launchers.process import ProcessBackend as kind
-    elif site.options.launcher == "sparkrun":
+    elif context.options.launcher == "sparkrun":
         from autotune.launchers.sparkrun import SparkrunBackend as kind
     else:
         from autotune.launchers.docker.backend import DockerBackend as kind
-    with closing(kind(site)) as backend:
+    with closing(kind(context)) as backend:
         yield backend
 
 
 def missing(host: Host, launches: Iterable[Launch], options: LaunchOptions, secrets: Secrets) -> list[str]:
     """What is absent, each with its fix. Boots and fetches nothing."""
     try:
-        with open_backend(Site(host, options, secrets)) as backend:
+        with open_backend(HostContext(host, options, secrets)) as backend:
             needs = Preparation(backend).needs(launches)
     except HostUnavailable as error:
         return [str(error)]
@@ -45,8 +45,10 @@ def missing(host: Host, launches: Iterable[Launch], options: LaunchOptions, secr
 
 
 class Preparation:
+    """Gets a host ready for a study's launches, and holds it to the same images, weights, mods and engine."""
+
     def __init__(self, backend: Backend) -> None:
-        self._backend, self._site = backend, backend.site
+        self._backend, self._context = backend, backend.context
         self._earlier = Pins()
         self._images: dict[str, str | None] = {}
         self._revisions: dict[str, str] = {}
@@ -63,8 +65,8 @@ class Preparation:
                 needs.fetches += self._absent_weights(launch)
             except InputError as error:
                 needs.faults.append(str(error))
-            unset = [name for name in launch.secrets if not self._site.secrets.get(name)]
-            if unset and not self._site.options.untrusted:
+            unset = [name for name in launch.secrets if not self._context.secrets.get(name)]
+            if unset and not self._context.options.untrusted:
                 needs.fetches += [
                     f"The recipe uses ${name}, which is not set. Export it if it is needed." for name in unset
                 ]
@@ -72,21 +74,21 @@ class Preparation:
 
     def check(self, launches: Sequence[Launch]) -> None:
         if faults := self.needs(launches).faults:
-            raise InputError(self._site.secrets.scrub(" ".join(dict.fromkeys(faults))))
-        for name in {name for launch in launches for name in launch.secrets if not self._site.secrets.get(name)}:
-            self._site.say(f"The recipe uses ${name}, which is not set, so the server goes without it.")
+            raise InputError(self._context.secrets.scrub(" ".join(dict.fromkeys(faults))))
+        for name in {name for launch in launches for name in launch.secrets if not self._context.secrets.get(name)}:
+            self._context.say(f"The recipe uses ${name}, which is not set, so the server goes without it.")
 
     def pin(self, launches: Sequence[Launch], earlier: Pins | None) -> Pins:
         self._earlier = earlier or Pins()
         self._images, self._revisions, self._settled = {}, dict(self._earlier.revisions), set()
         for launch in launches:
             self._settle(launch)
-        account, gpu = self._site.host.account, self._site.host.gpu
+        account, gpu = self._context.host.account, self._context.host.gpu
         facts = {"hostname": account["hostname"], "architecture": account["architecture"]}
         facts |= {"gpu": gpu["name"], "driver": gpu["driver"]} if gpu else {}
         if (before := self._earlier.machine.get("driver")) not in (None, facts.get("driver")):
-            self._site.say(
-                f"The GPU driver of {self._site.host} was {before} in earlier trials; speeds may differ now."
+            self._context.say(
+                f"The GPU driver of {self._context.host} was {before} in earlier trials; speeds may differ now."
             )
         images = {name: image_id for name, image_id in self._images.items() if image_id}
         return Pins({**self._earlier.images, **images}, dict(self._revisions), facts)
@@ -98,60 +100,69 @@ class Preparation:
                 raise InputError(" ".join(refusals))
             self._settle(launch)
         except InputError as error:
-            raise ServerDied(Failure(self._site.secrets.scrub(str(error)))) from None
+            raise ServerDied(Failure(self._context.secrets.scrub(str(error)))) from None
         return replace(launch, image=self._images.get(launch.image or "") or launch.image)
 
     def revisions(self, launch: Launch) -> dict[str, str]:
-        pins = ((place.weights.name, self._revisions.get(_pin_name(place))) for place in self._backend.places(launch))
+        pins = (
+            (location.weights.name, self._revisions.get(_pin_name(location)))
+            for location in self._backend.locations(launch)
+        )
         return {name: commit for name, commit in pins if commit}
 
     def _refusals(self, launch: Launch) -> list[str]:
-        options = self._site.options
+        options = self._context.options
         found = untrusted.refusals(launch, options) if options.untrusted else []
         if launch.nodes > 1 and options.launcher != "sparkrun":
             found.append(f"The recipe needs {launch.nodes} nodes. Use --launcher sparkrun, with a --host for each.")
         return found
 
     def _absent_weights(self, launch: Launch) -> Iterator[str]:
-        host = self._site.host
-        for place in self._backend.places(launch):
-            if place.outside and not place.is_whole(place.find(host)):
-                if place.repository:
-                    yield f"The model {place.weights.name} is not in the cache of {host}; `study start` fetches it."
+        host = self._context.host
+        for location in self._backend.locations(launch):
+            if location.host_path and not location.is_whole(location.find(host)):
+                if location.repository:
+                    yield f"The model {location.weights.name} is not in the cache of {host}; `study start` fetches it."
                 else:
-                    yield f"The weights {place.outside} are not on {host}. Put them there, or correct the recipe."
+                    yield f"The weights {location.host_path} are not on {host}. Put them there, or correct the recipe."
 
     def _settle(self, launch: Launch) -> None:
         if launch.image and launch.image not in self._images:
             self._images[launch.image] = self._backend.pin_image(launch.image, self._earlier.images)
         pinned = replace(launch, image=self._images.get(launch.image or "") or launch.image)
-        for place in self._backend.places(pinned):
-            if place.repository and place.outside and (_pin_name(place), place.outside) not in self._settled:
-                self._settle_weights(pinned, place)
-                self._settled.add((_pin_name(place), place.outside))
+        for location in self._backend.locations(pinned):
+            if (
+                location.repository
+                and location.host_path
+                and (_pin_name(location), location.host_path) not in self._settled
+            ):
+                self._settle_weights(pinned, location)
+                self._settled.add((_pin_name(location), location.host_path))
 
-    def _settle_weights(self, launch: Launch, place: Place) -> None:
+    def _settle_weights(self, launch: Launch, location: WeightsLocation) -> None:
         """A failed fetch stops nothing: the server may have the weights some other way, and says so if it has not."""
-        host, name = self._site.host, place.weights.name
-        revision = self._revisions.get(_pin_name(place)) or place.weights.revision
-        found = place.find(host, revision)
-        if not place.is_whole(found) and not is_offline():
-            self._site.say(f"Fetching {name} on {host}.")
+        host, name = self._context.host, location.weights.name
+        revision = self._revisions.get(_pin_name(location)) or location.weights.revision
+        found = location.find(host, revision)
+        if not location.is_whole(found) and not is_offline():
+            self._context.say(f"Fetching {name} on {host}.")
             output = bytearray()
 
             def keep(data: bytes) -> None:
                 output[:] = (output + data)[-_COMPLAINT_BYTES:]
 
-            if not self._backend.fetch(launch, place, found["revision"] if found else revision, keep):
+            if not self._backend.fetch(launch, location, found["revision"] if found else revision, keep):
                 cause = diagnose(output.decode(errors="replace").replace("\r", "\n")).cause or "no reason given"
-                self._site.say(
+                self._context.say(
                     f"Could not fetch {name} ({cause}). If the server needs it, run `hf download` on {host}."
                 )
-            found = place.find(host, revision)
+            found = location.find(host, revision)
         if found and found["revision"]:
-            self._revisions[_pin_name(place)] = found["revision"]
+            self._revisions[_pin_name(location)] = found["revision"]
 
 
-def _pin_name(place: Place) -> str:
+def _pin_name(location: WeightsLocation) -> str:
     """Recipes that are being compared may ask for one model at two revisions."""
-    return f"{place.weights.name}@{place.weights.revision}" if place.weights.revision else place.weights.name
+    return (
+        f"{location.weights.name}@{location.weights.revision}" if location.weights.revision else location.weights.name
+    )

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from autotune.hosts.agent import machine
 from autotune.launchers import shell
-from autotune.launchers.backend import Attempt, Backend, Ending, Needs, Run
-from autotune.launchers.checkpoints import Place, places
+from autotune.launchers.backend import Attempt, Backend, Deployment, Ending, Needs
+from autotune.launchers.checkpoints import WeightsLocation, locations
 from autotune.launchers.docker.layout import compile_variables
 from autotune.recipes.launch import Launch
 
@@ -13,8 +13,10 @@ _INHERITED = ("MAX_JOBS", "VLLM_CACHE_ROOT", "TORCHINDUCTOR_CACHE_DIR")
 
 
 class ProcessBackend(Backend):
+    """Runs the recipe's command on the host itself."""
+
     def needs(self, launch: Launch) -> Needs:
-        needs, host = Needs(), self.site.host
+        needs, host = Needs(), self.context.host
         # Shell before the server may well change PATH.
         sure = launch.shell_before.strip() in ("", "exec") and "$" not in launch.env.get("PATH", "")
         for program in ("bash", *(launch.argv[:1] if sure else ())):
@@ -26,28 +28,30 @@ class ProcessBackend(Backend):
         skipped = [f"mod {mod.name}" for mod in launch.mods]
         skipped += [key for key, steps in (("pre_exec", launch.pre_exec), ("post_exec", launch.post_exec)) if steps]
         if skipped:
-            self.site.say(f"The process launcher has no container, so it does not apply: {', '.join(skipped)}.")
+            self.context.say(f"The process launcher has no container, so it does not apply: {', '.join(skipped)}.")
         return needs
 
-    def places(self, launch: Launch) -> list[Place]:
-        return places(self.site.host, launch, None)
+    def locations(self, launch: Launch) -> list[WeightsLocation]:
+        return locations(self.context.host, launch, None)
 
-    def run(self, attempt: Attempt) -> Run:
-        return ProcessRun(self.site, attempt)
+    def deployment(self, attempt: Attempt) -> Deployment:
+        return ProcessDeployment(self.context, attempt)
 
 
-class ProcessRun(Run):
+class ProcessDeployment(Deployment):
+    """A server that is its watchdog's child."""
+
     def start(self) -> None:
-        site, launch = self.site, self.attempt.launch
-        inherited = {name: value for name in _INHERITED if (value := site.host.call(machine.variable, name))}
-        env = inherited | shell.environment(site, launch)
-        env |= compile_variables(launch, env, site.host.account["home"], self.attempt.cache_key)
+        context, launch = self.context, self.attempt.launch
+        inherited = {name: value for name in _INHERITED if (value := context.host.call(machine.variable, name))}
+        env = inherited | shell.environment(context, launch)
+        env |= compile_variables(launch, env, context.host.account["home"], self.attempt.cache_key)
         self.job.start(
             {
-                "argv": [site.host.call(machine.which, "bash") or "bash", "-c", shell.script(launch)],
+                "argv": [context.host.call(machine.which, "bash") or "bash", "-c", shell.script(launch)],
                 "env": {"PYTHONUNBUFFERED": "1", **env},
-                "hidden": shell.hidden_values(site, env),
-                "floor_gib": site.options.memory_floor_gib,
+                "hidden": shell.hidden_values(context, env),
+                "floor_gib": context.options.memory_floor_gib,
             }
         )
 

@@ -45,16 +45,18 @@ class _GaveUp(Exception):
 
 
 class Served:
+    """One server under watch, from its start to its removal."""
+
     def __init__(self, backend: Backend, launch: Launch, *, name: str, port: int, cache_key: str, log: Log) -> None:
         self.url = ""
         self.aborted = threading.Event()
-        self._site, self._launch, self._log = backend.site, launch, log
+        self._context, self._launch, self._log = backend.context, launch, log
         self._engine = engine_for(launch.engine)
         key = self._engine.api_key(launch)
-        self.api_key = (shell.reveal(self._site, key) or None) if key else None
-        self._run = backend.run(Attempt(name, launch, port, cache_key, log, self._check))
+        self.api_key = (shell.reveal(self._context, key) or None) if key else None
+        self._deployment = backend.deployment(Attempt(name, launch, port, cache_key, log, self._check))
         self._began, self._since = time.monotonic(), log.mark()
-        self._deadline = BootDeadline(self._site.options.boot_timeout_s, self._began)
+        self._deadline = BootDeadline(self._context.options.boot_timeout_s, self._began)
         self._boot_s: float | None = None
         self._boot_log = ""
         self._pages: dict[str, str] = {}
@@ -66,15 +68,17 @@ class Served:
     def boot(self) -> Boot:
         """What the server has said of itself so far."""
         if not self._ended.is_set():
-            self._run.copy_log()
+            self._deployment.copy_log()
         log = self._boot_log + self._log.text(self._since)
         return self._engine.read_boot(self._launch, seconds=self._boot_s or 0.0, log=log, pages=self._pages)
 
     def readings(self) -> HostReadings:
         """The host's extremes so far; the last known, once the server or the link is gone."""
-        if not self._ended.is_set() and self._site.host.is_connected:
+        if not self._ended.is_set() and self._context.host.is_connected:
             with suppress(HostUnavailable):
-                self._readings = readings_of(self._site.host.call(jobs.extremes, self._run.job.name), self._site.host)
+                self._readings = readings_of(
+                    self._context.host.call(jobs.extremes, self._deployment.job.name), self._context.host
+                )
         return self._readings
 
     def alive(self) -> bool:
@@ -86,7 +90,7 @@ class Served:
     def abort(self) -> None:
         self.aborted.set()
         with suppress(HostUnavailable):
-            self._run.remove(0)
+            self._deployment.remove(0)
 
     @contextmanager
     def session(self, own_port: int) -> Iterator[None]:
@@ -96,8 +100,10 @@ class Served:
         with ExitStack() as stack:
             stack.callback(lambda: self._remove(grace_s))
             try:
-                self.url = f"http://127.0.0.1:{stack.enter_context(self._site.host.reach(self._run.attempt.port))}"
-                self._run.start()
+                self.url = (
+                    f"http://127.0.0.1:{stack.enter_context(self._context.host.reach(self._deployment.attempt.port))}"
+                )
+                self._deployment.start()
                 self._await_ready()
                 self._run_post_hooks(own_port)
                 self._enter_service()
@@ -117,11 +123,11 @@ class Served:
             self._reported_status = int(found[1])
 
     def _ending(self) -> Ending | None:
-        return self._run.ending() if self._reported_status is None else Ending(self._reported_status)
+        return self._deployment.ending() if self._reported_status is None else Ending(self._reported_status)
 
     def _raise_if_aborted(self) -> None:
         if self.aborted.is_set():
-            raise HostUnavailable(f"The trial on {self._site.host} was stopped.")
+            raise HostUnavailable(f"The trial on {self._context.host} was stopped.")
 
     def _check(self) -> None:
         self._raise_if_aborted()
@@ -136,7 +142,7 @@ class Served:
         # No certificates are loaded for plain HTTP on loopback, and no proxy of the user's is asked for it.
         with httpx.Client(base_url=self.url, headers=headers, timeout=5, verify=False, trust_env=False) as client:
             for pause in pauses():
-                self._run.copy_log()
+                self._deployment.copy_log()
                 status, _ = _get(client, self._engine.health_path)
                 if status in (404, 405):  # a runtime with no such page
                     status, _ = _get(client, "/v1/models")
@@ -148,47 +154,51 @@ class Served:
                 time.sleep(pause)
             self._boot_s = time.monotonic() - self._began
             replies = {path: _get(client, path) for path in self._engine.info_paths}
-        self._pages = {path: self._site.secrets.scrub(text) for path, (code, text) in replies.items() if code == 200}
+        self._pages = {path: self._context.secrets.scrub(text) for path, (code, text) in replies.items() if code == 200}
 
     def _run_post_hooks(self, own_port: int) -> None:
-        port = self._run.attempt.port
+        port = self._deployment.attempt.port
         for step in self._launch.post_exec:
-            if self._run.run_beside(shell.aimed_at(step, own_port, port)):
+            if self._deployment.run_beside(shell.aimed_at(step, own_port, port)):
                 raise HookFailed("a post_exec step failed")
-        env = shell.environment(self._site, self._launch)
+        env = shell.environment(self._context, self._launch)
         env = {name: env[name] for name in self._launch.secrets if name in env}
         for step in self._launch.post_commands:
             argv = ["bash", "-c", shell.aimed_at(step, own_port, port)]
-            with running(self._site, {"argv": argv, "env": env, "hidden": shell.hidden_values(self._site, env)}) as job:
+            with running(
+                self._context, {"argv": argv, "env": env, "hidden": shell.hidden_values(self._context, env)}
+            ) as job:
                 if job.wait(self._log.feed, self._check) != 0:
                     raise HookFailed("a post_commands step failed")
 
     def _enter_service(self) -> None:
-        self._run.copy_log()
-        self._site.host.call(jobs.mark_ready, self._run.job.name)
+        self._deployment.copy_log()
+        self._context.host.call(jobs.mark_ready, self._deployment.job.name)
         self._boot_log, self._since = self._log.text(self._since), self._log.mark()
-        self._connections = self._site.host.connections
+        self._connections = self._context.host.connections
         threading.Thread(target=self._keep_copying_log, daemon=True).start()
 
     def _keep_copying_log(self) -> None:
         while not self._ended.wait(_COPY_LOG_EVERY_S):
             with suppress(HostUnavailable):
-                self._run.copy_log()
+                self._deployment.copy_log()
 
     def _verdict(self, fault: Exception) -> Exception:
         """Raises HostUnavailable itself if the host cannot be asked."""
         self._raise_if_aborted()
-        host, in_service = self._site.host, bool(self._connections)
+        host, in_service = self._context.host, bool(self._connections)
         deadline = time.monotonic() + (_DYING_S if isinstance(fault, ServerFault) else 0)
         while not (ending := self._ending()) and time.monotonic() < deadline:
             time.sleep(0.05)
-        self._run.copy_log(to_the_end=True)
+        self._deployment.copy_log(to_the_end=True)
         self._log.end_line()
         phase: Literal["boot", "probe"] = "probe" if in_service else "boot"
         found = diagnose(self._log.text(self._since))
-        watchdogs = [job.state() for job in self._run.jobs()]
+        watchdogs = [job.state() for job in self._deployment.jobs()]
         if any("starved_at_gib" in state["extremes"] for state in watchdogs):
-            cause = f"out of memory: the watchdog killed it with under {self._site.options.memory_floor_gib:g} GiB left"
+            cause = (
+                f"out of memory: the watchdog killed it with under {self._context.options.memory_floor_gib:g} GiB left"
+            )
             return Died(Failure(cause, phase, _STARVED_ADVICE, found.lines))
         if any(state["lost"] for state in watchdogs):
             return HostUnavailable(f"The trial's watchdog on {host} is gone: it was killed, or the host restarted.")
@@ -196,7 +206,7 @@ class Served:
             return HostUnavailable(f"The server on {host} is gone: {ending.lost or 'something else stopped it'}.")
         if not ending and in_service and host.connections != self._connections:
             return HostUnavailable(f"The link to {host} dropped during the probes.")
-        said = alike(self._site.secrets.scrub(str(fault)))
+        said = alike(self._context.secrets.scrub(str(fault)))
         if isinstance(fault, HookFailed):
             cause = f"{said}: {found.cause}" if found.cause else said
         elif ending:
@@ -209,18 +219,18 @@ class Served:
     def _remove(self, grace_s: float) -> None:
         try:
             with suppress(HostUnavailable):
-                if self._site.host.is_connected and not self.aborted.is_set():
+                if self._context.host.is_connected and not self.aborted.is_set():
                     self.readings()
-                    self._run.copy_log(to_the_end=True)
+                    self._deployment.copy_log(to_the_end=True)
         finally:
             self._ended.set()
             try:
-                self._run.remove(grace_s)
+                self._deployment.remove(grace_s)
             except KeyboardInterrupt:
-                self._run.remove(0)
+                self._deployment.remove(0)
                 raise
             except HostUnavailable as error:
-                self._site.say(
+                self._context.say(
                     f"The trial's server is left until the next trial, `study resume` or `study stop`. {error}"
                 )
 

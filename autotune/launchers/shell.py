@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from autotune.hosts.agent import machine
-from autotune.hosts.job import Site
+from autotune.hosts.context import HostContext
 from autotune.recipes.launch import Launch
 from autotune.secrets import REFERENCE, SHORTEST_SECRET, TOKEN_SHAPE, hide_password, is_secret_name
 
@@ -19,28 +19,28 @@ _SERVER_KEYS = ("VLLM_API_KEY", "LLAMA_API_KEY")
 _STAND_IN = f"sk-{randomness.token_hex(16)}"  # the API key of an untrusted server
 
 
-def reveal(site: Site, text: str) -> str:
+def reveal(context: HostContext, text: str) -> str:
     """`text` with the user's values for its `${NAME}`s. As in a shell, a secret that is not set is empty."""
-    if site.options.untrusted:
+    if context.options.untrusted:
         return REFERENCE.sub(_STAND_IN, text)
-    return REFERENCE.sub(lambda m: site.secrets.get(m[1]) or ("" if is_secret_name(m[1]) else m[0]), text)
+    return REFERENCE.sub(lambda m: context.secrets.get(m[1]) or ("" if is_secret_name(m[1]) else m[0]), text)
 
 
-def environment(site: Site, launch: Launch) -> dict[str, str]:
+def environment(context: HostContext, launch: Launch) -> dict[str, str]:
     """The launch's variables, and the secrets that its script and hooks expand, which so stay off command lines."""
     stated = {name: f"${{{name}}}" for name in launch.secrets} | dict(launch.env)
-    if site.options.untrusted:
+    if context.options.untrusted:
         used = set(REFERENCE.findall(" ".join(launch.argv)))
         safe = {name: text for name, text in stated.items() if not _is_credential(name, text)}
         return safe | {name: _STAND_IN for name in stated if name in used or name in _SERVER_KEYS}
-    revealed = {name: reveal(site, text) for name, text in stated.items()}
+    revealed = {name: reveal(context, text) for name, text in stated.items()}
     return {name: value for name, value in revealed.items() if value or not stated[name]}
 
 
-def hidden_values(site: Site, env: Mapping[str, str]) -> dict[str, str]:
+def hidden_values(context: HostContext, env: Mapping[str, str]) -> dict[str, str]:
     """The secrets that a server with `env` could print, the host's own too, each with what stands for it."""
-    names = filter(is_secret_name, site.host.call(machine.variable_names))
-    held = [*env.items(), *((name, site.host.call(machine.variable, name) or "") for name in names)]
+    names = filter(is_secret_name, context.host.call(machine.variable_names))
+    held = [*env.items(), *((name, context.host.call(machine.variable, name) or "") for name in names)]
     return {value: f"${{{name}}}" for name, value in held if is_secret_name(name) and len(value) >= SHORTEST_SECRET}
 
 

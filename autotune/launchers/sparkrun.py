@@ -19,15 +19,16 @@ from docker.errors import NotFound
 
 from autotune.engines import engine_for
 from autotune.errors import HostUnavailable
+from autotune.hosts.context import HostContext
 from autotune.hosts.host import open_host
-from autotune.hosts.job import Job, Site, remove_orphaned_jobs, running
+from autotune.hosts.job import Job, remove_orphaned_jobs, running
 from autotune.launchers import shell
-from autotune.launchers.backend import Attempt, Ending, HookFailed, Needs, Run, Sink
-from autotune.launchers.checkpoints import Place
+from autotune.launchers.backend import Attempt, Deployment, Ending, HookFailed, Needs, Sink
+from autotune.launchers.checkpoints import WeightsLocation
 from autotune.launchers.docker.backend import DockerBackend
 from autotune.launchers.docker.container import RUN_LABEL, ending_of
 from autotune.launchers.docker.layout import compile_variables
-from autotune.launchers.docker.steps import Inside
+from autotune.launchers.docker.steps import ContainerShell
 from autotune.recipes.launch import Copy, Launch
 from autotune.recipes.read.docker_flags import to_executor_config
 from autotune.records import LOCAL
@@ -82,17 +83,19 @@ def trial_recipe(launch: Launch, *, name: str, port: int, env: Mapping[str, str]
 class SparkrunBackend(DockerBackend):
     """sparkrun runs on this machine. Each node is also reached directly, for its lock, watchdog and leftovers."""
 
-    def __init__(self, site: Site) -> None:
-        super().__init__(site)
+    def __init__(self, context: HostContext) -> None:
+        super().__init__(context)
         self._links = ExitStack()
-        others = (name for name in site.options.hosts if name != site.host.name)
+        others = (name for name in context.options.hosts if name != context.host.name)
         self.nodes: list[DockerBackend] = [self]
-        self.nodes += [DockerBackend(replace(site, host=self._links.enter_context(open_host(name)))) for name in others]
-        self.here = replace(site, host=self._links.enter_context(open_host(LOCAL)))
+        self.nodes += [
+            DockerBackend(replace(context, host=self._links.enter_context(open_host(name)))) for name in others
+        ]
+        self.here = replace(context, host=self._links.enter_context(open_host(LOCAL)))
         self.tags: dict[str, str] = {}
 
-    def sites(self) -> Sequence[Site]:
-        return [node.site for node in self.nodes]
+    def contexts(self) -> Sequence[HostContext]:
+        return [node.context for node in self.nodes]
 
     def needs(self, launch: Launch) -> Needs:
         needs = super().needs(launch)
@@ -102,21 +105,21 @@ class SparkrunBackend(DockerBackend):
             needs.faults.append(
                 f"The recipe needs {launch.nodes} nodes, not {len(self.nodes)}. Give a --host for each."
             )
-        if len({name.rpartition("@")[0] for name in self.site.options.hosts}) > 1 or "://" in self.host_list():
+        if len({name.rpartition("@")[0] for name in self.context.options.hosts}) > 1 or "://" in self.host_list():
             needs.faults.append("sparkrun takes plain host names. Give each --host a name in your ssh config.")
         return needs
 
     def host_list(self) -> str:
-        return ",".join("localhost" if site.host.is_local else site.host.name for site in self.sites())
+        return ",".join("localhost" if context.host.is_local else context.host.name for context in self.contexts())
 
-    def places(self, launch: Launch) -> list[Place]:
-        return super().places(replace(launch, style="sparkrun"))
+    def locations(self, launch: Launch) -> list[WeightsLocation]:
+        return super().locations(replace(launch, style="sparkrun"))
 
     def address(self, launch: Launch) -> str:
         return "127.0.0.1"
 
-    def fetch(self, launch: Launch, place: Place, revision: str | None, sink: Sink) -> bool:
-        return super().fetch(replace(launch, style="sparkrun"), place, revision, sink)
+    def fetch(self, launch: Launch, location: WeightsLocation, revision: str | None, sink: Sink) -> bool:
+        return super().fetch(replace(launch, style="sparkrun"), location, revision, sink)
 
     def pin_image(self, reference: str, pinned: Mapping[str, str]) -> str | None:
         """sparkrun swaps its own build for a name that it knows, and cannot be given an id; so the id gets a tag."""
@@ -126,8 +129,8 @@ class SparkrunBackend(DockerBackend):
                 client.api.tag(image_id, _PINNED, image_id[7:19])
         return image_id
 
-    def run(self, attempt: Attempt) -> Run:
-        return SparkrunRun(self, attempt)
+    def deployment(self, attempt: Attempt) -> Deployment:
+        return SparkrunDeployment(self, attempt)
 
     def stop(self, cluster_id: str) -> None:
         """By id only: by recipe, or with --all, sparkrun would stop the owner's servers too."""
@@ -136,8 +139,8 @@ class SparkrunBackend(DockerBackend):
 
     def clean_up(self) -> None:
         remove_orphaned_jobs(self.here)  # first, or a sparkrun that is still launching would start more
-        found = self.dockerd.labelled(f"autotune.study={self.site.study_uid}")
-        for run in {one["Labels"].get(RUN_LABEL, "") for one in found if self.site.is_orphan(one["Labels"])}:
+        found = self.dockerd.labelled(f"autotune.study={self.context.study_uid}")
+        for run in {one["Labels"].get(RUN_LABEL, "") for one in found if self.context.is_orphan(one["Labels"])}:
             self.stop(cluster_id(run))
         for node in self.nodes:
             DockerBackend.clean_up(node)
@@ -154,9 +157,11 @@ def cluster_id(run: str) -> str:
     return f"sparkrun_{digest[:16]}_{digest[16:28]}"
 
 
-class SparkrunRun(Run):
+class SparkrunDeployment(Deployment):
+    """The containers that one `sparkrun run` starts, with a watchdog on each node."""
+
     def __init__(self, backend: SparkrunBackend, attempt: Attempt) -> None:
-        super().__init__(backend.site, attempt)
+        super().__init__(backend.context, attempt)
         self._backend, self._label = backend, f"{RUN_LABEL}={attempt.name}"
         self._sparkrun = Job(backend.here, f"{attempt.name}-sparkrun")
         self._head: str | None = None
@@ -165,16 +170,16 @@ class SparkrunRun(Run):
         self._reading = threading.Lock()
 
     def jobs(self) -> list[Job]:
-        return [Job(site, self.attempt.name) for site in self._backend.sites()]
+        return [Job(context, self.attempt.name) for context in self._backend.contexts()]
 
     def start(self) -> None:
         attempt, backend = self.attempt, self._backend
         for job in self.jobs():
-            job.start({"label": self._label, "floor_gib": self.site.options.memory_floor_gib})
+            job.start({"label": self._label, "floor_gib": self.context.options.memory_floor_gib})
         launch = replace(attempt.launch, image=backend.tags.get(attempt.launch.image or "", attempt.launch.image))
-        env = shell.environment(self.site, launch)
+        env = shell.environment(self.context, launch)
         env |= compile_variables(launch, {"VLLM_CACHE_ROOT": "/cache/runtime/vllm"} | env, "", attempt.cache_key)
-        labels = {**self.site.owner, RUN_LABEL: attempt.name}
+        labels = {**self.context.owner, RUN_LABEL: attempt.name}
         # The file holds the secrets. It is private, and lies in the job's folder so that it goes with the job.
         script = 'f="/tmp/autotune-$UID/$AUTOTUNE_JOB/trial.yaml"; printf %s "$RECIPE" > "$f"; unset RECIPE; '
         argv = ["bash", "-c", script + 'exec sparkrun run "$f" "$@"', "sparkrun", "--hosts", backend.host_list()]
@@ -199,7 +204,7 @@ class SparkrunRun(Run):
         if status is None:
             raise HostUnavailable("sparkrun was killed while it launched the trial.")
         if not status and not self._head:
-            raise HookFailed(f"sparkrun started nothing on {self.site.host}")
+            raise HookFailed(f"sparkrun started nothing on {self.context.host}")
         self._failed = bool(status)  # it also fails when the server dies in its first seconds
 
     def copy_log(self, *, to_the_end: bool = False) -> None:
@@ -234,7 +239,7 @@ class SparkrunRun(Run):
         return ending and replace(ending, status=None)
 
     def run_beside(self, script: str) -> int | None:
-        inside = Inside(self._backend.dockerd, self._head or "")
+        inside = ContainerShell(self._backend.dockerd, self._head or "")
         return inside.run_as_root(script, self.attempt.log.feed, self.attempt.check)
 
     def remove(self, grace_s: float) -> None:

@@ -147,15 +147,16 @@ def test_missing_weights_are_fetched_in_the_container_once(bench, monkeypatch):
     monkeypatch.delenv("HF_HUB_OFFLINE")
     (bench.folder / "huggingface_hub.py").write_text(
         "import os, pathlib\n"
-        "def list_repo_files(repo, revision): return ['model.safetensors', 'pytorch_model.bin']\n"
+        "def list_repo_files(repo, revision): return ['model.safetensors', 'README.md']\n"
         "def snapshot_download(repo, revision, cache_dir, allow_patterns):\n"
         "    folder = pathlib.Path(cache_dir, 'models--org--model/snapshots/c0ffee'); folder.mkdir(parents=True)\n"
-        "    for name in allow_patterns: (folder / name).write_text(os.environ['HF_TOKEN'])\n"
+        "    for name in allow_patterns or list_repo_files(repo, revision):\n"
+        "        (folder / name).write_text(os.environ['HF_TOKEN'])\n"
     )
     recipe = bench.boxed(docker_flags=(("--volume", f"{bench.folder}/huggingface_hub.py:/opt/huggingface_hub.py:ro"),))
     launcher = bench.open("docker", secrets={"HF_TOKEN": TOKEN})
     assert launcher.prepare([recipe], None).revisions == {"org/model": "c0ffee"}
-    assert [path.read_text() for path in bench.home.glob(".cache/huggingface/hub/*/snapshots/*/*")] == [TOKEN]
+    assert [path.read_text() for path in bench.home.glob(".cache/huggingface/hub/*/snapshots/*/*")] == [TOKEN] * 2
     bench.said.clear()
     launcher.prepare([recipe], None)
     assert not bench.said

@@ -71,10 +71,10 @@ def test_the_catalogue_uses_only_known_blames():
 
 
 def given_up_at(limit_s, line_at, step_s):
-    patience, now = BootDeadline(limit_s, 0.0), 0.0
-    while not patience.exhausted(now):
+    deadline, now = BootDeadline(limit_s, 0.0), 0.0
+    while not deadline.exhausted(now):
         now += step_s
-        patience.hear(line_at(now), now)
+        deadline.hear(line_at(now), now)
     return now
 
 

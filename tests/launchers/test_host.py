@@ -11,9 +11,9 @@ import pytest
 from autotune.errors import AutotuneError, HostUnavailable, InputError, ServerDied, ServerFault
 from autotune.hosts import memory
 from autotune.hosts.agent import jobs, machine
+from autotune.hosts.context import HostContext
 from autotune.hosts.doctor import doctor
 from autotune.hosts.host import open_host
-from autotune.hosts.job import Site
 from autotune.launchers import model_facts
 from autotune.recipes.launch import Mod
 from autotune.records import LOCAL, LaunchOptions, ModelFacts
@@ -76,7 +76,7 @@ class ScriptedMemory:
 @pytest.mark.parametrize(("peak_gib", "unread"), [(90, [110]), (0.3, [60, 110, 110])])
 def test_a_boot_waits_for_the_last_trials_memory_and_no_one_elses(peak_gib, unread):
     host = ScriptedMemory(110)
-    recovery = memory.Recovery(Site(host, LaunchOptions(), Secrets()))
+    recovery = memory.MemoryRecovery(HostContext(host, LaunchOptions(), Secrets()))
     recovery.wait(None, lambda: None)
     recovery.last_peak_gib, host.levels = peak_gib, [20, 40, 60, 110, 110]
     recovery.wait(None, lambda: None)
@@ -86,7 +86,7 @@ def test_a_boot_waits_for_the_last_trials_memory_and_no_one_elses(peak_gib, unre
 def test_memory_that_never_comes_back_is_not_waited_for_for_ever(monkeypatch):
     monkeypatch.setattr(memory, "STEADY_S", 0.1)
     host, said = ScriptedMemory(110, 110, 80), []
-    recovery = memory.Recovery(Site(host, LaunchOptions(), Secrets(), tell=said.append))
+    recovery = memory.MemoryRecovery(HostContext(host, LaunchOptions(), Secrets(), tell=said.append))
     recovery.wait(None, lambda: None)
     recovery.last_peak_gib = 90
     recovery.wait(None, lambda: None)
@@ -209,7 +209,7 @@ def test_doctor_says_how_to_fix_a_link(bench, sshd):
 
 def test_model_facts_come_from_the_hosts_cache_or_folder(bench):
     snapshot = bench.cache_model()
-    expected = ModelFacts({"model_type": "llama"}, ("config.json", "model.safetensors"))
+    expected = ModelFacts({"model_type": "llama"}, ("config.json", "model.safetensors"), size_bytes=len("weights"))
     mounted = bench.launch(model="/m", style="docker", docker_flags=(("--volume", f"{snapshot}:/m:ro"),))
     with open_host(LOCAL) as host:
         assert [model_facts(host, launch) for launch in (bench.launch(), mounted)] == [expected] * 2

@@ -1,5 +1,6 @@
 """Promises that hold for the docker and process launchers alike, here and over ssh."""
 
+import functools
 import os
 import pickle
 import signal
@@ -14,7 +15,10 @@ import pytest
 
 from autotune.errors import AutotuneError, HostUnavailable, ServerDied, ServerFault
 from autotune.hosts.agent import jobs, machine
-from autotune.records import LaunchOptions
+from autotune.hosts.host import open_host
+from autotune.launchers import ask
+from autotune.records import LOCAL, LaunchOptions
+from autotune.secrets import Secrets
 from tests.support.images import docker_client
 
 TOKEN = "a-private-value-123"
@@ -124,7 +128,8 @@ def test_abort_from_another_thread_removes_the_server(bench, kind, launch):
 WORKER = """
 import pickle, sys, time
 from pathlib import Path
-from autotune.launchers import open_host, open_launcher
+from autotune.hosts.host import open_host
+from autotune.launchers import open_launcher
 from autotune.secrets import Secrets
 options, uid, launch, folder = pickle.loads(bytes.fromhex(sys.stdin.readline()))
 with open_host(options.hosts[0]) as host:
@@ -185,3 +190,14 @@ def test_the_watchdog_kills_a_server_while_the_link_is_down(bench, kind, launch,
             time.sleep(0.1)
         sshd.start()
         raise ServerFault("the server hung up")
+
+
+def test_a_command_runs_in_place_of_the_server_and_all_of_its_output_comes_back(bench, kind, launch):
+    flags = [f"--flag-{number}" for number in range(3000)]
+    recipe = launch(script={"hang_at_boot": True}, env={"FIRST": "from-the-recipe"})
+    program = "import os; print(os.environ['FIRST'], *(f'--flag-{n}' for n in range(3000)), sep='\\n')"
+    with open_host(LOCAL) as host:
+        answer = functools.partial(ask, host, recipe, options=LaunchOptions(kind), secrets=Secrets())
+        assert answer(["python3", "-c", program]).split() == ["from-the-recipe", *flags]
+        assert answer(["vllm", "serve", "--help=all"]).startswith("usage: vllm serve")
+        assert ask(host, bench.launch(image="absent"), ["absent"], LaunchOptions(kind), Secrets()) == ""

@@ -81,6 +81,8 @@ def _leave_agent(tell_started: int) -> None:
 
 
 class _Keeper:
+    """The process that stays on the host with a job: it runs the command, spools its output and watches it."""
+
     def __init__(self, folder: Path, spec: Spec) -> None:
         self._folder, self._spec = folder, spec
         self._written = 0

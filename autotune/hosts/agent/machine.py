@@ -5,17 +5,21 @@ from __future__ import annotations
 import csv
 import os
 import platform
+import random
 import re
 import shutil
 import socket
 import subprocess
 import sys
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import NamedTuple, TypedDict
 
 GIB = 1 << 30
+# Linux gives outgoing connections the ports from 32768 up, and SGLang also takes its own port plus 10000.
+# Below 12000 lie the usual ports of servers, which a paused one will want back.
+_PORTS = range(12000, 32768 - 10000)
 
 
 class Account(TypedDict):
@@ -118,9 +122,23 @@ def pythons(program: str) -> list[str]:
 
 
 def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])
+    for port in random.SystemRandom().sample(_PORTS, len(_PORTS)):
+        with socket.socket() as probe, suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return port
+    raise OSError(f"every port from {_PORTS[0]} to {_PORTS[-1]} is taken")
+
+
+def http_status(address: str, port: int, path: str) -> int | None:
+    """The status with which a server answers a GET; None if it does not answer."""
+    from http.client import HTTPConnection, HTTPException  # here, since it would slow every agent's start
+
+    try:
+        with closing(HTTPConnection(address, port, timeout=5)) as connection:
+            connection.request("GET", path)
+            return connection.getresponse().status
+    except (OSError, HTTPException):
+        return None
 
 
 def free_disk_gib(path: str) -> float:

@@ -49,6 +49,8 @@ def gpu_now() -> Extremes:
 
 
 class Watchdog:
+    """Samples the host while a server runs, and kills the server if memory falls under the floor."""
+
     def __init__(self, floor_gib: float, leaders: Callable[[], list[int]], kill: Callable[[], None]) -> None:
         self.extremes: Extremes = {}
         self._floor_gib, self._leaders, self._kill = floor_gib, leaders, kill

@@ -10,19 +10,22 @@ from typing import Any, TypedDict
 
 from autotune.hosts.agent import machine
 
-_SUFFIXES = (".safetensors", ".gguf", ".bin", ".pt", ".pth")
+SUFFIXES = (".safetensors", ".gguf", ".bin", ".pt", ".pth")
 _MOST_FILES = 5000
 
 
-class Checkpoint(TypedDict):
+class WeightFiles(TypedDict):
+    """A checkpoint as it lies on the disk."""
+
     path: str
     revision: str | None
     config: dict[str, Any] | None
     files: list[str]
     complete: bool
+    sizes: dict[str, int]  # in bytes, of the files that hold weights
 
 
-def at_path(path: str) -> Checkpoint | None:
+def at_path(path: str) -> WeightFiles | None:
     """A folder, or a single file with the names of its neighbours."""
     if not os.access(path, os.F_OK):
         return None
@@ -30,12 +33,13 @@ def at_path(path: str) -> Checkpoint | None:
     folder = Path(path).parent if single else Path(path)
     files = _files(folder, deep=not single)
     shards = (_json(folder / "model.safetensors.index.json") or {}).get("weight_map", {}).values()
-    complete = any(name.endswith(_SUFFIXES) for name in files) and set(shards) <= set(files)
+    complete = any(name.endswith(SUFFIXES) for name in files) and set(shards) <= set(files)
     config = _json(folder / "config.json")
-    return {"path": path, "revision": None, "config": config, "files": files, "complete": complete}
+    sizes = {name: (folder / name).stat().st_size for name in files if name.endswith(SUFFIXES)}
+    return {"path": path, "revision": None, "config": config, "files": files, "complete": complete, "sizes": sizes}
 
 
-def in_cache(repository: str, revision: str | None) -> Checkpoint | None:
+def in_cache(repository: str, revision: str | None) -> WeightFiles | None:
     """The snapshot that `revision` names in one repository's folder of a hub cache."""
     commit = (machine.read(f"{repository}/refs/{revision or 'main'}") or revision or "").strip()
     snapshots = list(Path(repository).glob("snapshots/*")) if os.access(repository, os.R_OK) else []
@@ -47,13 +51,23 @@ def in_cache(repository: str, revision: str | None) -> Checkpoint | None:
     return found
 
 
+def whole_cache(hub: str) -> dict[str, WeightFiles]:
+    """Every model of a hub cache whose weights are all there, by its id."""
+    models = {}
+    for repository in sorted(Path(hub).glob("models--*")):
+        found = in_cache(str(repository), None)
+        if found and found["complete"]:
+            models[repository.name[len("models--") :].replace("--", "/")] = found
+    return models
+
+
 def drop_pages(paths: list[str]) -> None:
     """Take these checkpoints out of the page cache, which CUDA counts as used memory."""
     if not hasattr(os, "posix_fadvise"):
         return
     for path in map(Path, paths):
         for file in [path / name for name in _files(path, deep=True)] or [path]:
-            if file.name.endswith(_SUFFIXES):
+            if file.name.endswith(SUFFIXES):
                 with suppress(OSError), file.open("rb") as opened:
                     os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 

@@ -13,20 +13,21 @@ from docker.types import LogConfig, Ulimit
 
 from autotune.errors import HostUnavailable, InputError, ServerDied
 from autotune.hosts.agent import machine
+from autotune.hosts.context import HostContext
 from autotune.hosts.dockerd import Dockerd, blaming_the_recipe, is_local_tag, reason_of
-from autotune.hosts.job import Site, new_name
+from autotune.hosts.job import new_name
 from autotune.launchers import shell
 from autotune.launchers.backend import (
     Attempt,
     Backend,
+    Deployment,
     Needs,
-    Run,
     Sink,
     fetch_arguments,
     hub_variables,
 )
-from autotune.launchers.checkpoints import FETCH_SCRIPT, Place, places, trusted_layout
-from autotune.launchers.docker.container import RUN_LABEL, DockerRun
+from autotune.launchers.checkpoints import FETCH_SCRIPT, WeightsLocation, locations, trusted_layout
+from autotune.launchers.docker.container import RUN_LABEL, DockerDeployment
 from autotune.launchers.docker.layout import Layout
 from autotune.launchers.docker.untrusted import confined_layout
 from autotune.recipes.launch import Copy, Launch
@@ -61,13 +62,15 @@ def _seen_through() -> Iterator[None]:
 
 
 class DockerBackend(Backend):
-    def __init__(self, site: Site) -> None:
-        super().__init__(site)
-        self.dockerd = Dockerd(site.host)
+    """Runs each server in a container of its own."""
+
+    def __init__(self, context: HostContext) -> None:
+        super().__init__(context)
+        self.dockerd = Dockerd(context.host)
         self.withheld: set[str] = set()  # options that this engine has refused
 
     def needs(self, launch: Launch) -> Needs:
-        needs, host = Needs(list(absent_files(launch))), self.site.host
+        needs, host = Needs(list(absent_files(launch))), self.context.host
         if not launch.image:
             needs.faults.append("The recipe names no image. Add `container:` to it, or use --launcher process.")
             return needs
@@ -87,41 +90,41 @@ class DockerBackend(Backend):
         return needs
 
     def layout(self, launch: Launch) -> Layout:
-        if self.site.options.untrusted:
-            return confined_layout(self.site, launch)
-        return trusted_layout(self.site.host, launch, self.image_config(launch).get("User") or "")
+        if self.context.options.untrusted:
+            return confined_layout(self.context, launch)
+        return trusted_layout(self.context.host, launch, self.image_config(launch).get("User") or "")
 
     def image_config(self, launch: Launch) -> dict[str, Any]:
         with suppress(HostUnavailable):  # a plan is made without Docker too
             return dict((self.dockerd.image(launch.image or "-") or {}).get("Config") or {})
         return {}
 
-    def places(self, launch: Launch) -> list[Place]:
-        user = "" if self.site.options.untrusted else self.image_config(launch).get("User") or ""
-        return places(self.site.host, launch, trusted_layout(self.site.host, launch, user))
+    def locations(self, launch: Launch) -> list[WeightsLocation]:
+        user = "" if self.context.options.untrusted else self.image_config(launch).get("User") or ""
+        return locations(self.context.host, launch, trusted_layout(self.context.host, launch, user))
 
     def address(self, launch: Launch) -> str:
         """In a network of its own a server must listen to all of it; the port is published on loopback alone."""
-        return "127.0.0.1" if self.site.options.untrusted or self.layout(launch).shares_network else "0.0.0.0"
+        return "127.0.0.1" if self.context.options.untrusted or self.layout(launch).shares_network else "0.0.0.0"
 
     def pin_image(self, reference: str, pinned: Mapping[str, str]) -> str | None:
         if not self.dockerd.pin(reference, pinned):
             if is_local_tag(reference):
-                raise InputError(f"The image {reference} is not on {self.site.host}. Build it there.")
-            self.site.say(f"Pulling {reference} on {self.site.host}.")
+                raise InputError(f"The image {reference} is not on {self.context.host}. Build it there.")
+            self.context.say(f"Pulling {reference} on {self.context.host}.")
             self.dockerd.pull(reference)
         return self.dockerd.pin(reference, pinned)
 
-    def fetch(self, launch: Launch, place: Place, revision: str | None, sink: Sink) -> bool:
+    def fetch(self, launch: Launch, location: WeightsLocation, revision: str | None, sink: Sink) -> bool:
         """In the recipe's image and as its user, who owns the cache. An untrusted image gets no token or network."""
-        if self.site.options.untrusted:
-            is_own_cache = str(PurePosixPath(place.outside or "").parent) == self.site.host.account["hub"]
-            return is_own_cache and super().fetch(launch, place, revision, sink)
+        if self.context.options.untrusted:
+            is_own_cache = str(PurePosixPath(location.host_path or "").parent) == self.context.host.account["hub"]
+            return is_own_cache and super().fetch(launch, location, revision, sink)
         layout, name = self.layout(launch), new_name("fetch")
         layout.gpus, layout.ulimits = None, {}
         layout.options |= {"privileged": False, "cap_add": []}
-        command = ["python3", "-c", FETCH_SCRIPT, *fetch_arguments(place, revision, place.inside)]
-        env = layout.env | shell.environment(self.site, launch) | hub_variables(self.site)
+        command = ["python3", "-c", FETCH_SCRIPT, *fetch_arguments(location, revision, location.server_path)]
+        env = layout.env | shell.environment(self.context, launch) | hub_variables(self.context)
         try:
             self.create(name, name, launch.image, layout, entrypoint=command, environment=env)
             with self.dockerd.client() as client:
@@ -133,24 +136,24 @@ class DockerBackend(Backend):
             status = 1
         finally:
             self.dockerd.remove(name)
-        return status == 0 or super().fetch(launch, place, revision, sink)
+        return status == 0 or super().fetch(launch, location, revision, sink)
 
     def create(self, name: str, run: str, image: str | None, layout: Layout, **options: Any) -> None:
-        host = self.site.host
+        host = self.context.host
         host.call(machine.make_folders, layout.folders)
         host.call(machine.make_folders, layout.open_folders, True)
         for note in layout.notes:
-            self.site.say(note)
+            self.context.say(note)
         requests = self.dockerd.gpu_requests(layout.gpus) if layout.gpus else []
         if layout.gpus and not requests:
-            self.site.say(f"Docker on {host} has no GPU to give, so trials run without one; see `autotune doctor`.")
+            self.context.say(f"Docker on {host} has no GPU to give, so trials run without one; see `autotune doctor`.")
         limits = [Ulimit(name=kind, soft=soft, hard=hard) for kind, (soft, hard) in layout.ulimits.items()]
         options = {"ulimits": limits} | layout.options | options
-        with self.dockerd.client() as client, blaming_the_recipe(self.site.secrets.scrub), _seen_through():
+        with self.dockerd.client() as client, blaming_the_recipe(self.context.secrets.scrub), _seen_through():
             client.containers.create(
                 image or "",
                 name=name,
-                labels={**self.site.owner, RUN_LABEL: run},
+                labels={**self.context.owner, RUN_LABEL: run},
                 volumes=[f"{mount.source}:{mount.target}:{mount.mode}" for mount in layout.mounts.values()],
                 device_requests=requests,
                 log_config=_LOG,
@@ -161,25 +164,27 @@ class DockerBackend(Backend):
     def start(self, name: str, layout: Layout) -> bool:
         """False if the container was removed, to be made again without a privilege that the engine cannot grant."""
         asked = {"ulimits": layout.ulimits, **layout.options}
-        with self.dockerd.client() as client, blaming_the_recipe(self.site.secrets.scrub):
+        with self.dockerd.client() as client, blaming_the_recipe(self.context.secrets.scrub):
             try:
                 client.api.start(name)
             except APIError as error:
                 for option, (complaint, flag) in _PRIVILEGES.items():
                     if complaint in reason_of(error) and asked.get(option) and option not in self.withheld:
-                        self.site.say(f"Docker on {self.site.host} cannot grant {flag}, so trials run without it.")
+                        self.context.say(
+                            f"Docker on {self.context.host} cannot grant {flag}, so trials run without it."
+                        )
                         self.withheld.add(option)
                         self.dockerd.remove(name)
                         return False
                 raise
         return True
 
-    def run(self, attempt: Attempt) -> Run:
-        return DockerRun(self, attempt)
+    def deployment(self, attempt: Attempt) -> Deployment:
+        return DockerDeployment(self, attempt)
 
     def clean_up(self) -> None:
-        for found in self.dockerd.labelled(f"autotune.study={self.site.study_uid}"):
-            if self.site.is_orphan(found["Labels"]):
+        for found in self.dockerd.labelled(f"autotune.study={self.context.study_uid}"):
+            if self.context.is_orphan(found["Labels"]):
                 self.dockerd.remove(found["Id"])
         super().clean_up()
 

@@ -18,12 +18,12 @@ from autotune.hosts.job import pauses
 from autotune.launchers import shell
 from autotune.launchers.backend import (
     Attempt,
+    Deployment,
     Ending,
     HookFailed,
-    Run,
 )
 from autotune.launchers.docker.layout import Layout, compile_variables
-from autotune.launchers.docker.steps import Follower, Inside, mod_folder
+from autotune.launchers.docker.steps import ContainerShell, LogFollower, mod_folder
 from autotune.recipes.launch import Copy
 
 if TYPE_CHECKING:
@@ -48,32 +48,36 @@ def ending_of(dockerd: Dockerd, container: str) -> Ending | None:
     return Ending(state["ExitCode"], state["OOMKilled"])
 
 
-class DockerRun(Run):
+class DockerDeployment(Deployment):
+    """A server's container and its watchdog; with --untrusted, its relay too."""
+
     def __init__(self, backend: DockerBackend, attempt: Attempt) -> None:
-        super().__init__(backend.site, attempt)
+        super().__init__(backend.context, attempt)
         self._backend, self._dockerd = backend, backend.dockerd
-        self._inside = Inside(self._dockerd, attempt.name)
-        self._follower = Follower(self._dockerd, attempt.name, attempt.log.feed)
+        self._shell = ContainerShell(self._dockerd, attempt.name)
+        self._follower = LogFollower(self._dockerd, attempt.name, attempt.log.feed)
         self._relay = f"{attempt.name}-relay"
 
     def start(self) -> None:
         launch = self.attempt.launch
-        self.job.start({"label": f"{RUN_LABEL}={self.attempt.name}", "floor_gib": self.site.options.memory_floor_gib})
-        if self.site.options.untrusted:
+        self.job.start(
+            {"label": f"{RUN_LABEL}={self.attempt.name}", "floor_gib": self.context.options.memory_floor_gib}
+        )
+        if self.context.options.untrusted:
             start_relay(self._backend, self.attempt, self._relay)
         self._start_container()
         for mod in launch.mods:
             folder = f"/workspace/mods/{PurePosixPath(mod.name).name.removesuffix('.zip')}"
             with mod_folder(Path(mod.path or mod.name)) as source:
-                self._inside.copy(source, folder)
+                self._shell.copy(source, folder)
             self._step(f"mod {mod.name}", shell.mod_script(folder))
         for number, step in enumerate(launch.pre_exec, 1):
             if isinstance(step, Copy):
-                self._inside.copy(Path(step.source), step.dest)
+                self._shell.copy(Path(step.source), step.dest)
             else:
                 self._step(f"pre_exec step {number}", step)
         if launch.mods or launch.pre_exec:
-            self._inside.make_folder(_GATE)
+            self._shell.make_folder(_GATE)
 
     def _step(self, what: str, script: str) -> None:
         self.attempt.log.note(f"Running {what}")
@@ -83,18 +87,18 @@ class DockerRun(Run):
     def _start_container(self) -> None:
         name, launch, port = self.attempt.name, self.attempt.launch, self.attempt.port
         layout, config = self._backend.layout(launch), self._backend.image_config(launch)
-        env = layout.env | shell.environment(self.site, launch)
+        env = layout.env | shell.environment(self.context, launch)
         of_image = dict(entry.partition("=")[::2] for entry in config.get("Env") or ())
         env |= compile_variables(launch, of_image | env, "/root", self.attempt.cache_key)
-        self.attempt.log.hide(shell.hidden_values(self.site, env))
+        self.attempt.log.hide(shell.hidden_values(self.context, env))
         options = {"environment": env, "init": True, **self._command(config.get("Entrypoint"))}
-        if self.site.options.untrusted:
+        if self.context.options.untrusted:
             options["network_mode"] = f"container:{self._relay}"
         elif not layout.shares_network:
             options["ports"] = {f"{port}/tcp": ("127.0.0.1", port)}
         self._backend.create(name, name, launch.image, layout, **options)
-        if self.site.options.untrusted:
-            self._inside.make_folder("/root")  # eugr's recipes expect the weights under it
+        if self.context.options.untrusted:
+            self._shell.make_folder("/root")  # eugr's recipes expect the weights under it
         if not self._backend.start(name, layout):
             self._start_container()
 
@@ -105,7 +109,7 @@ class DockerRun(Run):
             return {"entrypoint": ["bash", "-c", gate + shell.script(launch)]}
         if launch.style != "docker" or not shell.is_plain(launch):
             return {"entrypoint": ["bash", "-c", shell.script(launch)]}
-        words = [shell.reveal(self.site, word) if word in launch.shell_words else word for word in launch.argv]
+        words = [shell.reveal(self.context, word) if word in launch.shell_words else word for word in launch.argv]
         if "--entrypoint" in dict(launch.docker_flags) or not entrypoint:
             return {"entrypoint": words[:1], "command": words[1:]}
         return {"command": words[launch.implied_words :]}
@@ -121,7 +125,7 @@ class DockerRun(Run):
 
     def run_beside(self, script: str) -> int | None:
         try:
-            return self._inside.run_as_root(script, self.attempt.log.feed, self.attempt.check)
+            return self._shell.run_as_root(script, self.attempt.log.feed, self.attempt.check)
         except HostUnavailable:
             if ending := self.ending():  # as when the image has no bash
                 return ending.status or 1
@@ -129,14 +133,14 @@ class DockerRun(Run):
 
     def remove(self, grace_s: float) -> None:
         self._dockerd.remove(self.attempt.name, grace_s)
-        if self.site.options.untrusted:
+        if self.context.options.untrusted:
             self._dockerd.remove(self._relay)
         self.job.remove()
 
 
 def start_relay(backend: DockerBackend, attempt: Attempt, name: str) -> None:
     """An untrusted trial joins the relay's network, which has no route. It is the host's Python in an empty image."""
-    host, account, dockerd = backend.site.host, backend.site.host.account, backend.dockerd
+    host, account, dockerd = backend.context.host, backend.context.host.account, backend.dockerd
     layout = Layout({"network_mode": "none", "hostname": "localhost", "cap_drop": ["ALL"]}, gpus=None)
     for path in host.call(machine.existing, [*_SYSTEM_PATHS, account["python_prefix"]]):
         layout.mount(path, path, "ro")

@@ -35,6 +35,8 @@ class Mount:
 
 @dataclass
 class Layout:
+    """Everything that Docker is told of a container, but for its image and command."""
+
     options: dict[str, Any] = field(default_factory=dict)  # for the SDK's `containers.create`
     mounts: dict[str, Mount] = field(default_factory=dict)  # by target
     env: dict[str, str] = field(default_factory=dict)  # the launch's own variables go over these

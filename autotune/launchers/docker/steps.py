@@ -23,7 +23,9 @@ _FLOOD_LINES = 2000  # read in each tenth of a second, so that a flood cannot ta
 _LAST_LINES = 1000
 
 
-class Inside:
+class ContainerShell:
+    """Copies files into a running container, and runs scripts there."""
+
     def __init__(self, dockerd: Dockerd, container: str) -> None:
         self._dockerd, self._container = dockerd, container
 
@@ -76,7 +78,7 @@ class Inside:
             return int(state["ExitCode"])
 
 
-class Follower:
+class LogFollower:
     """Copies a container's log as it comes, and takes it up again after a lost link."""
 
     def __init__(self, dockerd: Dockerd, container: str, sink: Sink) -> None:

@@ -8,8 +8,8 @@ from pathlib import PurePosixPath
 
 from autotune.hosts.agent import machine
 from autotune.hosts.agent import weights as disk
-from autotune.hosts.job import Site
-from autotune.launchers.checkpoints import Place, places, trusted_layout
+from autotune.hosts.context import HostContext
+from autotune.launchers.checkpoints import WeightsLocation, locations, trusted_layout
 from autotune.launchers.docker.flags import is_replaced
 from autotune.launchers.docker.layout import Layout
 from autotune.recipes.launch import Copy, Launch
@@ -45,9 +45,9 @@ def refusals(launch: Launch, options: LaunchOptions) -> list[str]:
     return found
 
 
-def confined_layout(site: Site, launch: Launch) -> Layout:
+def confined_layout(context: HostContext, launch: Launch) -> Layout:
     """Built from nothing: only the weights and a few harmless options are taken over from the recipe."""
-    host, account = site.host, site.host.account
+    host, account = context.host, context.host.account
     flags = tuple(flag for flag in launch.docker_flags if flag[0] in (*_KEPT, *_MOUNTING))
     asked = trusted_layout(host, replace(launch, docker_flags=flags))
     layout = Layout(
@@ -64,11 +64,11 @@ def confined_layout(site: Site, launch: Launch) -> Layout:
         gpus=asked.gpus and "all",
     )
     # Kernels that this image compiles must never be loaded by another, so its caches are the study's own.
-    layout.mount_private_caches(f"{account['home']}/.cache/autotune/compile/untrusted-{site.study_uid}")
+    layout.mount_private_caches(f"{account['home']}/.cache/autotune/compile/untrusted-{context.study_uid}")
     layout.env |= {"HF_HOME": "/tmp/huggingface", "HF_HUB_CACHE": asked.hub(launch)}
     layout.env |= {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
-    for place in places(host, launch, asked):
-        _mount_weights(layout, site, place)
+    for location in locations(host, launch, asked):
+        _mount_weights(layout, context, location)
     left = [flag for flag, _ in launch.docker_flags if flag not in (*_KEPT, *_MOUNTING) and not is_replaced(flag)]
     left += ["every mount but the weights"] if set(dict(flags)) & set(_MOUNTING) else []
     if left:
@@ -76,13 +76,13 @@ def confined_layout(site: Site, launch: Launch) -> Layout:
     return layout
 
 
-def _mount_weights(layout: Layout, site: Site, place: Place) -> None:
+def _mount_weights(layout: Layout, context: HostContext, location: WeightsLocation) -> None:
     """A recipe can call any folder its model, so only what is plainly a checkpoint is mounted."""
-    if not place.outside:
+    if not location.host_path:
         return
-    inside, outside = PurePosixPath(place.inside), PurePosixPath(place.outside)
+    inside, outside = PurePosixPath(location.server_path), PurePosixPath(location.host_path)
     if outside.suffix == ".gguf" and "snapshots" not in outside.parts:
-        if found := site.host.call(disk.at_path, str(outside)):
+        if found := context.host.call(disk.at_path, str(outside)):
             stem = re.sub(r"-\d+-of-\d+$", "", outside.stem)
             for name in (name for name in found["files"] if name.startswith(stem) and name.endswith(".gguf")):
                 layout.mount(str(outside.with_name(name)), str(inside.with_name(name)), "ro")
@@ -93,15 +93,15 @@ def _mount_weights(layout: Layout, site: Site, place: Place) -> None:
     )
     if depth is not None and depth < len(inside.parts) - 1:
         inside, outside = (inside, *inside.parents)[depth], (outside, *outside.parents)[depth]
-        if site.host.call(machine.existing, [f"{outside}/snapshots"]):
+        if context.host.call(machine.existing, [f"{outside}/snapshots"]):
             layout.mount(str(outside), str(inside), "ro")
-            for shared in site.host.call(machine.existing, [str(outside.with_name("blobs"))]):
+            for shared in context.host.call(machine.existing, [str(outside.with_name("blobs"))]):
                 layout.mount(shared, str(inside.with_name("blobs")), "ro")
-    elif _is_checkpoint(site.host.call(disk.at_path, str(outside))):
+    elif _is_checkpoint(context.host.call(disk.at_path, str(outside))):
         layout.mount(str(outside), str(inside), "ro")
 
 
-def _is_checkpoint(found: disk.Checkpoint | None) -> bool:
+def _is_checkpoint(found: disk.WeightFiles | None) -> bool:
     if not found or any(map(_CREDENTIAL.search, found["files"])):
         return False
     return bool({"model_type", "architectures"} & set(found["config"] or ())) or "params.json" in found["files"]

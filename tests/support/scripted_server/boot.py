@@ -21,6 +21,9 @@ def main(argv):
     except json.JSONDecodeError as error:
         print(f"vllm serve: error: argument --speculative-config/-sc: Value {error.doc} cannot be converted to dict")
         sys.exit(2)
+    if any(word.startswith("--help") for word in words):
+        print(getattr(behaviour, "help", "") or f"usage: {engine} serve [model_tag] [options]")
+        return
     if behaviour.record:
         with Path(behaviour.record).open("a") as record:
             record.write(json.dumps({"argv": argv, "env": dict(os.environ), "pid": os.getpid()}) + "\n")
@@ -48,32 +51,45 @@ def _misbehave(behaviour):
 
 def _log(engine, line):
     stamp = time.strftime("%m-%d %H:%M:%S")
-    prefix = f"[{stamp}]" if engine == "sglang" else f"(EngineCore pid={os.getpid()}) INFO {stamp} [core.py:1]"
+    if engine == "sglang":
+        prefix = f"[{stamp}]"
+    elif line.startswith("Application"):  # uvicorn's own line
+        prefix = f"(APIServer pid={os.getpid()}) INFO:    "
+    else:
+        process = "APIServer" if line.startswith("non-default") else "EngineCore"
+        prefix = f"({process} pid={os.getpid()}) INFO {stamp} [core.py:1]"
     print(prefix, line, flush=True)
 
 
 def _vllm_log(flags, knobs, behaviour):
     given = {name.lstrip("-").replace("-", "_"): value for name, value in flags.values.items()}
-    backend = flags.get("--attention-backend", "FLASHINFER" if "fp8" in knobs["kv_cache_dtype"] else "FLASH_ATTN")
     dtype = "bfloat16" if knobs["dtype"] == "auto" else knobs["dtype"]
     method, tokens = knobs["speculative_method"], knobs["num_speculative_tokens"]
-    speculation = f"SpeculativeConfig(method='{method}', num_spec_tokens={tokens})" if tokens else None
+    speculation = f"SpeculativeConfig(method='{method}', model=None, num_spec_tokens={tokens})" if tokens else None
     context = behaviour.context_tokens
     return [
         f"non-default args: {given}",
         f"Initializing a V1 LLM engine (v{VERSION}) with config: model='{flags.get('--model')}', "
         f"speculative_config={speculation}, dtype=torch.{dtype}, max_seq_len={context}, "
         f"kv_cache_dtype={knobs['kv_cache_dtype']}, enable_prefix_caching={knobs['prefix_caching']}",
-        f"Using {backend.upper()} attention backend",
+        _attention_line(flags, knobs),
         "Loading weights took 0.12 seconds",
         "Model loading took 1.20 GiB memory and 0.150000 seconds",
         "torch.compile took 0.05 s in total",
+        "Initial profiling/warmup run took 0.01 s",
         "Available KV cache memory: 40.00 GiB",
         f"GPU KV cache size: {behaviour.kv_tokens:,} tokens",
         f"Maximum concurrency for {context:,} tokens per request: {behaviour.kv_tokens / context:.2f}x",
         "Graph capturing finished in 1 secs, took 0.10 GiB",
-        "init engine (profile, create kv cache, warmup model) took 0.30 seconds",
+        "init engine (profile, create kv cache, warmup model) took 0.30 s (compilation: 0.05 s)",
     ]
+
+
+def _attention_line(flags, knobs):
+    if pinned := flags.get("--attention-backend"):
+        return f"Using AttentionBackendEnum.{pinned.upper()} backend."
+    fitting = ["FLASHINFER", "TRITON_ATTN"] if "fp8" in knobs["kv_cache_dtype"] else ["FLASH_ATTN", "TRITON_ATTN"]
+    return f"Using {fitting[0]} attention backend out of potential backends: {fitting}."
 
 
 def _sglang_log(flags, knobs, behaviour):
