@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import codecs
 import errno
+import functools
+import logging
 import os
 import re
 import shutil
@@ -18,12 +19,19 @@ LIMIT_BYTES = 1 << 20
 LIMIT_DEPTH = 40
 LIMIT_VALUES = 50_000  # counted with every alias expanded
 
-# UTF-32 first, since its little-endian mark starts with UTF-16's.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
+# A few bytes cannot tell code pages apart, so the user is told which was taken. With any more of them to choose from,
+# a lone accented letter of Windows-1252 is taken for another alphabet's.
+_CODE_PAGES = {"cp1252": "Windows-1252", "cp1251": "Windows-1251", "gb18030": "GBK"}
+_ENCODINGS = (
+    "utf-8",
+    "utf-8-sig",
+    "utf-16",
+    "utf-16-le",
+    "utf-16-be",
+    "utf-32",
+    "utf-32-le",
+    "utf-32-be",
+    *_CODE_PAGES,
 )
 _ODD_SPACE = re.compile("[\u00a0\u2000-\u200a\u202f\u205f\u3000]")
 _INVISIBLE = re.compile("[\u00ad\u200b\u200e\u200f\u2060\ufeff]")
@@ -72,31 +80,35 @@ def read_text(path: Path, *, limit_bytes: int = LIMIT_BYTES, keep_line_ends: boo
 
 
 def decode(data: bytes, origin: str, *, limit_bytes: int = LIMIT_BYTES) -> str:
-    """Text from UTF-8, UTF-16, UTF-32 or Windows-1252."""
+    """Text from UTF-8, UTF-16, UTF-32 or one of the commonest code pages."""
     if len(data) > limit_bytes:
         raise InputError(
             f"{origin} is larger than the limit of {limit_bytes / (1 << 20):.3g} MiB. "
             "Check that it is the right file, or shorten it."
         )
-    for encoding in _likely_encodings(data):
-        try:
-            text = data.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-        if "\0" not in text:
-            return text.lstrip("\ufeff").removesuffix("\x1a")
-    raise InputError(f"{origin} is not a text file. Save it as plain text in UTF-8.")
+    import chardet  # slow to load, and commands that read a stored study never come here
+
+    guess = chardet.detect(data, include_encodings=_ENCODINGS, max_bytes=limit_bytes, compat_names=False)
+    encoding = guess["encoding"]
+    refusal = InputError(f"{origin} is not a text file. Save it as plain text in UTF-8.")
+    if encoding is None:
+        raise refusal
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError:
+        raise refusal from None
+    if "\0" in text:
+        raise refusal
+    if encoding in _CODE_PAGES and not data.isascii():
+        _warn_once(
+            f"{origin} is not in UTF-8, and was read as {_CODE_PAGES[encoding]}. If it is not, save it in UTF-8."
+        )
+    return text.lstrip("\ufeff").removesuffix("\x1a")
 
 
-def _likely_encodings(data: bytes) -> tuple[str, ...]:
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return (encoding,)
-    # Mostly ASCII text in UTF-16 has a zero in every other byte.
-    for zeros, encoding in ((data[1::2], "utf-16-le"), (data[0::2], "utf-16-be")):
-        if zeros.count(0) > len(zeros) * 0.7:
-            return (encoding,)
-    return ("utf-8", "cp1252")
+@functools.cache
+def _warn_once(message: str) -> None:
+    logging.getLogger(__name__).warning(message)
 
 
 def write_text(path: Path, text: str, *, mode: int | None = None) -> None:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import fcntl
 import os
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import filelock
 import platformdirs
 
 from autotune.errors import InputError
@@ -53,10 +53,11 @@ def _build_and_rename(folder: Path, build: Callable[[Path], None]) -> None:
 def locked(name: str, say: Say) -> Iterator[None]:
     """Be the only process that builds `name`. The kernel frees the lock however its holder ends."""
     cache_folder().mkdir(parents=True, exist_ok=True)
-    with (cache_folder() / f".{name}.lock").open("a") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            say(f"Waiting for another autotune process, which is preparing {name}.")
-            fcntl.flock(lock, fcntl.LOCK_EX)
+    lock = filelock.FileLock(cache_folder() / f".{name}.lock")
+    try:
+        held = lock.acquire(blocking=False)
+    except filelock.Timeout:
+        say(f"Waiting for another autotune process, which is preparing {name}.")
+        held = lock.acquire()
+    with held:
         yield

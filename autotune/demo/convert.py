@@ -23,7 +23,7 @@ def convert(checkpoint: Path, out: Path, name: str) -> None:
     _add_tokenizer(writer, checkpoint, config)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
     rotated = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
-    for key, tensor in _read_tensors(checkpoint / "model.safetensors"):
+    for key, tensor in read_tensors(checkpoint / "model.safetensors"):
         heads = rotated.get(key.split(".")[-2])
         writer.add_tensor(
             names.get_name(key, try_suffixes=(".weight",)), interleave_halves(tensor, heads) if heads else tensor
@@ -46,7 +46,7 @@ def _read_json(path: Path) -> Any:
     return json.loads(path.read_bytes())
 
 
-def _read_tensors(path: Path) -> Iterator[tuple[str, Tensor]]:
+def read_tensors(path: Path) -> Iterator[tuple[str, Tensor]]:
     """A safetensors file is the length of a JSON header, that header, and the data. bfloat16 is half of a float32."""
     with path.open("rb") as file:
         header = json.loads(file.read(int.from_bytes(file.read(8), "little")))

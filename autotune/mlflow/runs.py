@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from autotune.mlflow.tracking import VIEWS
+from autotune.objectives import OBJECTIVES, figures_of, lead_of
 from autotune.records import Trial
 from autotune.report import markdown, wording
 from autotune.report.blocks import Text
@@ -22,10 +23,39 @@ _LONGEST_VALUE = 5000
 _MOST_KNOB_COLUMNS = 8
 # A damaged trial is often the fastest, and must not show a green tick at the top of the table.
 _STATUSES = {"measured": "FINISHED", "damaged": "FAILED", "crashed": "FAILED", "interrupted": "KILLED"}
+# The first release's keys that lack a unit stay, for queries. Tables show their twins, which have one.
+_WITH_UNIT = {"speed": "decode_tps", "quality": "quality_points"}
+# The metric that shows each objective.
+_METRICS = {
+    **_WITH_UNIT,
+    "latency": "latency_ms",
+    "throughput": "total_tps",
+    "ttft": "ttft_ms",
+    "prefill": "prefill_tps",
+    "capacity": "capacity_streams",
+    "kv_capacity": "kv_capacity_tokens",
+    "memory": "peak_memory_gib",
+}
+_LEGEND = """\
+Each run is one boot, with the figures of that boot alone; the verdict pools the boots of the same settings.
+
+| Metric | Meaning | Unit |
+|---|---|---|
+| latency_ms | a turn, from sending it to its last token; lower is better | milliseconds |
+| ttft_ms | the wait for the first token; lower is better | milliseconds |
+| decode_tps, speed | how fast one stream writes | tokens/s |
+| total_tps | how fast all streams write together | tokens/s |
+| prefill_tps | how fast a prompt is read | tokens/s |
+| quality_points, quality | the score on the suite_items that this boot ran | 0 to 100 |
+| cache_hit_rate, draft_acceptance | prompt tokens that were cached; drafted tokens that were kept | 0 to 1 |
+"""
+_CHOSEN_MARK = "\u2605 "
 
 
 @dataclass(frozen=True)
-class Run:
+class RunContents:
+    """What one of MLflow's runs should hold."""
+
     name: str
     status: str
     started_at: float
@@ -35,11 +65,11 @@ class Run:
     metrics: Mapping[str, float] = field(default_factory=dict)
 
 
-def parent_run(review: Review) -> Run:
+def parent_contents(review: Review) -> RunContents:
     study, verdict = review.study, review.findings.verdict
     status = {"running": "RUNNING", "interrupted": "KILLED", "finished": "FINISHED" if verdict else "FAILED"}
     tags = {
-        DESCRIPTION: markdown.render(verdict_blocks(review)),
+        DESCRIPTION: _description(review),
         "state": study.state,
         "verdict": verdict.kind if verdict else None,
         "verdict_trial": str(verdict.trial) if verdict else None,
@@ -49,30 +79,34 @@ def parent_run(review: Review) -> Run:
         "mlflow.loggedArtifacts": json.dumps([{"path": "front.json", "type": "table"}]),
     }
     ended_at = max((trial.ended_at for trial in study.trials), default=study.created_at)
-    return Run(_value(study.name), status[study.state], study.created_at, ended_at, _tags(tags))
+    return RunContents(_value(study.name), status[study.state], study.created_at, ended_at, _tags(tags))
 
 
-def trial_run(review: Review, trial: Trial) -> Run:
+def trial_contents(review: Review, trial: Trial) -> RunContents:
     verdict = review.findings.verdict
     remarks = [word for word in (trial.purpose, trial.outcome) if word not in ("baseline", "search", "measured")]
     name = f"{trial.number}: {wording.clip(wording.label(review.study, trial.settings), 180)}"
+    is_chosen = verdict is not None and verdict.trial == trial.number
     tags = {
         "outcome": trial.outcome,
         "cause": trial.cause,
         "purpose": trial.purpose,
         "host": trial.host,
         "front": spell(trial.number in review.findings.front),
-        "verdict": verdict.kind if verdict and verdict.trial == trial.number else None,
+        "first_page": spell(is_chosen or trial.number in (0, *review.findings.front)),
+        "verdict": verdict.kind if verdict and is_chosen else None,
     }
     if trial.outcome != "measured":  # any other description is the owner's own note
         tags[DESCRIPTION] = markdown.render([Text(trial.cause or ""), *evidence(review, trial)])
-    metrics = figures(review, trial)
+    of_objectives = {_METRICS[name]: value for name, value in figures_of(trial, review.study.goal).items()}
+    metrics = {name: wording.finite(round(value, 4)) for name, value in of_objectives.items()} | figures(review, trial)
+    metrics |= {twin: metrics[name] for name, twin in _WITH_UNIT.items()}
     for speed in trial.speeds[1:]:
         where = f"{_key(speed.workload)}/c{speed.concurrency}_d{speed.depth}"
-        for figure in ("decode_tps", "total_tps", "prefill_tps", "ttft_ms"):
+        for figure in ("latency_ms", "decode_tps", "total_tps", "prefill_tps", "ttft_ms"):
             metrics[f"{where}/{figure}"] = wording.finite(getattr(speed, figure))
-    return Run(
-        _value(name + "".join(f" ({remark})" for remark in remarks)),
+    return RunContents(
+        _value((_CHOSEN_MARK if is_chosen else "") + name + "".join(f" ({remark})" for remark in remarks)),
         _STATUSES[str(trial.outcome)],
         trial.started_at,
         trial.ended_at,
@@ -97,20 +131,34 @@ def front_table(review: Review) -> dict[str, object]:
         for candidate in review.findings.candidates
         if candidate.trial in review.findings.front
     ]
-    return {"columns": ["trial", "settings", *objectives], "data": rows}
+    return {"columns": ["trial", "settings", *(_METRICS[name] for name in objectives)], "data": rows}
 
 
-def saved_views(review: Review) -> dict[str, str]:
-    """Experiment tags for MLflow's Views menu. Sorting by a metric also unfolds the children from their parent."""
+def experiment_tags(review: Review) -> dict[str, str]:
+    return {DESCRIPTION: _value(_description(review)), **_saved_views(review)}
+
+
+def _description(review: Review) -> str:
+    verdict = markdown.render(verdict_blocks(review))
+    return f"{wording.clip(verdict, _LONGEST_VALUE - 2 * len(_LEGEND))}\n\n{_CHOSEN_MARK}marks that trial. {_LEGEND}"
+
+
+def _saved_views(review: Review) -> dict[str, str]:
+    """For MLflow's Views menu, best first. Sorting by a metric also unfolds the children from their parent."""
+    goal = review.study.goal
+    lead = lead_of(goal)
+    shown = dict.fromkeys(_METRICS[name] for name in (lead, *goal.objectives, "latency", "ttft", "speed"))
     knobs = list(dict.fromkeys(knob.name for knob in review.study.space.knobs))[:_MOST_KNOB_COLUMNS]
-    leading = {
+    leading = {  # with their widths in pixels
         "attributes.`Run Name`": 360,
-        **dict.fromkeys(("metrics.`speed`", "metrics.`quality`", "tags.`outcome`"), 100),
-        **dict.fromkeys(("tags.`front`", "tags.`verdict`", "metrics.`ttft_ms`"), 90),
+        "tags.`verdict`": 100,
+        **{f"metrics.`{name}`": 130 for name in shown},
+        "tags.`front`": 80,
+        "tags.`outcome`": 100,
     }
     state = {
-        "orderByKey": "metrics.`speed`",
-        "orderByAsc": False,
+        "orderByKey": f"metrics.`{_METRICS[lead]}`",
+        "orderByAsc": OBJECTIVES[lead].minimised,
         "selectedColumns": [*leading, *(f"params.`{_key(name)}`" for name in knobs)],
         "columnOrder": list(leading),
         "columnWidths": leading,

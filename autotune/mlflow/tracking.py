@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import fcntl
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+import filelock
 
 from autotune.records import Study
 from autotune.secrets import hide_password
@@ -16,7 +15,7 @@ STUDY_TAG = "autotune.study"
 TRIAL_TAG = "autotune.trial"  # a trial's number, or PARENT
 PARENT = "study"
 # Saved views of the run table, by key: a name and a search.
-VIEWS = {"trials": ("Trials, fastest first", ""), "front": ("The front", "tags.front = 'true'")}
+VIEWS = {"front": ("The front and your recipe", "tags.first_page = 'true'"), "trials": ("Every trial", "")}
 _SQLITE = "sqlite:///"
 
 _ALWAYS = {
@@ -66,14 +65,6 @@ def artifact_root(uri: str, home: Path) -> Path | None:
     return (database.parent if database else home.absolute()) / "mlflow-artifacts"
 
 
-@contextmanager
-def file_lock(path: Path) -> Iterator[None]:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("a") as file:
-        fcntl.flock(file, fcntl.LOCK_EX)
-        yield
-
-
 def connect(uri: str) -> Any:
     """An `MlflowClient`."""
     os.environ.update(environment())
@@ -82,7 +73,8 @@ def connect(uri: str) -> Any:
     if (database := _database_file(uri)) and not database.exists():
         # MLflow builds its tables in dozens of steps and cannot open a file that a kill left between two of them.
         draft = database.with_name(f"{database.name}.new")
-        with file_lock(database.with_name(f"{database.name}.lock")):
+        database.parent.mkdir(parents=True, exist_ok=True)
+        with filelock.FileLock(database.with_name(f"{database.name}.lock")):
             if not database.exists():
                 for leftover in (draft, draft.with_name(f"{draft.name}-journal")):
                     leftover.unlink(missing_ok=True)

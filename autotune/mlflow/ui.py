@@ -117,8 +117,11 @@ def _server(uri: str, port: int) -> Iterator[Callable[[], None]]:
         try:
             deadline = time.monotonic() + _START_S
             while not _answers(port):
-                if process.poll() is not None or time.monotonic() > deadline:
+                if process.poll() is not None:
                     raise _failure("did not start", log)
+                if time.monotonic() > deadline:
+                    waited = wording.duration(_START_S)
+                    raise _failure(f"timed out: it gave no answer in {waited}. Try again when the machine is idle", log)
                 time.sleep(0.5)
             yield serve
         finally:
@@ -139,4 +142,5 @@ def _answers(port: int) -> bool:
 
 def _failure(event: str, log: Path) -> AutotuneError:
     ending = wording.one_line(" ".join(log.read_text(errors="replace").splitlines()[-3:]))
-    return AutotuneError(f"MLflow {event}. Its log ends: {wording.clip(Secrets().scrub(ending), 400)}")
+    quoted = f" Its log ends: {wording.clip(Secrets().scrub(ending), 400)}" if ending else ""
+    return AutotuneError(f"MLflow {event}.{quoted}")

@@ -1,6 +1,7 @@
 """The real MLflow UI in a real browser."""
 
 import re
+import shutil
 import signal
 import socket
 import subprocess
@@ -13,7 +14,7 @@ import pytest
 from playwright.sync_api import expect
 
 from autotune.errors import AutotuneError, InputError
-from autotune.mlflow import sync
+from autotune.mlflow.sync import Experiment, sync
 from autotune.mlflow.ui import serve_ui
 from autotune.report.review import Review
 from tests.report import studies
@@ -21,15 +22,11 @@ from tests.report.browser import open_page
 
 SERVE = """
 import functools, sys
-from autotune.report.ui import serve_ui
+from autotune.mlflow.ui import serve_ui
 from tests.report import studies
 serve_ui(sys.argv[1], studies.night(), port=int(sys.argv[2]), say=functools.partial(print, flush=True))
 """
 PATIENCE_MS = 120_000
-
-
-def recipes(_study):
-    return studies.ORIGINAL, studies.TUNED
 
 
 @contextmanager
@@ -40,10 +37,12 @@ def bound_port():
 
 
 @pytest.fixture(scope="module")
-def links(tmp_path_factory):
+def links(tmp_path_factory, blank_mlflow):
     """Leaving this also shows that SIGTERM stops the server cleanly."""
     home = tmp_path_factory.mktemp("home") / "Application Support"
-    uri = sync(home, studies.night, home / "study", recipes, tracking_uri=f"sqlite:///{home}/mlflow.db")
+    home.mkdir()
+    uri = f"sqlite:///{shutil.copy(blank_mlflow, home / 'mlflow.db')}"
+    sync(studies.night(), (studies.ORIGINAL, studies.TUNED), uri=uri, home=home, folder=home / "study")
     with bound_port() as port:
         command = [sys.executable, "-c", SERVE, uri, str(port)]
     with subprocess.Popen(command, cwd=Path(__file__).parents[2], stdout=subprocess.PIPE, text=True) as process:
@@ -61,31 +60,33 @@ def links(tmp_path_factory):
 
 def trial_numbers(page):
     """Of the run table, from the top."""
-    names = page.locator(".ag-row a").filter(has_text=re.compile(r"^\d+: "))
+    names = page.locator(".ag-row a").filter(has_text=re.compile(r"^\W*\d+: "))
     names.first.wait_for()
-    placed = names.evaluate_all("links => links.map(a => [a.getBoundingClientRect().top, parseInt(a.textContent)])")
+    placed = names.evaluate_all(
+        "links => links.map(a => [a.getBoundingClientRect().top, +a.textContent.match(/\\d+/)])"
+    )
     return [number for _, number in sorted(placed)]
 
 
 def test_a_person_can_sort_by_speed_compare_two_trials_see_the_front_and_read_the_verdict(links):
     study = studies.night()
     by_speed = [trial.number for trial in sorted(study.trials, key=lambda trial: -(trial.speed or 0))]
-    trials, front, report = links
+    front, trials, report = links
     with open_page(1500) as page:
         page.goto(trials)
-        expect(page.get_by_role("button", name="Sort: speed")).to_be_visible(timeout=PATIENCE_MS)
+        expect(page.get_by_role("button", name="Sort: decode_tps")).to_be_visible(timeout=PATIENCE_MS)
         assert trial_numbers(page)[:10] == by_speed[:10]
 
-        for name in ("4: kv_cache_dtype=fp8_e4m3, mtp x2", "0: baseline"):
-            page.locator(".ag-row", has=page.get_by_text(name, exact=True)).locator(".ag-checkbox-input").check()
+        for name in (re.compile("^\u2605 4: "), re.compile("^0: ")):
+            page.locator(".ag-row", has=page.get_by_text(name)).locator(".ag-checkbox-input").check()
         page.get_by_role("button", name="Compare", exact=True).click()
         expect(page.locator("tr", has_text="kv_cache_dtype").filter(has_text="auto")).to_contain_text(
             "fp8_e4m3", timeout=PATIENCE_MS
         )
 
         page.goto(front)
-        expect(page.get_by_test_id("search-box")).to_have_value("tags.front = 'true'", timeout=PATIENCE_MS)
-        members = Review(study).findings.front
+        expect(page.get_by_test_id("search-box")).to_have_value("tags.first_page = 'true'", timeout=PATIENCE_MS)
+        members = {0, 4, *Review(study).findings.front}
         page.get_by_text(f"{len(members)} matching run").wait_for()
         assert sorted(trial_numbers(page)) == sorted(members)
 
@@ -99,7 +100,8 @@ def test_a_tracking_server_takes_the_runs_and_only_links_are_printed_without_its
     address = links[0].partition("/#")[0]
     study, said = replace(studies.unbootable(), name="remote", uid="f" * 16), []
 
-    uri = sync(home, lambda: study, home / "study", recipes, tracking_uri=address.replace("//", "//me:hunter2@"))
+    uri = address.replace("//", "//me:hunter2@")
+    Experiment(Review(study), uri, home).write_runs(None)
     serve_ui(uri, study, say=said.append)
 
     assert f"{address}/#/experiments/2/runs?workflowType=machine_learning" in said[0]
