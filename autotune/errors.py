@@ -17,6 +17,20 @@ class InputError(AutotuneError):
     exit_code = 2
 
 
+class DamagedStudy(InputError):
+    """Something without which a stored study means nothing cannot be read."""
+
+    def __init__(self, name: str, what: str) -> None:
+        super().__init__(
+            f"Study {name!r} is damaged: {what} cannot be read from the database. "
+            f"Restore the database from a backup, or remove the study with `autotune study delete {name}`."
+        )
+
+
+class DatabaseUnavailable(AutotuneError):
+    """The study's database is out of reach, busy or full, and waiting may help."""
+
+
 class HostUnavailable(AutotuneError):
     """The machine is at fault, so this is never held against the settings, and waiting may help."""
 

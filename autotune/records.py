@@ -35,8 +35,10 @@ class Source:
     origin: str  # absolute path, URL or @registry/name
     text: str
     folder: str | None = None  # where mods are looked up
-    includes: Mapping[str, str] = field(default_factory=dict)  # text of each included recipe, by reference
+    includes: Mapping[str, str] = field(default_factory=dict)  # text of each other file that it uses, by reference
     placeholders: Mapping[str, Value] = field(default_factory=dict)  # values supplied with --set
+    form: str | None = None  # which kind of file, such as compose; None in a study of the first release
+    service: str | None = None  # which server, in a file that holds several
 
 
 @dataclass(frozen=True)
@@ -426,7 +428,8 @@ class Study:
     version: str = ""  # of autotune, when the study began
     tries: tuple[Settings, ...] = ()  # the owner's own ideas, whole and in order; they may lie outside the space
     lessons: Lessons | None = None
-    space_name: str | None = None  # of the shipped space that `space` was fitted from
+    # The study-file keys that shaped the space: a shipped space's name, drafters, checkpoints, service.
+    asked: Mapping[str, Any] = field(default_factory=dict)
     usages: Mapping[str, Usage] = field(default_factory=dict)  # by image; "" is the host's own program
     recipe_knobs: Mapping[str, Settings] = field(default_factory=dict)  # by label: where compared recipes differ
     state: State = "running"

@@ -2,24 +2,36 @@
 
 from __future__ import annotations
 
-import difflib
 import json
 import os
-from dataclasses import replace
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
 from uuid import uuid4
 
 from optuna.storages import BaseStorage
 
-from autotune.errors import InputError
+from autotune.errors import AutotuneError, InputError
+from autotune.files import write_text
 from autotune.records import Study
 from autotune.secrets import Secrets, hide_password
-from autotune.store import optuna_view
+from autotune.spelling import did_you_mean
+from autotune.store import codec
 from autotune.store.database import Database, connect, sqlite_path
+from autotune.store.header import HEADER, PROMPTS, Prompts, encode_header
 from autotune.store.home import home
-from autotune.store.stored import HEADER, StoredStudy, header_of
+from autotune.store.optuna_view import METRIC_NAMES, OptunaView
+from autotune.store.stored import StoredStudy
 
-# In a study's folder: which database holds it, so that later commands need no --storage.
 _POINTER = "storage.json"
+
+
+@dataclass(frozen=True)
+class _Pointer:
+    """In a study's folder: which database holds it, so that later commands need no --storage."""
+
+    name: str
+    created_at: float
+    storage: str
 
 
 def _default_address() -> str:
@@ -46,9 +58,17 @@ class Store:
 
     def names(self) -> dict[str, float]:
         """When each study was made, by name."""
-        with self._database.guarded() as storage:
-            ours = [study for study in storage.get_all_studies() if HEADER in study.user_attrs]
-        return {study.study_name: study.user_attrs[HEADER].get("study", {}).get("created_at", 0.0) for study in ours}
+        made: dict[str, float] = {}
+        for name, study_id in self._database.study_ids().items():
+            try:
+                with self._database.guarded() as storage:
+                    attributes = storage.get_study_user_attrs(study_id)
+                if HEADER in attributes:
+                    made[name] = float(attributes[HEADER]["study"]["created_at"])
+            except (ValueError, KeyError, TypeError):
+                # A damaged study keeps its name, and its place after those that were made before it.
+                made[name] = max(made.values(), default=0.0)
+        return made
 
     def get(self, name: str) -> StoredStudy:
         with self._database.guarded() as storage:
@@ -56,13 +76,22 @@ class Store:
 
     def create(self, study: Study, secrets: Secrets | None = None) -> StoredStudy:
         study = replace(study, uid=study.uid or uuid4().hex, created_at=self._database.time())
+        view, prompts, scrub = OptunaView.for_new(study), Prompts.of(study), (secrets or Secrets()).scrub
         with self._database.guarded() as storage, self._database.lock("create"):
             _free_name(storage, study.name)
-            study_id = storage.create_new_study(optuna_view.directions(study), study.name)
-            storage.set_study_user_attr(study_id, HEADER, header_of(study, (secrets or Secrets()).scrub))
+            study_id = storage.create_new_study(view.directions, study.name)
+            storage.set_study_system_attr(study_id, METRIC_NAMES, view.metric_names)
+            storage.set_study_system_attr(study_id, PROMPTS, codec.encode(prompts, scrub))
+            # Last, since it is the header that makes the study exist.
+            storage.set_study_user_attr(study_id, HEADER, encode_header(study, prompts, scrub))
         stored = StoredStudy(self._database, study_id, study.name)
         remember(stored)
         return stored
+
+    def delete(self, name: str) -> None:
+        """Needs nothing of the study to be readable."""
+        with self._database.guarded() as storage:
+            storage.delete_study(storage.get_study_id_from_name(name))
 
 
 def _free_name(storage: BaseStorage, name: str) -> None:
@@ -72,7 +101,7 @@ def _free_name(storage: BaseStorage, name: str) -> None:
         return
     if storage.get_study_user_attrs(study_id) or storage.get_n_trials(study_id):
         raise name_taken(name)
-    storage.delete_study(study_id)  # what a kill between the two writes of `create` left
+    storage.delete_study(study_id)  # what a kill between the writes of `create` left
 
 
 def name_taken(name: str) -> InputError:
@@ -86,9 +115,17 @@ def remember(stored: StoredStudy) -> None:
     address = stored.database.address
     if address and address != _default_address():
         stored.folder.mkdir(parents=True, exist_ok=True)
-        draft = stored.folder / f"{_POINTER}.{os.getpid()}"
-        draft.write_text(json.dumps({"name": stored.name, "created_at": stored.header.created_at, "storage": address}))
-        draft.replace(stored.folder / _POINTER)
+        pointer = _Pointer(stored.name, stored.header.created_at, address)
+        write_text(stored.folder / _POINTER, json.dumps(asdict(pointer)))
+
+
+def _pointers() -> list[_Pointer]:
+    """A study whose pointer is damaged is still found with --storage, and `resume` writes the pointer again."""
+    pointers = []
+    for file in home().glob(f"studies/*/{_POINTER}"):
+        with suppress(ValueError, OSError):
+            pointers.append(codec.decode(_Pointer, json.loads(file.read_bytes())))
+    return pointers
 
 
 def _known(address: str | None) -> list[tuple[str, Store | str]]:
@@ -100,13 +137,18 @@ def _known(address: str | None) -> list[tuple[str, Store | str]]:
         store = Store.open(chosen)
         found += [(created_at, name, store) for name, created_at in store.names().items()]
     if not chosen:
-        pointers = (json.loads(file.read_text()) for file in home().glob(f"studies/*/{_POINTER}"))
-        found += [(pointer["created_at"], pointer["name"], pointer["storage"]) for pointer in pointers]
+        found += [(pointer.created_at, pointer.name, pointer.storage) for pointer in _pointers()]
     return [(name, place) for _, name, place in sorted(found, key=lambda entry: entry[0])]
 
 
 def find_study(name: str | None = None, address: str | None = None) -> StoredStudy:
     """The study of that name, or the latest."""
+    store, name = locate(name, address)
+    return store.get(name)
+
+
+def locate(name: str | None, address: str | None) -> tuple[Store, str]:
+    """The store that holds the study of that name, or the latest, and its name."""
     in_order = _known(address)
     known = dict(in_order)
     where = hide_password(_chosen(address) or str(home()))
@@ -114,10 +156,10 @@ def find_study(name: str | None = None, address: str | None = None) -> StoredStu
         raise InputError(f"There is no study in {where}. Start one with `autotune study start RECIPE`.")
     name = name or in_order[-1][0]
     if name not in known:
-        guess = "".join(f" Did you mean {close!r}?" for close in difflib.get_close_matches(name, known, 1))
+        guess = did_you_mean(name, known)
         raise InputError(f"There is no study named {name!r} in {where}.{guess} `autotune study list` names them all.")
     place = known[name]
-    return find_study(name, place) if isinstance(place, str) else place.get(name)
+    return locate(name, place) if isinstance(place, str) else (place, name)
 
 
 def list_studies(address: str | None = None) -> tuple[list[StoredStudy], list[str]]:
@@ -125,7 +167,10 @@ def list_studies(address: str | None = None) -> tuple[list[StoredStudy], list[st
     studies, problems = [], []
     for name, place in _known(address):
         try:
-            studies.append(find_study(name, place) if isinstance(place, str) else place.get(name))
-        except InputError as error:
+            stored = find_study(name, place) if isinstance(place, str) else place.get(name)
+            stored.load()
+        except AutotuneError as error:
             problems.append(f"{name}: {error}")
+        else:
+            studies.append(stored)
     return studies, problems

@@ -1,4 +1,4 @@
-"""Records to the JSON that Optuna's user attributes hold, and back."""
+"""Records to the JSON that Optuna's attributes hold, and back."""
 
 from __future__ import annotations
 
@@ -12,36 +12,52 @@ from autotune.errors import InputError
 
 # Raise this, and migrate in `decode`, only for a change that a new field with a default cannot express.
 FORMAT = 1
-# Fields that quote a log or a model.
-_QUOTED = frozenset({"detail", "reply", "cause", "lines", "errors", "no_effect", "notes"})
+# Fields that quote a log, a model or recorded traffic.
+_QUOTED = frozenset({"detail", "reply", "cause", "lines", "errors", "no_effect", "notes", "disturbance", "turns"})
+_SCALARS = frozenset({int, float, bool, type(None)})
 
 Record = TypeVar("Record")
-
 
 _adapter: Callable[[type], TypeAdapter[Any]] = cache(TypeAdapter)
 
 
+class Encoder:
+    """Encodes records, with secrets scrubbed from what they quote.
+
+    Records are frozen, so it encodes each once: a trial that is saved again costs only what is new in it.
+    """
+
+    def __init__(self, scrub: Callable[[str], str]) -> None:
+        self._scrub = scrub
+        self._known: dict[int, tuple[object, Any]] = {}  # by id; holding the record keeps its id from reuse
+
+    def encode(self, value: Any, *, quoted: bool = False) -> Any:
+        if isinstance(value, str):
+            # Half of a surrogate pair, as a cut-off reply may end with, could not be read back.
+            text = value if value.isascii() else value.encode(errors="replace").decode()
+            return self._scrub(text) if quoted and text else text
+        if id(value) in self._known:
+            return self._known[id(value)][1]
+        if isinstance(value, tuple | list):
+            return [self.encode(entry, quoted=quoted) for entry in value]
+        if hasattr(value, "__dataclass_fields__"):
+            document = {
+                name: entry if type(entry) in _SCALARS else self.encode(entry, quoted=quoted or name in _QUOTED)
+                for name, entry in vars(value).items()
+            }
+            self._known[id(value)] = value, document
+            return document
+        if value is None or isinstance(value, int | float):
+            return value
+        return {self.encode(key): self.encode(entry, quoted=quoted) for key, entry in value.items()}
+
+
 def encode(record: object, scrub: Callable[[str], str]) -> Any:
-    return _plain(record, scrub, quoted=False)
-
-
-def _plain(value: Any, scrub: Callable[[str], str], *, quoted: bool) -> Any:
-    if isinstance(value, str):
-        # Half of a surrogate pair, as a cut-off reply may end with, could not be read back.
-        text = value if value.isascii() else value.encode(errors="replace").decode()
-        return scrub(text) if quoted and text else text
-    if value is None or isinstance(value, int | float):
-        return value
-    if isinstance(value, tuple | list):
-        return [_plain(entry, scrub, quoted=quoted) for entry in value]
-    fields = vars(value) if hasattr(value, "__dataclass_fields__") else value
-    return {
-        _plain(key, scrub, quoted=False): _plain(entry, scrub, quoted=quoted or key in _QUOTED)
-        for key, entry in fields.items()
-    }
+    return Encoder(scrub).encode(record)
 
 
 def decode(kind: type[Record], document: Any) -> Record:
+    """Raises ValueError if the document is no such record."""
     record: Record = _adapter(kind).validate_python(document)
     return record
 

@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
-import fcntl
+import os
 import threading
 import time
 import zlib
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 
 import optuna
 import sqlalchemy
+from filelock import FileLock
 from optuna.exceptions import StorageInternalError
 from optuna.storages import BaseStorage, InMemoryStorage, RDBStorage
 from sqlalchemy.exc import SQLAlchemyError
 
-from autotune.errors import AutotuneError, InputError
+from autotune.errors import DatabaseUnavailable, InputError
 from autotune.secrets import hide_password
 
 _EXAMPLES = "Give a SQLite file, such as sqlite:///studies.db, or postgresql://user@host/database."
@@ -44,34 +45,59 @@ class Database:
     def time(self) -> float:
         return time.time()
 
+    def study_ids(self) -> dict[str, int]:
+        """By name, oldest first."""
+        with self.guarded() as storage:
+            if not isinstance(storage, RDBStorage):
+                return {study.study_name: study._study_id for study in storage.get_all_studies()}
+            # Optuna would read every study's attributes as well, and fail for all if one of them is damaged.
+            with storage.engine.connect() as connection:
+                rows = connection.execute(sqlalchemy.text("select study_name, study_id from studies order by study_id"))
+                return {row.study_name: row.study_id for row in rows}
+
     @contextmanager
     def guarded(self) -> Iterator[BaseStorage]:
+        """The storage, with its errors translated."""
         try:
             yield self.storage
         except (SQLAlchemyError, StorageInternalError) as error:
-            raise AutotuneError(
+            raise DatabaseUnavailable(
                 f"The study database {self.address} failed: {_reason(error)}. Finished trials are kept; "
                 "once it works again, run `autotune study resume`."
             ) from None
 
 
 class _Sqlite(Database):
+    """A file on this machine, with lock files in a folder beside it."""
+
     def __init__(self, path: Path) -> None:
         self.address = self.url = f"sqlite:///{path}"
         self._lock_folder = path.with_name(f"{path.name}.locks")
-        self._lock_folder.mkdir(parents=True, exist_ok=True)
         url = sqlalchemy.URL.create("sqlite", database=str(path)).render_as_string()
-        with self.lock("schema"):
+        # SQLite opens a file that it may not write for reading, and a reader creates no tables.
+        is_read_only = path.exists() and not (os.access(path, os.W_OK) and os.access(path.parent, os.W_OK))
+        with nullcontext() if is_read_only else FileLock(self._lock_folder / "schema"):
             super().__init__(RDBStorage(url, engine_kwargs={"connect_args": {"timeout": 60}}))
 
     @contextmanager
     def lock(self, name: str) -> Iterator[None]:
-        with (self._lock_folder / name).open("a") as file:
-            fcntl.flock(file, fcntl.LOCK_EX)
+        lock = FileLock(self._lock_folder / name)
+        try:
+            lock.acquire()
+        except OSError as error:
+            raise InputError(
+                f"storage: cannot write to {self._lock_folder.parent}: {error.strerror}. To change a study that is "
+                "kept there, make the folder writable, or copy it and set AUTOTUNE_HOME to the copy."
+            ) from None
+        try:
             yield
+        finally:
+            lock.release()
 
 
 class _Postgres(Database):
+    """A server that workers on several machines share, with its advisory locks and its clock."""
+
     def __init__(self, url: sqlalchemy.URL) -> None:
         self.address = _without_password(url)
         self.url = url.render_as_string(hide_password=False)

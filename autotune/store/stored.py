@@ -1,44 +1,42 @@
-"""One stored study. Every change is a single write, so a kill at any moment leaves it whole."""
+"""One stored study. A record changes by a single write, so a kill at any moment leaves it whole."""
 
 from __future__ import annotations
 
-import fcntl
 import os
 import threading
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock
+from optuna.exceptions import UpdateFinishedTrialError
 from optuna.storages import BaseStorage
 from optuna.trial import FrozenTrial
 
-from autotune.errors import AutotuneError
+from autotune.errors import AutotuneError, DamagedStudy, DatabaseUnavailable
 from autotune.records import Failure, State, Study, Trial
 from autotune.secrets import Secrets
-from autotune.store import codec, optuna_view
+from autotune.store import codec
 from autotune.store.database import Database
+from autotune.store.header import HEADER, PROMPTS, Prompts, decode_header, encode_header
 from autotune.store.home import log_file, study_folder
+from autotune.store.optuna_view import OptunaView
 from autotune.store.workers import Worker
 
 # Keys of Optuna's user attributes: on the study, then on each trial.
-HEADER = "autotune"
 _FINISHED_AT = "autotune.finished_at_trial"
 _WORKER = "autotune.worker."
 _STOP = "autotune.stop."
 _RECORD = "autotune"
-
-
-def header_of(study: Study, scrub: Callable[[str], str]) -> dict[str, Any]:
-    fields = codec.encode(replace(study, trials=()), scrub)
-    del fields["trials"], fields["state"]
-    return {"format": codec.FORMAT, "study": fields}
+# What reading raises for a value that is no JSON, that is missing, or that has the wrong shape.
+_UNREADABLE = (ValueError, KeyError, TypeError)
 
 
 class StoredStudy:
-    """Safe to share between threads.
+    """A study in its database, which `load` reads as a `Study`. Safe to share between threads.
 
     A trial is *sealed* once its outcome is final. One that lost its host or its worker stays unsealed until the
     host says whether it restarted, and trial 0 until it is measured, so that the baseline keeps that number.
@@ -53,8 +51,14 @@ class StoredStudy:
         self._header_document: object = None
         self._trials: list[Trial] = []
         self._unsealed: dict[int, int] = {}  # trial number -> Optuna's id
+        self._encoders: dict[int, codec.Encoder] = {}  # of the trials that are being saved
+        self._unreadable: set[int] = set()
         self._rescored: dict[tuple[int, int], Trial] = {}
+        with self._storage() as storage, self._reading("its description"):
+            system_attributes = storage.get_study_system_attrs(study_id)
+            self._prompts = codec.decode(Prompts, system_attributes.get(PROMPTS, {"by_workload": {}}))
         self._attributes()
+        self._view = OptunaView.of_stored(self.header, system_attributes)
         self.folder = study_folder(self.header)
 
     def log_file(self, number: int) -> Path:
@@ -70,15 +74,22 @@ class StoredStudy:
         with self._mutex, self.database.guarded() as storage:
             yield storage
 
+    @contextmanager
+    def _reading(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except _UNREADABLE:
+            raise DamagedStudy(self.name, what) from None
+
     def _attributes(self) -> dict[str, Any]:
-        with self._storage() as storage:
+        """The study's user attributes. Reading them brings `header` up to date."""
+        with self._storage() as storage, self._reading("its description"):
             try:
                 attributes = storage.get_study_user_attrs(self._id)
             except KeyError:
                 raise AutotuneError(f"Study {self.name!r} was deleted.") from None
-            if attributes[HEADER] != self._header_document:
-                codec.check_format(self.name, attributes[HEADER]["format"])
-                self.header = codec.decode(Study, attributes[HEADER]["study"])
+            if self._header_document is None or attributes[HEADER] != self._header_document:
+                self.header = decode_header(self.name, attributes[HEADER], self._prompts)
                 self._header_document = attributes[HEADER]
         return attributes
 
@@ -90,35 +101,49 @@ class StoredStudy:
         """The study as it stands. Sealed trials are read once, so calling this often is cheap."""
         with self._mutex:
             self._refresh_trials()
+            if 0 in self._unreadable:
+                raise DamagedStudy(self.name, "its baseline")
             attributes = self._attributes()
             workers = self._workers(attributes)
             alive = {host for host, worker in workers.items() if self._is_alive(worker)}
-            trials = [_as_it_stands(trial, workers.get(trial.host), alive) for trial in self._trials]
+            trials = [t if t.outcome else _in_flight(t, workers.get(t.host), alive) for t in self._trials]
             finished = attributes.get(_FINISHED_AT) == len(trials)
             state: State = "running" if alive else "finished" if finished else "interrupted"
-            return self._against_reference(replace(self.header, trials=tuple(trials), state=state))
+            gaps = [f"Trial {n} cannot be read from the database, so it is left out." for n in sorted(self._unreadable)]
+            study = replace(self.header, trials=tuple(trials), state=state, notes=(*self.header.notes, *gaps))
+            return self._against_reference(study)
 
     def _refresh_trials(self) -> None:
         with self._storage() as storage:
             if not self._trials:
-                for frozen in storage.get_all_trials(self._id, deepcopy=False):
-                    self._take(frozen)
-                return
-            for trial_id in list(self._unsealed.values()):
-                self._take(storage.get_trial(trial_id))
+                # One query for all is quick. If one of them is no JSON, they are read one by one below.
+                with suppress(ValueError):
+                    for frozen in storage.get_all_trials(self._id, deepcopy=False):
+                        self._take(frozen.number, frozen)
+                    return
+            for number, trial_id in list(self._unsealed.items()):
+                self._take(number, _frozen(storage, trial_id))
             while True:
                 try:
                     trial_id = storage.get_trial_id_from_study_id_trial_number(self._id, len(self._trials))
                 except KeyError:
                     return
-                self._take(storage.get_trial(trial_id))
+                self._take(len(self._trials), _frozen(storage, trial_id))
 
-    def _take(self, frozen: FrozenTrial) -> None:
-        self._trials[frozen.number : frozen.number + 1] = [codec.decode(Trial, frozen.user_attrs[_RECORD])]
-        if frozen.state.is_finished():
-            self._unsealed.pop(frozen.number, None)
-        else:
-            self._unsealed[frozen.number] = frozen._trial_id
+    def _take(self, number: int, frozen: FrozenTrial | None) -> None:
+        """A trial that cannot be read keeps its place, as one that measured nothing."""
+        self._unsealed.pop(number, None)
+        try:
+            trial = codec.decode(Trial, frozen and frozen.user_attrs[_RECORD])
+        except _UNREADABLE:
+            trial = None
+        if frozen is None or trial is None or trial.number != number:
+            failure = Failure("its record in the database is damaged")
+            trial = Trial(number, self.header.baseline, "repeat", outcome="interrupted", failure=failure)
+            self._unreadable.add(number)
+        elif not frozen.state.is_finished():
+            self._unsealed[number] = frozen._trial_id
+        self._trials[number : number + 1] = [trial]
 
     def _against_reference(self, study: Study) -> Study:
         """Fidelity is relative, so trials that ran before the plain reference are scored again, against it."""
@@ -144,42 +169,67 @@ class StoredStudy:
         with self._mutex:
             return [trial for trial in study.trials if trial.outcome and trial.number in self._unsealed]
 
+    def _encoded(self, trial: Trial) -> Any:
+        if trial.number not in self._encoders:
+            self._encoders[trial.number] = codec.Encoder(self.scrub)
+        return self._encoders[trial.number].encode(trial)
+
     def begin(self, trial: Trial) -> None:
         """Record `trial` before it boots. The caller holds the `trials` lock and has just loaded the study."""
-        if trial.number < len(self._trials):
-            self.save(trial)
-            return
-        frozen = optuna_view.template(self.header, trial, {_RECORD: codec.encode(trial, self.scrub)})
         with self._storage() as storage:
-            self._take(storage.get_trial(storage.create_new_trial(self._id, frozen)))
+            if trial.number < len(self._trials):
+                self.save(trial)
+                return
+            frozen = self._view.running(self.header, trial, {_RECORD: self._encoded(trial)})
+            self._unsealed[trial.number] = storage.create_new_trial(self._id, frozen)
+            self._trials.append(trial)
 
     def save(self, trial: Trial) -> None:
-        with self._storage() as storage:
+        """Does nothing to a sealed trial, so it is safe to repeat a write whose answer was lost."""
+        with self._storage() as storage, suppress(UpdateFinishedTrialError):
             if trial.number in self._unsealed:
-                storage.set_trial_user_attr(self._unsealed[trial.number], _RECORD, codec.encode(trial, self.scrub))
+                storage.set_trial_user_attr(self._unsealed[trial.number], _RECORD, self._encoded(trial))
 
     def seal(self, trial: Trial) -> None:
-        with self._storage() as storage:
+        with self._storage() as storage, suppress(UpdateFinishedTrialError):
             self.save(trial)
-            if trial.number in self._unsealed and (trial.number > 0 or trial.outcome == "measured"):
-                state, values = optuna_view.ending(replace(self.header, trials=tuple(self._trials[:1])), trial)
-                storage.set_trial_state_values(self._unsealed[trial.number], state, values)
+            self._encoders.pop(trial.number, None)
+            trial_id = self._unsealed.get(trial.number)
+            if trial_id is None or (trial.number == 0 and trial.outcome != "measured"):
+                return
+            others = tuple(other for other in self._trials if other.number != trial.number)
+            ending = self._view.ending(replace(self.header, trials=others), trial)
+            for key, value in ending.user_attributes.items():
+                storage.set_trial_user_attr(trial_id, key, codec.Encoder(self.scrub).encode(value, quoted=True))
+            for key, value in ending.system_attributes.items():
+                storage.set_trial_system_attr(trial_id, key, value)
+            storage.set_trial_state_values(trial_id, ending.state, ending.values)
 
     def mark_finished(self, trial_count: int | None) -> None:
         """The study is finished for as long as it has this many trials. None opens it again."""
         self._set(_FINISHED_AT, trial_count)
 
+    def is_marked_finished(self) -> bool:
+        """Whether the search has nothing more to boot, even if a worker has yet to leave."""
+        return bool(self._attributes().get(_FINISHED_AT) == len(self.load().trials))
+
     def change(self, edit: Callable[[Study], Study]) -> None:
         """Edit what describes the study: its limits, hosts or pins."""
         with self.lock("header"):
             self._attributes()
-            if (edited := edit(self.header)) != self.header:
-                self._set(HEADER, header_of(edited, self.scrub))
+            edited = edit(self.header)
+            if edited != self.header:
+                self._set(HEADER, encode_header(edited, self._prompts, self.scrub))
                 self._attributes()
 
     def _workers(self, attributes: dict[str, Any]) -> dict[str, Worker]:
-        workers = (codec.decode(Worker, value) for key, value in attributes.items() if key.startswith(_WORKER))
-        return {worker.host: worker for worker in workers}
+        """By host. One whose record is damaged is as good as gone; if it lives, its next beat mends that."""
+        workers = {}
+        for key, document in attributes.items():
+            if key.startswith(_WORKER):
+                with suppress(ValueError):
+                    workers[key.removeprefix(_WORKER)] = codec.decode(Worker, document)
+        return workers
 
     def _is_alive(self, worker: Worker) -> bool:
         return worker.is_alive(self.folder, self.database.time())
@@ -195,16 +245,15 @@ class StoredStudy:
                 self.save(trial if trial.outcome else _lost(trial))
         now = self.database.time()
         worker = Worker(host, uuid.uuid4().hex, os.getpid(), now, now)
-        path = worker.lock_file(self.folder)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("w") as file:
-            fcntl.flock(file, fcntl.LOCK_EX)
+        with FileLock(worker.lock_file(self.folder)):
             self.beat(worker)
             try:
                 yield worker
             finally:
-                self.beat(replace(worker, left=True))
-                path.unlink(missing_ok=True)
+                # With the database away, the lock file stays, and tells that the worker is gone by being free.
+                with suppress(DatabaseUnavailable):
+                    self.beat(replace(worker, left=True))
+                    worker.lock_file(self.folder).unlink(missing_ok=True)
 
     def beat(self, worker: Worker) -> bool:
         """Give a sign of life, and learn whether this worker was asked to stop."""
@@ -219,16 +268,23 @@ class StoredStudy:
             storage.delete_study(self._id)
 
 
-def _as_it_stands(trial: Trial, worker: Worker | None, alive: set[str]) -> Trial:
+def _frozen(storage: BaseStorage, trial_id: int) -> FrozenTrial | None:
+    """None if something stored with the trial is no JSON."""
+    try:
+        return storage.get_trial(trial_id)
+    except ValueError:
+        return None
+
+
+def _in_flight(trial: Trial, worker: Worker | None, alive: set[str]) -> Trial:
     """A trial in flight lasts as long as its worker's heartbeat, and is interrupted once the worker is dead."""
-    if trial.outcome or worker is None:
+    if worker is None:
         return trial
-    trial = replace(trial, ended_at=max(trial.ended_at, worker.beat_at))
+    if not worker.left:
+        trial = replace(trial, ended_at=max(trial.ended_at, worker.awake_until(trial.started_at)))
     return trial if trial.host in alive else _lost(trial)
 
 
 def _lost(trial: Trial) -> Trial:
-
-    return replace(
-        trial, outcome="interrupted", failure=Failure("autotune was killed, or lost its machine", trial.stage)
-    )
+    failure = Failure("autotune was killed, or lost its machine", trial.stage)
+    return replace(trial, outcome="interrupted", failure=failure)

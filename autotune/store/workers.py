@@ -2,23 +2,35 @@
 
 from __future__ import annotations
 
-import fcntl
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-BEAT_S = 5.0
-# A worker on another machine counts as dead after this much silence.
-GRACE_S = 30.0
+from filelock import FileLock, Timeout
+
+BEAT_S = 5.0  # often enough for `study stop` to feel prompt, and too seldom to disturb a timing
+GRACE_S = 30.0  # a worker on another machine counts as dead once it has missed this many seconds of beats
+
+
+@dataclass(frozen=True)
+class Pause:
+    """A stretch for which a worker stood still: Ctrl-Z, a sleeping laptop, or a jump of the clock."""
+
+    ended_at: float
+    seconds: float
 
 
 @dataclass(frozen=True)
 class Worker:
+    """The process that runs one host's trials, as of its last heartbeat."""
+
     host: str
-    token: str
+    token: str  # tells this run from any other
     pid: int
     started_at: float
     beat_at: float
     left: bool = False
+    pauses: tuple[Pause, ...] = ()
 
     def lock_file(self, folder: Path) -> Path:
         """Locked for as long as the worker lives, on the machine where it runs."""
@@ -30,11 +42,22 @@ class Worker:
     def is_alive(self, folder: Path, now: float) -> bool:
         if self.left:
             return False
+        if self.is_local(folder):
+            # Whoever may not write there cannot try the lock, and goes by the heartbeat.
+            with suppress(OSError):
+                return _is_held(self.lock_file(folder))
+        return now - self.beat_at < GRACE_S
+
+    def awake_until(self, since: float) -> float:
+        """Its last sign of life, on a clock that was set at `since` and has counted no pause."""
+        return self.beat_at - sum(pause.seconds for pause in self.pauses if pause.ended_at > since)
+
+
+def _is_held(path: Path) -> bool:
+    # Those who look take turns, or each could take the other's try for the worker's hold.
+    with FileLock(path.with_name("looking")):
         try:
-            with self.lock_file(folder).open() as file:
-                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except BlockingIOError:
+            with FileLock(path, blocking=False):
+                return False
+        except Timeout:
             return True
-        except FileNotFoundError:
-            return now - self.beat_at < GRACE_S
-        return False

@@ -8,7 +8,7 @@ from autotune.errors import InputError
 from autotune.records import Check, Failure, Item, Sample, Speed, Study, Suite, Trial
 from autotune.space import Exclusion, Knob, Space, key_of
 from autotune.store import Store, find_study, list_studies, workers
-from autotune.store.stored import HEADER
+from autotune.store.header import HEADER
 from tests.support.postgres import PASSWORD, running_postgres
 
 KNOBS = (Knob("--x", (True, 1, 1.5, "1", None)), Knob("n", (1, 2), when=("--x", "1")))
