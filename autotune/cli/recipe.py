@@ -1,25 +1,23 @@
 """`autotune recipe render`."""
 
 import shlex
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
-from autotune.cli.flags import Json, with_flags
+from autotune.cli.flags import Json, with_options
 from autotune.cli.output import print_json, say, tell, wrote
 from autotune.cli.results import Output
-
-if TYPE_CHECKING:
-    from autotune.study.options import Options
+from autotune.study.options import Options
 
 
-@with_flags(("set",))
+@with_options
 def render(
     recipe: Annotated[str, typer.Argument(help="A path, an https URL or @registry/name.")],
     output: Output = None,
     as_json: Json = False,
     *,
-    options: "Options",
+    options: Options,
 ) -> None:
     """Print the command that a recipe would run; -o writes it as a recipe."""
     from autotune.study.export import save_recipe

@@ -13,6 +13,7 @@ from typing import Literal
 from autotune.analysis.conclusions import conclude
 from autotune.analysis.findings import Findings
 from autotune.errors import AutotuneError, InputError
+from autotune.files import write_text
 from autotune.recipes import write_back
 from autotune.records import Objective, Source, Study, Trial
 from autotune.report.verdict import export_comment
@@ -139,5 +140,5 @@ def save_recipe(text: str, path: Path, sources: Iterable[Source]) -> Path | None
         if path.is_file() and any(Path(source.origin).resolve() == path.resolve() for source in sources):
             names = (path.with_name(f"{path.name}.orig{n or ''}") for n in itertools.count())
             shutil.copy2(path, backup := next(name for name in names if not name.exists()))
-        path.write_text(text, encoding="utf-8", newline="")
+    write_text(path, text)
     return backup

@@ -12,7 +12,8 @@ from autotune.recipes.text.yaml_edit import Node, tree
 from autotune.secrets import TOKEN_SHAPE, is_secret_name
 
 _VALUE = r"""(?P<value>"(?:\\.|[^"\\\n])*"|'[^'\n]*'|\\"[^"\\\n]*\\"|<[\w -]+>|(?:\\\S|[^\s'"`;&|()<>\\])+)"""
-_NAME = r"(?<![\w.-])(?P<name>[\w.-]{1,80})"
+# After `${`, a colon or an equals sign is the shell's operator, as in `${HF_TOKEN:+...}`.
+_NAME = r"(?<![\w.-])(?<!\$\{)(?P<name>[\w.-]{1,80})"
 _ASSIGNED = re.compile(rf"{_NAME}=(?={_VALUE})")
 _FLAG = re.compile(rf"(?<![\w-])(?P<name>--[\w-]{{3,80}})(?:[ \t]|\\?\n)+(?={_VALUE})")
 _KEYED = re.compile(rf"""{_NAME}\\?["']?:[ \t]*(?={_VALUE})""")
@@ -26,7 +27,9 @@ _HARMLESS_NAME = re.compile(
     r"(^|_)(PER|EOS|BOS|PAD|UNK|SEP|MASK|STOP|START|END|FIRST|NEXT|LAST|IMAGE|VIDEO|AUDIO|SPECIAL|THINK)_TOKEN$"
     r"|(FUSION|FUSE|GRAD|FORWARD|FIRST|SECOND|SINGLE|ONE|TWO|MULTI)_PASS$|^PASS$"
 )
-_HARMLESS_VALUE = re.compile(r"\d{1,3}|true|false|yes|no|on|off|null|none|~|[|>][-+]?|(-|\{|\$[{(A-Z_]|<[|/]).*|", re.I)
+_HARMLESS_VALUE = re.compile(
+    r"\d{1,3}|true|false|yes|no|on|off|null|none|~|[|>][-+]?|(-|\{|\$[{(A-Z_]|\$\d$|<[|/]).*|", re.I
+)
 _SHORTEST_ELSEWHERE = 6
 
 
@@ -128,6 +131,12 @@ class SecretRemover:
             end = more.end()
             edits.append(Edit(more.start(1), end, self._reference(variable, more[1])))
         return edits
+
+
+def without_secrets(script: str) -> tuple[str, dict[str, str]]:
+    """Shell text with `${NAME}` in place of each literal secret, and those secrets by name."""
+    remover = SecretRemover()
+    return remover.remove(script, is_yaml=False), remover.values
 
 
 def _is_meant(match: re.Match[str], value: str, is_quoted: bool) -> bool:

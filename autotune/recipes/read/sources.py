@@ -38,7 +38,9 @@ class _File:
     folder: Path | None
 
 
-def read_source(reference: str, *, relative_to: Path | None = None) -> tuple[Source, dict[str, str]]:
+def read_source(
+    reference: str, *, relative_to: Path | None = None, service: str | None = None
+) -> tuple[Source, dict[str, str]]:
     """The recipe with `${NAME}` in place of each literal secret, and those secrets by name."""
     files = {"": _open(reference, relative_to or Path.cwd())}
     top = last = files[""]
