@@ -1,28 +1,25 @@
 """`autotune probe`."""
 
 import os
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
-from autotune.cli import flags
-from autotune.cli.flags import Json, with_flags
+from autotune.cli.flags import Json, with_options
 from autotune.cli.output import console, print_json, tell
 from autotune.errors import AutotuneError
-
-if TYPE_CHECKING:
-    from autotune.study.options import Options
+from autotune.study.options import Options
 
 _KEY_VARIABLES = ("AUTOTUNE_API_KEY", "OPENAI_API_KEY", "VLLM_API_KEY")
 
 
-@with_flags(flags.PROBE)
+@with_options
 def probe(
     url: Annotated[str, typer.Argument(help="The server, with or without /v1.")],
     model: Annotated[str | None, typer.Option(metavar="NAME", help="Which model, if it serves several.")] = None,
     as_json: Json = False,
     *,
-    options: "Options",
+    options: Options,
 ) -> None:
     """Measure speed, checks and quality of any running OpenAI-compatible server.
 

@@ -15,7 +15,7 @@ from autotune.probes import symptoms, text
 from autotune.probes.client import parse_json, together, user
 from autotune.probes.questions import ask
 from autotune.probes.reply import Reply
-from autotune.probes.target import Target, traffic
+from autotune.probes.target import Target, counted
 from autotune.records import Check
 
 TOOL_CALL = "tool_call"
@@ -127,7 +127,7 @@ class Checker:
         ]
         if len(forgot) >= 2:
             return _failure("cache_recall", forgot[0], "right at first, but on a cache hit ")
-        hit_rate = traffic(before, await target.counters(), [attempt.reply for attempt in warm]).cache_hit_rate
+        hit_rate = counted(before, await target.counters(), [attempt.reply for attempt in warm]).cache_hit_rate
         seen = (
             "cache hits are not reported" if hit_rate is None else f"{hit_rate:.0%} of the repeated prompts was cached"
         )
@@ -191,7 +191,7 @@ class Checker:
         return check
 
     async def _acceptance(self, before: Counters) -> Check:
-        seen = traffic(before, await self._target.counters(), self._replies)
+        seen = counted(before, await self._target.counters(), self._replies)
         generated = sum(reply.completion_tokens or 0 for reply in self._replies)
         if seen.accept_rate is None or (seen.drafted_tokens is not None and seen.drafted_tokens < _LEAST_DRAFTED):
             return Check("drafter", None, "the server reported too few drafts to judge")
@@ -210,9 +210,8 @@ def makes_tool_calls(checks: Sequence[Check]) -> bool:
 
 
 def _symptom(reply: Reply) -> str | None:
-    if symptoms.loops(reply.text):
-        return "the reply ended in a loop"
-    return "the reply was garbage" if symptoms.is_garbage(reply.answer or reply.text) else None
+    kind = symptoms.symptom(reply.text)
+    return kind and f"replies {kind}"
 
 
 def _braced(answer: str) -> str:

@@ -111,10 +111,10 @@ class Client:
         status, text = await self.fetch(path, body)
         return parse_json(text) if status == 200 else None
 
-    async def complete(self, path: str, body: Json) -> Any:
+    async def complete(self, path: str, body: Json, *, as_it_is: bool = False) -> Any:
         """The JSON of a short reply that is not streamed, or None if the server refuses the request."""
         while True:
-            began, sent = time.perf_counter(), self._payload(body)
+            began, sent = time.perf_counter(), body if as_it_is else self._payload(body)
             status, text = await self.fetch(path, sent, within_s=self.stall_timeout_s)
             if status == 0 and time.perf_counter() - began >= self.stall_timeout_s:
                 raise self._stall()

@@ -4,19 +4,31 @@ from __future__ import annotations
 
 import re
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import TypeVar
 
-from autotune.probes import soak, speed, workloads
+from autotune.cells import Cell
+from autotune.probes import soak, speed, suites, workloads
+from autotune.probes.batches import Batches
 from autotune.probes.checks import Checker, makes_tool_calls
 from autotune.probes.client import Client, run
-from autotune.probes.suites import fidelity, own_suite
+from autotune.probes.forcing import Reader
+from autotune.probes.pauses import run_unpaused
+from autotune.probes.suites import fidelity
+from autotune.probes.suites.protocol import Subject, SuiteModule
 from autotune.probes.target import Target
-from autotune.records import Check, Item, Objective, ProbeOptions, Speed, Suite
+from autotune.records import Check, Divergence, Item, Objective, ProbeOptions, Speed, Suite
+
+T = TypeVar("T")
 
 _SPEED_S, _SWEEP_CELL_S, _QUICK_CELL_S = 110.0, 60.0, 3.0
 _SOAK_STREAMS = 4
+# Colours, cursor moves and titles, and then any other control character but a tab or a line's end.
+_TERMINAL_CODES = re.compile(
+    r"(?:\x1b\[|\x9b)[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b\n]*(?:\x07|\x1b\\)|[\0-\x08\x0b-\x1f\x7f-\x9f]"
+)
 _NO_SUITE_FITS = (
     "The server makes no tool calls and gives no logprobs, so only the checks looked for damage. "
     "To score its answers, give prompts and expected answers of your own with --quality FILE.jsonl."
@@ -24,7 +36,11 @@ _NO_SUITE_FITS = (
 
 
 class HttpProbes:
-    """`has_draft_model` is None where nobody knows. `nonce` sets prompts apart on a server that has seen them."""
+    """Measures one boot of a server over its OpenAI-compatible API.
+
+    `speculates` (by any method) and `has_draft_model` are None where nobody knows. The `reference` arguments are what
+    the study's reference gave. `nonce` sets prompts apart on a server that may have seen them before.
+    """
 
     def __init__(
         self,
@@ -36,7 +52,10 @@ class HttpProbes:
         model: str | None = None,
         engine: str = "",
         has_draft_model: bool | None = False,
+        speculates: bool | None = None,
+        first_release: bool = False,
         reference: Sequence[Item] = (),
+        reference_divergence: Divergence | None = None,
         reference_checks: Sequence[Check] = (),
         context_tokens: int | None = None,
         transcripts: Path | None = None,
@@ -46,11 +65,15 @@ class HttpProbes:
         root = url.rstrip("/").removesuffix("/v1")
         self._client = Client(root, api_key=api_key, model=model, stall_timeout_s=options.stall_timeout_s)
         self._client.salt = nonce or None
-        self._target = Target(self._client, quick=options.quick, context_tokens=context_tokens, nonce=nonce)
-        self._options, self._engine, self._has_draft_model = options, engine, has_draft_model
-        self._reference = {item.name: item for item in reversed(reference)}
-        self._reference_checks = reference_checks
-        self._reference_tops = next((check.logprobs for check in reference_checks if check.logprobs), ())
+        self._target = Target(
+            self._client, quick=options.quick, context_tokens=context_tokens, nonce=nonce, speculates=speculates
+        )
+        self._options, self._has_draft_model, self._reference_checks = options, has_draft_model, reference_checks
+        self._batches = Batches(self._target, temperature=options.temperature, first_release=first_release)
+        contexts = [prompt.messages for workload in options.workloads for prompt in workload.prompts]
+        self._reader = Reader(self._target, contexts, reference_divergence)
+        first_results = {item.name: item for item in reversed(reference)}
+        self._subject = Subject(self._target, options, engine, self._reader, first_results, first_release)
         self._transcripts, self._scrub = transcripts, scrub
         self._cells = [
             cell for workload in options.workloads for cell in workloads.cells(workload, quick=options.quick)
@@ -90,60 +113,61 @@ class HttpProbes:
             found.append(replace(result, errors=tuple(map(self._scrub, result.errors))))
         return tuple(found)
 
-    def checks(self) -> tuple[Check, ...]:
-        run(self._target.connect())
-        found = run(
-            self._target.fitted(
-                lambda: Checker(
-                    self._target, has_draft_model=self._has_draft_model, reference=self._reference_checks
-                ).run()
-            )
-        )
-        if self._suite_name(found) != fidelity.NAME and not any(item.logprobs for item in self._reference.values()):
-            found.append(run(fidelity.reading(self._client, self._reference_tops)))
-        return tuple(replace(c, detail=self._scrub(c.detail), reply=c.reply and self._scrub(c.reply)) for c in found)
+    def converse(self, cell: Cell, numbers: Sequence[int], *, within_s: float) -> Speed:
+        """Run these conversations at the same time, one in each stream, each from a cold cache."""
+        found = run_unpaused(lambda: self._batches.converse(cell, numbers, within_s))
+        flaws = tuple(replace(flaw, reply=flaw.reply and self._clean(flaw.reply)) for flaw in found.flaws)
+        return replace(found, flaws=flaws, errors=tuple(map(self._clean, found.errors)))
 
-    def _suite_name(self, checks: Sequence[Check]) -> str:
-        if self._options.quality != "auto":
-            return self._options.quality
-        return "tools" if makes_tool_calls(checks) else fidelity.NAME
+    def checks(self) -> tuple[Check, ...]:
+        def check() -> Awaitable[list[Check]]:
+            return Checker(self._target, has_draft_model=self._has_draft_model, reference=self._reference_checks).run()
+
+        found = self._connected(lambda: self._target.fitted(check))
+        return tuple(replace(c, detail=self._clean(c.detail), reply=c.reply and self._clean(c.reply)) for c in found)
+
+    def divergence(self, positions: int) -> Divergence | None:
+        """From the reference, or on the reference its own noise. None if the server gives no logprobs."""
+        return self._connected(lambda: self._reader.divergence(positions))
 
     def choose_suite(self, checks: Sequence[Check]) -> Suite:
-        name, options = self._suite_name(checks), self._options
-        if options.own_items:
-            return own_suite.suite(name, options.own_items)
-        if name == "tools":
-            from autotune.probes.suites import tools
-
-            return tools.suite(quick=options.quick)
-        if name != fidelity.NAME:
+        name = self._options.quality
+        if name == "none":
             return Suite("none", (), blind_spot="No suite ran, so only the checks looked for damage.")
-        run(self._target.connect())
-        # Speculation may be what hides the logprobs, and a plain reference would then have them.
-        if options.quality == "auto" and not self._has_draft_model and not run(fidelity.has_logprobs(self._client)):
-            return Suite("none", (), blind_spot=_NO_SUITE_FITS)
-        return fidelity.suite(quick=options.quick)
+        if name == "auto":
+            name = "tools" if makes_tool_calls(checks) else fidelity.NAME
+            # Speculation may be what hides the logprobs, and a plain reference would then have them.
+            if name == fidelity.NAME and not self._has_draft_model and not self._connected(self._reader.methods):
+                return Suite("none", (), blind_spot=_NO_SUITE_FITS)
+        module = self._module(name)
+        return run_unpaused(lambda: module.suite(self._subject))
 
-    def item(self, suite: Suite, name: str) -> Item:
-        run(self._target.connect())
-        if self._options.own_items:
-            question = own_suite.by_name(self._options.own_items)[name]
-            item, transcript = run(own_suite.item(self._target, name, question))
-        elif suite.name == fidelity.NAME:
-            return run(fidelity.item(self._client, name, self._reference.get(name), quick=self._options.quick))
-        else:
-            from autotune.probes.suites import tools
-
-            item, transcript = run(tools.item(self._target, name, self._engine))
+    def item(self, suite: Suite, name: str, variant: int = 0) -> Item:
+        module = self._module(suite.name)
+        item, transcript = self._connected(lambda: module.item(self._subject, name, variant))
         self._keep(name, transcript)
-        return replace(item, detail=self._scrub(item.detail))
+        return replace(item, detail=self._clean(item.detail), variant=variant)
+
+    def _module(self, name: str) -> SuiteModule:
+        return suites.named(suites.OWN if self._options.own_items else name)
+
+    def _connected(self, work: Callable[[], Awaitable[T]]) -> T:
+        async def connect_first() -> T:
+            await self._target.connect()
+            return await work()
+
+        return run_unpaused(connect_first)
+
+    def _clean(self, text: str) -> str:
+        """What a server said, fit to keep and to print: no secrets, and nothing that a terminal would obey."""
+        return self._scrub(_TERMINAL_CODES.sub("", text)).encode(errors="replace").decode()
 
     def _keep(self, name: str, transcript: str) -> None:
-        if self._transcripts:
+        if self._transcripts and transcript:
             self._transcripts.mkdir(parents=True, exist_ok=True)
             stem = re.sub(r"[^\w-]", "_", name, flags=re.ASCII)[:80]
-            with (self._transcripts / f"{stem}.txt").open("a", encoding="utf-8", errors="replace") as file:
-                file.write(f"{self._scrub(transcript)}\n\n")
+            with (self._transcripts / f"{stem}.txt").open("a", encoding="utf-8") as file:
+                file.write(f"{self._clean(transcript)}\n\n")
 
     def soak(self, *, within_s: float) -> None:
         streams = max(_SOAK_STREAMS, *(cell.concurrency for cell in self._cells))

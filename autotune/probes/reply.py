@@ -22,6 +22,8 @@ class Arrival(NamedTuple):
 
 @dataclass
 class Reply:
+    """What has come back for one request. Times are those of `time.perf_counter`."""
+
     started: float
     responded: float | None = None
     ended: float = 0.0
@@ -69,9 +71,19 @@ class Reply:
         return None if self.text.strip() else EMPTY
 
     @property
+    def plain_fault(self) -> str | None:
+        """The same without the server's own words, which may quote the prompt."""
+        return self.fault and self.fault.partition(":")[0]
+
+    @property
     def failed(self) -> bool:
         """Whether the fault is an error of the server, and not a bad reply."""
         return self.fault not in (None, EMPTY, RUNAWAY)
+
+    @property
+    def refused(self) -> bool:
+        """Whether the server found fault with the request itself."""
+        return self.status in (400, 413, 422)
 
     @property
     def text(self) -> str:
@@ -99,6 +111,11 @@ class Reply:
     def cached_tokens(self) -> int | None:
         told = _count((self.usage.get("prompt_tokens_details") or {}).get("cached_tokens"))
         return _count(self.timings.get("cache_n")) if told is None else told
+
+    @property
+    def accepted_tokens(self) -> int:
+        """Drafted tokens that llama.cpp says it kept."""
+        return _count(self.timings.get("draft_n_accepted")) or 0
 
     def token_times(self) -> list[tuple[float, float]]:
         """When each chunk came, and the tokens up to it. Empty without a count from the server."""
@@ -138,6 +155,16 @@ def total_rate(replies: Iterable[Reply]) -> float | None:
         return None
     tokens, starts, ends = zip(*spans, strict=True)
     return float(sum(tokens) / (max(ends) - min(starts)))
+
+
+def busy_rate(replies: Iterable[Reply]) -> float | None:
+    """Decoded tokens of all `replies` over the time in which at least one of them was decoding."""
+    spans = sorted(filter(None, (reply.decoded() for reply in replies)), key=lambda span: span[1])
+    busy_s, reached = 0.0, float("-inf")
+    for _, start, end in spans:
+        busy_s += max(0.0, end - max(start, reached))
+        reached = max(reached, end)
+    return sum(tokens for tokens, _, _ in spans) / busy_s if busy_s else None
 
 
 def _count(value: object) -> int | None:

@@ -17,7 +17,9 @@ from autotune.errors import ServerFault
 from autotune.probes import symptoms, text
 from autotune.probes.client import NO_THINKING, together, user
 from autotune.probes.reply import Reply, total_rate
-from autotune.probes.target import Target, Traffic, traffic
+from autotune.probes.target import Counted as Traffic
+from autotune.probes.target import Target
+from autotune.probes.target import counted as traffic
 from autotune.probes.workloads import Cell, Request, Script
 from autotune.records import Sample, Speed
 

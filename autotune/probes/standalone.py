@@ -58,7 +58,7 @@ def probe_server(
         say("Sweeping workloads, concurrency and depth")
         speeds += probes.sweep(within_s=math.inf)
         say("Running the checks")
-        checks = tuple(check for check in probes.checks() if check.name != "divergence")
+        checks = probes.checks()
         suite = probes.choose_suite(checks)
         if suite.name == fidelity.NAME and not options.own_items:
             return ProbeResult(model, speeds, checks, suite, (), None, (_NO_REFERENCE,))

@@ -27,7 +27,7 @@ _CONTEXT_KEYS = ("max_model_len", "loaded_context_length", "n_ctx", "context_len
 
 
 @dataclass(frozen=True)
-class Traffic:
+class Counted:
     """What the server counted over some requests."""
 
     drafts: int | None = None
@@ -35,16 +35,28 @@ class Traffic:
     accepted_tokens: int | None = None
     acceptance: tuple[float, ...] = ()
     accept_rate: float | None = None
+    cache_hits: int | None = None
     cache_hit_rate: float | None = None
 
 
 class Target:
-    def __init__(self, client: Client, *, quick: bool, context_tokens: int | None, nonce: str = "") -> None:
+    """The server under test, and what the probes have learnt of it."""
+
+    def __init__(
+        self,
+        client: Client,
+        *,
+        quick: bool,
+        context_tokens: int | None,
+        nonce: str = "",
+        speculates: bool | None = None,
+    ) -> None:
         self.client, self.quick = client, quick
+        self.speculates = speculates  # whether it drafts tokens by any method; None if nobody knows
         self.round_trip_s = 0.0
         self.thinks = False  # even when asked not to
         self._context = context_tokens
-        self._nonce = nonce
+        self.nonce = nonce
         self._shrunk: dict[int, int] = {}  # context, by number of streams
         self._chars_per_token: float | None = None
         self._uses: dict[str, int] = {}
@@ -80,6 +92,11 @@ class Target:
         """A quick run on a small context, which is taken for a CPU."""
         return self.quick and self.context() <= _SMALL_CONTEXT
 
+    @property
+    def brevity(self) -> int:
+        """An index into tables of sizes: in full, quick, or quick on a small context."""
+        return self.quick + self.tiny
+
     async def fitted(self, work: Callable[[], Awaitable[T]], streams: int = 1) -> T:
         """Do `work`, again with less context each time that the server finds a prompt too long."""
         while True:
@@ -95,7 +112,7 @@ class Target:
     def tag(self, purpose: str) -> str:
         """An opening for prompts that no earlier prompt on this server had, and the same in every trial."""
         self._uses[purpose] = self._uses.get(purpose, 0) + 1
-        return f"{self._nonce}{purpose}/{self._uses[purpose]}"
+        return f"{self.nonce}{purpose}/{self._uses[purpose]}"
 
     async def chars_per_token(self, *, exact: bool = False) -> float:
         """Unless `exact`, a round figure on the safe side, so that most tokenizers get the very same text."""
@@ -122,7 +139,7 @@ class Target:
         return read_counters(body if status == 200 else "")
 
 
-def traffic(before: Counters, after: Counters, replies: Sequence[Reply]) -> Traffic:
+def counted(before: Counters, after: Counters, replies: Sequence[Reply]) -> Counted:
     """From the counters where the engine has them, and else from what each reply said."""
 
     def gain(name: str, timing: str = "") -> int | None:
@@ -138,12 +155,13 @@ def traffic(before: Counters, after: Counters, replies: Sequence[Reply]) -> Traf
     queries, hits = gain("cache_queries"), gain("cache_hits")
     if not queries and any(reply.cached_tokens is not None for reply in replies):
         queries, hits = sum(r.prompt_tokens or 0 for r in replies), sum(r.cached_tokens or 0 for r in replies)
-    return Traffic(
+    return Counted(
         drafts=drafts,
         drafted_tokens=drafted,
         accepted_tokens=accepted,
         acceptance=tuple(count / drafts for count in by_position) if drafts else (),
         accept_rate=accepted / drafted if drafted and accepted is not None else after.accept_rate,
+        cache_hits=hits,
         cache_hit_rate=hits / queries if queries and hits is not None else after.cache_hit_rate,
     )
 

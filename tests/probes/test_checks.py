@@ -125,15 +125,6 @@ def test_a_server_that_only_gives_errors_is_a_fault():
         checks(server)
 
 
-def test_divergence_is_read_against_the_reference_where_fidelity_does_not_run():
-    options = ProbeOptions(quick=True, quality="tools")
-    with serve() as plain, serve(logprob_shift=0.4) as shifted:
-        reference = checks(plain, options)["divergence"]
-        found = checks(shifted, options, reference_checks=[reference])["divergence"]
-    assert reference.reading == pytest.approx(0, abs=1e-6)
-    assert found.passed is None and found.reading > 0.02
-
-
 def test_a_quick_run_on_a_small_context_skips_what_the_reference_fails():
     with serve(json_damage=True, context_tokens=2048) as server:
         reference = checks(server)
@@ -156,4 +147,4 @@ def test_loops_are_recognised(reply):
     "reply", [text.prose("a", 900), text.code("a", 900), "1, 2, 3, 4, 5, 6, 7, 8, 9", "Café — 12 °C ☀", "Yes."]
 )
 def test_sound_text_shows_no_symptom(reply):
-    assert not symptoms.loops(reply) and not symptoms.is_garbage(reply)
+    assert not symptoms.loops(reply) and not symptoms.symptom(reply)

@@ -8,32 +8,45 @@ from typing import Any
 
 from autotune.probes.client import TooLong, parse_json
 from autotune.probes.questions import ask
-from autotune.probes.target import Target
+from autotune.probes.suites.protocol import Subject, reworded
 from autotune.records import Conversation, Item, Suite
 
 _ANSWER_TOKENS = 512
 
 
-def suite(name: str, items: Sequence[Conversation]) -> Suite:
+async def suite(subject: Subject) -> Suite:
     blind_spot = "It sees only what its own prompts ask for, with thinking turned off."
-    return Suite(name, tuple(by_name(items)), blind_spot=blind_spot)
+    return Suite(subject.options.quality, tuple(_by_name(subject.options.own_items)), blind_spot=blind_spot)
 
 
-def by_name(items: Sequence[Conversation]) -> dict[str, Conversation]:
+async def item(subject: Subject, name: str, variant: int) -> tuple[Item, str]:
+    """Prompt and answer stand only in the transcript, since reports and MLflow show an item's detail."""
+    target, question = subject.target, _by_name(subject.options.own_items)[name]
+    messages, expected = _varied(question.messages, variant), question.expected or {}
+    try:
+        reply = await ask(target, messages, question.max_tokens or min(_ANSWER_TOKENS, target.context() // 4))
+    except TooLong as error:
+        return Item(name, 0.0, detail="the prompt did not fit in the server's context"), str(error)
+    broken = [rule for rule, wanted in expected.items() if not is_right(reply.answer, {rule: wanted})]
+    detail = reply.plain_fault or (f"the answer did not meet `{broken[0]}`" if broken else "")
+    found = Item(name, 0.0 if detail else 100.0, detail=detail, turn_ms=(1000 * (reply.ended - reply.started),))
+    said = "".join(f"{message['role']}: {message.get('content')}\n" for message in messages)
+    return found, f"{said}assistant: {reply.error or reply.text}\nexpected: {expected}"
+
+
+def _by_name(items: Sequence[Conversation]) -> dict[str, Conversation]:
     return {item.name or f"item-{number}": item for number, item in enumerate(items, 1)}
 
 
-async def item(target: Target, name: str, question: Conversation) -> tuple[Item, str]:
-    """One item's result, and its transcript."""
-    try:
-        reply = await ask(target, question.messages, question.max_tokens or min(_ANSWER_TOKENS, target.context() // 4))
-    except TooLong as error:
-        return Item(name, 0.0, detail=str(error)), str(error)
-    passed = not reply.fault and is_right(reply.answer, question.expected or {})
-    detail = "" if passed else reply.fault or f"the answer was {reply.answer[:200]!r}"
-    said = "".join(f"{message['role']}: {message.get('content')}\n" for message in question.messages)
-    found = Item(name, 100.0 * passed, detail=detail, turn_ms=(1000 * (reply.ended - reply.started),))
-    return found, f"{said}assistant: {reply.text}\nexpected: {question.expected}"
+def _varied(messages: Sequence[Mapping[str, Any]], variant: int) -> list[Mapping[str, Any]]:
+    varied = list(messages)
+    first = next((at for at, message in enumerate(messages) if message["role"] == "user"), None)
+    if variant and first is not None:
+        content = messages[first].get("content") or ""
+        greeting = {"type": "text", "text": reworded("", variant)}
+        content = reworded(content, variant) if isinstance(content, str) else [greeting, *content]
+        varied[first] = {**messages[first], "content": content}
+    return varied
 
 
 def is_right(answer: str, expected: Mapping[str, Any]) -> bool:

@@ -16,15 +16,19 @@ from urllib.request import getproxies
 
 from autotune.errors import ServerFault
 from autotune.probes.client import CHAT, Client, Json
+from autotune.probes.reply import Reply
 
 _HOST = "127.0.0.1"
 
 
 class Relay:
+    """Serves one scenario. `lost` gets the fault if the server is lost meanwhile."""
+
     def __init__(self, client: Client) -> None:
         self.url = ""
         self.key = secrets.token_hex(16)
         self.lost: asyncio.Future[ServerFault] = asyncio.get_running_loop().create_future()
+        self.first_reply: Reply | None = None
         self._client = client
 
     async def serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -54,6 +58,7 @@ class Relay:
             started = True
 
         reply = await self._client.stream(body, send)
+        self.first_reply = self.first_reply or reply
         error = {"error": {"message": reply.error, "code": 500 if reply.failed else 400}}
         if reply.status != 200:
             writer.write(_head(reply.status, "application/json") + json.dumps(error).encode())

@@ -1,0 +1,46 @@
+"""Whether one reply to one request is visibly broken. Pure."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from autotune.probes import symptoms
+from autotune.probes.client import parse_json
+from autotune.probes.reply import RUNAWAY, Reply
+
+_CALL_MARKS = ("<tool_call>", "<function=", "[TOOL_CALLS]")
+
+
+def flaw_of(reply: Reply, body: Mapping[str, Any]) -> str | None:
+    """A phrase that completes "replies ...", with none of the reply's words. An error of the server is no flaw."""
+    if reply.failed:
+        return None
+    if reply.fault == RUNAWAY:
+        return "run past their token limit"
+    cut = reply.finish == "length"
+    if not reply.text:
+        return None if cut and body.get("tools") else "are empty"  # a parser holds back a call until it is whole
+    prompt = "\n".join(_strings([body.get("tools"), body["messages"]]))
+    if body.get("ignore_eos"):  # past its own end a sound model writes anything, but does not write NaN
+        kind = symptoms.symptom(reply.text, prompt)
+        return kind if kind in (symptoms.EXCLAMATIONS, symptoms.LOOP) else None
+    return symptoms.symptom(reply.text, prompt) or (None if cut else _broken_promise(reply, body))
+
+
+def _broken_promise(reply: Reply, body: Mapping[str, Any]) -> str | None:
+    """What a whole reply owes to the tools or the format that its request named."""
+    if reply.calls:
+        return None
+    if body.get("tools") and body.get("tool_choice") != "none" and reply.answer.startswith(_CALL_MARKS):
+        return "leave a tool call as text"
+    wants_json = (body.get("response_format") or {}).get("type") in ("json_object", "json_schema")
+    return "are not the JSON that was asked for" if wants_json and parse_json(reply.answer) is None else None
+
+
+def _strings(value: object) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, Mapping | list | tuple):
+        for part in value.values() if isinstance(value, Mapping) else value:
+            yield from _strings(part)
