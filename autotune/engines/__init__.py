@@ -9,10 +9,10 @@ import functools
 import importlib
 import pkgutil
 
-from autotune.engines.base import Conflict, Engine, Speculation, Weights
+from autotune.engines.base import Batching, Conflict, Engine, Speculation, Weights
 from autotune.engines.metrics import Counters, read_counters
 
-__all__ = ["Conflict", "Counters", "Engine", "Speculation", "Weights", "engine_for", "known_engines", "read_counters"]
+__all__ = ["Batching", "Conflict", "Counters", "Engine", "Speculation", "Weights", "engine_for", "known_engines", "read_counters"]
 
 
 @functools.cache

@@ -9,7 +9,7 @@ import json
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 from autotune.engines.values import NUMBER, flat, json_object, nested, truth, typed, yes_or_no
@@ -17,6 +17,7 @@ from autotune.recipes.launch import Launch
 from autotune.space import Value, spell
 
 _PYTHON = re.compile(r"(.*/)?python[0-9.]*")
+_DISABLE = "--disable-"
 
 
 class Flag(NamedTuple):
@@ -27,7 +28,7 @@ class Flag(NamedTuple):
     negated: bool = False
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Syntax:
     """How one server reads its arguments. A flag that is not listed takes every value that follows it."""
 
@@ -45,6 +46,7 @@ class Syntax:
     dotted: bool = False  # whether `--flag.key value` sets a key of a JSON flag
     negates_all: bool = False  # whether every switch has a `--no-` form, not only those that default to on
     never_negated: frozenset[str] = frozenset()  # the exceptions to that
+    pairs_disable: bool = False  # whether `--disable-x` is the negative of `--enable-x`
     equals: bool = True  # whether `--flag=value` is understood
     underscores: bool = False  # whether a new flag keeps the underscores that it was given with
 
@@ -55,8 +57,21 @@ class Syntax:
             return Flag(self.negatives[name], negated=True)
         # llama.cpp's --no-host has nothing to do with --host.
         if name.startswith("--no-") and (positive := self._in_full(f"--{name[5:]}")) not in self.single:
-            return Flag(positive, negated=True)
-        return Flag(name, key)
+            return self._switch(positive, negated=True)
+        return Flag(name, key) if key else self._switch(name, negated=False)
+
+    def _switch(self, name: str, *, negated: bool) -> Flag:
+        if self.pairs_disable and name.startswith(_DISABLE) and name not in self._known:
+            return Flag(name.replace(_DISABLE, "--enable-", 1), negated=not negated)
+        return Flag(name, negated=negated)
+
+    def opposite(self, spelling: str) -> str:
+        """The spelling that undoes a switch."""
+        flag = self.resolve(spelling)
+        if self.pairs_disable and "disable-" in spelling and flag.name not in self._known:
+            # This may be the flag's first name, which older versions only undo by `--no-`.
+            return f"--{spelling[5:]}" if spelling.startswith("--no-") else f"--no-{spelling[2:]}"
+        return flag.name if flag.negated else f"--no-{flag.name.lstrip('-')}"
 
     def has_negative(self, name: str) -> bool:
         return (self.negates_all and name not in self.never_negated) or bool(self.switches.get(name))
@@ -124,6 +139,12 @@ def _entries(words: Sequence[str], syntax: Syntax) -> Iterator[_Entry]:
         yield _Entry(flag, spelling, tuple(values), equals or None)
 
 
+@lru_cache(maxsize=256)  # one edit reads the same words many times
+def _parsed(argv: tuple[str, ...], syntax: Syntax) -> tuple[int, tuple[_Entry, ...]]:
+    start = _head_length(argv, syntax)
+    return start, tuple(_entries(argv[start:], syntax))
+
+
 def _put(document: dict[str, Any], key: str, value: object) -> None:
     *path, last = key.split(".")
     for step in path:
@@ -150,18 +171,30 @@ class Arguments:
 
     def __init__(self, launch: Launch, syntax: Syntax) -> None:
         self._launch, self._syntax = launch, syntax
-        start = _head_length(launch.argv, syntax)
-        self._head = launch.argv[:start]
-        self._entries = list(_entries(launch.argv[start:], syntax))
+        start, entries = _parsed(launch.argv, syntax)
+        self.program = launch.argv[:start]  # the words that start the server
+        self._entries = list(entries)
         self.env = dict(launch.env)
 
     def launch(self) -> Launch:
         words = (word for entry in self._entries for word in entry.words)
-        return replace(self._launch, argv=(*self._head, *words), env=dict(self.env))
+        return replace(self._launch, argv=(*self.program, *words), env=dict(self.env))
 
     @property
     def positionals(self) -> tuple[str, ...]:
         return tuple(self._launch.expanded(entry.spelling) for entry in self._entries if not entry.flag)
+
+    @property
+    def flags(self) -> list[tuple[str, tuple[str, ...]]]:
+        """Each flag as it is spelled, with its values."""
+        return [(entry.spelling, entry.values) for entry in self._entries if entry.flag]
+
+    def respell(self, old: str, new: str, values: tuple[str, ...]) -> None:
+        """Write a flag in other words, in the place that it has."""
+        flag = self._syntax.resolve(new)
+        for index, entry in enumerate(self._entries):
+            if entry.flag and entry.spelling == old:
+                self._entries[index] = _Entry(flag, new, values, entry.joint if len(values) == 1 else None)
 
     def replace_positional(self, old: str, new: str) -> None:
         places = [index for index, entry in enumerate(self._entries) if not entry.flag]
@@ -271,7 +304,7 @@ class Arguments:
             self.remove(flag.name)
             return
         if on == flag.negated:
-            spelling = flag.name if on else f"--no-{flag.name.lstrip('-')}"
+            spelling = self._syntax.opposite(spelling)
         self._write(Flag(flag.name, negated=not on), spelling, (), found)
 
     def _set_key(self, flag: Flag, spelling: str, value: Value) -> None:

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import copy
 import hashlib
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from autotune.engines.arguments import Arguments, Syntax
+from autotune.engines.dialect import Dialect
 from autotune.engines.metrics import Counters, read_counters
+from autotune.engines.usage import read_usage
 from autotune.engines.values import NUMBER, gist, truth, typed, whole, yes_or_no
 from autotune.errors import InputError
 from autotune.recipes.launch import Launch
-from autotune.records import Boot, ModelFacts
-from autotune.space import NAMED_KNOBS, Settings, Value
+from autotune.recipes.programs import Program
+from autotune.records import Boot, ModelFacts, Usage
+from autotune.space import METHOD, NAMED_KNOBS, Settings, Value
 
 ENV = "env."
 SPECULATIVE = "speculative."
@@ -47,6 +51,22 @@ class Conflict:
     reason: str
     way_out: tuple[str, Value] | None = None  # a value of one of these knobs that avoids it
     lossy: bool = False  # it would boot, and buy its speed with wrong tokens
+    jointly: Callable[[Settings], bool] | None = None  # a further test of these knobs' values together
+    if_stated: str | None = None  # it arises only while this is a knob; else the edit itself steps round it
+
+    def holds(self, values: Settings) -> bool:
+        each = all(test(values[knob]) for knob, test in self.tests.items())
+        return each and (self.jointly is None or self.jointly(values))
+
+
+@dataclass(frozen=True)
+class Batching:
+    """The flags that say how much is computed at once."""
+
+    tokens_flag: str
+    tokens: tuple[int, ...]  # worth trying
+    sequences_flag: str | None = None
+    more_tokens: tuple[int, ...] = ()  # only while the best lies at that edge
 
 
 def is_named(knob: str) -> bool:
@@ -57,6 +77,11 @@ def is_named(knob: str) -> bool:
 class Engine:
     """A runtime of which nothing is known but that it takes flags and speaks OpenAI's protocol."""
 
+    program: ClassVar[Program | None] = None  # how a recipe's command is recognised as this engine's
+    help_flag: ClassVar[str | None] = None  # makes it list every flag and exit
+    varying_defaults: ClassVar[tuple[str, ...]] = ()  # flags whose default is asked for, since versions differ
+    batching: ClassVar[Batching | None] = None
+    draft_sampling: ClassVar[tuple[str, Value] | None] = None  # the knob and value that make a drafter sample
     syntax: ClassVar[Syntax] = Syntax(single=frozenset({"--host", "--port", "--api-key"}), underscores=True)
     health_path: ClassVar[str] = "/v1/models"
     info_paths: ClassVar[tuple[str, ...]] = ("/v1/models",)
@@ -69,6 +94,24 @@ class Engine:
 
     def __init__(self, name: str) -> None:
         self.name = name
+        self.dialect = Dialect(self.syntax, Usage())
+
+    def question(self, launch: Launch) -> tuple[str, ...] | None:
+        """The command that makes the launch's program list its flags, without loading any weights."""
+        return (*self.arguments(launch).program, self.help_flag) if self.help_flag else None
+
+    def read_answer(self, output: str) -> Usage:
+        return read_usage(output, self.varying_defaults)
+
+    def knowing(self, usage: Usage) -> Engine:
+        """This engine in the version that gave that answer."""
+        engine = copy.copy(self)
+        engine.dialect = Dialect(self.syntax, usage)
+        return engine
+
+    def refusals(self, launch: Launch) -> Iterator[str]:
+        """What the program would refuse in this command, by its own answer."""
+        return self.dialect.refusals(self.arguments(launch))
 
     def arguments(self, launch: Launch) -> Arguments:
         return Arguments(launch, self.syntax)
@@ -134,9 +177,27 @@ class Engine:
         if "model" in settings and self.value_of(launch, "model", facts) != settings["model"]:
             facts = ModelFacts()
         edited = self._apply_named(edited, {k: v for k, v in settings.items() if is_named(k)}, facts)
-        return self._apply_each(
-            edited, {k: v for k, v in settings.items() if k not in first and not is_named(k)}, facts
-        )
+        others = {k: v for k, v in settings.items() if k not in first and not is_named(k)}
+        edited = self._apply_each(edited, others, facts)
+        if edited != launch:
+            edited = self._coupled(launch, edited, set(map(self.subject, settings)), facts)
+        return self._respelled(edited, facts)
+
+    def _coupled(self, recipe: Launch, edited: Launch, stated: Collection[str], facts: ModelFacts) -> Launch:
+        """`edited` with what its edits need in order to boot. A pair that the recipe itself has is left alone,
+        since its owner runs it, and so is a flag among the `stated` knobs."""
+        return edited
+
+    def _respelled(self, launch: Launch, facts: ModelFacts) -> Launch:
+        """`launch` with the program's own word for each flag or value that it knows by another name."""
+        arguments = self.arguments(launch)
+
+        def meaning(flag: str, word: str) -> Value:
+            named = self.named_knob_of(flag)
+            return self.meaning(launch, METHOD if named == METHOD else flag, word, facts) if named else word
+
+        self.dialect.respell(arguments, meaning)
+        return arguments.launch()
 
     def subject(self, knob: str) -> str:
         """One name for every spelling of a knob."""
@@ -204,6 +265,14 @@ class Engine:
     def cautions(self, launch: Launch) -> Iterator[str]:
         """What the user should know about tuning this recipe."""
         yield from ()
+
+    def fast_loader(self, launch: Launch) -> str | None:
+        """The `--set` value that would load the weights faster, if the launch has none."""
+        return None
+
+    def loadable(self, repository: str, facts: ModelFacts) -> str | None:
+        """The name by which this engine loads that repository; None if it holds another format."""
+        return None
 
     def is_pooling(self, launch: Launch) -> bool:
         """Whether the server gives embeddings or scores, and no text."""

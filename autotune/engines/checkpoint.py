@@ -1,4 +1,4 @@
-"""What a checkpoint's config.json means for the knobs. Every answer is None or false where it does not say."""
+"""What a checkpoint's config.json or GGUF header means for the knobs. Every answer is None or false where it does not say."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class Checkpoint:
 
     def __init__(self, facts: ModelFacts) -> None:
         self.known = bool(facts.config)
-        self._files = facts.files
+        self._files, self._header = facts.files, facts.gguf
         outer = facts.config or {}
         # A multimodal checkpoint describes its language model in a section of its own.
         inner = outer.get("text_config") or outer.get("llm_config")
@@ -42,8 +42,15 @@ class Checkpoint:
         name = self._config.get("dtype") or self._config.get("torch_dtype")
         return dtype_name(name) if name else None
 
+    def count(self, key: str) -> int | None:
+        """A size in config.json, such as `hidden_size`."""
+        return whole(self._config.get(key))
+
     @property
     def mtp_layers(self) -> int:
+        if self._header is not None:  # a converter may leave out the layers that config.json names
+            counts = (count for key, count in self._header.items() if key.endswith(".nextn_predict_layers"))
+            return whole(next(counts, 0)) or 0
         keys = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_modules", "num_mtp_layers")
         return max(whole(self._config.get(key)) or 0 for key in keys)
 

@@ -11,12 +11,13 @@ from typing import ClassVar
 
 from autotune.engines import gguf_names
 from autotune.engines.arguments import Arguments
-from autotune.engines.base import SPECULATIVE, Conflict, Speculation, Weights
+from autotune.engines.base import SPECULATIVE, Batching, Conflict, Speculation, Weights
 from autotune.engines.llama_cpp_flags import BUILD, SYNTAX
-from autotune.engines.named import DTYPE, KV_DTYPE, KnownEngine, first, method_name, speculating
-from autotune.engines.values import json_object, truth, whole
+from autotune.engines.named import DTYPE, KV_DTYPE, KnownEngine, first, method_in_name, method_name, speculating
+from autotune.engines.values import gist, json_object, truth, whole
 from autotune.errors import InputError
 from autotune.recipes.launch import Launch
+from autotune.recipes.programs import Program
 from autotune.records import Boot, ModelFacts
 from autotune.space import DRAFTER, METHOD, NO_SPECULATION, PREFIX_CACHING, Settings, Value
 
@@ -28,12 +29,14 @@ _TYPES = {
     "mtp": "draft-mtp",
     "eagle3": "draft-eagle3",
     "dflash": "draft-dflash",
+    "dspark": "draft-dspark",
 }
+_DRAFT_TOKENS = "--spec-draft-n-max"
 # By type: the token count and its default, then the shortest draft that is used and its default.
 _SIZES = {
     **dict.fromkeys(("ngram-simple", "ngram-map-k", "ngram-map-k4v"), ("size-m", 48, "size-n", 12)),
     "ngram-mod": ("n-max", 64, "n-min", 48),
-    "draft": ("n-max", 16, "n-min", 0),
+    "draft": ("n-max", None, "n-min", 0),  # 16 in build 9222 and 3 in 11434
 }
 
 # Warnings that name a flag which the server then leaves out.
@@ -53,6 +56,18 @@ def _is_quantised(name: Value) -> bool:
 
 
 class LlamaCpp(KnownEngine):
+    """llama.cpp, which serves GGUF files."""
+
+    program = Program(
+        r"llama-server ",
+        entrypoint=("llama-server",),
+        runtime=r"llama[-._]?cpp",
+        image=r"llama[-._]?cpp|llama-server",
+        own_flags=r"-hf|-ngl|--n-gpu-layers|--ctx-size|.*\.gguf",
+    )
+    varying_defaults = (_DRAFT_TOKENS, "--draft-max")
+    batching = Batching("--ubatch-size", (512, 1024, 2048))  # --parallel would divide the context between the slots
+    model_description = "GGUF header"
     syntax = SYNTAX
     info_paths = ("/props",)
     default_port = 8080
@@ -139,14 +154,14 @@ class LlamaCpp(KnownEngine):
         drafter = arguments.text(_DRAFT_REPO) or arguments.text(_DRAFT_FILE)
         method = method_name(arguments.text(_TYPE))
         if method == NO_SPECULATION and drafter:
-            method = "draft_model"
+            method = method_in_name(drafter) or "draft_model"  # later builds tell it from the file
         elif method == NO_SPECULATION and arguments.has("--spec-default"):
             method = "ngram_mod"
         if not (sizes := _SIZES.get(self._family(method))):
             return speculating(method, None, drafter)
-        return speculating(
-            method, whole(arguments.get(self._own_flag(arguments, method, sizes[0]))) or sizes[1], drafter
-        )
+        default = sizes[1] or whole(self.dialect.default(_DRAFT_TOKENS))
+        stated = whole(arguments.get(self._own_flag(arguments, method, sizes[0])))
+        return speculating(method, stated or default, drafter)
 
     def _family(self, method: str) -> str:
         """The word in the names of a method's flags. Of several types in a list, the first is tuned."""
@@ -156,11 +171,13 @@ class LlamaCpp(KnownEngine):
     def _own_flag(self, arguments: Arguments, method: str, key: str) -> str:
         shared = f"--spec-ngram-{key}"  # older builds have one flag for all n-gram types
         older = any(arguments.has(f"--spec-ngram-{size}") for size in ("size-m", "size-n"))
-        return shared if older and key.startswith("size") else f"--spec-{self._family(method)}-{key}"
+        own = f"--spec-{self._family(method)}-{key}"
+        older |= not self.dialect.takes(own) and shared in self.dialect.usage.flags
+        return shared if older and key.startswith("size") else own
 
     def usual_tokens(self, method: Value) -> int:
-        family = self._family(method_name(method))
-        return _SIZES[family][1] if family in _SIZES and family != "draft" else super().usual_tokens(method)
+        sizes = _SIZES.get(self._family(method_name(method)))
+        return (sizes and sizes[1]) or super().usual_tokens(method)
 
     def _speculative_flag(self, arguments: Arguments, knob: str) -> str:
         key = knob.removeprefix(SPECULATIVE).replace("_", "-")
@@ -212,12 +229,30 @@ class LlamaCpp(KnownEngine):
             "a quantised V cache needs flash attention",
             way_out=("--flash-attn", "on"),
         )
+        for flag in ("--spec-synth-len", "--spec-synth-rates"):
+            reason = "it accepts drafts that the model would not have written"
+            yield Conflict({flag: lambda value: value is not None and gist(value) not in (0, -1)}, reason, lossy=True)
+
+    def _respelled(self, launch: Launch, facts: ModelFacts) -> Launch:
+        arguments = self.arguments(launch)
+        old = arguments.spelling("--mmap")
+        if old and not self.dialect.takes(old) and "--load-mode" in self.dialect.usage.flags:
+            arguments.respell(old, "--load-mode", ("mmap" if arguments.switch("--mmap") else "none",))
+        return super()._respelled(arguments.launch(), facts)
+
+    def loadable(self, repository: str, facts: ModelFacts) -> str | None:
+        kinds = sorted({kind for file in facts.files if (kind := gguf_names.type_of(file))})
+        kinds = [kind for kind in kinds if gguf_names.of_type(facts.files, kind)]
+        if kinds:
+            return f"{repository}:{kinds[0].upper()}"
+        return repository if "gguf" in repository.lower() else None
 
     def cautions(self, launch: Launch) -> Iterator[str]:
-        if (build := whole(first(r":(?:.*-)?b(\d{4,})\b", launch.image or ""))) and build < BUILD:
+        build = whole(first(r":(?:.*-)?b(\d{4,})\b", launch.image or ""))
+        if build and build < BUILD and not self.dialect.usage.flags:
             yield (
                 f"The image's tag names llama.cpp build {build}, and new flags are written as build {BUILD} spells "
-                "them. If it rejects one, put its own flags in a space, or use a newer image."
+                "them, unless the image lists others when the study starts."
             )
 
     def plain(self, launch: Launch, facts: ModelFacts) -> Settings:
@@ -248,14 +283,16 @@ class LlamaCpp(KnownEngine):
             kv_capacity_tokens=per_slot and per_slot * (1 if shared else slots),
             resolved={
                 DTYPE: gguf_names.type_of(str(props.get("model_path", ""))),
-                METHOD: self._running_method(log),
+                METHOD: self._running_method(launch, log),
             },
             no_effect=dict(self._silent_no_ops(launch, log)),
         )
 
-    def _running_method(self, log: str) -> str | None:
+    def _running_method(self, launch: Launch, log: str) -> str | None:
         if "no implementations specified for speculative" in log:
             return NO_SPECULATION
+        if not self.arguments(launch).has(_TYPE):
+            return None  # no method was asked for, so the one that the server chose is not a mismatch
         running = re.findall(r"adding speculative implementation '([\w-]+)'", log)
         return method_name(running[0]) if len(running) == 1 else None
 

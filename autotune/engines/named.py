@@ -6,6 +6,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from typing import ClassVar
 
 from autotune.engines.arguments import Arguments
 from autotune.engines.base import SPECULATIVE, Conflict, Engine, Speculation, is_named
@@ -24,8 +25,11 @@ _METHODS = {
     "ngram_simple": "ngram",
     "draft_eagle3": "eagle3",
     "draft_dflash": "dflash",
+    "draft_dspark": "dspark",
 }
-_USUAL_TOKENS = {"mtp": 2, "ngram": 4, "dflash": 8}
+_USUAL_TOKENS = {"mtp": 2, "ngram": 4, "dflash": 8, "dspark": 7}
+# The words by which a drafter's name tells its method. Gemma 4's MTP head is published as its "assistant".
+_METHOD_IN_NAME = re.compile(r"dflash|dspark|eagle-?3|(?<![a-z])eagle(?![a-z0-9])|(?<=[-_.])assistant$|^mtp(?=[-_.])")
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
 
@@ -35,6 +39,15 @@ def method_name(method: Value) -> str:
     if method is None or name in (NO_SPECULATION, "off", "false"):
         return NO_SPECULATION
     return "mtp" if name.endswith("_mtp") else _METHODS.get(name, name)
+
+
+def method_in_name(drafter: str) -> str | None:
+    """The method that a drafter was trained for, if its name tells."""
+    parts = drafter.lower().rstrip("/").split("/")
+    name = next((part for part in parts if part.startswith("models--")), parts[-1])
+    if not (match := _METHOD_IN_NAME.search(name)):
+        return None
+    return "mtp" if match[0] == "assistant" else match[0].replace("-", "")
 
 
 def drafts_with_weights(method: str) -> bool:
@@ -57,6 +70,8 @@ class KnownEngine(Engine, ABC):
 
     has_named_knobs = True
     health_path = "/health"
+    help_flag: ClassVar[str | None] = "--help"
+    model_description: ClassVar[str] = "config.json"  # where a checkpoint states its architecture
 
     @abstractmethod
     def _get(self, launch: Launch, knob: str, facts: ModelFacts) -> Value:
@@ -157,9 +172,10 @@ class KnownEngine(Engine, ABC):
     def conflicts(self, launch: Launch, facts: ModelFacts) -> Iterator[Conflict]:
         checkpoint = Checkpoint(facts)
         if not checkpoint.mtp_layers:
-            why = "names no MTP layers" if checkpoint.known else "could not be read, so it may have no MTP layers"
+            read = checkpoint.known or facts.gguf is not None
+            why = "names no MTP layers" if read else "could not be read, so it may have no MTP layers"
             tests = {METHOD: lambda method: method_name(method) == "mtp", DRAFTER: lambda drafter: not drafter}
-            yield Conflict(tests, f"the model's config.json {why}")
+            yield Conflict(tests, f"the model's {self.model_description} {why}")
         yield Conflict(
             {METHOD: lambda method: method_name(method) in NEEDS_DRAFTER, DRAFTER: lambda drafter: not drafter},
             f"it needs a drafter: `model:` under the method in a space, or --set {DRAFTER}=NAME",

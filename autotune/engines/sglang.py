@@ -8,13 +8,14 @@ from dataclasses import replace
 from typing import ClassVar
 
 from autotune.engines.arguments import Arguments, Syntax
-from autotune.engines.base import ENV, SPECULATIVE, Conflict, Speculation
-from autotune.engines.checkpoint import Checkpoint
+from autotune.engines.base import ENV, SPECULATIVE, Batching, Conflict, Speculation
+from autotune.engines.checkpoint import Checkpoint, dtype_name
 from autotune.engines.metrics import Metrics
 from autotune.engines.named import DTYPE, KV_DTYPE, first, method_name, phases, speculating
 from autotune.engines.torch_engine import TorchEngine
 from autotune.engines.values import flat, gist, json_object, truth, whole
 from autotune.recipes.launch import Launch
+from autotune.recipes.programs import PYTHON_MODULE, Program
 from autotune.records import Boot, ModelFacts
 from autotune.space import METHOD, NO_SPECULATION, PREFIX_CACHING, TOKENS, Settings, Value
 
@@ -24,6 +25,7 @@ _DRAFTER = "--speculative-draft-model-path"
 _STEPS, _TOPK, _DRAFT_TOKENS = "--speculative-num-steps", "--speculative-eagle-topk", "--speculative-num-draft-tokens"
 _DFLASH_BLOCK, _DSPARK_BLOCK = "--speculative-dflash-block-size", "--speculative-dspark-block-size"
 _STRATEGY, _OLD_STRATEGY = "--mamba-radix-cache-strategy", "--mamba-scheduler-strategy"
+_LAST_WITH_OLD_STRATEGY = 18  # of the versions 0.5.x
 _ALGORITHMS = {"mtp": "NEXTN", "draft_model": "STANDALONE"}
 # These draft one token a step. The others draft a block, whose size counts the token that it starts from.
 _STEPWISE = frozenset({"mtp", "eagle", "eagle3", "draft_model"})
@@ -53,6 +55,16 @@ _PHASES = {
 
 
 class Sglang(TorchEngine):
+    """SGLang 0.5 and 1.0."""
+
+    program = Program(
+        rf"sglang serve |{PYTHON_MODULE}sglang\.launch_server ",
+        entrypoint=("python3", "-m", "sglang.launch_server"),
+        image="sglang",
+        own_flags=r"--mem-fraction-static|--model-path",
+    )
+    batching = Batching("--chunked-prefill-size", (4096, 8192, 16384), "--max-running-requests", more_tokens=(32768,))
+    share_the_revision = ("--tokenizer-path",)
     syntax = Syntax(
         program=r"serve|sglang\.launch_server",
         single=frozenset(
@@ -109,14 +121,21 @@ class Sglang(TorchEngine):
         arguments = self.arguments(edited)
         strategy = arguments.text(_STRATEGY)
         buffered = (strategy or "").startswith("extra_buffer")
-        # Later versions renamed the flag and choose the strategy themselves.
-        must_choose = strategy or (Checkpoint(facts).is_hybrid and re.search(r":v?0\.5\.\d", launch.image or ""))
+        must_choose = strategy or (Checkpoint(facts).is_hybrid and self._has_old_strategy(launch))
         if arguments.switch(_NO_CACHE):
             if buffered:
                 arguments.set(_STRATEGY, "no_buffer")
         elif self.speculation(edited) and must_choose and not buffered:
             arguments.set(_OLD_STRATEGY, "extra_buffer")
         return arguments.launch()
+
+    def _has_old_strategy(self, launch: Launch) -> bool:
+        """The versions that renamed the flag also choose the strategy themselves. The tag is only a stand-in for
+        the program's answer, where nothing was asked."""
+        if self.dialect.usage.flags:
+            return _OLD_STRATEGY in self.dialect.usage.flags
+        patch = whole(first(r":v?0\.5\.(\d+)", launch.image or ""))
+        return patch is not None and patch <= _LAST_WITH_OLD_STRATEGY
 
     def plain(self, launch: Launch, facts: ModelFacts) -> Settings:
         plain = super().plain(launch, facts)
@@ -158,6 +177,10 @@ class Sglang(TorchEngine):
 
     def conflicts(self, launch: Launch, facts: ModelFacts) -> Iterator[Conflict]:
         yield from super().conflicts(launch, facts)
+        yield Conflict(
+            {DTYPE: lambda name: dtype_name(name) == "float16", KV_DTYPE: lambda name: dtype_name(name) == "bfloat16"},
+            "a 16-bit KV cache must have the model's dtype, and SGLang has no name for a float16 one",
+        )
         reason = "it accepts drafts that the model would not have written"
         for key in _THRESHOLDS:
             for knob in (f"--speculative-{key}", f"{SPECULATIVE}{key.replace('-', '_')}"):

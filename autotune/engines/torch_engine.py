@@ -16,14 +16,16 @@ from autotune.records import ModelFacts
 from autotune.space import DRAFTER, Settings, Value
 
 _FLAGS = {DTYPE: "--dtype", KV_DTYPE: "--kv-cache-dtype"}
-_DRAFTER_REVISION = "speculative.revision"
-_NO_FLOAT16 = {"gemma2", "gemma3", "gemma3_text", "glm4", "plamo2"}
+DRAFTER_REVISION = "speculative.revision"
+_NO_FLOAT16 = {"gemma2", "gemma3", "gemma3_text", "glm4", "plamo2", "shieldgemma2"}
 
 
 class TorchEngine(KnownEngine):
     """An engine that serves Hugging Face checkpoints with PyTorch."""
 
     own_spellings: ClassVar[frozenset[str]]  # short names of formats that the engine takes as they are
+    # Flags that name another repository, which the engine reads at the model's revision with no way to say otherwise.
+    share_the_revision: ClassVar[tuple[str, ...]]
 
     def _get(self, launch: Launch, knob: str, facts: ModelFacts) -> Value:
         arguments = self.arguments(launch)
@@ -48,15 +50,18 @@ class TorchEngine(KnownEngine):
             return checkpoint.dtype if checkpoint.dtype in ("bfloat16", "float16") else name
         if checkpoint.kv_dtype or not checkpoint.known or checkpoint.may_declare_kv:
             return checkpoint.kv_dtype or name
-        return self._format(launch, DTYPE, str(self._get(launch, DTYPE, facts) or "auto"), facts)
+        return self._dtype(launch, facts)
+
+    def _dtype(self, launch: Launch, facts: ModelFacts, knob: str = DTYPE) -> str:
+        """The number format that the launch's dtype or KV dtype comes to."""
+        return self._format(launch, knob, str(self._get(launch, knob, facts) or "auto"), facts)
 
     def plain(self, launch: Launch, facts: ModelFacts) -> Settings:
         checkpoint = Checkpoint(facts)
         hinted = not checkpoint.known and re.search(r"(?i)modelopt|nvfp4", " ".join(launch.argv))
         kv_dtype = "auto"
         if checkpoint.kv_dtype or checkpoint.may_declare_kv or hinted:
-            dtype = self._format(launch, DTYPE, str(self._get(launch, DTYPE, facts) or "auto"), facts)
-            kv_dtype = dtype if dtype == "float16" else "bfloat16"
+            kv_dtype = "float16" if self._dtype(launch, facts) == "float16" else "bfloat16"
         return {**super().plain(launch, facts), KV_DTYPE: kv_dtype}
 
     def conflicts(self, launch: Launch, facts: ModelFacts) -> Iterator[Conflict]:
@@ -78,10 +83,17 @@ class TorchEngine(KnownEngine):
     def _set_model(self, arguments: Arguments, old: str | None, new: str) -> None:
         super()._set_model(arguments, old, new)
         arguments.remove("--revision", "--code-revision", "--tokenizer-revision")
+        if self._drafts_by_itself(arguments.launch(), old):
+            self._set_speculative(arguments, DRAFTER_REVISION, None)
+
+    def _drafts_by_itself(self, launch: Launch, model: str | None) -> bool:
+        """Whether the drafts come from the model's own checkpoint, as with MTP."""
+        speculation = self.speculation(launch)
+        return bool(speculation and speculation.has_draft_model and speculation.drafter in (None, model))
 
     def _set_speculative(self, arguments: Arguments, knob: str, value: Value) -> None:
         if knob == DRAFTER:
-            super()._set_speculative(arguments, _DRAFTER_REVISION, None)
+            super()._set_speculative(arguments, DRAFTER_REVISION, None)
         super()._set_speculative(arguments, knob, value)
 
     def weights(self, launch: Launch) -> tuple[Weights, ...]:
@@ -91,13 +103,29 @@ class TorchEngine(KnownEngine):
         found = [Weights(model, revision)] if model else []
         speculation = self.speculation(launch)
         if speculation and speculation.has_draft_model and speculation.drafter and speculation.drafter != model:
-            revision = arguments.text(self._speculative_flag(arguments, _DRAFTER_REVISION))
+            revision = arguments.text(self._speculative_flag(arguments, DRAFTER_REVISION))
             found.append(Weights(speculation.drafter, revision, is_drafter=True))
         return tuple(found)
 
     def _pin(self, arguments: Arguments, weights: Weights, revision: str) -> None:
-        flag = self._speculative_flag(arguments, _DRAFTER_REVISION) if weights.is_drafter else "--revision"
-        arguments.set(flag, revision)
+        if weights.is_drafter:
+            self._set_speculative(arguments, DRAFTER_REVISION, revision)
+        elif all(arguments.text(flag) in (None, weights.name) for flag in self.share_the_revision):
+            self._pin_model(arguments, weights.name, revision)
+
+    def _pin_model(self, arguments: Arguments, model: str, revision: str) -> None:
+        arguments.set("--revision", revision)
+
+    def fast_loader(self, launch: Launch) -> str | None:
+        arguments = self.arguments(launch)
+        # Any format but these was chosen for a reason, such as Mistral's.
+        if arguments.text("--load-format") not in (None, "auto", "safetensors") or arguments.has("--config"):
+            return None
+        return "--load-format=fastsafetensors"
+
+    def loadable(self, repository: str, facts: ModelFacts) -> str | None:
+        only_gguf = "gguf" in repository.lower() or (not facts.config and any(".gguf" in f for f in facts.files))
+        return None if only_gguf or "mlx" in repository.lower() else repository
 
     def is_pooling(self, launch: Launch) -> bool:
         arguments = self.arguments(launch)

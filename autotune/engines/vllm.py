@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import ClassVar
 
 from autotune.engines.arguments import Arguments, Syntax
-from autotune.engines.base import ENV, SPECULATIVE, Conflict, Speculation
+from autotune.engines.base import ENV, SPECULATIVE, Batching, Conflict, Speculation
 from autotune.engines.checkpoint import Checkpoint, dtype_name
 from autotune.engines.metrics import Metrics
-from autotune.engines.named import DTYPE, KV_DTYPE, first, method_name, phases, speculating
-from autotune.engines.torch_engine import TorchEngine
-from autotune.engines.values import json_object, truth, whole
+from autotune.engines.named import DTYPE, KV_DTYPE, first, method_in_name, method_name, phases, speculating
+from autotune.engines.torch_engine import DRAFTER_REVISION, TorchEngine
+from autotune.engines.values import gist, json_object, truth, whole
+from autotune.engines.vllm_conflicts import BATCH_TOKENS, SEQUENCES, conflicts_of, needs_fp8_cache
 from autotune.errors import InputError
 from autotune.recipes.launch import Launch
+from autotune.recipes.programs import PYTHON_MODULE, Program
 from autotune.records import Boot, ModelFacts
 from autotune.space import METHOD, NO_SPECULATION, PREFIX_CACHING, TOKENS, Settings, Value
 
@@ -23,12 +25,18 @@ _CONFIG = "--speculative-config"
 _PREFIX = "--enable-prefix-caching"
 # Giving a key both in the JSON and by its own flag is an error.
 _KEY_FLAGS = {"method": "--spec-method", "model": "--spec-model", TOKENS: "--spec-tokens"}
-_BACKENDS = ("--attention-backend", "--attention-config.backend", f"{ENV}VLLM_ATTENTION_BACKEND")
+_ASYNC = "--async-scheduling"
+_MOE_BACKENDS = ("--moe-backend", "--kernel-config.moe_backend")
+_DRAFT_MOE_BACKEND = f"{SPECULATIVE}moe_backend"
+# The MoE backends that every version from 0.22 on also takes for unquantised weights, such as an MTP head's.
+_ANY_WEIGHTS = ("auto", "triton", "flashinfer_trtllm", "flashinfer_cutlass", "aiter")
+_SIXTEEN_BITS = {"float16", "bfloat16"}
 _HYBRIDS_CACHE_FROM = 28  # the minor version
 
 _SINGLE = """
     --attention-backend --attention-config --block-size --chat-template --code-revision --compilation-config --config
-    --config-format --convert --data-parallel-size --default-chat-template-kwargs --distributed-executor-backend
+    --config-format --convert --disable-access-log-for-endpoints --hf-config-path --kernel-config
+    --data-parallel-size --default-chat-template-kwargs --distributed-executor-backend
     --download-dir --dtype --generation-config --gpu-memory-utilization --hf-overrides --host --kv-cache-dtype
     --kv-cache-memory-bytes --limit-mm-per-prompt --load-format --mamba-block-size --mamba-cache-dtype
     --mamba-cache-mode --mamba-ssm-cache-dtype --max-cudagraph-capture-size --max-logprobs --max-model-len
@@ -43,20 +51,36 @@ _OFF_BY_DEFAULT = """
 """
 _PHASES = {
     "weights": r"Loading weights took SECONDS seconds",
-    "compile": r"torch\.compile (?:took|takes) SECONDS s in total",
+    "compile": r"torch\.compile (?:took|takes|and initial profiling/warmup run together took) SECONDS s in total",
     "graphs": r"Graph capturing finished in SECONDS secs",
     "engine": r"init engine \(profile, create kv cache, warmup model\) took SECONDS",
 }
 
 
 class Vllm(TorchEngine):
+    """vLLM 0.22 and later."""
+
+    program = Program(
+        rf"(?:vllm|{PYTHON_MODULE}vllm\.entrypoints\.cli\.main) serve |{PYTHON_MODULE}vllm\.entrypoints\.\S*server ",
+        entrypoint=("vllm", "serve"),
+        runtime=".*vllm.*",
+        image="vllm",
+        own_flags=r"--(gpu.memory.utilization|max.model.len|max.num.seqs|tensor.parallel.size)",
+        likely_flags=r"--(model|served.model.name)(=|$)",
+    )
+    help_flag = "--help=all"
+    varying_defaults = (TorchEngine.memory_flag,)
+    # An owner measured twice the speed from 8,192 to 65,536 tokens, at 4 streams of 16k.
+    batching = Batching(BATCH_TOKENS, (8192, 16384, 32768), SEQUENCES, more_tokens=(65536,))
+    draft_sampling = (f"{SPECULATIVE}draft_sample_method", "probabilistic")
+    share_the_revision = ("--hf-config-path",)
     syntax = Syntax(
         program=r"serve|vllm\.entrypoints\.\S+",
         single=frozenset(_SINGLE.split()),
         several=frozenset({"--served-model-name", "--cudagraph-capture-sizes", "--api-key", "--lora-modules"}),
         switches={
             **dict.fromkeys(_OFF_BY_DEFAULT.split(), False),
-            **dict.fromkeys((_PREFIX, "--enable-chunked-prefill", "--async-scheduling")),
+            **dict.fromkeys((_PREFIX, "--enable-chunked-prefill", _ASYNC)),
         },
         aliases={
             "-tp": "--tensor-parallel-size",
@@ -74,6 +98,7 @@ class Vllm(TorchEngine):
         prefixes=True,
         dotted=True,
         negates_all=True,
+        pairs_disable=True,
         never_negated=frozenset({"--disable-log-stats"}),
     )
     info_paths = ("/version", "/v1/models", "/metrics")
@@ -120,7 +145,7 @@ class Vllm(TorchEngine):
             return None
         if not method and drafter in ("ngram", "[ngram]"):
             method, drafter = "ngram", None
-        guess = first(r"(eagle3|eagle(?=-)|dflash)", drafter.lower()) or "draft_model" if drafter else "mtp"
+        guess = (method_in_name(drafter) or "draft_model") if drafter else "mtp"
         return speculating(method or guess, whole(tokens), drafter)
 
     def _speculative_flag(self, arguments: Arguments, knob: str) -> str:
@@ -151,26 +176,79 @@ class Vllm(TorchEngine):
             )
         super()._set_speculative(arguments, knob, value)
 
+    def _coupled(self, recipe: Launch, edited: Launch, stated: Collection[str], facts: ModelFacts) -> Launch:
+        arguments = self.arguments(edited)
+
+        def is_new(clash: Callable[[Launch], bool]) -> bool:
+            return clash(edited) and not clash(recipe)
+
+        if is_new(self._waits_for_lookups) and _ASYNC not in stated:
+            arguments.remove(_ASYNC)
+        if is_new(self._head_lacks_a_backend) and not {_DRAFT_MOE_BACKEND, f"{_CONFIG}.moe_backend"} & {*stated}:
+            self._set_speculative(arguments, _DRAFT_MOE_BACKEND, "triton")
+        if is_new(self._head_lacks_the_revision):
+            self._set_speculative(arguments, DRAFTER_REVISION, arguments.text("--revision"))
+        if is_new(lambda launch: self._mixes_sixteen_bits(launch, facts)):
+            arguments.set("--kv-cache-dtype", self._dtype(edited, facts))
+        return arguments.launch()
+
+    def _waits_for_lookups(self, launch: Launch) -> bool:
+        """Drafts that the CPU looks up cannot be scheduled ahead. Without the flag, vLLM sees to that itself."""
+        speculation = self.speculation(launch)
+        return bool(speculation and speculation.method in ("ngram", "suffix") and self.arguments(launch).switch(_ASYNC))
+
+    def _head_lacks_a_backend(self, launch: Launch) -> bool:
+        """An MTP head is unquantised, and inherits the model's MoE backend unless it is given its own."""
+        arguments, speculation = self.arguments(launch), self.speculation(launch)
+        backend = next(filter(None, map(arguments.text, _MOE_BACKENDS)), "auto").lower().replace("-", "_")
+        has_own = arguments.has(self._speculative_flag(arguments, _DRAFT_MOE_BACKEND))
+        return bool(speculation and speculation.method == "mtp" and backend not in _ANY_WEIGHTS and not has_own)
+
+    def _head_lacks_the_revision(self, launch: Launch) -> bool:
+        """The head is read from the model's repository, but at the speculative config's revision."""
+        arguments = self.arguments(launch)
+        if not arguments.has("--revision") or not self._drafts_by_itself(launch, self._model(arguments)):
+            return False
+        is_json = not arguments.has(_CONFIG) or arguments.document(_CONFIG) is not None
+        return is_json and not arguments.has(self._speculative_flag(arguments, DRAFTER_REVISION))
+
+    def _mixes_sixteen_bits(self, launch: Launch, facts: ModelFacts) -> bool:
+        """FlashInfer asserts, late in the boot, that a 16-bit cache has the model's dtype."""
+        return {self._dtype(launch, facts), self._dtype(launch, facts, KV_DTYPE)} == _SIXTEEN_BITS
+
+    def _pin_model(self, arguments: Arguments, model: str, revision: str) -> None:
+        if arguments.text("--tokenizer") not in (None, model) and not arguments.has("--tokenizer-revision"):
+            # Else the model's commit would be looked for in the tokenizer's repository.
+            arguments.set("--tokenizer-revision", arguments.text("--revision") or "main")
+        super()._pin_model(arguments, model, revision)
+        if self._head_lacks_the_revision(arguments.launch()):
+            self._set_speculative(arguments, DRAFTER_REVISION, revision)
+
+    def refusals(self, launch: Launch) -> Iterator[str]:
+        yield from super().refusals(launch)
+        # The JSON's method takes the same names as this flag.
+        method = self.arguments(launch).text(f"{_CONFIG}.method")
+        if method and not self.dialect.allows(_KEY_FLAGS["method"], method):
+            yield f"it has no speculative method {method}"
+
+    def plain(self, launch: Launch, facts: ModelFacts) -> Settings:
+        plain = super().plain(launch, facts)
+        return {**plain, KV_DTYPE: self._get(launch, KV_DTYPE, facts)} if needs_fp8_cache(facts) else plain
+
     def conflicts(self, launch: Launch, facts: ModelFacts) -> Iterator[Conflict]:
         yield from super().conflicts(launch, facts)
-        backend = next((knob for knob in _BACKENDS if self.value_of(launch, knob, facts)), _BACKENDS[0])
-        other = "flashinfer" if str(self.value_of(launch, backend, facts)).islower() else "FLASHINFER"
-        yield Conflict(
-            {backend: lambda name: str(name).lower() == "flash_attn", KV_DTYPE: lambda name: "fp8" in str(name)},
-            "FLASH_ATTN has no fp8 KV cache on the Spark's GPU",
-            way_out=(backend, other),
-        )
-        if (layers := Checkpoint(facts).mtp_layers) > 1:
-            yield Conflict(
-                {
-                    METHOD: lambda method: method_name(method) == "mtp",
-                    TOKENS: lambda tokens: isinstance(tokens, int) and tokens > layers and tokens % layers > 0,
-                },
-                f"with {layers} MTP layers, a larger token count must be a multiple of {layers}",
+        yield from conflicts_of(self, launch, facts)
+
+    def cautions(self, launch: Launch) -> Iterator[str]:
+        yield from super().cautions(launch)
+        sized_by = (self.memory_flag, f"{self.memory_flag}-gb", "--kv-cache-memory-bytes", "--config")
+        if not any(map(self.arguments(launch).has, sized_by)):
+            default = gist(self.dialect.default(self.memory_flag))
+            share = f"{default:.0%}" if isinstance(default, float) else "92% or, from 0.35 on, all"
+            yield (
+                f"Your recipe has no {self.memory_flag}, so vLLM takes {share} of the memory. A Spark shares that "
+                f"with its system and can freeze. Add `--set {self.memory_flag}=0.8`."
             )
-        for knob in (f"{SPECULATIVE}rejection_sample_method", f"{_CONFIG}.rejection_sample_method"):
-            reason = "it accepts drafts that the model would not have written"
-            yield Conflict({knob: lambda name: name in ("synthetic", "fly")}, reason, lossy=True)
 
     def _read_boot(self, launch: Launch, boot: Boot, log: str, pages: Mapping[str, str]) -> Boot:
         config = first(r"LLM engine \([^)]*\) with config:(.*)", log) or ""
@@ -180,7 +258,7 @@ class Vllm(TorchEngine):
             DTYPE: dtype and dtype_name(dtype),
             KV_DTYPE: cache.get("cache_dtype") or first(r"\bkv_cache_dtype='?(\w+)", config),
             PREFIX_CACHING: truth(cache.get("enable_prefix_caching") or first(r"enable_prefix_caching=(\w+)", config)),
-            "--attention-backend": first(r"Using (?:AttentionBackendEnum\.)?([A-Z][A-Z0-9_]+) attention backend", log),
+            "--attention-backend": _attention_backend(log),
         }
         if "speculative_config=None" in config:
             resolved[METHOD] = NO_SPECULATION
@@ -195,10 +273,21 @@ class Vllm(TorchEngine):
             phases_s=phases(_PHASES, log),
             version=str(version) if version else first(r"LLM engine \(v([^)]+)\)", log),
             context_tokens=boot.context_tokens or whole(first(r"\bmax_seq_len=(\d+)", config)),
-            kv_capacity_tokens=whole(first(r"KV cache size: ([\d,]+) tokens", log)),
+            kv_capacity_tokens=whole(first(r"KV cache size: ([\d,]+) tokens", log) or cache.get("kv_cache_size_tokens")),
             resolved=resolved,
             no_effect={f"{ENV}{name}": "this vLLM does not know it" for name in unknown if name in launch.env},
         )
+
+
+def _attention_backend(log: str) -> str | None:
+    """The model's own, which is logged before its drafter's. A vision encoder's is worded otherwise."""
+    lines = (
+        r"Using (?:AttentionBackendEnum\.|_Backend\.)([A-Z][A-Z0-9_]+) backend\.",  # pinned
+        r"Using (?:AttentionBackendEnum\.)?([A-Z][A-Z0-9_]+) attention backend",  # chosen
+        r"\] +attention +\| +\d+ +\| +([A-Z][A-Z0-9_]+)",  # a row of the table that 0.35 prints
+    )
+    match = re.search("|".join(lines), log)
+    return next(filter(None, match.groups())) if match else None
 
 
 ENGINE = Vllm("vllm")

@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import replace
 
-from autotune.engines import engine_for
+from autotune.engines import Engine, engine_for
 from autotune.engines.base import ENV
 from autotune.engines.named import DTYPE, KV_DTYPE
 from autotune.engines.values import typed
@@ -14,7 +14,7 @@ from autotune.errors import InputError
 from autotune.recipes import placeholders, render
 from autotune.recipes.launch import Launch
 from autotune.recipes.nodes import gpus
-from autotune.records import ModelFacts, Source
+from autotune.records import ModelFacts, Source, Usage
 from autotune.space import METHOD, RECIPE, TOKENS, Settings, Value
 from autotune.spaces.knobs import DEFAULTS, check_name, checked, is_knob
 from autotune.spelling import did_you_mean
@@ -24,14 +24,27 @@ def placeholder_values(settings: Settings) -> dict[str, Value]:
     return {name.removeprefix(DEFAULTS): value for name, value in settings.items() if name.startswith(DEFAULTS)}
 
 
-def launch_for(source: Source, settings: Settings, facts: ModelFacts, *, cluster: bool = False) -> Launch:
-    """The recipe with `settings`. Values that it already has leave its words untouched."""
+def engine_in(image: Value, name: str, usages: Mapping[str, Usage] | None) -> Engine:
+    """The engine in the version that this image holds, if it was asked."""
+    usage = (usages or {}).get(str(image or ""))
+    return engine_for(name).knowing(usage) if usage else engine_for(name)
+
+
+def launch_for(
+    source: Source,
+    settings: Settings,
+    facts: ModelFacts,
+    *,
+    cluster: bool = False,
+    usages: Mapping[str, Usage] | None = None,
+) -> Launch:
+    """The recipe with `settings`, which need not lie in any space. Values that it has leave its words untouched."""
     launch = render(source, placeholder_values(settings), cluster=cluster)
     knobs = {name: value for name, value in settings.items() if name != RECIPE and not name.startswith(DEFAULTS)}
-    edited = engine_for(launch.engine).apply(launch, knobs, facts)
+    edited = engine_in(knobs.get("image", launch.image), launch.engine, usages).apply(launch, knobs, facts)
     if gpus(edited.argv) > gpus(launch.argv):  # a knob asks for more Sparks, so nothing is changed for one
         if not cluster:
-            return launch_for(source, settings, facts, cluster=True)
+            return launch_for(source, settings, facts, cluster=True, usages=usages)
         edited = replace(edited, nodes=max(edited.nodes, gpus(edited.argv)))
     for name in launch.env.keys() | edited.env.keys():
         changed = launch.env.get(name) != edited.env.get(name)

@@ -23,6 +23,7 @@ from autotune.spaces.knobs import DEFAULTS, check_name, checked
 from autotune.spelling import did_you_mean
 
 MOST_VALUES = 1000  # of one knob
+MOST_KNOBS = 32  # a night has about 100 boots, and the effect of a knob takes a few of them to show
 _RANGE_KEYS = ("low", "high", "step")
 _RANGE_LIKE = {*_RANGE_KEYS, "min", "max", "from", "to", "start", "stop", "end", "lo", "hi", "log", "choices", "values"}
 _PACKAGE = Path(__file__).parent.parent
@@ -34,6 +35,8 @@ class Choices:
 
     values: tuple[Value, ...]
     pinned: bool = False  # written as a single value, so the baseline's own is for the baseline alone
+    beyond: tuple[Value, ...] = ()  # as in `Knob`; no file gives these two
+    once: tuple[Value, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,7 @@ class SpaceFile:
     origin: str
     knobs: Mapping[str, Choices]
     under_method: Mapping[str, Mapping[str, Choices]] = field(default_factory=dict)  # by the method's common name
-    shipped: bool = False
+    shipped: str | None = None  # its name, if it comes with autotune
 
 
 def shipped_spaces() -> dict[str, Path]:
@@ -65,7 +68,7 @@ def read_space(space: str | Path | Mapping[Any, Any] | None, engine: str, origin
             f"{', '.join(shipped)}."
         )
     parsed = _parse(load_as_typed(path), engine, str(path))
-    return replace(parsed, origin=f"the space {name!r}", shipped=True) if path is shipped.get(name) else parsed
+    return replace(parsed, origin=f"the space {name!r}", shipped=name) if path is shipped.get(name) else parsed
 
 
 class _Loader(yaml.SafeLoader):
@@ -116,10 +119,20 @@ def _parse(document: object, engine: str, origin: str) -> SpaceFile:
             space = SpaceFile(origin, {**space.knobs, **own.knobs}, methods)
     if not space.knobs:
         raise InputError(f"{origin} has no knobs for {engine}, which the recipe runs. Add some at the top level.")
+    _check_count(len(space.knobs) + sum(map(len, space.under_method.values())), origin)
     return space
 
 
+def _check_count(count: int, where: str) -> None:
+    if count > MOST_KNOBS:
+        raise InputError(
+            f"{where} has {count:,} knobs, and the limit is {MOST_KNOBS}: a study could not boot often enough to tell "
+            "their effects apart. Keep those that are likeliest to matter, and pin others with --set."
+        )
+
+
 def _section(entries: Mapping[Any, Any], where: str) -> SpaceFile:
+    _check_count(len(entries), where)
     knobs: dict[str, Choices] = {}
     under_method: dict[str, dict[str, Choices]] = {}
     for name, entry in _flattened(entries, where).items():

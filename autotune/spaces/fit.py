@@ -11,10 +11,12 @@ from autotune.engines.base import SPECULATIVE
 from autotune.engines.checkpoint import Checkpoint, dtype_name
 from autotune.engines.named import KV_DTYPE, NEEDS_DRAFTER, drafts_with_weights, method_name
 from autotune.errors import InputError
-from autotune.records import ModelFacts, Source
+from autotune.records import ModelFacts, Source, Usage
 from autotune.space import DRAFTER, METHOD, NO_SPECULATION, TOKENS, Settings, Space, Value
 from autotune.spaces.builder import SpaceBuilder
 from autotune.spaces.file import Choices, SpaceFile, read_space
+from autotune.spaces.rules import avoid, drop_refused, new_refusals
+from autotune.spaces.widen import Prospects, widened, with_additions
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,7 @@ class FittedSpace:
     plain: Settings | None  # the reference, where the baseline quantises its KV cache or speculates
     ruled_out: tuple[tuple[str, str], ...]  # what, and why
     notes: tuple[str, ...]
+    shipped: str | None  # the name of the shipped space that it was fitted from
 
 
 def fit_space(
@@ -37,12 +40,15 @@ def fit_space(
     *,
     origin: str,
     cluster: bool = False,
+    prospects: Prospects = Prospects(),  # noqa: B008 - frozen
+    usages: Mapping[str, Usage] | None = None,
 ) -> FittedSpace:
     """`space` is a shipped name, a file, a mapping from the file at `origin`, or None for the default.
 
-    A shipped space loses what is known not to work. In the user's own, the boot decides.
+    A shipped space gains what is likely to win here, and loses what is known not to work. The user's own gains only
+    what the user added, and loses only what the program itself refuses, by its answer in `usages`.
     """
-    builder = SpaceBuilder(source, sets, facts, cluster=cluster)
+    builder = SpaceBuilder(source, sets, facts, cluster=cluster, usages=usages or {})
     engine, launch = builder.engine, builder.launch
     if engine.is_pooling(launch) or Checkpoint(facts).is_pooling:
         raise InputError(
@@ -54,34 +60,21 @@ def fit_space(
             f"{source.origin} runs {engine.name!r}, for which autotune has no space of its own. Write a space of that "
             "server's flags, such as `--max-batch-size: [4, 16]`, and pass it with --space."
         )
-    _add_knobs(builder, _widened(asked, builder) if asked.shipped else _renamed(asked, builder))
+    asked = widened(asked, builder, prospects) if asked.shipped else _renamed(asked, builder)
+    _add_knobs(builder, with_additions(asked, builder, prospects.added))
     for conflict in engine.conflicts(launch, facts):
-        builder.avoid(conflict, strictly=asked.shipped)
+        avoid(builder, conflict, strictly=bool(asked.shipped))
+    drop_refused(builder)
     has_drafter = any(knob.name == DRAFTER for knob in builder.knobs)
     if asked.shipped and METHOD in asked.knobs and not has_drafter and builder.own(METHOD) not in NEEDS_DRAFTER:
-        reason = "the recipe names no drafter; a space can, with `model:` under the method"
+        reason = "they need a drafter, and none that fits is on the host's disk; --drafter NAME adds one"
         builder.ruled_out[f"{METHOD}=dflash, eagle3 or draft_model"] = reason
     finished = builder.space()
     if finished.size == 1:
         builder.notes.append("Nothing is left to vary, so the study can only measure the recipe. Try another --space.")
-    notes = (*engine.cautions(launch), *dict.fromkeys(builder.notes))
-    return FittedSpace(
-        finished, builder.baseline, builder.fixed, _plain(builder), tuple(builder.ruled_out.items()), notes
-    )
-
-
-def _widened(asked: SpaceFile, builder: SpaceBuilder) -> SpaceFile:
-    """A shipped space with what only the recipe can tell: how to ask for 16-bit KV, and its own method's counts."""
-    knobs, under_method = dict(asked.knobs), dict(asked.under_method)
-    if KV_DTYPE in knobs:
-        sixteen_bits = builder.engine.plain(builder.launch, builder.facts)[KV_DTYPE]
-        knobs[KV_DTYPE] = Choices(tuple(sixteen_bits if v == "auto" else v for v in knobs[KV_DTYPE].values))
-    own = builder.engine.speculation(builder.launch)
-    if METHOD in knobs and own and own.tokens and own.method not in under_method:
-        # A drafter is trained for a block of some size, so a count that is already long is only shortened.
-        shares = (0.25, 0.5, 0.75, 1, 1.5) if own.tokens <= 8 else (0.25, 0.5, 0.75, 1)
-        under_method[own.method] = {TOKENS: Choices(tuple(max(1, round(own.tokens * share)) for share in shares))}
-    return replace(asked, knobs=knobs, under_method=under_method)
+    notes = (*dict.fromkeys(builder.notes), *engine.cautions(launch))
+    ruled_out = tuple(builder.ruled_out.items())
+    return FittedSpace(finished, builder.baseline, builder.fixed, _plain(builder), ruled_out, notes, asked.shipped)
 
 
 def _renamed(asked: SpaceFile, builder: SpaceBuilder) -> SpaceFile:
@@ -150,6 +143,8 @@ def _plain(builder: SpaceBuilder) -> Settings | None:
     engine, launch = builder.engine, builder.launch
     if not (plain := dict(engine.plain(launch, builder.facts))):
         return None
+    if new_refusals(builder, {**builder.sets, KV_DTYPE: plain[KV_DTYPE]}):
+        plain[KV_DTYPE] = builder.own(KV_DTYPE)
     own_kv = builder.meaning(KV_DTYPE, builder.own(KV_DTYPE))
     if own_kv == builder.meaning(KV_DTYPE, plain[KV_DTYPE]) or all(map(_is_unquantised, own_kv.split("/"))):
         if not engine.speculation(launch):

@@ -204,4 +204,4 @@ def test_another_runtime_is_tuned_by_its_flags():
 )
 def test_a_conflict_that_set_brings_into_the_baseline_is_pointed_out(sets, reason):
     found = fitted(f"{VLLM} --attention-backend flash_attn", sets=sets)
-    assert any("The baseline has" in note and reason in note for note in found.notes)
+    assert any("your recipe has" in note and reason in note for note in found.notes)

@@ -1,0 +1,185 @@
+"""A model's relatives: drafters that were trained for it, and other checkpoints of it."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from importlib.resources import files
+from typing import Any
+
+import yaml
+
+from autotune.engines import Engine
+from autotune.engines.checkpoint import Checkpoint
+from autotune.engines.named import method_in_name, method_name
+from autotune.errors import InputError
+from autotune.recipes.launch import Launch
+from autotune.recipes.read.registries import registries
+from autotune.records import ModelFacts
+from autotune.space import DRAFTER, METHOD, NO_SPECULATION
+from autotune.spaces.knobs import checked
+
+# The words in a checkpoint's name that say how it was packed or by whom, and not which model it is.
+_PACKING = re.compile(
+    r"(nv|mx)?fp\d+|b?f16|int\d|\d+bits?|w\da\d+|awq|gptq|autoround|gguf|dynamic|block|quantized|hybrid|mixed"
+    r"|ud|i?q\d|k|xl|[sml]|0|nvidia|meta|vllm|speculator|b\d+|it"
+)
+_DRAFTER_WORD = re.compile(r"dflash\d?|dspark|eagle-?3?|assistant$|^mtp")
+_HUB_ID = r"(?<![\w/~.$-])(\w[\w.-]*/[\w.-]+)(?![\w/.-])"
+_LARGEST_RECIPE = 200_000  # bytes
+_SHAPE = ("hidden_size", "vocab_size")
+
+
+@dataclass(frozen=True)
+class Relative:
+    """A drafter or a checkpoint, and where it was found."""
+
+    name: str  # as the engine takes it
+    method: str | None = None  # None for a checkpoint
+    tokens: int | None = None  # the count that a drafter was trained for
+    source: str = ""
+    on_disk: bool = False
+    is_certain: bool = True  # False if only its shapes fit, and its name is another model's
+    size_bytes: int | None = None
+
+    @property
+    def flag(self) -> str:
+        """The option that adds it to a study."""
+        if self.method is None:
+            return f"--checkpoint {self.name}"
+        return f"--drafter {self.name}" if method_in_name(self.name) == self.method else f"--drafter {self.method}={self.name}"
+
+
+def family(name: str) -> tuple[str, ...]:
+    """What the names of one model's checkpoints and drafters have in common."""
+    parts = name.lower().partition(":")[0].rstrip("/").split("/")
+    cached = next((part.split("--", 2)[-1] for part in parts if part.startswith("models--")), None)
+    stem = re.sub(r"(-\d{5}-of-\d{5})?\.gguf$", "", cached or parts[-1])
+    before, *after = _DRAFTER_WORD.split(stem, maxsplit=1)
+    words = re.split(r"[-_]|\.(?!\d)", before.strip("-_.") or "".join(after))
+    kept = [word for word in words if not _PACKING.fullmatch(word)]
+    # Publishers join and order these freely: Llama-3.1-8B-Instruct is LLaMA3.1-Instruct-8B.
+    return tuple(sorted(piece for word in kept for piece in re.findall(r"\d[\d.]*[a-z]?|[a-z]+", word)))
+
+
+def find_relatives(engine: Engine, launch: Launch, facts: ModelFacts, cache: Mapping[str, ModelFacts]) -> list[Relative]:
+    """From the host's `cache`, the recipes that sparkrun has cloned here, and the shipped table, in that order."""
+    loaded = [weights.name for weights in engine.weights(launch)]
+    names = [name for name in (*loaded[:1], launch.model) if name]
+    families = {family(name) for name in names} - {()}
+    found: dict[str, Relative] = {}
+    for relative in (*_in_cache(cache, facts, families), *_in_recipes(engine, families), *_in_table(families)):
+        known = cache.get(relative.name)
+        if known and not relative.on_disk and not _may_fit(relative, known, facts):
+            continue
+        name = engine.loadable(relative.name, known or ModelFacts())
+        is_own = any(_same_repository(relative.name, own) for own in (*loaded, *names))
+        if name and not is_own and _rows().get(relative.name, {}).get("engine", engine.name) == engine.name:
+            first = found.setdefault(name, replace(relative, name=name, on_disk=known is not None))
+            found[name] = replace(
+                first,
+                tokens=first.tokens or relative.tokens,
+                is_certain=first.is_certain or relative.is_certain,
+                size_bytes=known and known.size_bytes,
+            )
+    return list(found.values())
+
+
+def named_relatives(
+    drafters: tuple[str, ...], checkpoints: tuple[str, ...], cache: Mapping[str, ModelFacts]
+) -> tuple[Relative, ...]:
+    """`--drafter [METHOD=]NAME` and `--checkpoint NAME`, checked."""
+    named = []
+    for text in drafters:
+        stated, _, name = text.rpartition("=")
+        name = str(checked(DRAFTER, name.strip(), "--drafter"))
+        facts = cache.get(name, ModelFacts())
+        method = method_name(checked(METHOD, stated.strip(), "--drafter")) if stated else _method_of(name, facts)
+        if method in (None, NO_SPECULATION):
+            raise InputError(
+                f"--drafter: the name {name} does not tell which method it is for. Say so, as in "
+                f"`--drafter draft_model={name}`; others are dflash, dspark, eagle3 and mtp."
+            )
+        named.append(Relative(name, method, _trained_tokens(method, facts) or _rows().get(name, {}).get("tokens")))
+    return (*named, *(Relative(str(checked("model", name, "--checkpoint"))) for name in checkpoints))
+
+
+def _same_repository(repository: str, own: str) -> bool:
+    return repository == own.partition(":")[0] or f"models--{repository.replace('/', '--')}/" in f"{own}/"
+
+
+def _method_of(name: str, facts: ModelFacts) -> str | None:
+    config = facts.config or {}
+    signs = [config.get("speculators_model_type"), config.get("architectures"), "dflash" * ("dflash_config" in config)]
+    stated = re.search(r"dspark|dflash|eagle3", str(signs).lower())
+    # DSpark's drafters are built on DFlash's, and may keep its config.
+    return method_in_name(name) or (stated[0] if stated else None)
+
+
+def _trained_tokens(method: str | None, facts: ModelFacts) -> int | None:
+    checkpoint = Checkpoint(facts)
+    block = checkpoint.count("dspark_block_size") or checkpoint.count("block_size")
+    return block - 1 if block and method == "dflash" else block  # DFlash's block counts the token that it starts from
+
+
+def _shapes(relative: Relative, its: ModelFacts, model: ModelFacts) -> list[bool]:
+    """For each size that both configs state, whether they agree."""
+    own, other = Checkpoint(model), Checkpoint(its)
+    if relative.method == "mtp":  # a head of its own width
+        return [other.count("vocab_size") in (None, own.count("vocab_size"))] if own.count("vocab_size") else []
+    layers = other.count("num_target_layers" if relative.method else "num_hidden_layers")
+    pairs = [*((own.count(key), other.count(key)) for key in _SHAPE), (own.count("num_hidden_layers"), layers)]
+    return [mine == theirs for mine, theirs in pairs if mine and theirs]
+
+
+def _may_fit(relative: Relative, its: ModelFacts, model: ModelFacts) -> bool:
+    return all(_shapes(relative, its, model))
+
+
+def _in_cache(cache: Mapping[str, ModelFacts], model: ModelFacts, families: set[tuple[str, ...]]) -> Iterator[Relative]:
+    for name, facts in cache.items():
+        method = _method_of(name, facts)
+        relative = Relative(name, method, _trained_tokens(method, facts), "the host's cache", on_disk=True)
+        verifier = re.search(r"name_or_path': '([^']+)", str((facts.config or {}).get("speculators_config")))
+        is_named_alike = family(verifier[1] if verifier else name) in families
+        shapes = _shapes(relative, facts, model)
+        if all(shapes) and is_named_alike:
+            yield relative
+        elif all(shapes) and method and len(shapes) >= len(_SHAPE):
+            # A fine-tune can use its base's drafter, but the next generation of a model often has the same shapes too.
+            yield replace(relative, is_certain=False)
+
+
+def _in_recipes(engine: Engine, families: set[tuple[str, ...]]) -> Iterator[Relative]:
+    """Only the names are picked out, since a registry holds hundreds of recipes and none of them is to be run."""
+    for registry in registries():
+        for path in sorted(registry.recipes.rglob("*.y*ml")):
+            try:
+                text = path.read_text(errors="replace") if path.stat().st_size < _LARGEST_RECIPE else ""
+            except OSError:
+                continue
+            text = re.sub(r"(?m)(^|\s)#.*", "", text)
+            model = re.search(rf"(?m)^model: *[\"']?{_HUB_ID}", text)
+            if not model or family(model[1]) not in families or not re.search(engine.name.replace("_", "."), text):
+                continue
+            source = f"the recipe @{registry.name}/{path.stem}"
+            yield Relative(model[1], source=source)
+            for name in re.findall(_HUB_ID, text):
+                is_file = name.endswith((".yaml", ".yml", ".md", ".sh", ".gguf")) or name.startswith("mods/")
+                if not is_file and name != model[1] and family(name) in families and method_in_name(name):
+                    yield Relative(name, method_in_name(name), source=source)
+
+
+@functools.cache
+def _rows() -> dict[str, dict[str, Any]]:
+    """The shipped table, by name."""
+    by_source = yaml.safe_load(files(__package__).joinpath("relatives.yaml").read_text())
+    return {name: {**(row or {}), "source": source} for source, rows in by_source.items() for name, row in rows.items()}
+
+
+def _in_table(families: set[tuple[str, ...]]) -> Iterator[Relative]:
+    for name, row in _rows().items():
+        if family(name) in families:
+            yield Relative(name, method_in_name(name), row.get("tokens"), row["source"])
