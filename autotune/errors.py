@@ -30,6 +30,10 @@ class DamagedStudy(InputError):
 class DatabaseUnavailable(AutotuneError):
     """The study's database is out of reach, busy or full, and waiting may help."""
 
+    def __init__(self, problem: str) -> None:
+        super().__init__(f"{problem}. Finished trials are kept; once it works again, run `autotune study resume`.")
+        self.problem = problem
+
 
 class HostUnavailable(AutotuneError):
     """The machine is at fault, so this is never held against the settings, and waiting may help."""

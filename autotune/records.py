@@ -180,6 +180,7 @@ class Flaw:
     prompt: str
     kind: str  # a phrase that completes "replies ...", alike for replies that are broken alike
     reply: str | None = None  # its telling part; never kept for the owner's own prompts
+    natural: bool = False  # a sound model does this at times too, so only a clearly higher rate counts
 
 
 @dataclass(frozen=True)

@@ -29,9 +29,11 @@ def _group(help: str) -> typer.Typer:
 app = _group("Tune the serving recipe of a language model on a DGX Spark. Begin with `autotune study plan RECIPE`.")
 app.callback()(version.version)
 _study, _recipe = _group("Plan, run, review and export studies."), _group("Work with a recipe outside any study.")
-for _command in (runs.plan, runs.start, runs.resume, results.status, runs.stop, results.show, results.report):
+for _command in (runs.plan, runs.start, runs.resume):
     _study.command()(_command)
-_study.command()(results.export)
+_study.command("try")(runs.try_)
+for _command in (results.status, runs.logs, runs.stop, results.show, results.report, results.export):
+    _study.command()(_command)
 _study.command("list")(results.list_studies)
 _study.command()(runs.delete)
 _recipe.command()(recipe.render)
@@ -44,7 +46,7 @@ app.add_typer(_recipe, name="recipe")
 def main() -> None:
     # Imports and a study's records make many objects and little garbage, so the usual collections only cost time.
     gc.set_threshold(100_000)
-    # A closed terminal or a polite kill winds a study down as Ctrl-C does. Under nohup, SIGHUP stays ignored.
+    # A polite kill or a closed terminal ends a command as Ctrl-C does; a running study then ignores the latter.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, signal.default_int_handler)

@@ -9,7 +9,8 @@ import typer
 
 from autotune.cli.flags import Json, Name, Storage, with_options
 from autotune.cli.output import console, print_json, print_study, say, tell
-from autotune.errors import InputError
+from autotune.cli.unattended import unattended
+from autotune.errors import DamagedStudy, InputError
 from autotune.study.options import Options
 
 if TYPE_CHECKING:
@@ -17,31 +18,24 @@ if TYPE_CHECKING:
     from autotune.store import StoredStudy
     from autotune.study.study_file import Request
 
-File = Annotated[
-    str,
-    typer.Argument(
-        help="A launch file (path, https URL or @registry/name), container:NAME, org/model or a study file."
-    ),
-]
+_FILE = "A launch file (path, https URL or @registry/name), container:NAME, org/model or a study file."
 
 
 @with_options
-def plan(file: File, as_json: Json = False, *, options: Options) -> None:
+def plan(
+    files: Annotated[list[str], typer.Argument(metavar="FILE...", help=f"{_FILE} Several are a comparison.")],
+    as_json: Json = False,
+    *,
+    options: Options,
+) -> None:
     """Show what would run, how long it takes and what is missing. Boots nothing."""
-    from autotune.cli.plan_view import plan_document, plan_lines
-    from autotune.study.plan import make_plan
-    from autotune.study.setup import draft_study
     from autotune.study.study_file import read_request
 
-    planned = make_plan(draft_study(read_request(file, options)))
-    if as_json:
-        print_json(plan_document(planned))
-    else:
-        say("\n".join(plan_lines(planned)))
+    _plan(read_request(files[0], options) if len(files) == 1 else _comparison(files, options), as_json)
 
 
 @with_options
-def start(file: File, as_json: Json = False, *, options: Options) -> None:
+def start(file: Annotated[str, typer.Argument(help=_FILE)], as_json: Json = False, *, options: Options) -> None:
     """Tune a recipe."""
     from autotune.study.study_file import read_request
 
@@ -56,69 +50,108 @@ def demo(as_json: Json = False, *, options: Options) -> None:
 
     if options.hosts:
         raise InputError("--host: the demo's engine and model are on this machine, so it runs here. Leave --host out.")
-    prepared = prepare_demo(launcher=options.launcher, say=tell if as_json else say)
+    with unattended():
+        prepared = prepare_demo(launcher=options.launcher, say=tell if as_json else say)
     request = read_request(str(prepared.study_file), options)
-    # A budget replaces the demo's own number of trials.
-    _start(
-        replace(request, options=replace(request.options, trials=options.trials)) if options.budget else request,
-        as_json,
-    )
+    if options.budget or options.until:
+        # A limit of time replaces the demo's own number of trials.
+        request = replace(request, options=replace(request.options, trials=options.trials))
+    _start(request, as_json)
 
 
 @with_options
 def compare(
     recipes: Annotated[list[str], typer.Argument(help="Two or more recipes; the first is the baseline.")],
+    only_plan: Annotated[bool, typer.Option("--plan", help="Show what would run, and boot nothing.")] = False,
     as_json: Json = False,
     *,
     options: Options,
 ) -> None:
     """Rank several recipes, with interleaved repeats."""
-    from autotune.study.study_file import Request
-
     if len(recipes) < 2:
         raise InputError("compare needs at least two recipes. To tune one, use `autotune study start`.")
-    _start(Request(tuple(recipes), replace(options, racing=False)), as_json)
+    (_plan if only_plan else _start)(_comparison(recipes, options), as_json)
 
 
 @with_options
-def resume(name: Name = None, as_json: Json = False, *, options: Options) -> None:
-    """Go on with a study, extend it with new totals, or join it as a further worker."""
+def resume(
+    name: Name = None,
+    as_json: Json = False,
+    only_tries: Annotated[bool, typer.Option("--only-tries", hidden=True)] = False,  # how a try is detached
+    *,
+    options: Options,
+) -> None:
+    """Go on with a study, extend it with new limits, or join it as a further worker."""
     from autotune.store import find_study
     from autotune.study import running
 
     stored = find_study(name, options.storage)
-    _follow(lambda progress: running.resume(stored, options, progress), as_json)
+    if only_tries:
+        _follow(lambda progress: running.take_up(stored, stored.header.goal, options, progress, only_tries=True), False)
+    else:
+        _follow(lambda progress: running.resume(stored, options, progress), as_json)
+
+
+@with_options
+def try_(name: Name = None, as_json: Json = False, *, options: Options) -> None:
+    """Boot the baseline with your own --set changes next. A study that is not running is resumed for it."""
+    from autotune.store import find_study
+    from autotune.study.tries import try_settings
+
+    stored = find_study(name, options.storage)
+    _follow(lambda progress: try_settings(stored, options, progress), as_json)
+
+
+def _comparison(recipes: list[str], options: Options) -> "Request":
+    from autotune.study.study_file import Request
+
+    for option in options.given():
+        if "compare" not in option.also:
+            raise InputError(f"--{option.flag}: several files are a comparison, which has no search. Leave it out.")
+    return Request(tuple(recipes), replace(options, racing=False))
+
+
+def _plan(request: "Request", as_json: bool) -> None:
+    from autotune.cli.plan_view import plan_document, plan_lines
+    from autotune.study.plan import make_plan
+    from autotune.study.setup import set_up_study
+
+    planned = make_plan(set_up_study(request))
+    if as_json:
+        print_json(plan_document(planned))
+    else:
+        say("\n".join(plan_lines(planned)))
 
 
 def _start(request: "Request", as_json: bool) -> None:
     from autotune.study import running
-    from autotune.study.setup import draft_study
+    from autotune.study.setup import set_up_study
 
-    draft = draft_study(request)
-    _follow(lambda progress: running.start(draft, progress), as_json)
+    _follow(lambda progress: running.start(set_up_study(request), progress), as_json)
 
 
 def _follow(run: Callable[["Progress"], "StoredStudy"], as_json: bool) -> None:
     from autotune.report.progress import Progress
     from autotune.study.running import RunFailed
 
-    try:
-        with Progress(console(stderr=as_json)) as progress:
-            study = run(progress).load()
-    except RunFailed as failure:
-        if as_json:
-            print_study(failure.stored.load(), as_json=True)
-        raise
-    except KeyboardInterrupt:
-        tell("Stopped. Every finished trial is kept; `autotune study resume` goes on from here.")
-        raise
-    if as_json or study.state != "running":
-        print_study(study, as_json=as_json)
-    if study.state == "running":
-        advice = f"Study {study.name} goes on in the background; see `autotune study status` and `autotune study stop`."
-    else:
-        advice = "\nNext: `autotune study export -o tuned.yaml`, `autotune study report` or `autotune ui`."
-    say(advice, stderr=as_json)
+    with unattended():
+        try:
+            with Progress(console(stderr=as_json)) as progress:
+                study = run(progress).load()
+        except RunFailed as failure:
+            if as_json:
+                print_study(failure.stored.load(), as_json=True)
+            raise
+        except KeyboardInterrupt:
+            tell("Stopped. Every finished trial is kept; `autotune study resume` goes on from here.")
+            raise
+        if study.state == "running":
+            advice = f"Study {study.name} goes on; see `autotune study status` and `autotune study stop`."
+        else:
+            advice = "\nNext: `autotune study export -o tuned.yaml`, `autotune study report` or `autotune ui`."
+        if as_json or study.state != "running":
+            print_study(study, as_json=as_json)
+        say(advice, stderr=as_json)
 
 
 def stop(name: Name = None, storage: Storage = None) -> None:
@@ -127,10 +160,28 @@ def stop(name: Name = None, storage: Storage = None) -> None:
     from autotune.study import stopping
 
     stored = find_study(name, storage)
-    if stopping.stop(stored, say):
-        say(f"Stopped {stored.name}. `autotune study resume {stored.name}` goes on from here.")
-    else:
-        say(f"Study {stored.name} was not running.")
+    with unattended():
+        if stopping.stop(stored, say):
+            say(f"Stopped {stored.name}. `autotune study resume {stored.name}` goes on from here.")
+        else:
+            say(f"Study {stored.name} was not running.")
+
+
+def logs(
+    name: Name = None,
+    trial: Annotated[int | None, typer.Option(metavar="N", help="This trial, not the latest.")] = None,
+    follow: Annotated[
+        bool, typer.Option("--follow", "-f", help="Go on as it grows; with no --trial, into each next trial.")
+    ] = False,
+    storage: Storage = None,
+) -> None:
+    """Print a trial's server log."""
+    from autotune.report.wording import printable
+    from autotune.store import find_study
+    from autotune.study.logs import log_lines
+
+    for line in log_lines(find_study(name, storage), trial, follow=follow, announce=tell):
+        print(printable(line), flush=follow)
 
 
 def delete(
@@ -139,11 +190,15 @@ def delete(
     storage: Storage = None,
 ) -> None:
     """Remove a study's trials, logs and reports. Its runs in MLflow stay."""
-    from autotune.store import find_study
+    from autotune.store.catalogue import locate
     from autotune.study import stopping
 
-    stored = find_study(name, storage)
+    store, name = locate(name, storage)
     if sys.stdin.isatty() and sys.stdout.isatty() and not yes:
-        typer.confirm(f"Delete {stored.name} and its {len(stored.load().trials)} trials for good?", abort=True)
-    stopping.delete(stored, say)
-    say(f"Deleted {stored.name}.")
+        typer.confirm(f"Delete {name} and all its trials for good?", abort=True)
+    try:
+        stopping.delete(store.get(name), say)
+    except DamagedStudy:
+        store.delete(name)
+        say("It was too damaged to tell which folder is its own, so its logs and reports stay.")
+    say(f"Deleted {name}.")

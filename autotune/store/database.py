@@ -61,10 +61,7 @@ class Database:
         try:
             yield self.storage
         except (SQLAlchemyError, StorageInternalError) as error:
-            raise DatabaseUnavailable(
-                f"The study database {self.address} failed: {_reason(error)}. Finished trials are kept; "
-                "once it works again, run `autotune study resume`."
-            ) from None
+            raise DatabaseUnavailable(f"The study database {self.address} failed: {_reason(error)}") from None
 
 
 class _Sqlite(Database):

@@ -69,6 +69,11 @@ class StoredStudy:
         with self.database.guarded(), self.database.lock(f"{purpose}-{self.header.uid}"):
             yield
 
+    def check_writable(self) -> None:
+        """Raises InputError in a read-only home, where nothing can be locked."""
+        with self.lock("header"):
+            pass
+
     @contextmanager
     def _storage(self) -> Iterator[BaseStorage]:
         with self._mutex, self.database.guarded() as storage:

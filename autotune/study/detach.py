@@ -18,15 +18,18 @@ def output_file(stored: StoredStudy) -> Path:
     return stored.folder / "output.log"
 
 
-def detach(stored: StoredStudy, options: Options, secrets: Mapping[str, str]) -> None:
+def detach(stored: StoredStudy, options: Options, secrets: Mapping[str, str], *, only_tries: bool = False) -> None:
     """Returns once the new process is at work. Secrets reach it by its environment, never its command line."""
     addresses = {"AUTOTUNE_STORAGE": options.storage, "MLFLOW_TRACKING_URI": options.tracking_uri}
     environment = {**os.environ, **secrets, **{name: url for name, url in addresses.items() if url}}
     command = [sys.executable, "-P", "-m", "autotune", "study", "resume", stored.name]
+    command += [f"--host={host}" for host in options.hosts or ()]
+    if only_tries:
+        command.append("--only-tries")
     output_file(stored).parent.mkdir(parents=True, exist_ok=True)
     with output_file(stored).open("ab") as output:
         child = subprocess.Popen(
-            [*command, *(f"--host={host}" for host in options.hosts or ())],
+            command,
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,

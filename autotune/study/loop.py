@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from typing import TypeVar
 
-from autotune.errors import AutotuneError, HostUnavailable, ServerDied
+from autotune.errors import AutotuneError, DatabaseUnavailable, HostUnavailable, InputError, ServerDied
 from autotune.records import Failure, Study, Trial, host_name
 from autotune.search import Proposal, Wait, propose
 from autotune.space import changes, describe
@@ -14,11 +16,14 @@ from autotune.store import StoredStudy
 from autotune.study.examine import examine
 from autotune.study.seams import Clock, Testbed
 
-# Pauses before each further attempt on a machine at fault; about 20 minutes in all, enough for it to restart.
+# Waits before each further attempt on a host or database at fault; 18 minutes in all, enough for it to restart.
 BACK_OFF_S = (2, 4, 8, 15, 30, 60, 120, 240, 300, 300)
 # Someone is usually watching the first boot, and would sooner have the error.
 _FIRST_BOOT_RETRIES = 3
-_WAIT_S = 1.0
+_WAIT_S = 1.0  # between looks at whether another host's trial has ended
+_OWN_FAULT = "autotune failed"
+
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -28,127 +33,200 @@ class Watcher:
     changed: Callable[[], None] = lambda: None
     say: Callable[[str], None] = lambda text: None
     stopping: threading.Event = field(default_factory=threading.Event)
+    paused_s: Callable[[], float] = lambda: 0.0  # for how long autotune has stood still, in all
 
 
-def run_trials(stored: StoredStudy, testbed: Testbed, clock: Clock, watcher: Watcher | None = None) -> None:
-    """Run trials on `testbed` until the study is done. Raises AutotuneError if this host cannot go on."""
-    _Loop(stored, testbed, clock, watcher or Watcher()).run()
+class _TrialClock:
+    """The wall clock at a trial's start, and from then on the time for which autotune was awake."""
+
+    def __init__(self, wall: Clock, paused_s: Callable[[], float]) -> None:
+        self._wall, self._paused_in_all_s = wall, paused_s
+        self._paused_before_s = paused_s()
+
+    @property
+    def paused_s(self) -> float:
+        return self._paused_in_all_s() - self._paused_before_s
+
+    def time(self) -> float:
+        return self._wall.time() - self.paused_s
+
+    def sleep(self, seconds: float, /) -> None:
+        self._wall.sleep(seconds)
+
+
+def run_trials(
+    stored: StoredStudy, testbed: Testbed, clock: Clock, watcher: Watcher | None = None, *, only_tries: bool = False
+) -> None:
+    """Run trials on `testbed` until the study is done. Raises AutotuneError if this host cannot go on.
+
+    With `only_tries` it ends where the search for new settings would go on.
+    """
+    _Loop(stored, testbed, clock, watcher or Watcher(), only_tries).run()
 
 
 def settle_lost_trials(stored: StoredStudy, host: str, recover: Callable[[], str | None]) -> list[Trial]:
     """Seal the host's lost trials. One in flight when the host went down is a suspect, and is returned as a crash."""
-    if not (lost := [trial for trial in stored.lost(stored.load()) if trial.host == host]):
+    lost = [trial for trial in stored.lost(stored.load()) if trial.host == host]
+    if not lost:
         return []
     boot_id, suspects = recover(), []
     for trial in lost:
         if trial.outcome == "interrupted" and boot_id and trial.host_boot_id not in (None, boot_id):
             advice = "These settings may have exhausted its memory; lower the memory share before you try them again."
             failure = Failure("the host went down during this trial", trial.stage, advice)
-            suspects.append(trial := replace(trial, outcome="crashed", failure=failure))
+            trial = replace(trial, outcome="crashed", failure=failure)
+            suspects.append(trial)
         stored.seal(replace(trial, host_boot_id=None) if trial.number == 0 else trial)
     return suspects
 
 
+@dataclass(frozen=True)
+class _Begun:
+    """A trial that is recorded and not yet booted, with the study before it."""
+
+    study: Study
+    trial: Trial
+    clock: _TrialClock
+
+
+@dataclass(frozen=True)
 class _Loop:
-    def __init__(self, stored: StoredStudy, testbed: Testbed, clock: Clock, watcher: Watcher) -> None:
-        self._stored, self._testbed, self._clock, self._watcher = stored, testbed, clock, watcher
+    """One host's turn at a study. Whose fault a failure is decides what becomes of the trial."""
+
+    stored: StoredStudy
+    testbed: Testbed
+    clock: Clock
+    watcher: Watcher
+    only_tries: bool
 
     def run(self) -> None:
         setbacks = 0
-        while not self._watcher.stopping.is_set():
+        while not self.watcher.stopping.is_set():
             try:
-                if not self._step():
+                step = self._outlasting_the_database(self._begin_next)
+                if step is None:
                     return
+                if isinstance(step, Wait):
+                    self.clock.sleep(_WAIT_S)
+                else:
+                    self._run_trial(step.study, step.trial, step.clock)
                 setbacks = 0
             except HostUnavailable as error:
                 self._back_off(error, setbacks)
                 setbacks += 1
 
-    def _step(self) -> bool:
-        started_at = self._clock.time()
-        for suspect in settle_lost_trials(self._stored, self._testbed.host, lambda: self._testbed.recover()):
+    def _outlasting_the_database(self, work: Callable[[], Result]) -> Result:
+        """`work` must be safe to repeat."""
+        for wait_s in BACK_OFF_S:
+            try:
+                return work()
+            except DatabaseUnavailable as error:
+                if self.watcher.stopping.is_set():
+                    raise
+                self.watcher.say(f"{error.problem}. Trying again in {wait_s} s.")
+                self.clock.sleep(wait_s)
+        return work()
+
+    def _begin_next(self) -> _Begun | Wait | None:
+        host, clock = self.testbed.host, _TrialClock(self.clock, self.watcher.paused_s)
+        started_at = clock.time()
+        for suspect in settle_lost_trials(self.stored, host, lambda: self.testbed.recover()):
             if suspect.number == 0:
                 raise self._baseline_failed(suspect)
-            self._watcher.say(f"Trial {suspect.number}: {suspect.cause}, so it counts as a crash.")
-        with self._stored.lock("trials"):
-            study = self._stored.load()
-            step = _next_step(study, self._testbed.host)
-            if isinstance(step, Trial):
-                step = self._testbed.describe(replace(step, started_at=started_at, ended_at=self._clock.time()))
-                self._stored.begin(step)
-            elif step is None and all(trial.outcome for trial in study.trials):
-                self._stored.mark_finished(len(study.trials))
-        if isinstance(step, Trial):
-            self._run_trial(replace(study, trials=tuple(t for t in study.trials if t.number != step.number)), step)
-        elif step is not None:
-            self._clock.sleep(_WAIT_S)
-        return step is not None
+            self.watcher.say(f"Trial {suspect.number}: {suspect.cause}, so it counts as a crash.")
+        with self.stored.lock("trials"):
+            study = self.stored.load()
+            step = _next_step(study, host, self.clock.time())
+            if step is None and all(trial.outcome for trial in study.trials):
+                self.stored.mark_finished(len(study.trials))
+            if not isinstance(step, Trial):
+                return step
+            if self.only_tries and step.purpose == "search":
+                return None
+            trial = self.testbed.describe(replace(step, started_at=started_at, ended_at=clock.time()))
+            self.stored.begin(trial)
+        others = tuple(other for other in study.trials if other.number != trial.number)
+        return _Begun(replace(study, trials=others), trial, clock)
 
-    def _run_trial(self, study: Study, trial: Trial) -> None:
+    def _run_trial(self, study: Study, trial: Trial, clock: _TrialClock) -> None:
         def save(so_far: Trial) -> None:
             nonlocal trial
-            trial = replace(so_far, ended_at=self._clock.time())
-            # An outcome counts only once the server has outlived its probes.
-            self._stored.save(replace(trial, outcome=None))
-            self._watcher.changed()
+            trial = replace(so_far, ended_at=clock.time(), paused_s=clock.paused_s)
+            # The probes need not wait for a database that is away, since the next save holds all of this one.
+            with suppress(DatabaseUnavailable):
+                # An outcome counts only once the server has outlived its probes.
+                self.stored.save(replace(trial, outcome=None))
+            self.watcher.changed()
 
-        self._watcher.changed()
+        self.watcher.changed()
         try:
-            with self._testbed.serve(study, trial) as server:
-                booted = replace(trial, boot=server.boot(), spent_s={"boot": self._clock.time() - trial.started_at})
-                trial = examine(study, booted, server, self._clock, save)
+            with self.testbed.serve(study, trial) as server:
+                booted = replace(trial, boot=server.boot(), spent_s={"boot": clock.time() - trial.started_at})
+                trial = examine(study, booted, server, clock, save)
                 trial = replace(trial, boot=server.boot(), readings=server.readings())
         except ServerDied as death:
             trial = replace(trial, outcome="crashed", failure=death.failure)
         except HostUnavailable as error:
-            self._end(study, _interrupted(trial, str(error)), final=False)
+            self._end(study, _interrupted(trial, str(error)), clock, final=False)
             raise
-        except Exception as error:  # recorded, so that the trial does not pass for one that lost its host
-            self._end(study, _interrupted(trial, f"autotune failed: {error!r}"))
-            raise
-        self._end(study, trial)
+        except (Exception, SystemExit) as error:  # recorded, so that the trial does not pass for one that lost its host
+            if not isinstance(error, InputError) or trial.purpose != "try":
+                self._end(study, _after_own_fault(study, trial, error), clock)
+                raise
+            # The owner's idea needs something that is missing, which is no reason to end the study.
+            trial = replace(trial, outcome="crashed", failure=Failure(str(error)))
+        self._end(study, trial, clock)
 
-    def _end(self, study: Study, trial: Trial, *, final: bool = True) -> None:
-        if self._watcher.stopping.is_set():
+    def _end(self, study: Study, trial: Trial, clock: _TrialClock, *, final: bool = True) -> None:
+        trial = replace(trial, ended_at=clock.time(), paused_s=clock.paused_s)
+        if self.watcher.stopping.is_set():
             # Stopping removes the server under the probes, so whatever they last saw says nothing of the settings.
             trial, final = replace(_interrupted(trial, "stopped"), host_boot_id=None), True
+        elif trial.paused_s and trial.outcome in ("crashed", "damaged"):
+            # A pause outlasts timeouts and drops connections, so the settings get another boot.
+            trial = _interrupted(trial, f"autotune stood still for {trial.paused_s:.0f} s")
         unbootable = trial.outcome == "crashed" and trial.purpose == "baseline"
         if unbootable and trial.number > 0:
             # The same settings ran on another host.
             trial = replace(trial, outcome="interrupted")
-        trial = _without_spent_logprobs(study, replace(trial, ended_at=self._clock.time()))
-        (self._stored.seal if final else self._stored.save)(trial)
-        self._watcher.changed()
+        write = self.stored.seal if final else self.stored.save
+        self._outlasting_the_database(lambda: write(_without_spent_probabilities(study, trial)))
+        self.watcher.changed()
         if unbootable:
             raise self._baseline_failed(trial)
 
     def _baseline_failed(self, trial: Trial) -> AutotuneError:
-        failure, plain = trial.failure or Failure("unknown"), self._stored.header.plain
+        failure, plain = trial.failure or Failure("unknown"), self.stored.header.plain
         advice = [failure.advice] if failure.advice else []
-        if plain and (sets := changes(trial.settings, plain)):
+        sets = changes(trial.settings, plain or {})
+        if sets:
             words = " ".join(f"--set {describe({name: value})}" for name, value in sets.items())
             advice.append(f"To start from plain settings instead, add {words}.")
+        advice.append("Fix the recipe and start a new study, or try again with `autotune study resume`.")
         return AutotuneError(
             f"The baseline failed on {host_name(trial.host)}, so there is nothing to compare with: "
-            f"{failure.cause.rstrip('.')}. The log is {self._stored.log_file(trial.number)}. "
-            f"{' '.join([*advice, 'Fix the recipe and start a new study,'])} or try again with `autotune study resume`."
+            f"{failure.cause.rstrip('.')}. The log is {self.stored.log_file(trial.number)}. {' '.join(advice)}"
         )
 
     def _back_off(self, error: HostUnavailable, setbacks: int) -> None:
-        if self._watcher.stopping.is_set():
+        if self.watcher.stopping.is_set():
             return
-        pauses = BACK_OFF_S if self._stored.load().reference else BACK_OFF_S[:_FIRST_BOOT_RETRIES]
-        if setbacks >= len(pauses):
+        has_booted = self._outlasting_the_database(self.stored.load).reference is not None
+        waits_s = BACK_OFF_S if has_booted else BACK_OFF_S[:_FIRST_BOOT_RETRIES]
+        if setbacks >= len(waits_s):
             raise AutotuneError(
-                f"Gave up on {host_name(self._testbed.host)} after {setbacks + 1} attempts: {str(error).rstrip('.')}. "
+                f"Gave up on {host_name(self.testbed.host)} after {setbacks + 1} attempts: {str(error).rstrip('.')}. "
                 "Nothing is lost; once that is fixed, run `autotune study resume`."
             ) from error
-        self._watcher.say(f"{str(error).rstrip('.')}. Trying again in {pauses[setbacks]} s.")
-        self._clock.sleep(pauses[setbacks])
+        self.watcher.say(f"{str(error).rstrip('.')}. Trying again in {waits_s[setbacks]} s.")
+        self.clock.sleep(waits_s[setbacks])
 
 
-def _next_step(study: Study, host: str) -> Trial | Wait | None:
+def _next_step(study: Study, host: str, now: float) -> Trial | Wait | None:
     """The baseline comes first, and alone: it chooses the suite and gives the reference."""
+    for trial in study.trials:
+        if trial.outcome is None and trial.host == host:
+            return trial  # this loop began it, and the database went away before it could say so
     if not study.trials or study.trials[0].outcome in ("interrupted", "crashed"):
         return Trial(0, study.baseline, "baseline", host)
     if study.trials[0].outcome is None:
@@ -161,12 +239,27 @@ def _interrupted(trial: Trial, cause: str) -> Trial:
     return replace(trial, outcome="interrupted", failure=Failure(cause, trial.stage))
 
 
-def _without_spent_logprobs(study: Study, trial: Trial) -> Trial:
-    """Logprobs are bulky, and of no more use in a trial that was scored against the study's final reference."""
+def _after_own_fault(study: Study, trial: Trial, error: BaseException) -> Trial:
+    """Settings on which autotune itself fails twice are set aside, so that the study can go on without them."""
+    interrupted = _interrupted(trial, f"{_OWN_FAULT}: {error!r}")
+    earlier = [other for other in study.trials if other.settings == trial.settings]
+    has_failed_before = any((other.cause or "").startswith(_OWN_FAULT) for other in earlier)
+    if not has_failed_before or any(other.outcome == "measured" for other in earlier) or not interrupted.failure:
+        return interrupted
+    advice = "The fault is autotune's, and the settings may be fine. The study's errors.log has the details."
+    return replace(trial, outcome="crashed", failure=replace(interrupted.failure, advice=advice))
+
+
+def _without_spent_probabilities(study: Study, trial: Trial) -> Trial:
+    """Token probabilities are bulky, and of no more use in a trial that was read against the final reference."""
     awaits_plain = study.plain is not None and not any(
         other.purpose == "reference" and other.outcome not in (None, "interrupted") for other in study.trials
     )
     if study.reference is None or awaits_plain or trial.purpose == "reference":
         return trial
-    items = tuple(replace(item, logprobs=()) if item.logprobs else item for item in trial.items)
-    return replace(trial, items=items, checks=tuple(replace(check, logprobs=()) for check in trial.checks))
+    return replace(
+        trial,
+        items=tuple(replace(i, logprobs=(), packed="") if i.logprobs or i.packed else i for i in trial.items),
+        checks=tuple(replace(check, logprobs=()) if check.logprobs else check for check in trial.checks),
+        divergence=trial.divergence and replace(trial.divergence, packed=""),
+    )

@@ -55,7 +55,7 @@ _SET = Option(
     read.assignments,
     "KNOB=VALUE",
     "Change the baseline, pin a knob that the space lacks, or fill a placeholder.",
-    also=("compare", "render"),
+    also=("compare", "render", "try"),
     repeatable=True,
 )
 
@@ -242,6 +242,9 @@ class Options:
         """These options, overridden by those that `other` gives."""
         given = {name: value for name, value in vars(other).items() if value is not None}
         return replace(self, **{**given, "set": {**self.set, **other.set}})
+
+    def given(self) -> list[Option]:
+        return [option for name, option in OPTIONS.items() if getattr(self, name) not in (None, {})]
 
     def fill(self, record: Record) -> Record:
         """`record` with the value of every given option that goes into it as it is."""

@@ -2,28 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from autotune.errors import AutotuneError, InputError
 from autotune.recipes import read_source
-from autotune.records import Goal, Study
+from autotune.records import Goal, Pins, Study
 from autotune.report.progress import Progress
-from autotune.report.wording import count, duration
+from autotune.report.wording import count
 from autotune.secrets import Secrets, hide_password
 from autotune.store import Store, StoredStudy
 from autotune.store.catalogue import name_taken, remember
+from autotune.study import stopping
+from autotune.study.deadline import TimeIsUp, clock_time, hard_stop, has_passed, with_time_to_clean_up
 from autotune.study.detach import detach
+from autotune.study.limits import describe_limits, extended
 from autotune.study.loop import Watcher
 from autotune.study.machine import label_of
 from autotune.study.mirroring import mirror_of
 from autotune.study.options import Options
 from autotune.study.plan import shell_of
-from autotune.study.setup import Draft, distinct_launches, first_free
+from autotune.study.setup import NewStudy, distinct_launches, first_free
 from autotune.study.testbed import HostTestbed, open_testbeds
 from autotune.study.workers import run_workers
+
+_EXTEND = "To extend it, give --until, or a higher --trials or --budget."
 
 
 class RunFailed(AutotuneError):
@@ -36,25 +41,41 @@ class RunFailed(AutotuneError):
 
 @dataclass(frozen=True)
 class _Run:
+    """One stretch of a stored study on hosts that are ready, in this process or in a detached one."""
+
     stored: StoredStudy
     options: Options
-    lifted: Mapping[str, str]
+    given_secrets: Mapping[str, str]
     progress: Progress
+    only_tries: bool = False
 
-    def go(self, testbeds: Sequence[HostTestbed]) -> None:
+    def in_the_foreground(self, testbeds: Sequence[HostTestbed]) -> None:
         if self.options.detach:
             return
         try:
             with self._watched() as watcher:
-                run_workers(self.stored, testbeds, watcher)
+                self._run_in_time(testbeds, watcher)
         except AutotuneError as error:
             raise RunFailed(str(error), self.stored) from error
 
-    def hand_over(self) -> StoredStudy:
+    def in_the_background(self) -> StoredStudy:
         """Called once the hosts' locks are free again."""
         if self.options.detach:
-            detach(self.stored, self.options, self.lifted)
+            detach(self.stored, self.options, self.given_secrets, only_tries=self.only_tries)
         return self.stored
+
+    def _run_in_time(self, testbeds: Sequence[HostTestbed], watcher: Watcher) -> None:
+        try:
+            with hard_stop(lambda: self.stored.header.goal):
+                run_workers(self.stored, testbeds, watcher, only_tries=self.only_tries)
+        except TimeIsUp as cut_off:
+            study = self.stored.load()
+            if study.reference is None:
+                raise AutotuneError(
+                    f"{cut_off} The baseline was not measured by then. Go on with `autotune study resume --until TIME`."
+                ) from None
+            self.progress.say(str(cut_off))
+            self.stored.mark_finished(len(study.trials))
 
     @contextmanager
     def _watched(self) -> Iterator[Watcher]:
@@ -64,56 +85,82 @@ class _Run:
         def changed() -> None:
             nonlocal mirrored
             study = stored.load()
-            progress.update(study)
-            if mirrored != (ended := sum(trial.outcome is not None for trial in study.trials)):
+            ended = sum(trial.outcome is not None for trial in study.trials)
+            if ended != mirrored:
                 mirrored = ended
                 mirror.nudge()
+            progress.update(study)
 
         progress.update(stored.load())
         with mirror_of(stored, self.options.tracking_uri, progress.say) as mirror:
             yield Watcher(changed, progress.say)
 
 
-def start(draft: Draft, progress: Progress) -> StoredStudy:
+def start(new: NewStudy, progress: Progress) -> StoredStudy:
     """Nothing is stored until every host is ready, so bad input leaves no study behind."""
-    store = Store.open(draft.options.storage)
+    store = Store.open(new.options.storage)
     names = store.names()
-    if draft.options.name in names:
-        raise name_taken(draft.study.name)
-    study = replace(draft.study, name=first_free(draft.study.name, names))
+    if new.options.name in names:
+        raise name_taken(new.study.name)
+    goal = _in_time(with_time_to_clean_up(new.study.goal))
+    study = replace(new.study, name=first_free(new.study.name, names), goal=goal)
     for note in study.notes:
         progress.say(note)
     for command in dict.fromkeys(command for launch in distinct_launches(study) for command in shell_of(launch)):
         progress.say(f"The recipe runs, {command}")
-    with open_testbeds(study, draft.secrets, progress.say) as testbeds:
-        pins = {testbed.host: testbed.prepare() for testbed in testbeds}
-        run = _Run(store.create(replace(study, pins=pins), draft.secrets), draft.options, draft.lifted, progress)
-        progress.say(f"Study {study.name}: {_limits(study.goal)}. Its logs are in {run.stored.folder / 'logs'}")
-        run.go(testbeds)
-    return run.hand_over()
+    with open_testbeds(study, new.secrets, progress.say) as testbeds:
+        stored = store.create(replace(study, pins=_prepare(testbeds, goal)), new.secrets)
+        progress.say(f"Study {study.name}: {describe_limits(goal)}. Its logs are in {stored.folder / 'logs'}")
+        run = _Run(stored, new.options, new.lifted, progress)
+        run.in_the_foreground(testbeds)
+    return run.in_the_background()
 
 
 def resume(stored: StoredStudy, options: Options, progress: Progress) -> StoredStudy:
     """Limits in `options` are new totals. Its hosts join the study for this run, in place of the stored ones."""
     study = stored.load()
-    goal = _extended(study, options)
-    if study.state == "finished" and goal == study.goal and not stored.lost(study):
-        progress.say(f"Study {study.name} is finished. To extend it, give a higher --trials or --budget.")
-        with mirror_of(stored, options.tracking_uri, progress.say):
-            return stored
-    lifted = _secrets_still_on_disk(study)
-    secrets = Secrets(lifted)
+    goal = extended(study, options)
+    is_over = has_passed(goal) or (study.state == "finished" and not stored.lost(study))
+    if goal != study.goal or not is_over or study.state == "running":
+        return take_up(stored, goal, options, progress)
+    # The owner was promised the host by `until`, so only new limits take it again.
+    stopping.tidy_up(stored, progress.say)
+    if study.state == "finished":
+        progress.say(f"Study {study.name} is finished. {_EXTEND}")
+    elif study.reference is None:
+        raise InputError(f"The time for {study.name} ran out before its baseline was measured. {_EXTEND}")
+    else:
+        stored.mark_finished(len(study.trials))
+        progress.say(f"Study {study.name} was to be done by {clock_time(goal.until or 0)}, so it ends here. {_EXTEND}")
+    with mirror_of(stored, options.tracking_uri, progress.say):
+        return stored
+
+
+def take_up(
+    stored: StoredStudy,
+    goal: Goal,
+    options: Options,
+    progress: Progress,
+    *,
+    edit: Callable[[Study], Study] = lambda study: study,
+    only_tries: bool = False,
+) -> StoredStudy:
+    """Run a stored study towards `goal`. That, `edit` and the options are stored only once every host is ready."""
+    study = stored.load()
+    given_secrets = _secrets_still_on_disk(study)
+    secrets = Secrets(given_secrets)
     stored.scrub = secrets.scrub
-    here = replace(study, launch=options.launch_options(study.launch))
+    here = replace(edit(study), launch=options.launch_options(study.launch))
     _refuse_a_second_worker(stored, here)
+    stored.check_writable()
     remember(stored)
     with open_testbeds(here, secrets, progress.say) as testbeds:
-        pins = {testbed.host: testbed.prepare() for testbed in testbeds}
-        if goal != study.goal:
+        pins = _prepare(testbeds, _in_time(goal))
+        if goal != study.goal or only_tries:
             stored.mark_finished(None)
         stored.change(
             lambda header: replace(
-                header,
+                edit(header),
                 goal=goal if goal != study.goal else header.goal,
                 probes=options.probe_options(header.probes),
                 launch=replace(here.launch, hosts=header.launch.hosts),
@@ -121,39 +168,44 @@ def resume(stored: StoredStudy, options: Options, progress: Progress) -> StoredS
                 tracking_uri=hide_password(options.tracking_uri) if options.tracking_uri else header.tracking_uri,
             )
         )
-        progress.say(f"Study {study.name}: {_limits(goal)}; resuming after {count(study.boots, 'trial')}.")
-        run = _Run(stored, options, lifted, progress)
-        run.go(testbeds)
-    return run.hand_over()
+        aim = "for your try" if only_tries else describe_limits(goal)
+        progress.say(f"Study {study.name}: {aim}; resuming after {count(study.boots, 'trial')}.")
+        run = _Run(stored, options, given_secrets, progress, only_tries)
+        run.in_the_foreground(testbeds)
+    return run.in_the_background()
 
 
-def _limits(goal: Goal) -> str:
-    limits = [goal.trials and count(goal.trials, "trial"), goal.budget_s and duration(goal.budget_s)]
-    return "up to " + " or ".join(limit for limit in limits if limit)
+def _in_time(goal: Goal) -> Goal:
+    if goal.until and has_passed(goal):
+        raise InputError(f"until: {clock_time(goal.until)} leaves no time for a trial. Give a later time.")
+    return goal
 
 
-def _extended(study: Study, options: Options) -> Goal:
-    if options.trials is None and options.budget is None:
-        return study.goal
-    for flag, total, spent, shown in (
-        ("--trials", options.trials, study.boots, count(study.boots, "trial")),
-        ("--budget", options.budget, study.elapsed_s, duration(study.elapsed_s)),
-    ):
-        if total is not None and total < spent:
-            raise InputError(f"{flag} is the study's total, and {study.name} has already spent {shown}. Give more.")
-    # A finished study may have used up the limit that is not given, which would then end it again at once.
-    kept = Goal() if study.state == "finished" else study.goal
-    return replace(study.goal, trials=options.trials or kept.trials, budget_s=options.budget or kept.budget_s)
+def _prepare(testbeds: Sequence[HostTestbed], goal: Goal) -> dict[str, Pins]:
+    with _before_any_trial(goal):
+        return {testbed.host: testbed.prepare() for testbed in testbeds}
+
+
+@contextmanager
+def _before_any_trial(goal: Goal) -> Iterator[None]:
+    try:
+        with hard_stop(lambda: goal):
+            yield
+    except TimeIsUp as cut_off:
+        raise AutotuneError(
+            f"{cut_off} The image and weights were not ready by then, so no trial ran. "
+            "Finished downloads are kept; run the command again with a later --until."
+        ) from None
 
 
 def _secrets_still_on_disk(study: Study) -> dict[str, str]:
     """The store holds no secret. One that a recipe gave comes from that file again, or else from the environment."""
-    lifted: dict[str, str] = {}
+    found: dict[str, str] = {}
     for source in study.sources.values():
-        if "$" in source.text and Path(source.origin).is_absolute():
+        if Path(source.origin).is_absolute():
             with suppress(InputError):
-                lifted |= read_source(source.origin)[1]
-    return lifted
+                found |= read_source(source.origin, service=source.service)[1]
+    return found
 
 
 def _refuse_a_second_worker(stored: StoredStudy, study: Study) -> None:

@@ -19,7 +19,9 @@ from autotune.store.home import state_folder
 from autotune.study.loop import settle_lost_trials
 from autotune.study.machine import host_of
 
-_PATIENCE_S = 60.0
+_WIND_DOWN_S = 60.0  # for a worker to remove its server and record its trial, before it is killed
+_KILLED_S = 5.0
+_LOOK_S = 0.1
 
 
 def stop(stored: StoredStudy, say: Callable[[str], None]) -> bool:
@@ -28,20 +30,21 @@ def stop(stored: StoredStudy, say: Callable[[str], None]) -> bool:
     for worker in workers:
         stored.ask_to_stop(worker)
     _signal_local_workers(stored, signal.SIGTERM)
-    if not _all_gone(stored, _PATIENCE_S):
+    if not wait_for_workers(stored, _WIND_DOWN_S):
         _signal_local_workers(stored, signal.SIGKILL)
-        if not _all_gone(stored, 5.0):
+        if not wait_for_workers(stored, _KILLED_S):
             hosts = ", ".join(worker.host for worker in stored.live_workers())
             raise AutotuneError(f"The worker for {hosts} has not stopped yet. End it on the machine where it runs.")
-    _remove_leftovers(stored, say)
+    tidy_up(stored, say)
     return bool(workers)
 
 
 def delete(stored: StoredStudy, say: Callable[[str], None]) -> None:
     if stored.live_workers():
         raise InputError(f"Study {stored.name} is running. End it first with `autotune study stop {stored.name}`.")
+    stored.check_writable()
     try:
-        _remove_leftovers(stored, say)
+        tidy_up(stored, say)
     except AutotuneError as error:
         say(f"The server of an interrupted trial may still be there: {error}")
     stored.delete()
@@ -55,16 +58,18 @@ def _signal_local_workers(stored: StoredStudy, number: int) -> None:
             os.kill(pid, number)
 
 
-def _all_gone(stored: StoredStudy, within_s: float) -> bool:
+def wait_for_workers(stored: StoredStudy, within_s: float) -> bool:
+    """Returns whether all have left."""
     deadline = time.monotonic() + within_s
     while stored.live_workers():
         if time.monotonic() > deadline:
             return False
-        time.sleep(0.1)
+        time.sleep(_LOOK_S)
     return True
 
 
-def _remove_leftovers(stored: StoredStudy, say: Callable[[str], None]) -> None:
+def tidy_up(stored: StoredStudy, say: Callable[[str], None]) -> None:
+    """Do what a killed worker could not: remove its server, and record its trial."""
     study = stored.load()
     for label in dict.fromkeys(trial.host for trial in stored.lost(study)):
         if (host := host_of(study, label)) is None:

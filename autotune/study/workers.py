@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 import threading
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 
-from autotune.errors import AutotuneError
+from autotune.errors import AutotuneError, DatabaseUnavailable
 from autotune.store import StoredStudy
 from autotune.store.workers import BEAT_S
 from autotune.study.loop import Watcher, run_trials
+from autotune.study.pauses import PauseWatch
 from autotune.study.testbed import HostTestbed
 
-_WIND_DOWN_S = 40.0
+_WIND_DOWN_S = 40.0  # for a worker to record its trial once the server is gone; `study stop` kills after 60 s
+# Two faults set one settings aside. When the next ones fail twice too, the fault does not depend on the settings.
+_MOST_FAULTS_IN_A_ROW = 4
 
 
 @dataclass(frozen=True)
@@ -28,57 +33,119 @@ class _SharedClock:
         self.stopping.wait(seconds)
 
 
-def run_workers(stored: StoredStudy, testbeds: Sequence[HostTestbed], watcher: Watcher) -> None:
+def errors_file(stored: StoredStudy) -> Path:
+    """Where autotune's own unexpected errors go, with their tracebacks."""
+    return stored.folder / "errors.log"
+
+
+def run_workers(
+    stored: StoredStudy, testbeds: Sequence[HostTestbed], watcher: Watcher, *, only_tries: bool = False
+) -> None:
     """Raises KeyboardInterrupt if the study was stopped, and a host's error if no host saw it through."""
-    _Workers(stored, testbeds, watcher).run()
+    _Workers(stored, testbeds, watcher, only_tries).run()
 
 
 class _Workers:
-    def __init__(self, stored: StoredStudy, testbeds: Sequence[HostTestbed], watcher: Watcher) -> None:
-        self._stored, self._rigs, self._watcher = stored, testbeds, watcher
+    """A thread for each host. Whatever is raised in one, it either goes on or reports its end."""
+
+    def __init__(
+        self, stored: StoredStudy, testbeds: Sequence[HostTestbed], watcher: Watcher, only_tries: bool
+    ) -> None:
+        self._stored, self._testbeds, self._only_tries = stored, testbeds, only_tries
+        self._watch = PauseWatch(stored.database.time)
+        self._logged: set[str] = set()
+        self._watcher = Watcher(
+            changed=self._harmless(watcher.changed),
+            say=self._harmless(watcher.say),
+            stopping=watcher.stopping,
+            paused_s=self._watch.paused_s,
+        )
 
     def run(self) -> None:
-        ends: list[Future[None]] = [Future() for _ in self._rigs]
-        try:
-            for testbed, end in zip(self._rigs, ends, strict=True):
-                threading.Thread(target=self._work, args=(testbed, end), daemon=True).start()
-            wait(ends)
-        except KeyboardInterrupt:
-            self._stop()
-            wait(ends, _WIND_DOWN_S)
-            raise
+        ends: list[Future[None]] = []
+        with self._watch.ticking():
+            try:
+                for testbed in self._testbeds:
+                    end: Future[None] = Future()
+                    threading.Thread(target=self._work, args=(testbed, end), daemon=True).start()
+                    ends.append(end)
+                wait(ends)
+            except KeyboardInterrupt:
+                self._stop()
+                wait(ends, _WIND_DOWN_S)
+                raise
         if self._watcher.stopping.is_set():
             raise KeyboardInterrupt
-        errors = [error for end in ends if (error := end.exception())]
-        for error in errors:
-            if len(errors) == len(ends) or not isinstance(error, AutotuneError):
-                raise error
+        errors = [error for error in map(Future.exception, ends) if error]
+        if len(errors) == len(ends):
+            raise errors[0]
 
     def _work(self, testbed: HostTestbed, end: Future[None]) -> None:
         try:
             with self._heartbeat(testbed.host):
-                clock = _SharedClock(self._stored.database.time, self._watcher.stopping)
-                run_trials(self._stored, testbed, clock, self._watcher)
-        except Exception as error:  # noqa: BLE001 - handed to the thread that waits
-            if len(self._rigs) > 1:
+                self._run_despite_faults(testbed)
+        except BaseException as error:  # noqa: BLE001 - handed to the thread that waits
+            if len(self._testbeds) > 1:
                 self._watcher.say(f"{testbed.host} runs no more trials. {error}")
             end.set_exception(error)
         else:
             end.set_result(None)
 
+    def _run_despite_faults(self, testbed: HostTestbed) -> None:
+        clock = _SharedClock(self._watch.time, self._watcher.stopping)
+        faults, measured_before = 0, 0
+        while True:
+            try:
+                run_trials(self._stored, testbed, clock, self._watcher, only_tries=self._only_tries)
+                return
+            except AutotuneError:
+                raise
+            except BaseException as error:  # a fault of autotune's own should cost a trial, not the night
+                self._log(error)
+                measured = sum(trial.outcome == "measured" for trial in self._stored.load().trials)
+                faults = faults + 1 if measured == measured_before else 1
+                measured_before = measured
+                problem = self._stored.scrub(f"autotune failed with {error!r} (see {errors_file(self._stored)})")
+                if faults >= _MOST_FAULTS_IN_A_ROW:
+                    raise AutotuneError(f"{problem}, {faults} times in a row. Finished trials are kept.") from error
+                self._watcher.say(f"{problem}. Going on.")
+
+    def _harmless(self, call: Callable[..., object]) -> Callable[..., None]:
+        """What only shows or tends the study must not be able to end it."""
+
+        def guarded(*arguments: object) -> None:
+            try:
+                call(*arguments)
+            except DatabaseUnavailable:
+                pass  # the loop's next write waits for it, and says so
+            except BaseException as error:  # noqa: BLE001 - rich answers a closed pipe with SystemExit
+                self._log(error)
+
+        return guarded
+
+    def _log(self, error: BaseException) -> None:
+        text = self._stored.scrub("".join(traceback.format_exception(error)))
+        if text not in self._logged:
+            self._logged.add(text)
+            with suppress(OSError), errors_file(self._stored).open("a", errors="replace") as file:
+                file.write(f"{text}\n")
+
     @contextmanager
     def _heartbeat(self, host: str) -> Iterator[None]:
         done = threading.Event()
 
+        @self._harmless
         def beat() -> None:
+            if self._stored.beat(replace(worker, pauses=self._watch.pauses())):
+                self._stop()
+
+        def keep_beating() -> None:
             while not done.wait(BEAT_S):
-                # A missed beat loses nothing, and the loop's next write reports a database that stays away.
-                with suppress(AutotuneError):
-                    if self._stored.beat(worker):
-                        self._stop()
+                beat()
 
         with self._stored.working_on(host) as worker:
-            (thread := threading.Thread(target=beat, daemon=True)).start()
+            thread = threading.Thread(target=keep_beating, daemon=True)
+            thread.start()
             try:
                 yield
             finally:
@@ -87,6 +154,6 @@ class _Workers:
 
     def _stop(self) -> None:
         self._watcher.stopping.set()
-        for testbed in self._rigs:
+        for testbed in self._testbeds:
             with suppress(AutotuneError):  # an unreachable host is cleaned up by the next `resume` or `stop`
                 testbed.abort()

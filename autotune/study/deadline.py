@@ -1,0 +1,76 @@
+"""The hard stop behind `--until`. The search plans to end in time; this ends whatever overruns all the same."""
+
+from __future__ import annotations
+
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from datetime import datetime
+
+from autotune.errors import AutotuneError
+from autotune.records import Goal
+
+# Removing a server and mirroring take some seconds, and up to a minute while a large one gives its memory back.
+_CLEAN_UP_S = (10.0, 60.0)
+_CLEAN_UP_SHARE = 0.1  # of the time that is left, so that a study of a few minutes still gets most of them
+_LOOK_S = 0.5  # it looks at the wall clock, since a timer would not count the time that a laptop sleeps
+
+
+class TimeIsUp(AutotuneError):
+    """The work was cut off, so that the host is free by the promised time."""
+
+    def __init__(self, until: float) -> None:
+        super().__init__(f"Stopped so that the host is free by {clock_time(until)}.")
+
+
+def clock_time(moment: float) -> str:
+    """A local time of day, with its date unless it lies within the next day."""
+    return f"{datetime.fromtimestamp(moment):{'%H:%M' if 0 < moment - time.time() < 86400 else '%Y-%m-%d %H:%M'}}"
+
+
+def with_time_to_clean_up(goal: Goal) -> Goal:
+    if goal.until is None:
+        return goal
+    least_s, most_s = _CLEAN_UP_S
+    clean_up_s = min(most_s, max(least_s, _CLEAN_UP_SHARE * (goal.until - time.time())))
+    return replace(goal, handback_s=clean_up_s)
+
+
+def has_passed(goal: Goal) -> bool:
+    """Whether all the time before `until` is gone, but for what handing the host back needs."""
+    return goal.until is not None and time.time() >= goal.until - goal.handback_s
+
+
+@contextmanager
+def hard_stop(goal: Callable[[], Goal]) -> Iterator[None]:
+    """Raise TimeIsUp from the block once the goal's time has passed. For the main thread.
+
+    It interrupts the block as Ctrl-C does, which every download, boot and probe already winds down from.
+    """
+    done, firing = threading.Event(), threading.Lock()
+    cut_off_for: list[float] = []
+
+    def watch() -> None:
+        while not done.wait(_LOOK_S):
+            with firing:
+                now = goal()
+                if now.until and has_passed(now) and not done.is_set():
+                    cut_off_for.append(now.until)
+                    signal.pthread_kill(main_thread, signal.SIGINT)
+                    return
+
+    main_thread = threading.get_ident()
+    try:
+        try:
+            threading.Thread(target=watch, daemon=True).start()
+            yield
+        finally:
+            with firing:
+                done.set()
+    except KeyboardInterrupt:
+        if not cut_off_for:
+            raise
+        raise TimeIsUp(cut_off_for[0]) from None

@@ -1,0 +1,52 @@
+"""The owner's own ideas: put one next in line, and run the study for it if nothing else will."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from autotune.errors import InputError
+from autotune.records import Study
+from autotune.report.progress import Progress
+from autotune.space import Settings, changes, describe, key_of
+from autotune.store import StoredStudy
+from autotune.study import running, stopping
+from autotune.study.limits import for_a_try
+from autotune.study.options import Options
+from autotune.study.setup import settings_for_try
+
+_LEAVING_S = 30.0  # a worker that has nothing more to boot leaves within seconds
+
+
+def try_settings(stored: StoredStudy, options: Options, progress: Progress) -> StoredStudy:
+    study = stored.load()
+    settings = _new_settings(study, options)
+
+    def with_try(header: Study) -> Study:
+        return header if settings in header.tries else replace(header, tries=(*header.tries, settings))
+
+    # Under this lock no worker can decide that the study is done, so one that is still at work will see the try.
+    with stored.lock("trials"):
+        if stored.live_workers() and not stored.is_marked_finished():
+            _refuse_options_of_a_run(study, options)
+            stored.change(with_try)
+            progress.say(f"{describe(changes(study.baseline, settings))} is next in line in {study.name}.")
+            return stored
+    stopping.wait_for_workers(stored, _LEAVING_S)
+    goal = for_a_try(stored.load(), options)
+    return running.take_up(stored, goal, options, progress, edit=with_try, only_tries=True)
+
+
+def _new_settings(study: Study, options: Options) -> Settings:
+    if not options.set:
+        raise InputError("Say what to try with --set KNOB=VALUE, such as --set kv_cache_dtype=fp8.")
+    settings = settings_for_try(study, options.set)
+    if key_of(settings) == key_of(study.baseline):
+        raise InputError(f"--set: the baseline of {study.name} already has these values. Change at least one.")
+    return settings
+
+
+def _refuse_options_of_a_run(study: Study, options: Options) -> None:
+    for option in options.given():
+        if option.key not in ("set", "storage", "detach"):
+            flag = option.flag.replace("_", "-")
+            raise InputError(f"--{flag}: {study.name} is running, and keeps its options. Leave that one out.")
