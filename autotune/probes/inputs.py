@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-import difflib
-import math
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from autotune.errors import InputError
-from autotune.probes.conversations import read_conversations
+from autotune.probes import suites
+from autotune.probes.conversations import read_prompts, read_suite
 from autotune.probes.workloads import MIXED, SHIPPED
 from autotune.records import Conversation, Workload
+from autotune.spelling import did_you_mean, duration_s
 
-_SUITES = ("auto", "tools", "fidelity", "none")
 _KEYS = ("name", "prompts", "concurrency", "depth", "prompt_tokens", "max_tokens", "time_cap", "time_cap_s")
 _MOST_STREAMS, _MOST_TOKENS = 32, 2_000_000
-_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600}
 
 
 def read_workload(spec: str | Mapping[str, Any], *, relative_to: Path, origin: str) -> Workload:
@@ -27,29 +26,32 @@ def read_workload(spec: str | Mapping[str, Any], *, relative_to: Path, origin: s
         raise InputError(f"{origin}: a workload is a name, a file or a mapping, not {spec!r}. Try {MIXED!r}.")
     if unknown := [key for key in spec if key not in _KEYS]:
         raise InputError(f"{origin}: a workload has no key {unknown[0]!r}. {_choices(str(unknown[0]), _KEYS)}")
-    name, prompts = str(spec.get("name") or ""), ()
+    name = str(spec.get("name") or "")
     if (file := spec.get("prompts")) is not None:
         if not isinstance(file, str):
             raise InputError(f"{origin}: a workload's `prompts` is the path of a file. Put them in a JSONL file.")
         path = _path(file, relative_to)
-        return _sized(name or path.stem, read_conversations(path, scored=False), spec, origin)
+        return _sized(read_prompts(path, name or path.stem, most_streams=_MOST_STREAMS), spec, origin)
     if _spelt(name) not in SHIPPED:
         raise InputError(
             f"{origin}: {name!r} is neither a shipped workload nor a file of prompts. {_choices(name, SHIPPED)}"
         )
-    return _sized(_spelt(name), prompts, spec, origin)
+    return _sized(Workload(_spelt(name)), spec, origin)
 
 
 def read_quality(spec: str, *, relative_to: Path) -> tuple[str, tuple[Conversation, ...]]:
-    if _is_file(spec, _SUITES, relative_to):
+    known = ("auto", *suites.names(), "none")
+    if _is_file(spec, known, relative_to):
         path = _path(spec, relative_to)
-        return path.name, read_conversations(path, scored=True)
-    if _spelt(spec) not in _SUITES:
-        raise InputError(f"Quality {spec!r} is neither a shipped suite nor a JSONL file. {_choices(spec, _SUITES)}")
+        return path.name, read_suite(path)
+    if _spelt(spec) not in known:
+        raise InputError(f"Quality {spec!r} is neither a shipped suite nor a JSONL file. {_choices(spec, known)}")
     return _spelt(spec), ()
 
 
-def _sized(name: str, prompts: tuple[Conversation, ...], spec: Mapping[str, Any], origin: str) -> Workload:
+def _sized(workload: Workload, spec: Mapping[str, Any], origin: str) -> Workload:
+    name = workload.name
+
     def numbers(key: str, low: int, high: int, *, several: bool = True) -> tuple[int, ...]:
         given = spec.get(key)
         words = [] if given is None else given if isinstance(given, list | tuple) else str(given).split(",")
@@ -59,24 +61,23 @@ def _sized(name: str, prompts: tuple[Conversation, ...], spec: Mapping[str, Any]
             raise InputError(f"{origin}: workload {name!r} has {key} {given!r}. Use {kind} from {low} to {high:,}.")
         return tuple(dict.fromkeys(found))
 
-    return Workload(
-        name,
+    return replace(
+        workload,
         concurrency=numbers("concurrency", 1, _MOST_STREAMS),
         depth=numbers("depth", 0, _MOST_TOKENS),
         prompt_tokens=next(iter(numbers("prompt_tokens", 1, _MOST_TOKENS, several=False)), None),
         max_tokens=next(iter(numbers("max_tokens", 2, _MOST_TOKENS, several=False)), None),
         time_cap_s=_seconds(spec.get("time_cap", spec.get("time_cap_s")), f"{origin}: workload {name!r}"),
-        prompts=prompts,
     )
 
 
 def _seconds(given: object, where: str) -> float | None:
     if given is None:
         return None
-    match = re.fullmatch(r"(\d+(?:\.\d+)?) *([smh]?)", str(given).strip().lower())
-    if not match or not 0 < float(match[1]) < math.inf:
-        raise InputError(f"{where} has time_cap {given!r}. Write a duration such as 90s or 5m.")
-    return float(match[1]) * _SECONDS[match[2]]
+    try:
+        return duration_s(given)
+    except ValueError as error:
+        raise InputError(f"{where}, time_cap: {error}") from None
 
 
 def _spelt(name: str) -> str:
@@ -92,5 +93,4 @@ def _path(spec: str, relative_to: Path) -> Path:
 
 
 def _choices(given: str, known: tuple[str, ...]) -> str:
-    near = difflib.get_close_matches(given, known, n=1)
-    return (f"Did you mean {near[0]!r}? " if near else "") + f"Use one of: {', '.join(known)}."
+    return f"{did_you_mean(given, known)} Use one of: {', '.join(known)}.".strip()

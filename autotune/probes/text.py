@@ -33,7 +33,39 @@ _PHRASES = {
     "so": "However|Meanwhile|As a result|Even so|In the end|For now|Apparently|Fortunately",
     "unit": "hours|days|shifts|weeks|visits",
 }
-_CHOICES = {name: phrases.split("|") for name, phrases in _PHRASES.items()}
+# Other places of work, by the phrases in which their notes differ.
+_DATA_CENTRE = {
+    "who": "the on-call engineer|a network architect|our database team|two interns|the security officer|"
+    "a vendor's technician|the release manager|an outside auditor|the help desk|one tester|the night operator",
+    "did": "restarted|patched|benchmarked|migrated|isolated|upgraded|cloned|audited|rewired|rolled back|monitored",
+    "state": "overheated|primary|standby|legacy|encrypted|idle|misconfigured|virtual|public|slowest|rented|shared",
+    "thing": "router|database|load balancer|disk array|firewall|build server|message queue|gateway|backup job|cluster",
+    "place": "the billing system|the west rack|the staging network|the mail service|the search index|"
+    "the customer portal|the cooling plant|the tape library|the test lab|the warehouse link",
+    "cause": "a memory leak|an expired certificate|a traffic spike|clock drift|a bad update|packet loss|"
+    "a full disk|a mistyped command|a failed fan|lock contention",
+    "harm": "slowed|crashed|corrupted|frozen|disconnected|saturated|degraded|stalled",
+    "need": "more memory|a signed change order|new licences|a quiet weekend|better alerts|another load test|"
+    "faster storage|a second supplier|clearer runbooks",
+}
+_HOSPITAL = {
+    "who": "the ward sister|a junior doctor|our pharmacist|two porters|the head of radiology|a visiting surgeon|"
+    "the hygiene team|one midwife|the night receptionist|a patient's daughter|the lab assistant",
+    "did": "sterilised|restocked|calibrated|borrowed|labelled|checked|returned|locked away|ordered|wiped down",
+    "state": "portable|sterile|faulty|donated|paediatric|outdated|reserve|heated|digital|smallest|hired|empty",
+    "thing": "ventilator|wheelchair|scanner|medicine trolley|incubator|heart monitor|freezer|stretcher|drip stand",
+    "place": "the maternity ward|the blood bank|the day surgery|the canteen|the ambulance bay|the eye clinic|"
+    "the laundry|the recovery room|the main pharmacy|the children's wing",
+    "cause": "a flu outbreak|a late delivery|a burst pipe|rough handling|a flat battery|building dust|"
+    "a staff shortage|a wrong label|the heatwave|a software fault",
+    "harm": "contaminated|delayed|disabled|dented|spoilt|tied up|worn out|unsettled",
+    "need": "more beds|a consultant's signature|agency nurses|fresh linen|proper training|another inspection|"
+    "cold storage|a larger lift|an updated rota",
+}
+OFFICES = ("a town's works office", "a data centre", "a hospital")
+_CHOICES = [
+    {name: phrases.split("|") for name, phrases in (_PHRASES | own).items()} for own in ({}, _DATA_CENTRE, _HOSPITAL)
+]
 _SENTENCES = (
     "{when}, {who} {did} the {state} {thing} {near} {place}.",
     "{who} {said} that {cause} had {harm} the {state} {thing}.",
@@ -69,6 +101,14 @@ TASKS = (
 
 _NOUNS = ("order", "sensor", "ticket", "parcel", "invoice", "booking", "reading", "member", "route", "lesson")
 _FIELDS = ("price", "weight", "score", "length", "age", "volume", "delay", "rating")
+_MORE_NOUNS = (
+    *("account", "article", "batch", "camera", "client", "comment", "device", "flight", "guest", "invite", "job"),
+    *("loan", "meal", "message", "patient", "payment", "photo", "player", "recipe", "sample", "shift", "song", "trip"),
+)
+_MORE_FIELDS = (
+    *("balance", "cost", "depth", "distance", "duration", "height", "level", "margin", "offset", "priority"),
+    *("quantity", "rank", "retries", "size", "speed", "stock", "tax", "votes", "width"),
+)
 _FUNCTIONS = (
     "def total_$field(items):\n    return sum($noun.$field for $noun in items)",
     "def largest_$noun(items):\n    if not items:\n        raise ValueError('no $noun to choose from')\n"
@@ -94,12 +134,12 @@ _FUNCTIONS = (
 )
 
 
-def prose(seed: str, chars: int) -> str:
-    """Maintenance notes of a coastal town: whole sentences, at most `chars` long but never empty."""
+def prose(seed: str, chars: int, office: int = 0) -> str:
+    """Maintenance notes of one of the `OFFICES`: whole sentences, at most `chars` long but never empty."""
     chance = random.Random(seed)
 
     def phrase(slot: re.Match[str]) -> str:
-        return str(chance.randint(2, 40)) if slot[1] == "number" else chance.choice(_CHOICES[slot[1]])
+        return str(chance.randint(2, 40)) if slot[1] == "number" else chance.choice(_CHOICES[office][slot[1]])
 
     parts: list[str] = []
     while True:
@@ -110,13 +150,14 @@ def prose(seed: str, chars: int) -> str:
         parts.append(sentence[0].upper() + sentence[1:] + ("\n" if chance.random() < 0.2 else " "))
 
 
-def code(seed: str, chars: int) -> str:
-    """Python functions that each take `items`, about `chars` long."""
+def code(seed: str, chars: int, *, varied: bool = False) -> str:
+    """Python functions that each take `items`, about `chars` long. If `varied`, their names come from longer lists."""
     chance = random.Random(seed)
+    nouns, fields = (_NOUNS + _MORE_NOUNS, _FIELDS + _MORE_FIELDS) if varied else (_NOUNS, _FIELDS)
     parts: list[str] = []
     while True:
         for template in chance.sample(_FUNCTIONS, len(_FUNCTIONS)):
-            names = {"noun": chance.choice(_NOUNS), "field": chance.choice(_FIELDS), "number": chance.randint(5, 95)}
+            names = {"noun": chance.choice(nouns), "field": chance.choice(fields), "number": chance.randint(5, 95)}
             parts.append(string.Template(template).substitute(names))
             chars -= len(parts[-1])
             if chars <= 0:

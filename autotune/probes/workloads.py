@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from autotune import cells as _cells
 from autotune.cells import ARENA, SOAK
-from autotune.probes import text
-from autotune.records import Workload
+from autotune.probes import subjects, text
+from autotune.probes.traffic import prompts, replay
+from autotune.probes.traffic.protocols import CHAT, Json, Protocol, Reader
+from autotune.records import Conversation, Workload
 
-MIXED = "mixed"
+MIXED, SPARK_ARENA = "mixed", "spark-arena"
 _TEMPLATE_TOKENS = 96  # left free for the chat template and the instruction
 _TURN_TOKENS = 96  # what each earlier turn adds to an agent's prompt
 _SOAK_PREFIXES = 3
+_AGENT_TURNS = 3
 # Else a thinking model would spend a reply on prose, and write no code.
 _NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False, "thinking": False}}
 
@@ -29,21 +32,37 @@ class Size(NamedTuple):
 _SIZES = {
     "chat": (Size(0, 400), Size(0, 64), Size(0, 20)),
     "code": (Size(600, 400), Size(200, 64), Size(40, 32)),
-    "agent": (Size(8000, 160), Size(2500, 48), Size(128, 10)),
+    "new-code": (Size(0, 400), Size(0, 64), Size(0, 20)),
+    # Even on a CPU, the prefix must take much longer to read than the rest of a turn, or its caching would not show.
+    "agent": (Size(8000, 160), Size(2500, 48), Size(512, 10)),
     "long-context": (Size(10_000, 400), Size(2500, 64), Size(160, 16)),
     ARENA: (Size(2048, 128), Size(2048, 128), Size(256, 32)),
+    SPARK_ARENA: (Size(2048, 128), Size(2048, 128), Size(256, 32)),
 }
 _SOAK_SIZES = (Size(10_000, 256), Size(4000, 48), Size(160, 8))
-_BLEND = ("chat", "code", "agent", "long-context")
+_BLEND = ("chat", "code", "new-code", "agent", "long-context")
 SHIPPED = (MIXED, *_SIZES)
+# What a study of the first release goes on sending. It never reached a number above 12 rounds of 32 streams.
+_FIRST_BLEND = ("chat", "code", "agent", "long-context")
+_FIRST_SMALL_AGENT = Size(128, 10)
+_FIRST_NUMBERS = 12 * 32
 
 
 @dataclass(frozen=True)
 class Native:
     """A request in the protocol that its client spoke, for a server that has that endpoint."""
 
-    path: str
-    body: Mapping[str, Any]  # whole, but for `model` and `stream`
+    protocol: Protocol
+    body: Mapping[str, Any]  # whole, but for `model`, `stream` and the limit on the reply
+    fallback: str  # what to tell the user if it is sent as a chat instead
+
+    @property
+    def path(self) -> str:
+        return self.protocol.path
+
+    @property
+    def reader(self) -> Callable[[], Reader]:
+        return self.protocol.reader
 
 
 @dataclass(frozen=True)
@@ -63,9 +82,14 @@ class Request:
     def body(self) -> dict[str, Any]:
         return {"messages": self.messages, "max_tokens": self.max_tokens, **self.fields}
 
+    @property
+    def native_body(self) -> dict[str, Any]:
+        """The body for `native.path`, or that of the chat if there is no other."""
+        return {**self.native.body, self.native.protocol.limit_keys[0]: self.max_tokens} if self.native else self.body
+
 
 def is_arena(cell: _cells.Cell) -> bool:
-    return cell.workload.name == ARENA and not cell.workload.prompts
+    return cell.workload.name in (ARENA, SPARK_ARENA) and not cell.workload.prompts
 
 
 def is_exact(cell: _cells.Cell) -> bool:
@@ -111,10 +135,14 @@ class Script:
     @property
     def parts(self) -> tuple[str, ...]:
         workload = self.cell.workload
-        return _BLEND if workload.name == MIXED and not workload.prompts else (workload.name,)
+        if workload.name != MIXED or workload.prompts:
+            return (workload.name,)
+        return _FIRST_BLEND if self.first_release else _BLEND
 
     def size(self, part: str) -> Size:
         workload, usual = self.cell.workload, _SIZES[part][self.brevity]
+        if self.first_release and usual == _SIZES["agent"][-1]:
+            usual = _FIRST_SMALL_AGENT
         reply = min(workload.max_tokens or usual.reply, self.context // (2 if workload.max_tokens else 4))
         free = self.context - self.cell.depth - reply - _TEMPLATE_TOKENS - (2 * _TURN_TOKENS if part == "agent" else 0)
         room = int(free * (0.7 if part == "code" else 0.9))
@@ -126,7 +154,9 @@ class Script:
 
     def conversation(self, number: int) -> list[Request]:
         """Its turns in order. A blend has one conversation of each part, so that any one is a fair sample."""
-        if self.cell.workload.prompts:
+        if own := self.cell.workload.prompts:
+            if own[number % len(own)].turns:
+                return self._recorded(number, own[number % len(own)])
             turns = [self._own(number)]
         elif self.cell.workload == SOAK:
             turns = [self._soak(number)]
@@ -147,12 +177,12 @@ class Script:
         tokens = min(usual.prompt, self.context // 2)
         shared = f"{self.tag}{number // self.cell.concurrency % _SOAK_PREFIXES}"
         prefix = f"[{text.label(shared)}] {self._prose(shared, tokens)}"
-        question = f"{self._prose(f'soak+{number}', tokens / 20)}\n\n{text.TASKS[number % len(text.TASKS)]}"
+        question = f"{self._prose(f'soak+{number}', tokens / 20)}\n\n{subjects.task_on_notes(number)}"
         messages = [{"role": "user", "content": f"{prefix}\n\n{question}"}]
         return Request(f"soak-{number}", SOAK.name, messages, min(usual.reply, self.context // 4))
 
-    def _prose(self, seed: str, tokens: float) -> str:
-        return text.prose(seed, int(tokens * self.chars_per_token))
+    def _prose(self, seed: str, tokens: float, office: int = 0) -> str:
+        return text.prose(seed, int(tokens * self.chars_per_token), office)
 
     def _opening(self, name: str) -> tuple[str, list[dict[str, Any]]]:
         """The label for the first message, and the messages that give the depth."""
@@ -161,32 +191,54 @@ class Script:
             return label, []
         return "", [{"role": "system", "content": label + self._prose(f"depth{name}", self.cell.depth)}]
 
-    def _shipped(self, part: str, index: int) -> list[Request]:
-        name, size = f"{part}-{index}", self.size(part)
-        label, messages = self._opening(name)
-        if part == "agent":
-            return self._session(name, index, label, messages, size)
-        if part == "code":
-            body = text.edit_request(text.code(name, int(size.prompt * self.chars_per_token * 0.7)))
-        elif part == "chat":
-            notes = f"{self._prose(name, size.prompt - 40)}\n\nNow, something else. " if size.prompt > 60 else ""
-            body = notes + text.QUESTIONS[index % len(text.QUESTIONS)]
-        else:
-            body = f"{self._prose(name, size.prompt - 40)}\n\n{text.TASKS[index % len(text.TASKS)]}"
-        fields: dict[str, Any] = {"min_tokens": size.reply, "ignore_eos": True} if part == ARENA else {}
-        if part == "code":
-            fields = _NO_THINKING
-        return [Request(name, part, [*messages, {"role": "user", "content": label + body}], size.reply, fields=fields)]
+    def _is_of_first_release(self, number: int) -> bool:
+        return self.first_release and number < _FIRST_NUMBERS
 
-    def _session(self, name: str, index: int, label: str, deep: list[dict[str, Any]], size: Size) -> list[Request]:
+    def _office(self, number: int) -> int:
+        """Lengths that were asked for by number keep to the notes on which characters per token were measured."""
+        return 0 if self._is_of_first_release(number) or is_exact(self.cell) else number % len(text.OFFICES)
+
+    def _task(self, number: int, turn: int = 0) -> str:
+        if self._is_of_first_release(number):
+            return text.TASKS[(number + turn) % len(text.TASKS)]
+        return subjects.task_on_notes(number * _AGENT_TURNS + turn)
+
+    def _shipped(self, part: str, number: int) -> list[Request]:
+        name, size = f"{part}-{number}", self.size(part)
+        label, deep = self._opening(name)
+        if part == "agent":
+            return self._session(name, number, "".join(f"{message['content']}\n" for message in deep) + label, size)
+        fields: Json = _NO_THINKING if part in ("code", "new-code") else {}
+        if is_arena(self.cell):
+            fields = {"min_tokens": size.reply, "ignore_eos": True}
+        messages = [*deep, {"role": "user", "content": label + self._question(part, number, size.prompt)}]
+        request = Request(name, part, messages, size.reply, fields=fields)
+        if part == SPARK_ARENA and deep:  # its profile has the server read the depth first, and times what follows
+            return [Request(f"{name}.depth", part, [*deep, {"role": "user", "content": "."}], 1, timed=False), request]
+        return [request]
+
+    def _question(self, part: str, number: int, tokens: int) -> str:
+        name, is_old = f"{part}-{number}", self._is_of_first_release(number)
+        if part == "code":
+            return text.edit_request(text.code(name, int(tokens * self.chars_per_token * 0.7), varied=not is_old))
+        notes = self._prose(name, tokens - 40, self._office(number))
+        if part == "new-code":
+            question = subjects.program(number)
+        elif part == "chat":
+            question = subjects.question(number % len(text.QUESTIONS) if is_old else number)
+        else:
+            return f"{notes}\n\n{self._task(number)}"
+        return f"{notes}\n\nNow, something else. {question}" if tokens > 60 else question
+
+    def _session(self, name: str, number: int, opening: str, size: Size) -> list[Request]:
         """Turns over one long prefix. Earlier answers are scripted, so that every trial reads the same text."""
-        opening = "".join(f"{message['content']}\n" for message in deep) + label
-        brief = f"{opening}You help a town's works office. Its notes:\n{self._prose(name, size.prompt)}"
+        office = self._office(number)
+        brief = f"{opening}You help {text.OFFICES[office]}. Its notes:\n{self._prose(name, size.prompt, office)}"
         messages, requests = [{"role": "system", "content": brief}], []
-        for turn in range(2 if self.brevity else 3):
-            messages = [*messages, {"role": "user", "content": text.TASKS[(index + turn) % len(text.TASKS)]}]
+        for turn in range(2 if self.first_release and self.brevity else _AGENT_TURNS):
+            messages = [*messages, {"role": "user", "content": self._task(number, turn)}]
             requests.append(Request(f"{name}.{turn}", "agent", messages, size.reply, warm=turn > 0))
-            messages = [*messages, {"role": "assistant", "content": self._prose(f"{name}.{turn}", 40)}]
+            messages = [*messages, {"role": "assistant", "content": self._prose(f"{name}.{turn}", 40, office)}]
         return requests
 
     def _own(self, index: int) -> Request:
@@ -202,3 +254,38 @@ class Script:
         limit = workload.max_tokens or prompt.max_tokens
         usual = min(_SIZES["chat"][self.brevity].reply, self.context // 4)
         return Request(f"{workload.name}-{index}", workload.name, [*deep, *messages], limit or usual)
+
+    def _recorded(self, number: int, conversation: Conversation) -> list[Request]:
+        """As it was recorded, unless the server may have seen it: then it opens with a label."""
+        workload = self.cell.workload
+        label, deep = self._opening(f"recorded{number}")
+        opening = f"{deep[0]['content']}\n" if deep else label
+        most = min(replay.MOST_REPLY_TOKENS[self.brevity], self.context // 4)
+        requests = []
+        for at, recorded in enumerate(replay.requests(conversation)):
+            protocol, fields, messages = recorded.protocol, recorded.fields, recorded.messages
+            if deep or not self.verbatim or number >= len(workload.prompts):
+                fields, messages = prompts.opened_with(opening, protocol, fields, messages)
+            temperature = fields.get("temperature", 0) if self.temperature is None else self.temperature
+            fields = {**fields, "temperature": temperature}
+            lost: set[str] = set()
+            chat = protocol.to_chat(fields, messages, lost)
+            native = Native(protocol, {**fields, protocol.messages_key: messages}, _fallback(protocol, lost))
+            requests.append(
+                Request(
+                    f"{workload.name}-{number}.{at}",
+                    workload.name,
+                    chat.pop("messages"),
+                    max_tokens=(workload.max_tokens or recorded.limit(most)) if recorded.turn.timed else 1,
+                    warm=at > 0,
+                    fields=chat,
+                    timed=recorded.turn.timed,
+                    native=None if protocol is CHAT else native,
+                )
+            )
+        return requests
+
+
+def _fallback(protocol: Protocol, lost: set[str]) -> str:
+    without = f", without {', '.join(sorted(lost))}" if lost else ""
+    return f"the server did not take {protocol.title}, so requests were converted to {CHAT.title}{without}"
