@@ -2,83 +2,222 @@
 
 from __future__ import annotations
 
+import re
 import textwrap
+import time
 from collections.abc import Iterable, Iterator
 
-from autotune.records import Study, host_name
-from autotune.space import Knob, describe, holds, spell
+from autotune.recipes.launch import Launch
+from autotune.records import Study, Target, Workload, host_name
+from autotune.space import Knob, changes, describe, holds, spell
+from autotune.spaces.relatives import Relative
 from autotune.study.plan import Plan
 from autotune.study.rendering import command_lines
 
+_WIDTH = 80
 _MOST_VALUES = 12
+_SUITES = {
+    "auto": "tool-calling scenarios if your recipe makes tool calls, or else how closely token probabilities are kept",
+    "none": "not scored",
+}
 
 
 def plan_document(plan: Plan) -> dict[str, object]:
-    study, launch = plan.study, plan.launch
-    return {
-        "engine": launch.engine,
-        "image": launch.image,
-        "argv": launch.argv,
-        "env": dict(launch.env),
+    study = plan.study
+    document = {
+        **_command(plan.launch),
         "baseline": dict(study.baseline),
         "space": [
-            {"knob": knob.name, "values": knob.values, "when": dict([knob.when]) if knob.when else None}
+            {
+                "knob": knob.name,
+                "values": knob.values,
+                "when": dict([knob.when]) if knob.when else None,
+                "beyond": knob.beyond,
+                "once": knob.once,
+            }
             for knob in study.space.knobs
         ],
         "size": plan.size,
         "ruled_out": [{"what": what, "why": why} for what, why in plan.ruled_out],
+        "offers": [
+            {
+                "name": offer.name,
+                "method": offer.method,
+                "on_disk": offer.on_disk,
+                "size_bytes": offer.size_bytes,
+                "source": offer.source,
+                "flag": offer.flag,
+            }
+            for offer in plan.offers
+        ],
+        "workloads": [{"name": workload.name, "about": workload.about} for workload in study.probes.workloads],
         "shell": plan.shell,
         "estimate_s": plan.estimate_s,
         "missing": plan.missing,
-        "notes": study.notes,
+        "notes": _notes(plan),
     }
+    if plan.compared:
+        document["recipes"] = [
+            {"label": label, **_command(launch), "knobs": dict(study.recipe_knobs[label])}
+            for label, launch in plan.compared
+        ]
+    return document
+
+
+def _command(launch: Launch) -> dict[str, object]:
+    return {"engine": launch.engine, "image": launch.image, "argv": launch.argv, "env": dict(launch.env)}
+
+
+def _notes(plan: Plan) -> tuple[str, ...]:
+    return (*plan.study.notes, plan.faster_boots) if plan.faster_boots else plan.study.notes
 
 
 def plan_lines(plan: Plan) -> Iterator[str]:
-    study, launch = plan.study, plan.launch
-    where = f"in {launch.image}, " if launch.image and study.launch.launcher != "process" else ""
-    hosts = ", ".join(map(host_name, study.launch.hosts))
-    hosts += ", untrusted" * study.launch.untrusted
-    yield f"Baseline ({launch.engine}, {where}by the {study.launch.launcher} launcher on {hosts}):"
-    yield from (f"  {name}={value}" for name, value in launch.env.items())
-    yield textwrap.indent(command_lines(launch), "  ")
-    yield from _section(f"Space: {plan.size:,} settings (* marks the baseline)", _space(study))
+    study = plan.study
+    for index, (label, launch) in enumerate(plan.compared or [("Your recipe", plan.launch)]):
+        yield from [""] * bool(index)
+        yield from _launch(study, label, launch)
+    if plan.compared:
+        yield from _section(f"How they differ from {plan.compared[0][0]}", _differences(study))
+    else:
+        yield from _section(f"To try: {plan.size:,} settings (* marks your recipe's value)", _space(study))
     yield from _section("Ruled out", (f"{what}: {why}" for what, why in plan.ruled_out))
+    yield from _section("You could add", (line for offer in plan.offers for line in _offer(offer)))
     yield from _section("Measured", _measured(study))
     yield from _section("Shell that the recipe runs", plan.shell or ["none but the server's command"])
-    yield from _section("Notes", study.notes)
-    yield from _section("Time", [plan.estimate])
+    yield from _section("Notes", _notes(plan))
+    yield from _section("Time", [plan.estimate, *_night(study)])
     yield from _section("Missing", plan.missing or ["nothing"])
 
 
+def _wrapped(text: str, indent: str = "  ") -> Iterator[str]:
+    """A name or a path is never broken, so that it can be copied."""
+    for line in text.splitlines():
+        yield from textwrap.wrap(
+            line,
+            _WIDTH,
+            initial_indent=indent,
+            subsequent_indent="    ",
+            break_long_words=False,
+            break_on_hyphens=False,
+        )
+
+
 def _section(title: str, entries: Iterable[str]) -> Iterator[str]:
-    if lines := [textwrap.indent(entry, "  ") for entry in entries]:
-        yield from (f"\n{title}:", *lines)
+    if lines := [line for entry in entries for line in _wrapped(entry)]:
+        yield from ("", *_wrapped(f"{title}:", ""), *lines)
+
+
+def _launch(study: Study, label: str, launch: Launch) -> Iterator[str]:
+    options = study.launch
+    image = f" in {launch.image}" if launch.image and options.launcher != "process" else ""
+    hosts = ", ".join(map(host_name, options.hosts)) + ", untrusted" * options.untrusted
+    yield from _wrapped(f"{label} runs {launch.engine}{image}, by the {options.launcher} launcher on {hosts}:", "")
+    yield from (f"  {name}={value}" for name, value in launch.env.items())
+    for line in command_lines(launch).splitlines():
+        yield from _folded(f"  {line}")
+
+
+def _folded(line: str) -> list[str]:
+    """A line of a command, broken only where the shell and the server still read the same."""
+    if len(line) <= _WIDTH:
+        return [line]
+    indent = " " * 6
+    flag, _, value = line.strip().partition(" ")
+    lead = line[: len(line) - len(line.lstrip())]
+    if re.fullmatch(r"'\{[^']*\}'( \\)?", value):  # JSON takes a new line before any key
+        pieces, joint, end = re.split(r"""(?<=[,{]) ?(?="\w+":)""", value), "", ""
+    elif not re.search(r"['\"`(]", value):
+        pieces, joint, end = value.removesuffix(" \\").split(" "), " ", " \\"
+        pieces[-1] += end * value.endswith(end)
+    else:
+        pieces, joint, end = [value], "", ""
+    rows = [pieces[0]]
+    for piece in pieces[1:]:
+        if len(indent + rows[-1] + joint + piece + end) <= _WIDTH:
+            rows[-1] += joint + piece
+        else:
+            rows[-1:] = [rows[-1] + end, piece]
+    return [f"{lead}{flag} \\", *(indent + row for row in rows)] if value.strip(" \\") else [line]
 
 
 def _space(study: Study) -> Iterator[str]:
     for knob in study.space.knobs:
-        condition = f" (with {describe(dict([knob.when]))})" if knob.when else ""
-        yield f"{knob.name}{condition}: {_values(study, knob)}"
+        condition = f" (with {spell(knob.when[1])})" if knob.when else ""
+        yield f"{knob.name}{condition}: {_values(study, knob)}{_further(knob)}"
     if study.fixed:
-        yield f"pinned: {describe(study.fixed)}"
+        yield f"always: {describe(study.fixed)}"
 
 
 def _values(study: Study, knob: Knob) -> str:
-    own = knob.active(study.baseline)
-    words = [spell(value) + "*" * (own and holds(study.baseline, {knob.name: value})) for value in knob.values]
+    words = []
+    for value in knob.values:
+        is_own = knob.active(study.baseline) and holds(study.baseline, {knob.name: value})
+        words.append(spell(value) + "*" * is_own + " (one boot)" * (value in knob.once))
     if len(words) > _MOST_VALUES:
         words = [*words[:3], "...", *(word for word in words[3:-1] if word.endswith("*")), words[-1]]
     return ", ".join(words)
 
 
+def _further(knob: Knob) -> str:
+    return (
+        f"; up to {max(knob.beyond, key=lambda value: float(value or 0))} while more is better" if knob.beyond else ""
+    )
+
+
+def _differences(study: Study) -> Iterator[str]:
+    (_, first), *others = study.recipe_knobs.items()
+    for label, knobs in others:
+        changed = changes(first, knobs)
+        listed = [f"{knob} {spell(first.get(knob))} -> {spell(value)}" for knob, value in changed.items()]
+        yield f"{label}: {', '.join(listed) or 'in no knob'}"
+
+
+def _offer(offer: Relative) -> Iterator[str]:
+    size = f"{offer.size_bytes / 1e9:.1f} GB" if offer.size_bytes else "size unknown"
+    if offer.size_bytes and offer.size_bytes < 1e8:
+        size = f"{offer.size_bytes / 1e6:.1f} MB"
+    kind = f"a drafter for {offer.method}" if offer.method else "another checkpoint"
+    where = "on the host's disk" if offer.on_disk else f"to download, named by {offer.source}"
+    doubt = "" if offer.is_certain else "; its shapes fit, but it is named after another model"
+    yield offer.flag
+    yield f"  {kind}, {size}, {where}{doubt}"
+
+
 def _measured(study: Study) -> Iterator[str]:
-    suite = study.probes.quality
-    yield f"objectives: {', '.join(study.goal.objectives)}"
+    goal, suite = study.goal, study.probes.quality
+    yield f"objectives: {', '.join(goal.objectives)}"
+    if goal.targets:
+        yield f"targets: {', '.join(map(_target, goal.targets))}"
     for workload in study.probes.workloads:
-        sizes = {"concurrency": workload.concurrency, "depth": workload.depth}
-        asked = "".join(f"; {name} {', '.join(map(str, levels))}" for name, levels in sizes.items() if levels)
-        yield f"workload: {workload.name}{asked}"
-    yield f"quality: {'tools if the baseline makes tool calls, or else fidelity' if suite == 'auto' else suite}"
+        yield f"workload: {workload.name}{_load(workload)}"
+        yield from (f"  {sentence}" for sentence in workload.about)
+    if study.probes.temperature is not None:
+        yield f"temperature: {study.probes.temperature:g}"
+    yield f"quality: {_SUITES.get(suite, suite)}"
     if study.plain:
-        yield f"reference for checks and quality, in case the baseline is damaged: {describe(study.plain)}"
+        yield (
+            "Replies are held against plain settings, in case your recipe already damages them: "
+            f"{describe(changes(study.baseline, study.plain))}"
+        )
+
+
+def _target(target: Target) -> str:
+    if target.figure == "decode":
+        return f"decode above {target.limit:g} tok/s"
+    return f"p{target.percent} {target.figure} under {target.limit / 1000:g} s"
+
+
+def _load(workload: Workload) -> str:
+    streams = workload.concurrency or ((workload.usual_concurrency,) if workload.usual_concurrency else ())
+    sizes = {"concurrency": streams, "depth": workload.depth}
+    return "".join(f"; {name} {', '.join(map(str, levels))}" for name, levels in sizes.items() if levels)
+
+
+def _night(study: Study) -> Iterator[str]:
+    if study.goal.until:
+        yield f"It ends by {time.strftime('%H:%M on %A', time.localtime(study.goal.until))}."
+    if study.launch.pause:
+        yield f"Stopped for the study, and started again at its end: {', '.join(study.launch.pause)}."
+    if study.launch.on_end:
+        yield f"At its end, this machine runs: {study.launch.on_end}"

@@ -81,7 +81,6 @@ class Engine:
     help_flag: ClassVar[str | None] = None  # makes it list every flag and exit
     varying_defaults: ClassVar[tuple[str, ...]] = ()  # flags whose default is asked for, since versions differ
     batching: ClassVar[Batching | None] = None
-    draft_sampling: ClassVar[tuple[str, Value] | None] = None  # the knob and value that make a drafter sample
     syntax: ClassVar[Syntax] = Syntax(single=frozenset({"--host", "--port", "--api-key"}), underscores=True)
     health_path: ClassVar[str] = "/v1/models"
     info_paths: ClassVar[tuple[str, ...]] = ("/v1/models",)
@@ -265,6 +264,10 @@ class Engine:
     def cautions(self, launch: Launch) -> Iterator[str]:
         """What the user should know about tuning this recipe."""
         yield from ()
+
+    def draft_sampling(self) -> str | None:
+        """The knob that makes a drafter sample its tokens when it is `probabilistic`, if there is one."""
+        return None
 
     def fast_loader(self, launch: Launch) -> str | None:
         """The `--set` value that would load the weights faster, if the launch has none."""

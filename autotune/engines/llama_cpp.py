@@ -240,6 +240,9 @@ class LlamaCpp(KnownEngine):
             arguments.respell(old, "--load-mode", ("mmap" if arguments.switch("--mmap") else "none",))
         return super()._respelled(arguments.launch(), facts)
 
+    def draft_sampling(self) -> str | None:
+        return f"{SPECULATIVE}sampling" if "--spec-draft-sampling" in self.dialect.usage.flags else None
+
     def loadable(self, repository: str, facts: ModelFacts) -> str | None:
         kinds = sorted({kind for file in facts.files if (kind := gguf_names.type_of(file))})
         kinds = [kind for kind in kinds if gguf_names.of_type(facts.files, kind)]

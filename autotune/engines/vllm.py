@@ -72,7 +72,6 @@ class Vllm(TorchEngine):
     varying_defaults = (TorchEngine.memory_flag,)
     # An owner measured twice the speed from 8,192 to 65,536 tokens, at 4 streams of 16k.
     batching = Batching(BATCH_TOKENS, (8192, 16384, 32768), SEQUENCES, more_tokens=(65536,))
-    draft_sampling = (f"{SPECULATIVE}draft_sample_method", "probabilistic")
     share_the_revision = ("--hf-config-path",)
     syntax = Syntax(
         program=r"serve|vllm\.entrypoints\.\S+",
@@ -230,6 +229,9 @@ class Vllm(TorchEngine):
         method = self.arguments(launch).text(f"{_CONFIG}.method")
         if method and not self.dialect.allows(_KEY_FLAGS["method"], method):
             yield f"it has no speculative method {method}"
+
+    def draft_sampling(self) -> str | None:
+        return f"{SPECULATIVE}draft_sample_method"
 
     def plain(self, launch: Launch, facts: ModelFacts) -> Settings:
         plain = super().plain(launch, facts)

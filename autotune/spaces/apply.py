@@ -17,6 +17,7 @@ from autotune.recipes.nodes import gpus
 from autotune.records import ModelFacts, Source, Usage
 from autotune.space import METHOD, RECIPE, TOKENS, Settings, Value
 from autotune.spaces.knobs import DEFAULTS, check_name, checked, is_knob
+from autotune.spaces.secret_values import with_live_references
 from autotune.spelling import did_you_mean
 
 
@@ -53,7 +54,7 @@ def launch_for(
                 f"{source.origin}: the command itself sets {name}, so the knob {ENV}{name} would have no effect. "
                 "Move the variable to the recipe's `env`."
             )
-    return edited
+    return with_live_references(launch, edited)
 
 
 def check_placeholder(name: str, known: Mapping[str, Value], where: str) -> None:

@@ -181,8 +181,12 @@ class SpaceBuilder:
         knobs = tuple(map(self._finished, self.knobs))
         space = Space(knobs, tuple(filter(self._is_possible, self._exclusions)))
         for exclusion in space.exclusions:
-            if not any(knob.active(exclusion.values) and exclusion.values.get(knob.name) in knob.beyond for knob in knobs):
-                self.ruled_out[described({name: [value] for name, value in exclusion.values.items()})] = exclusion.reason
+            if not any(
+                knob.active(exclusion.values) and exclusion.values.get(knob.name) in knob.beyond for knob in knobs
+            ):
+                self.ruled_out[described({name: [value] for name, value in exclusion.values.items()})] = (
+                    exclusion.reason
+                )
         return space if space.allows(self.baseline) else replace(space, exempt=dict(self.baseline))
 
     def _is_possible(self, exclusion: Exclusion) -> bool:

@@ -10,8 +10,9 @@ from autotune.engines.base import ENV, SPECULATIVE
 from autotune.engines.named import DTYPE, KV_DTYPE
 from autotune.engines.values import truth, whole
 from autotune.errors import InputError
-from autotune.secrets import REFERENCE, TOKEN_SHAPE, hide_password, is_secret_name
+from autotune.secrets import REFERENCE, TOKEN_SHAPE, hide_password
 from autotune.space import METHOD, NAMED_KNOBS, NO_SPECULATION, PREFIX_CACHING, TOKENS, Value, spell
+from autotune.spaces.secret_values import holds_secret
 from autotune.spelling import did_you_mean
 
 DEFAULTS = "defaults."
@@ -108,13 +109,10 @@ def _stays_text(text: str) -> bool:
 
 
 def _refuse_secret(name: str, value: Value, where: str) -> None:
-    if not isinstance(value, str) or REFERENCE.fullmatch(value):
-        return
-    named = is_secret_name(name.rpartition(".")[2]) and truth(value) is None
-    if named or TOKEN_SHAPE.search(value) or hide_password(value) != value:
+    if isinstance(value, str) and holds_secret(name, value):
         raise InputError(
-            f"{where}: the value of {name} looks like a secret, and settings are stored and shown. Put it in your "
-            "environment and give '${NAME}' as the value."
+            f"{where}: the value of {name} looks like a secret or holds one, and settings are stored and shown. Put "
+            "the secret in your environment, and write a reference such as '${API_KEY}' in its place."
         )
 
 

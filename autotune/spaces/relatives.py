@@ -49,7 +49,11 @@ class Relative:
         """The option that adds it to a study."""
         if self.method is None:
             return f"--checkpoint {self.name}"
-        return f"--drafter {self.name}" if method_in_name(self.name) == self.method else f"--drafter {self.method}={self.name}"
+        return (
+            f"--drafter {self.name}"
+            if method_in_name(self.name) == self.method
+            else f"--drafter {self.method}={self.name}"
+        )
 
 
 def family(name: str) -> tuple[str, ...]:
@@ -64,7 +68,9 @@ def family(name: str) -> tuple[str, ...]:
     return tuple(sorted(piece for word in kept for piece in re.findall(r"\d[\d.]*[a-z]?|[a-z]+", word)))
 
 
-def find_relatives(engine: Engine, launch: Launch, facts: ModelFacts, cache: Mapping[str, ModelFacts]) -> list[Relative]:
+def find_relatives(
+    engine: Engine, launch: Launch, facts: ModelFacts, cache: Mapping[str, ModelFacts]
+) -> list[Relative]:
     """From the host's `cache`, the recipes that sparkrun has cloned here, and the shipped table, in that order."""
     loaded = [weights.name for weights in engine.weights(launch)]
     names = [name for name in (*loaded[:1], launch.model) if name]

@@ -57,8 +57,8 @@ def widened(asked: SpaceFile, builder: SpaceBuilder, prospects: Prospects) -> Sp
     for method, details in asked.under_method.items():
         own_count = own.tokens if own and own.method == method else None
         more = {TOKENS: _extensible(method, details[TOKENS], own_count)} if TOKENS in details else {}
-        if prospects.samples and builder.engine.draft_sampling and drafts_with_weights(method):
-            knob, sampling = builder.engine.draft_sampling
+        knob, sampling = builder.engine.draft_sampling(), "probabilistic"
+        if knob and prospects.samples and drafts_with_weights(method):
             # Left out, the knob is greedy; where the recipe states that, its own value joins instead.
             is_stated = builder.own(knob, method) not in (None, sampling)
             more[knob] = Choices((sampling,) if is_stated else (None, sampling))
@@ -82,7 +82,9 @@ def with_additions(asked: SpaceFile, builder: SpaceBuilder, added: Iterable[Rela
 
 
 def _with_details(asked: SpaceFile, method: str, details: dict[str, Choices]) -> SpaceFile:
-    return replace(asked, under_method={**asked.under_method, method: {**asked.under_method.get(method, {}), **details}})
+    return replace(
+        asked, under_method={**asked.under_method, method: {**asked.under_method.get(method, {}), **details}}
+    )
 
 
 def _with_drafter(asked: SpaceFile, builder: SpaceBuilder, drafter: Relative) -> SpaceFile:

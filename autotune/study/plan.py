@@ -3,24 +3,33 @@
 from __future__ import annotations
 
 import itertools
+import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
 
+from autotune.engines import engine_for
 from autotune.errors import HostUnavailable
 from autotune.hosts.host import open_host
-from autotune.launchers import missing
+from autotune.launchers import hub_facts, missing
 from autotune.recipes.launch import Copy, Launch
 from autotune.records import Study
 from autotune.report.wording import count, duration
-from autotune.study.setup import NewStudy, distinct_launches
+from autotune.space import RECIPE, Space
+from autotune.spaces.relatives import Relative
+from autotune.study.setup import NewStudy, distinct_launches, launch_of
 
 # Assumptions for the estimate alone, from published runs on a Spark. A running study goes by its own timings.
 _BOOT_S = {"llama_cpp": 30.0}
 _USUAL_BOOT_S = 300.0
-_SPEED_AND_CHECKS_S = 180.0
+_SPEED_S = 45.0  # what a search gives one boot
+_CHECKS_S = 45.0
 _SUITE_S = 600.0
-_RACED_SHARE = 0.3
+_RACED_SHARE = 0.3  # of the trials, which are good enough to be given the suite
 _QUICK_SHARE = 0.15
+# An owner loaded 18.5 GiB in 133 s with the usual loader, and in 15 s with a fast one.
+_SAVED_S_PER_GIB = (133 - 15) / 18.5
+_USUAL_GIB = 20.0
 # Past this size, the settings that exclusions remove are not counted out.
 _COUNTABLE = 20_000
 
@@ -37,17 +46,59 @@ class Plan:
     estimate_s: float
     estimate: str
     missing: tuple[str, ...]
+    offers: tuple[Relative, ...]
+    faster_boots: str | None  # what a fast loader would save, where the recipe has none
+    compared: tuple[tuple[str, Launch], ...]  # by label; empty unless this is a comparison
 
 
 def make_plan(new: NewStudy) -> Plan:
     study = new.study
     launches = distinct_launches(study)
-    size = study.space.size
-    if size <= _COUNTABLE:
-        size = sum(1 for _ in study.space.all_settings())
+    size = _size(study.space)
     estimate_s, estimate = _estimate(study, size)
-    shell = tuple(dict.fromkeys(itertools.chain.from_iterable(map(shell_of, launches))))
-    return Plan(study, launches[0], size, new.ruled_out, shell, estimate_s, estimate, tuple(_missing(new, launches)))
+    labels = study.sources if study.is_comparison else ()
+    with ThreadPoolExecutor(max_workers=8) as pool:
+        offers = pool.map(_with_its_size, new.offers)
+        return Plan(
+            study,
+            launches[0],
+            size,
+            new.ruled_out,
+            shell=tuple(dict.fromkeys(itertools.chain.from_iterable(map(shell_of, launches)))),
+            estimate_s=estimate_s,
+            estimate=estimate,
+            missing=tuple(_missing(new, launches)),
+            offers=tuple(offers),
+            faster_boots=None if study.is_comparison else _faster_boots(study, launches[0]),
+            compared=tuple((label, launch_of(study, {RECIPE: label})) for label in labels),
+        )
+
+
+def _size(space: Space) -> int:
+    """A value that is booted once counts once."""
+    crossed = [replace(knob, values=tuple(v for v in knob.values if v not in knob.once)) for knob in space.knobs]
+    singles = sum(len(knob.once) for knob in space.knobs)
+    space = replace(space, knobs=tuple(crossed))
+    return singles + (sum(1 for _ in space.all_settings()) if space.size <= _COUNTABLE else space.size)
+
+
+def _with_its_size(offer: Relative) -> Relative:
+    if offer.on_disk:
+        return offer
+    repository, _, quant = offer.name.partition(":")
+    return replace(offer, size_bytes=hub_facts(repository, quant=quant or None).size_bytes)
+
+
+def _faster_boots(study: Study, launch: Launch) -> str | None:
+    if not (setting := engine_for(launch.engine).fast_loader(launch)):
+        return None
+    size_gib = study.facts.size_bytes and study.facts.size_bytes / 2**30
+    weights = f"these {size_gib:.1f} GiB of weights" if size_gib else f"{_USUAL_GIB:.0f} GiB of weights"
+    return (
+        f"Your recipe has no fast loader. By owners' figures, `--set {setting}` would save about "
+        f"{duration(max(1.0, (size_gib or _USUAL_GIB) * _SAVED_S_PER_GIB))} of each boot with {weights}. The image "
+        "needs that package, and loading takes more memory for a moment."
+    )
 
 
 def shell_of(launch: Launch) -> Iterator[str]:
@@ -78,15 +129,17 @@ def _missing(new: NewStudy, launches: list[Launch]) -> Iterator[str]:
 
 
 def _estimate(study: Study, size: int) -> tuple[float, str]:
+    goal = study.goal
     boot_s = _BOOT_S.get(study.engine, _USUAL_BOOT_S)
-    suite_share = 0.0 if study.probes.quality == "none" else _RACED_SHARE if study.goal.racing else 1.0
-    probes_s = (_SPEED_AND_CHECKS_S + suite_share * _SUITE_S) * (_QUICK_SHARE if study.probes.quick else 1.0)
+    suite_share = 0.0 if study.probes.quality == "none" else _RACED_SHARE if goal.racing else 1.0
+    probes_s = (_SPEED_S + _CHECKS_S + suite_share * _SUITE_S) * (_QUICK_SHARE if study.probes.quick else 1.0)
     side_by_side = 1 if study.launch.launcher == "sparkrun" else len(study.launch.hosts)
     trial_s = (boot_s + probes_s) / side_by_side
-    limits_s = (study.goal.budget_s, study.goal.trials and study.goal.trials * trial_s)
+    limits_s = (goal.budget_s, goal.trials and goal.trials * trial_s, goal.until and max(1.0, goal.until - time.time()))
     total_s = min(limit for limit in limits_s if limit)
+    each = count(size, "recipe") if study.is_comparison else f"{size:,} settings"
     return total_s, (
         f"Up to {duration(total_s)}, for about {count(max(1, round(total_s / trial_s)), 'trial')}; booting each of "
-        f"the {size:,} settings once would take {duration(size * trial_s)}. This estimate assumes "
-        f"{duration(boot_s)} to boot and {duration(probes_s)} to probe; nothing has been measured yet."
+        f"the {each} once would take {duration(size * trial_s)}. This estimate assumes "
+        f"{duration(boot_s)} to boot and {duration(probes_s)} to measure; nothing has been measured yet."
     )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import random
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from importlib.metadata import version
@@ -15,20 +15,32 @@ from uuid import uuid4
 from autotune.engines import engine_for
 from autotune.errors import HostUnavailable, InputError
 from autotune.hosts.host import open_host
-from autotune.launchers import model_facts
+from autotune.launchers import ask, cached_models, model_facts
 from autotune.mlflow import anchored
 from autotune.recipes import read_source
 from autotune.recipes.launch import Launch
-from autotune.records import LaunchOptions, ModelFacts, Source, Study
+from autotune.records import LaunchOptions, ModelFacts, Source, Study, Usage, Workload
 from autotune.secrets import TOKEN_SHAPE, Secrets, hide_password, is_secret_name
 from autotune.space import RECIPE, Knob, Settings, Space
 from autotune.spaces.apply import apply_sets, knob_values, launch_for
 from autotune.spaces.changes import with_changes
+from autotune.spaces.differences import differences
+from autotune.spaces.file import read_space
 from autotune.spaces.fit import fit_space
+from autotune.spaces.knobs import DEFAULTS
+from autotune.spaces.relatives import Relative, find_relatives, named_relatives
+from autotune.spaces.secret_values import lift_secrets as lift_secrets
+from autotune.spaces.widen import Prospects
 from autotune.study.confounders import confounders
 from autotune.study.machine import this_machine
 from autotune.study.options import COMMAND_LINE, Options
 from autotune.study.study_file import Request
+
+
+# Capacity is sought up to about this many streams, where a target names no concurrency.
+_STREAMS_OF_A_TARGET = 32
+_PROMPT_TOKENS = {"agent": 8000, "long-context": 10_000}  # of the shipped workloads whose prompts are all long
+_CHARS_PER_TOKEN = 4
 
 
 @dataclass(frozen=True)
@@ -39,6 +51,8 @@ class NewStudy:
     options: Options
     lifted: Mapping[str, str]  # the secrets that the recipes and --set gave literally
     ruled_out: tuple[tuple[str, str], ...] = ()
+    offers: tuple[Relative, ...] = ()  # drafters and checkpoints that the user could add
+    refit: Callable[[Mapping[str, Usage]], NewStudy] | None = None  # to what its images' programs answer
 
     @property
     def secrets(self) -> Secrets:
@@ -52,7 +66,8 @@ def is_cluster(options: LaunchOptions) -> bool:
 
 def launch_of(study: Study, settings: Settings) -> Launch:
     knobs = {name: value for name, value in {**study.fixed, **settings}.items() if name != RECIPE}
-    return launch_for(study.source_of(settings), knobs, study.facts, cluster=is_cluster(study.launch))
+    source = study.source_of(settings)
+    return launch_for(source, knobs, study.facts, cluster=is_cluster(study.launch), usages=study.usages)
 
 
 def settings_for_try(study: Study, sets: Mapping[str, str]) -> Settings:
@@ -60,7 +75,7 @@ def settings_for_try(study: Study, sets: Mapping[str, str]) -> Settings:
     if study.is_comparison:
         raise InputError(f"{study.name} compares whole recipes. Save your idea as a recipe, and compare that too.")
     source = study.source_of({})
-    changes = knob_values(source, sets)
+    changes = knob_values(source, sets)  # which refuses a secret: a running study could not be handed one
     baseline = launch_of(study, study.baseline)
     settings = with_changes(study.space, study.baseline, changes, engine_for(study.engine), baseline, study.facts)
     launch_of(study, settings)
@@ -81,21 +96,12 @@ def _each_value_once(study: Study) -> Iterator[Settings]:
     yield study.baseline
     if study.plain:
         yield study.plain
+    yield from study.tries
     for knob in study.space.knobs:
         is_numeric = all(isinstance(value, int | float) for value in knob.values)
         for value in knob.values[-1:] if is_numeric else knob.values:
             wanted = {**study.baseline, **dict([knob.when] if knob.when else []), knob.name: value}
             yield study.space.complete(wanted, random.Random(0))
-
-
-def lift_secrets(sets: Mapping[str, str]) -> tuple[dict[str, str], dict[str, str]]:
-    """`--set` values with each secret replaced by a reference, and those secrets by name."""
-    safe, lifted = dict(sets), {}
-    for name, text in sets.items():
-        variable = re.sub(r"\W", "_", name.rpartition(".")[2].lstrip("-")).upper()
-        if (is_secret_name(variable) or TOKEN_SHAPE.fullmatch(text)) and text and not text.startswith("$"):
-            safe[name], lifted[variable] = f"${{{variable}}}", text
-    return safe, lifted
 
 
 def set_up_study(request: Request) -> NewStudy:
@@ -104,7 +110,7 @@ def set_up_study(request: Request) -> NewStudy:
     sources: dict[str, Source] = {}
     knobs: Settings = {}
     for label, reference in _labelled(request.recipes).items():
-        source, found = read_source(reference, relative_to=request.folder)
+        source, found = read_source(reference, relative_to=request.folder, service=options.service)
         sources[label], knobs = apply_sets(source, sets)
         lifted = {**found, **lifted}
     tracking_uri = options.tracking_uri or os.environ.get("MLFLOW_TRACKING_URI")
@@ -124,27 +130,113 @@ def set_up_study(request: Request) -> NewStudy:
     )
     if len(sources) > 1:
         return NewStudy(_described(_comparison(study, knobs), options), options, lifted)
-    study, ruled_out = _tuning(study, knobs, request)
-    return NewStudy(_described(study, options), options, lifted, ruled_out)
+    return _tuning(study, knobs, request, lifted)
 
 
-def _tuning(study: Study, sets: Settings, request: Request) -> tuple[Study, tuple[tuple[str, str], ...]]:
-    source, cluster = study.source_of({}), is_cluster(study.launch)
-    facts = facts_for(source, sets, study.launch)
-    fitted = fit_space(source, request.options.space, sets, facts, origin=request.origin, cluster=cluster)
-    tuning = replace(study, space=fitted.space, baseline=fitted.baseline, fixed=fitted.fixed, plain=fitted.plain)
-    return replace(tuning, facts=facts, notes=fitted.notes), fitted.ruled_out
+def ask_engines(new: NewStudy, say: Callable[[str], None]) -> NewStudy:
+    """The study without what its engine would refuse. Each image is asked once for its flags, and loads no weights."""
+    if new.refit is None:
+        return new
+    options = new.study.launch
+    usages: dict[str, Usage] = {}
+    with open_host(options.hosts[0]) as host:
+        for image, launch in {launch.image or "": launch for launch in distinct_launches(new.study)[::-1]}.items():
+            engine = engine_for(launch.engine)
+            if question := engine.question(launch):
+                say(f"Asking {engine.name} which flags it takes.")
+                usages[image] = engine.read_answer(ask(host, launch, question, options, new.secrets, say))
+    answered = {image: usage for image, usage in usages.items() if usage.flags}
+    return new.refit(answered) if answered else new
+
+
+def _tuning(study: Study, sets: Settings, request: Request, lifted: Mapping[str, str]) -> NewStudy:
+    options, source, cluster = request.options, study.source_of({}), is_cluster(study.launch)
+    launch = _with_its_model(source, sets, study.launch)
+    read_space(options.space, launch.engine, request.origin)  # so that a bad one is refused before the host is asked
+    facts, cache = _on_the_host(launch, study.launch)
+    added = named_relatives(options.drafters or (), options.checkpoints or (), cache)
+    relatives = find_relatives(engine_for(launch.engine), launch, facts, cache)
+    drafters = tuple(found for found in relatives if found.method and found.on_disk and found.is_certain)
+    prospects = replace(_demand(study), drafters=drafters, added=added)
+
+    def fit(usages: Mapping[str, Usage]) -> NewStudy:
+        fitted = fit_space(
+            source,
+            options.space,
+            sets,
+            facts,
+            origin=request.origin,
+            cluster=cluster,
+            prospects=prospects,
+            usages=usages,
+        )
+        asked = {
+            "space": fitted.shipped,
+            "drafters": list(options.drafters or ()),
+            "checkpoints": list(options.checkpoints or ()),
+            "service": options.service,
+        }
+        tuning = replace(
+            study,
+            space=fitted.space,
+            baseline=fitted.baseline,
+            fixed=fitted.fixed,
+            plain=fitted.plain,
+            facts=facts,
+            notes=fitted.notes,
+            usages=usages,
+            asked={key: value for key, value in asked.items() if value},
+        )
+        in_the_space = {value for knob in fitted.space.knobs for value in knob.values} | set(sets.values())
+        joined = [
+            f"{found.name} is on the host's disk, so it is tried." for found in drafters if found.name in in_the_space
+        ]
+        tuning = replace(tuning, notes=(*tuning.notes, *joined) if fitted.shipped else tuning.notes)
+        offers = tuple(found for found in relatives if found.name not in in_the_space)
+        return NewStudy(_described(tuning, options), options, lifted, fitted.ruled_out, offers, fit)
+
+    return fit({})
+
+
+def _demand(study: Study) -> Prospects:
+    """What the workloads that the user named ask of the server."""
+    workloads, temperature = study.probes.workloads, study.probes.temperature
+    unnamed = _STREAMS_OF_A_TARGET if study.goal.targets else 1
+    streams = max(max(workload.concurrency or (workload.usual_concurrency or 1, unnamed)) for workload in workloads)
+    if "throughput" in study.goal.objectives:
+        streams = max(streams, 2)
+    turns = [turn for workload in workloads for conversation in workload.prompts for turn in conversation.turns]
+    recorded = any(turn.fields.get("temperature") for turn in turns)
+    return Prospects(streams, max(map(_prompt_tokens, workloads)), recorded if temperature is None else temperature > 0)
+
+
+def _prompt_tokens(workload: Workload) -> int:
+    """Roughly, of the longer quarter of its prompts."""
+    if workload.prompts:
+        lengths = sorted(len(str((talk.messages, talk.turns))) for talk in workload.prompts)
+        own = lengths[len(lengths) * 3 // 4] // _CHARS_PER_TOKEN
+    else:
+        own = workload.prompt_tokens or _PROMPT_TOKENS.get(workload.name, 0)
+    return own + max(workload.depth, default=0)
+
+
+def _with_its_model(source: Source, sets: Settings, options: LaunchOptions) -> Launch:
+    choosing = {name: value for name, value in sets.items() if name == "model" or name.startswith(DEFAULTS)}
+    return launch_for(source, choosing, ModelFacts(), cluster=is_cluster(options))
+
+
+def _on_the_host(launch: Launch, options: LaunchOptions) -> tuple[ModelFacts, Mapping[str, ModelFacts]]:
+    """What the first host knows of the model, and of the others in its cache.
+
+    If it is out of reach, the plan says so and a start stops at it.
+    """
+    with suppress(HostUnavailable), open_host(options.hosts[0]) as host:
+        return model_facts(host, launch), cached_models(host, launch)
+    return ModelFacts(), {}
 
 
 def facts_for(source: Source, sets: Settings, options: LaunchOptions) -> ModelFacts:
-    """What the first host knows of the model. If it is out of reach, the plan says so and a start stops at it."""
-    choosing_the_model = {
-        name: value for name, value in sets.items() if name == "model" or name.startswith("defaults.")
-    }
-    launch = launch_for(source, choosing_the_model, ModelFacts(), cluster=is_cluster(options))
-    with suppress(HostUnavailable), open_host(options.hosts[0]) as host:
-        return model_facts(host, launch)
-    return ModelFacts()
+    return _on_the_host(_with_its_model(source, sets, options), options)[0]
 
 
 def _comparison(study: Study, sets: Settings) -> Study:
@@ -154,7 +246,7 @@ def _comparison(study: Study, sets: Settings) -> Study:
     for label, launch in launches.items():
         if engine_for(launch.engine).is_pooling(launch):
             raise InputError(f"{study.sources[label].origin} serves embeddings, so it has no replies to compare.")
-    return replace(study, notes=tuple(confounders(launches)))
+    return replace(study, notes=tuple(confounders(launches)), recipe_knobs=differences(launches))
 
 
 def _described(study: Study, options: Options) -> Study:
@@ -182,6 +274,3 @@ def _labelled(references: tuple[str, ...]) -> dict[str, str]:
 
 def first_free(name: str, taken: Mapping[str, object]) -> str:
     return next(free for n in range(1, len(taken) + 2) if (free := f"{name}-{n}" if n > 1 else name) not in taken)
-
-
-Draft, draft_study = NewStudy, set_up_study

@@ -1,0 +1,80 @@
+"""Secrets in the values of knobs. Settings are stored and shown, so they hold only `${NAME}` references."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+
+from autotune.engines.values import truth
+from autotune.recipes.launch import Launch
+from autotune.recipes.text.shell import quote
+from autotune.secrets import REFERENCE, TOKEN_SHAPE, hide_password, is_secret_name
+
+# A key and its value inside a longer value: in JSON, in a Python dict, or as KEY=VALUE.
+_MEMBER = re.compile(
+    r"""(?P<key>[\w.-]+)(?:["']\s*:\s*\[?\s*(?P<quote>["'])|=)(?P<value>(?(quote).*?(?<!\\)|[^\s,;&"']*))"""
+    r"""(?(quote)(?P=quote))"""
+)
+# A tokenizer's special tokens are named like secrets, and are none.
+_SPECIAL_TOKEN = re.compile(r"(.*_)?(BOS|EOS|PAD|UNK|SEP|CLS|MASK|STOP|START|END|THINK|IMAGE|VIDEO|AUDIO)_TOKEN")
+
+
+def _variable(name: str) -> str:
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name.rpartition(".")[2].lstrip("-"))
+    return re.sub(r"\W", "_", words).upper()
+
+
+def _is_secret(key: str, value: str) -> bool:
+    variable = _variable(key)
+    is_named_so = (is_secret_name(variable) or variable.endswith("AUTHORIZATION")) and not _SPECIAL_TOKEN.fullmatch(
+        variable
+    )
+    return is_named_so and bool(value) and not REFERENCE.search(value) and truth(value) is None
+
+
+def holds_secret(name: str, text: str) -> bool:
+    """Whether the value of this knob is a secret or has one inside it."""
+    if REFERENCE.fullmatch(text):
+        return False
+    inside = any(_is_secret(member["key"], member["value"]) for member in _MEMBER.finditer(text))
+    return inside or _is_secret(name, text) or bool(TOKEN_SHAPE.search(text)) or hide_password(text) != text
+
+
+def lift_secrets(sets: Mapping[str, str]) -> tuple[dict[str, str], dict[str, str]]:
+    """`--set` values with each secret replaced by a reference, and those secrets by name."""
+    lifted: dict[str, str] = {}
+
+    def reference(key: str, secret: str) -> str:
+        variable = _variable(key)
+        if not is_secret_name(variable):
+            variable += "_SECRET"  # only a reference under such a name is filled in for the server
+        while lifted.setdefault(variable, secret) != secret:
+            variable = f"OTHER_{variable}"
+        return f"${{{variable}}}"
+
+    def lift_member(member: re.Match[str]) -> str:
+        if not _is_secret(member["key"], member["value"]) and not TOKEN_SHAPE.search(member["value"]):
+            return member[0]
+        start, end = (at - member.start() for at in member.span("value"))
+        return member[0][:start] + reference(member["key"], member["value"]) + member[0][end:]
+
+    safe = {}
+    for name, text in sets.items():
+        is_unset = text.strip().lower() in ("unset", "null")
+        if not text.startswith("$") and not is_unset and (_is_secret(name, text) or TOKEN_SHAPE.fullmatch(text)):
+            safe[name] = reference(name, text)
+        else:
+            safe[name] = _MEMBER.sub(lift_member, text)
+    return safe, lifted
+
+
+def with_live_references(recipe: Launch, edited: Launch) -> Launch:
+    """`edited`, in which the shell fills in the references that knobs have brought."""
+    spellings, secrets = dict(edited.shell_words), dict.fromkeys(edited.secrets)
+    for word in set(edited.argv) - set(recipe.argv):
+        is_whole = bool(REFERENCE.fullmatch(word))
+        if names := [name for name in REFERENCE.findall(word) if is_whole or is_secret_name(name)]:
+            spellings.setdefault(word, quote(word, every_reference=is_whole))
+            secrets |= dict.fromkeys(names)
+    return replace(edited, shell_words=spellings, secrets=tuple(secrets))
