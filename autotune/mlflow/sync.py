@@ -1,4 +1,4 @@
-"""Bring MLflow up to date with a study. Only differences are written, so it may be killed and run again at any point."""
+"""Bring MLflow up to date with a study. It writes only differences, so it may be killed and run again at will."""
 
 from __future__ import annotations
 

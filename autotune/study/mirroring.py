@@ -28,6 +28,7 @@ _SYNC_S = 300.0
 _SYNC_AFTER_CTRL_C_S = 10.0
 # A sync takes some seconds of CPU. A Spark's trials are further apart than this, so there each one is mirrored.
 _REST_S = 60.0
+_EXIT_S = 2.0  # to print the verdict before --until
 _LOWEST_PRIORITY = 19
 
 
@@ -77,6 +78,7 @@ class Mirror:
         self._uri = tracking.tracking_uri_for(stored.header, home(), tracking_uri)
         self._background: SyncProcess | None = None
         self._is_behind = False
+        self._began, self._until = time.time(), stored.header.goal.until
         self._turn = threading.Lock()
 
     def __enter__(self) -> Self:
@@ -101,7 +103,10 @@ class Mirror:
                 self._background.finish(0)
                 self._background = None
         is_hurried = kind is not None and not issubclass(kind, Exception)
-        if problem := _sync_now(self._stored, self._uri, _SYNC_AFTER_CTRL_C_S if is_hurried else _SYNC_S):
+        within_s = _SYNC_AFTER_CTRL_C_S if is_hurried else _SYNC_S
+        if self._until and self._until > self._began:
+            within_s = max(0.0, min(within_s, self._until - time.time() - _EXIT_S))
+        if problem := _sync_now(self._stored, self._uri, within_s):
             self._say(f"MLflow is behind ({problem}). Nothing is lost: `autotune ui` brings it up to date.")
 
 

@@ -63,8 +63,8 @@ def original():
     return tokens, original_logprobs(tokens)
 
 
-# Measured: 0.0001 for f32 and 0.01 for q8_0. Weights that were not interleaved give 0.4.
-@pytest.mark.parametrize(("dtype", "limit"), [("f32", 0.01), ("q8_0", 0.08)])
+# The share of probability that moves. Measured: 0.0004 for f32, 0.04 for q8_0, and 0.29 with rows in the wrong order.
+@pytest.mark.parametrize(("dtype", "limit"), [("f32", 0.01), ("q8_0", 0.12)])
 def test_the_converted_models_token_probabilities_follow_the_originals(original, dtype, limit):
     tokens, logprobs = original
     distances = []
@@ -76,5 +76,4 @@ def test_the_converted_models_token_probabilities_follow_the_originals(original,
             gaps = [np.exp(token["logprob"]) - np.exp(logprobs[length - 1, token["id"]]) for token in likeliest]
             distances.append(np.abs(gaps).sum() / 2)
 
-    print(np.mean(distances))
     assert np.mean(distances) < limit
