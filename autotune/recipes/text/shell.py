@@ -16,6 +16,8 @@ from autotune.secrets import REFERENCE, is_secret_name
 _GAP = re.compile(r"(?:[ \t]|\\\n|\\\Z|`#[^`]*`)*(?:#[^\n]*)?")
 _OPERATOR = re.compile(r"&&|\|\||\|&|;;|[;|()\n]|&(?!>)")
 _REDIRECT = re.compile(r"(?:\d*(?:<<<|<<-?|>>|>&|<&|>\||[<>](?!\())|&>>?)[ \t]*")
+_TEST_SIGN = re.compile(r"&&|\|\||[()<>|\n]")
+_ARITHMETIC = re.compile(r"\(\((?:[^()\n]|\([^()\n]*\))*\)\)")
 _BLANK_TO_FILL = re.compile(r"<[A-Za-z][\w /.-]*>")
 _PLAIN = re.compile(r"""[^\s;&|()<>'"\\$`]+|[^\S \t\n]""")
 _VARIABLE = re.compile(r"\$(?:([A-Za-z_]\w*)|[\d@*#?$!])")
@@ -37,6 +39,8 @@ class ShellError(Exception):
 
 @dataclass(frozen=True)
 class Expansion:
+    """Where a word holds a variable or a command's output."""
+
     start: int
     end: int
     quoted: bool
@@ -44,6 +48,8 @@ class Expansion:
 
 @dataclass(frozen=True)
 class Word:
+    """One word, and its place in the text."""
+
     text: str  # without its quotes; a variable is left in as `${NAME}`
     start: int
     end: int
@@ -53,34 +59,61 @@ class Word:
 
 @dataclass(frozen=True)
 class Command:
+    """A program with its arguments."""
+
     words: tuple[Word, ...]  # redirections left out
     operator: str  # what ends it, such as `;`, `&&` or a line feed
     end: int  # just past the operator
 
 
-def commands(text: str, position: int = 0) -> Iterator[Command]:
-    """The simple commands from `position` on. Lazy, so prose after the last one wanted does no harm."""
-    words: list[Word] = []
+@dataclass(frozen=True)
+class Operator:
+    text: str
+    start: int
+    end: int
+
+
+def tokens(text: str, position: int = 0) -> Iterator[Word | Operator]:
+    """The words and operators from `position` on, without redirections and the bodies of here-documents."""
     heredocs: list[str] = []
+    in_test = False  # between [[ and ]], operators are words
     while (position := _skip_gap(text, position)) < len(text):
         if blank := _BLANK_TO_FILL.match(text, position):
             raise ShellError(f"{blank[0]} is still to be filled in. Write the real value there.", position)
-        if redirect := _REDIRECT.match(text, position):
+        if in_test and (sign := _TEST_SIGN.match(text, position)):
+            position = sign.end()
+            if sign[0] != "\n":
+                yield Word(sign[0], sign.start(), position)
+        elif sum_ := _ARITHMETIC.match(text, position):
+            position = sum_.end()
+            yield Word(sum_[0], sum_.start(), position)
+        elif redirect := _REDIRECT.match(text, position):
             target = _WordReader(text, redirect.end()).read()
             if redirect[0].strip().lstrip("0123456789") in ("<<", "<<-"):
                 heredocs.append(target.text)
             position = target.end
         elif operator := _OPERATOR.match(text, position):
+            yield Operator(operator[0], position, operator.end())
             position = operator.end()
-            if words:
-                yield Command(tuple(words), operator[0], position)
-            words = []
             while heredocs and operator[0] == "\n":
                 last_line = re.compile(rf"^\t*{re.escape(heredocs.pop(0))}$", re.MULTILINE).search(text, position)
                 position = last_line.end() if last_line else len(text)
         else:
-            words.append(_WordReader(text, position).read())
-            position = words[-1].end
+            word = _WordReader(text, position).read()
+            in_test = {"[[": True, "]]": False}.get(text[word.start : word.end], in_test)
+            position = max(word.end, position + 1)
+            yield word
+
+
+def commands(text: str, position: int = 0) -> Iterator[Command]:
+    """The simple commands from `position` on. Lazy, so prose after the last one wanted does no harm."""
+    words: list[Word] = []
+    for token in tokens(text, position):
+        if isinstance(token, Word):
+            words.append(token)
+        elif words:
+            yield Command(tuple(words), token.text, token.end)
+            words = []
     if words:
         yield Command(tuple(words), "", len(text))
 
@@ -132,7 +165,7 @@ class _WordReader:
         elif ansi := _ANSI_C.match(text, at):
             self._take(_unescaped(ansi[1]), ansi.end())
         elif text[at] in "$`" or text.startswith(("<(", ">("), at):
-            self._read_expansion(quoted=False)
+            self.read_expansion(quoted=False)
         else:
             return False
         return True
@@ -147,12 +180,12 @@ class _WordReader:
             if pair in ('\\"', "\\\\", "\\$", "\\`", "\\\n"):
                 self._take(pair[1].strip("\n"), self.at + 2)
             elif pair[0] in "$`":
-                self._read_expansion(quoted=True)
+                self.read_expansion(quoted=True)
             else:
                 self._take(pair[0], self.at + 1)
         self.at += 1
 
-    def _read_expansion(self, *, quoted: bool) -> None:
+    def read_expansion(self, *, quoted: bool) -> None:
         text, start = self.text, self.at
         if match := _VARIABLE.match(text, start):
             self._take(f"${{{match[1]}}}" if match[1] else match[0], match.end())
@@ -178,6 +211,15 @@ def bracket_end(text: str, start: int) -> int:
         if not depth:
             return token.end()
     raise ShellError(f"a '{opener}' is never closed. Add its '{closer}'.", start)
+
+
+def part_at(text: str, start: int) -> tuple[str | None, int]:
+    """For the `$` or backtick at `start`: its text if it is only a quote, or None if it expands, and where it ends."""
+    if ansi := _ANSI_C.match(text, start):
+        return _unescaped(ansi[1]), ansi.end()
+    reader = _WordReader(text, start)
+    reader.read_expansion(quoted=False)
+    return None if reader.expansions else "$", reader.at
 
 
 def secrets_in(text: str) -> list[str]:
