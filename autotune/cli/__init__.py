@@ -8,7 +8,7 @@ import sys
 
 import typer
 
-from autotune.cli import doctor, probe, recipe, results, runs, version
+from autotune.cli import doctor, probe, recipe, record, results, runs, version
 from autotune.errors import AutotuneError
 from autotune.secrets import Secrets
 
@@ -37,7 +37,7 @@ for _command in (results.status, runs.logs, runs.stop, results.show, results.rep
 _study.command("list")(results.list_studies)
 _study.command()(runs.delete)
 _recipe.command()(recipe.render)
-for _command in (runs.demo, doctor.doctor, runs.compare, probe.probe, results.ui):
+for _command in (runs.demo, doctor.doctor, runs.compare, probe.probe, record.record, results.ui):
     app.command()(_command)
 app.add_typer(_study, name="study")
 app.add_typer(_recipe, name="recipe")

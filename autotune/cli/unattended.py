@@ -44,7 +44,7 @@ class _ForgivingStream:
 
 @contextmanager
 def unattended() -> Iterator[None]:
-    """In the block, only the first of several Ctrl-C interrupts. From here on, a hang-up does nothing."""
+    """In the block, a hang-up does nothing, and only the first of several Ctrl-C interrupts."""
     interrupted_at = float("-inf")
 
     def interrupt(*_: object) -> None:
@@ -53,9 +53,9 @@ def unattended() -> Iterator[None]:
             interrupted_at = time.monotonic()
             raise KeyboardInterrupt
 
-    # Child processes inherit this, as under nohup.
-    signal.signal(signal.SIGHUP, signal.SIG_IGN)
     with ExitStack() as stack:
+        # Child processes inherit this, as under nohup.
+        stack.callback(signal.signal, signal.SIGHUP, signal.signal(signal.SIGHUP, signal.SIG_IGN))
         for number in (signal.SIGINT, signal.SIGTERM):
             stack.callback(signal.signal, number, signal.signal(number, interrupt))
         stack.enter_context(redirect_stdout(cast(TextIO, _ForgivingStream(sys.stdout))))

@@ -29,7 +29,7 @@ class Ending:
     state: TrialState
     values: list[float] | None
     user_attributes: Mapping[str, object]
-    system_attributes: Mapping[str, object]
+    system_attributes: Mapping[str, Any]
 
 
 @dataclass(frozen=True)

@@ -43,9 +43,10 @@ def typed(kind: type, wanted: str, **limits: Any) -> Reader:
     def read(value: object, _: Place) -> object:
         from pydantic import Field, TypeAdapter, ValidationError
 
+        limited: Any = Annotated[kind, Field(**limits)]
         try:
             # As text, so that `true` is no number.
-            return TypeAdapter(Annotated[kind, Field(**limits)]).validate_python(str(value))
+            return TypeAdapter(limited).validate_python(str(value))
         except ValidationError:
             raise ValueError(f"found {value!r}. Give {wanted}.") from None
 

@@ -113,7 +113,8 @@ class Options:
     workloads: tuple[Workload, ...] | None = _option(
         read.workloads,
         "NAME|FILE",
-        "mixed (the default), chat, code, agent, long-context, arena, a recording, or your prompts.",
+        "mixed (the default), chat, code, new-code, agent, long-context, arena, spark-arena, or a file: "
+        "a recording, or your prompts.",
         also=_PROBE,
         into=(ProbeOptions, "workloads"),
         repeatable=True,

@@ -104,7 +104,7 @@ def start(new: NewStudy, progress: Progress) -> StoredStudy:
         raise name_taken(new.study.name)
     goal = _in_time(with_time_to_clean_up(new.study.goal))
     study = replace(new.study, name=first_free(new.study.name, names), goal=goal)
-    for note in study.notes:
+    for note in (*study.notes, *(sentence for workload in study.probes.workloads for sentence in workload.about)):
         progress.say(note)
     for command in dict.fromkeys(command for launch in distinct_launches(study) for command in shell_of(launch)):
         progress.say(f"The recipe runs, {command}")

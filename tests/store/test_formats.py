@@ -5,11 +5,13 @@ import shutil
 import sqlite3
 from collections import Counter
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from autotune.store import codec, find_study
+from autotune.study.machine import this_machine
 
 FIXTURES = Path(__file__).parent.parent / "fixtures"
 
@@ -57,3 +59,23 @@ def test_it_is_shown_exported_reported_and_extended(database, owner):
 
     assert len(extended["trials"]) > len(shown["trials"])
     assert extended["trials"][: len(shown["trials"])] == shown["trials"]
+
+
+def test_a_study_killed_under_the_first_release_resumes_and_finishes(tmp_path, owner):
+    database = str(shutil.copy(Path(__file__).with_name("killed-in-0.1.db"), tmp_path))
+    stored = find_study("killed", database)
+    stored.change(lambda study: replace(study, machine=this_machine()))
+    before = stored.load()
+    assert (before.state, [t.outcome for t in before.trials]) == (
+        "interrupted",
+        ["measured", "measured", "interrupted"],
+    )
+    owner.script(decode_tps=300, rules=[{"when": {"speculative_method": "mtp"}, "speedup": 2}])
+
+    owner.run("study", "resume", "killed", "--storage", database)
+
+    after = owner.study("killed", database)
+    assert (after.state, after.goal, after.trials[:3]) == ("finished", before.goal, before.trials)
+    assert [trial.outcome for trial in after.trials[3:]] == ["measured"] * 2
+    prompts = [{sample.prompt for sample in trial.speeds[0].samples} for trial in after.trials if trial.speeds]
+    assert prompts[0] & prompts[2]

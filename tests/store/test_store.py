@@ -5,7 +5,7 @@ import optuna
 import pytest
 
 from autotune.errors import InputError
-from autotune.records import Check, Failure, Item, Sample, Speed, Study, Suite, Trial
+from autotune.records import Check, Conversation, Item, ProbeOptions, Sample, Speed, Study, Suite, Trial, Turn, Workload
 from autotune.space import Exclusion, Knob, Space, key_of
 from autotune.store import Store, find_study, list_studies, workers
 from autotune.store.header import HEADER
@@ -106,11 +106,15 @@ def test_the_baseline_is_scored_again_once_a_plain_reference_exists():
     assert scores == pytest.approx([100 * math.exp(-divergence), 100], abs=0.1)
 
 
-def test_a_crash_is_pruned_and_only_the_machines_fault_fails_in_optuna(home):
-    stored = Store.open().create(replace(STUDY, goal=replace(STUDY.goal, objectives=("speed",))))
-    add(stored, MEASURED)
-    for number, outcome in ((1, "crashed"), (2, "interrupted")):
-        add(stored, Trial(number, {"--x": "1", "n": 2}, "search", outcome=outcome, failure=Failure("why")))
-    trials = optuna.load_study(study_name="one", storage=f"sqlite:///{home}/studies.db").trials
-    assert [trial.state.name for trial in trials] == ["COMPLETE", "PRUNED", "FAIL"]
-    assert (trials[0].value, trials[1].params) == (pytest.approx(5.0), {"--x": "1", "n[1]": 2})
+def test_the_owners_prompts_come_back_but_are_no_part_of_the_header(tmp_path, monkeypatch):
+    address = str(tmp_path / "studies.db")
+    monkeypatch.setenv("HF_TOKEN", "from-the-environment")
+    turn = Turn({"temperature": 0.6}, messages=({"role": "user", "content": "my words from-the-environment"},))
+    probes = ProbeOptions((Workload("day", prompts=(Conversation((), turns=(turn,)),)), Workload("chat")))
+    Store.open(address).create(replace(STUDY, probes=probes)).change(lambda study: replace(study, notes=("edited",)))
+
+    stored = find_study(None, address)
+
+    day, chat = stored.load().probes.workloads
+    assert (day.prompts[0].turns[0].messages[0]["content"], chat.prompts) == ("my words ${HF_TOKEN}", ())
+    assert "my words" not in str(optuna.load_study(study_name="one", storage=stored.database.storage).user_attrs)

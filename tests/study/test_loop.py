@@ -1,78 +1,19 @@
 """The loop's handling of faults, on a testbed whose clock is virtual."""
 
-from contextlib import contextmanager
 from dataclasses import replace
 
 import pytest
 
-from autotune.errors import AutotuneError, HostUnavailable, ServerDied
-from autotune.records import Boot, Failure, Goal, HostReadings, Sample, Speed, Study, Suite
-from autotune.space import Knob, Space
+from autotune.errors import AutotuneError
+from autotune.records import Goal, Trial
 from autotune.store import Store
-from autotune.study.loop import BACK_OFF_S, run_trials
-
-STUDY = Study(
-    "loop", Space((Knob("--size", tuple("abcdefgh")),)), {"--size": "a"}, Goal(trials=3, objectives=("speed",))
-)
+from autotune.study.loop import BACK_OFF_S, Watcher, run_trials
+from tests.study.bench import STUDY, Bench
 
 
-class Bench:
-    """Testbed, server, probes and clock at once. `faults` says what goes wrong at each boot, counted from 0."""
-
-    def __init__(self, faults, host="spark"):
-        self.host, self.faults, self.probes = host, faults, self
-        self.now, self.boot_id, self.booted, self.pauses = 0.0, "first", [], []
-
-    def time(self):
-        return self.now
-
-    def sleep(self, seconds):
-        self.pauses.append(seconds)
-        self.now += seconds
-
-    def recover(self):
-        return self.boot_id
-
-    def describe(self, trial):
-        return replace(trial, host_boot_id=self.boot_id)
-
-    @contextmanager
-    def serve(self, study, trial):
-        fault = self.faults.get(len(self.booted))
-        self.booted.append(trial.settings)
-        self.now += 100
-        if fault == "crash":
-            raise ServerDied(Failure("no such kernel"))
-        if fault:
-            self.boot_id = "second" if fault == "freeze" else self.boot_id
-            raise HostUnavailable("the link was lost")
-        yield self
-
-    def boot(self):
-        return Boot(100)
-
-    def readings(self):
-        return HostReadings()
-
-    def speed(self, *, within_s):
-        return (Speed("chat", 1, 0, (Sample("one", 50.0), Sample("two", 51.0))),)
-
-    def sweep(self, *, within_s):
-        return ()
-
-    def checks(self):
-        return ()
-
-    def choose_suite(self, checks):
-        return Suite("none", ())
-
-    def soak(self, *, within_s):
-        pass
-
-
-def run(bench, stored=None):
+def run(bench, stored=None, **options):
     stored = stored or Store.in_memory().create(STUDY)
-    run_trials(stored, bench, bench)
+    run_trials(stored, bench, bench, Watcher(paused_s=lambda: bench.paused_s), **options)
     return stored.load()
 
 
@@ -119,3 +60,29 @@ def test_a_baseline_that_fails_only_on_a_further_host_is_that_hosts_fault():
 def test_the_budget_bounds_the_running_time():
     study = run(Bench({}), Store.in_memory().create(replace(STUDY, goal=Goal(budget_s=450, objectives=("speed",)))))
     assert 200 <= study.elapsed_s <= 450
+
+
+def test_a_pause_is_no_part_of_the_budget():
+    timed = replace(STUDY, goal=Goal(budget_s=650, objectives=("speed",)))
+    awake, paused = (run(Bench(faults), Store.in_memory().create(timed)) for faults in ({}, {1: "pause"}))
+    assert len(awake.trials) > 3
+    assert [trial.spent_s for trial in paused.trials] == [trial.spent_s for trial in awake.trials]
+    assert (paused.elapsed_s, paused.trials[1].paused_s) == (awake.elapsed_s, 3600)
+
+
+def test_a_timeout_across_a_pause_is_not_held_against_the_settings():
+    bench = Bench({1: "pause and crash"})
+    study = run(bench)
+    assert [trial.outcome for trial in study.trials] == ["measured", "interrupted", "measured", "measured"]
+    assert study.trials[1].cause == "autotune stood still for 3600 s"
+    assert bench.booted[1] == bench.booted[2]
+
+
+def test_a_trial_whose_beginning_was_stored_but_not_answered_is_run_once():
+    stored, bench = Store.in_memory().create(replace(STUDY, goal=replace(STUDY.goal, trials=1))), Bench({})
+    run(bench, stored)
+    stored.change(lambda study: replace(study, goal=STUDY.goal))
+    stored.begin(Trial(1, {"--size": "h"}, "search", bench.host))
+    study = run(bench, stored)
+    assert [trial.outcome for trial in study.trials] == ["measured"] * 3
+    assert bench.booted[1] == {"--size": "h"}
