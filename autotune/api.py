@@ -16,15 +16,20 @@ from autotune.models.interval import Interval
 from autotune.objectives import OBJECTIVES, figures_of
 from autotune.records import State, Study
 from autotune.report.review import Review
-from autotune.report.verdict import headline
+from autotune.report.spreadsheet import broken_replies
+from autotune.report.verdict import alarms, headline
 from autotune.space import describe
 from autotune.store import find_study
 from autotune.study.export import Format, Pick, export_study, save_recipe
 
+# The first release's columns keep their places, and every objective that came later follows them.
+_FIRST_FIGURES = ("speed", "quality", "throughput", "ttft", "prefill", "kv_capacity", "memory", "duration_s")
+_TRIAL_FIGURES = tuple(dict.fromkeys((*_FIRST_FIGURES, *OBJECTIVES, "divergence", "broken_replies")))
 _SAMPLE_FIGURES = (
     *("decode_tps", "prefill_tps", "ttft_ms", "latency_ms"),
-    *("prompt_tokens", "completion_tokens", "cached_tokens"),
+    *("prompt_tokens", "completion_tokens", "cached_tokens", "conversation", "steps"),
 )
+_EFFECT_FIGURES = ("speed", "quality", "speedup", "divergence")
 
 
 def open_study(name: str | None = None, *, storage: str | os.PathLike[str] | None = None) -> Results:
@@ -40,7 +45,8 @@ class Results:
         self._review = Review(study)
 
     def __repr__(self) -> str:
-        return f"Study {self.name} ({self.state}). {headline(self._review)}"
+        said = [*(alarm.text for alarm in alarms(self._review)), headline(self._review)]
+        return f"Study {self.name} ({self.state}). {' '.join(said)}"
 
     @property
     def name(self) -> str:
@@ -56,6 +62,11 @@ class Results:
         return self._review.findings.verdict
 
     @property
+    def alarm(self) -> str | None:
+        """A sentence, if the recipe itself fails most of the quality suite. Read it before the verdict."""
+        return self._review.findings.alarm
+
+    @property
     def trials(self) -> pd.DataFrame:
         """One row for each boot that has ended, with a column for each knob."""
         every = [self._study.baseline, *(trial.settings for trial in self._study.trials)]
@@ -68,12 +79,14 @@ class Results:
                 **{str(objective): value for objective, value in figures_of(trial, self._study.goal).items()},
                 "quality": self._review.quality(trial.items),
                 "duration_s": trial.ended_at - trial.started_at,
+                "divergence": trial.divergence.kl if trial.divergence else None,
+                "broken_replies": broken_replies(trial),
                 **trial.settings,
             }
             for trial in self._review.finished
         )
         labels = ["trial", "settings", "purpose", "host", "outcome", "cause", *knobs]
-        return _frame(rows, labels, [*OBJECTIVES, "duration_s"]).set_index("trial")
+        return _frame(rows, labels, _TRIAL_FIGURES).set_index("trial")
 
     @property
     def front(self) -> pd.DataFrame:
@@ -83,15 +96,25 @@ class Results:
             {"trial": candidate.trial, "settings": describe(candidate.settings), "boots": len(candidate.trials)}
             | _spread({**{str(name): value for name, value in candidate.objectives.items()}, "loss": candidate.loss})
             | _spread({"speedup": candidate.speedup})
-            for candidate in findings.candidates
+            for candidate in self._review.pooled
             if candidate.trial in findings.front
         )
-        numbers = _with_bounds(*dict.fromkeys(("speed", "quality", *self._study.goal.objectives)), "speedup", "loss")
+        names = dict.fromkeys(("speed", "quality", *self._study.goal.objectives, "speedup", "loss", "latency"))
+        numbers = _with_bounds(*names)
         return _frame(rows, ["trial", "settings", "boots"], numbers).set_index("trial")
 
     @property
+    def cells(self) -> pd.DataFrame:
+        """The trial to use at each workload, concurrency and depth that the study named. The first row decides."""
+        rows = (
+            vars(cell) | _spread({"speedup": cell.speedup, "verdict_speedup": cell.verdict_speedup})
+            for cell in self._review.findings.cells
+        )
+        return _frame(rows, ["workload", "concurrency", "depth", "trial"], _with_bounds("speedup", "verdict_speedup"))
+
+    @property
     def effects(self) -> pd.DataFrame:
-        """What each value does in place of the baseline's: `speed` is a ratio, `quality` is points gained."""
+        """What each value does in place of the baseline's: `speedup` and `speed` are ratios, `quality` is points."""
         return _effects(self._review.sensitivity.effects)
 
     @property
@@ -106,7 +129,7 @@ class Results:
 
     @property
     def token_curve(self) -> pd.DataFrame:
-        """Speed over the baseline for each method and token count, with the acceptance at that position."""
+        """The speed-up over the baseline for each method and token count, with the acceptance at that position."""
         rows = (
             {"method": curve.method, "tokens": point.tokens, "measured": point.measured}
             | {"acceptance": dict(enumerate(curve.acceptance, 1)).get(point.tokens)}
@@ -171,11 +194,12 @@ class Results:
 def _effects(effects: Sequence[Effect]) -> pd.DataFrame:
     rows = (
         {**vars(effect), "settings": describe(effect.values), "instead_of": describe(effect.instead_of)}
-        | _spread({"speed": effect.speed, "quality": effect.quality})
+        | _spread({name: getattr(effect, name) for name in _EFFECT_FIGURES})
         for effect in effects
     )
     labels = ["settings", "instead_of", "speed_reading", "quality_reading", "trials"]
-    return _frame(rows, labels, _with_bounds("speed", "quality"))
+    frame = _frame(rows, labels, _with_bounds(*_EFFECT_FIGURES))
+    return frame.assign(speedup_reading=[effect.speedup_reading for effect in effects])
 
 
 def _frame(rows: Iterable[Mapping[str, object]], labels: Sequence[str], numbers: Sequence[str]) -> pd.DataFrame:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import shutil
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -20,9 +21,12 @@ def console(*, stderr: bool = False) -> Console:
 
 
 def say(text: str, *, stderr: bool = False) -> None:
-    from autotune.report.wording import printable
+    """Folded to a terminal's width. A pipe gets the line whole, so that it can be searched."""
+    from autotune.report import wording
 
-    print(printable(text), file=sys.stderr if stderr else sys.stdout, flush=True)
+    stream = sys.stderr if stderr else sys.stdout
+    shown = wording.wrapped(text, shutil.get_terminal_size().columns) if stream.isatty() else wording.printable(text)
+    print(shown, file=stream, flush=True)
 
 
 def tell(text: str) -> None:

@@ -50,23 +50,23 @@ def list_studies(as_json: Json = False, storage: Storage = None) -> None:
 def report(
     name: Name = None,
     format: Annotated[
-        Literal["html", "markdown", "csv"] | None, typer.Option(help="Default: by the file's name, or else html.")
+        Literal["html", "markdown", "post", "csv"] | None,
+        typer.Option(help="`post` is one screen for a forum. Default: by the file's name, or else html."),
     ] = None,
     output: Output = None,
     storage: Storage = None,
 ) -> None:
     """Write a page, a forum post or a table of the trials, and print its path."""
-    from autotune.report.export_report import SUFFIXES, write_report
+    from autotune.report.export_report import FILE_NAMES, format_of, write_report
     from autotune.store import find_study
-    from autotune.study.export import original_and_tuned, writing
+    from autotune.study.export import original_and_tuned
 
     stored = find_study(name, storage)
     study = stored.load()
-    suffix = output.suffix.lower() if output else ""
-    format = format or next((kind for kind, ending in SUFFIXES.items() if ending == suffix), "html")
+    format = format or format_of(output)
     original, tuned = original_and_tuned(study) or (None, None)
-    with writing(output or stored.folder / f"report{SUFFIXES[format]}") as path:
-        say(str(write_report(study, format, path, tuned=tuned, original=original)))
+    path = output or stored.folder / FILE_NAMES[format]
+    say(str(write_report(study, format, path, tuned=tuned, original=original)))
 
 
 def export(

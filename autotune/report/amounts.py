@@ -1,12 +1,152 @@
-"""Figures of objectives in real units. Labels, units and directions come from `autotune.objectives` alone."""
+"""Figures in real units, and changes in plain words.
+
+Labels, units and directions come from `autotune.objectives` alone. What was not measured is an empty string.
+"""
 
 from __future__ import annotations
 
+import math
+from collections.abc import Iterable
+
+from autotune.models.interval import Interval
 from autotune.objectives import OBJECTIVES
-from autotune.records import Objective
+from autotune.records import Objective, Target
+from autotune.report import wording
+from autotune.report.blocks import Tone, Toned
+
+TOO_NOISY = "too noisy to tell"
+# What a person notices of a turn. These are shown whatever leads.
+NOTICED: tuple[Objective, ...] = ("latency", "ttft", "speed")
+# Boots of one recipe differ by up to 5%, so a figure with no interval is only coloured beyond twice that.
+_CLEAR_RATIO = 1.1
+# An interval that holds "no change" and spans more than 10% either way says nothing that an owner could act on.
+_WIDEST_USEFUL = _CLEAR_RATIO**2
+# Upper limits in nats. On an H200, a second boot gave 0, float16 0.0006 and fp8 KV 0.011; each step is about tenfold.
+_SHIFTS = ((0.00005, "no"), (0.003, "a tiny"), (0.03, "a small"), (math.inf, "a large"))
+
+
+def name(objective: Objective) -> str:
+    """Its label inside a sentence."""
+    label = OBJECTIVES[objective].label
+    return label if label[:2].isupper() else label.lower()
+
+
+def is_time(objective: Objective) -> bool:
+    return OBJECTIVES[objective].unit == "ms"
 
 
 def heading(objective: Objective) -> str:
-    """Of a column or an axis: `Decode, tok/s`."""
+    """Of a column of `cell`s: `Decode, tok/s`. Times carry their own unit, and a score has none."""
     measure = OBJECTIVES[objective]
-    return f"{measure.label}, {measure.unit}"
+    return measure.label if is_time(objective) or objective == "quality" else f"{measure.label}, {measure.unit}"
+
+
+def axis(objective: Objective, values: Iterable[float]) -> tuple[str, float]:
+    """The label of an axis that holds `values`, and the factor by which to draw them."""
+    measure = OBJECTIVES[objective]
+    unit, factor = ("s", 0.001) if is_time(objective) and max(values, default=0) >= 1000 else (measure.unit, 1.0)
+    return f"{measure.label}, {unit} ({'lower' if measure.minimised else 'higher'} is better)", factor
+
+
+def _digits(value: float) -> str:
+    """Three significant digits show a change of 1%."""
+    rounded = float(f"{value:.3g}")
+    return f"{value:,.0f}" if rounded >= 100 else f"{value:.1f}" if rounded >= 10 else f"{value:.2f}"
+
+
+def time(milliseconds: float | None) -> str:
+    if (known := wording.finite(milliseconds)) is None:
+        return ""
+    return f"{_digits(known / 1000)} s" if known >= 999.5 else f"{known:.0f} ms"
+
+
+def score(value: float | None) -> str:
+    return wording.figure(value).removesuffix(".0")
+
+
+def cell(objective: Objective, value: float | None) -> str:
+    """A figure under its `heading`."""
+    if is_time(objective):
+        return time(value)
+    if objective == "quality":
+        return score(value)
+    return "" if (known := wording.finite(value)) is None else _digits(known)
+
+
+def amount(objective: Objective, value: float | None) -> str:
+    """`6.12 s`, `63.0 tok/s`"""
+    text = cell(objective, value)
+    return text if not text or is_time(objective) or objective == "quality" else f"{text} {OBJECTIVES[objective].unit}"
+
+
+def tone(objective: Objective, before: float | None, after: float | None) -> Tone:
+    if not before or not after:
+        return "plain"
+    ratio = before / after if OBJECTIVES[objective].minimised else after / before
+    return "good" if ratio > _CLEAR_RATIO else "bad" if ratio < 1 / _CLEAR_RATIO else "plain"
+
+
+def tone_of(change: Interval | None, neutral: float = 1.0) -> Tone:
+    """Good or bad only where the whole interval is."""
+    if change is None or (span := wording.bounds(change)) is None:
+        return "plain"
+    return "good" if span[0] > neutral else "bad" if span[1] < neutral else "plain"
+
+
+def is_noise(speedup: Interval) -> bool:
+    span = wording.bounds(speedup)
+    return span is not None and span[0] <= 1 <= span[1] and span[1] > _WIDEST_USEFUL * span[0]
+
+
+def gain(speedup: Interval | None) -> Toned:
+    """For a table: `+18% (+15 to +21)`."""
+    if speedup is None:
+        return Toned("")
+    if is_noise(speedup):
+        return Toned(TOO_NOISY)
+    text = wording.percent(speedup.estimate)
+    if span := wording.bounds(speedup):
+        low, high = (wording.percent(bound).removesuffix("%") for bound in span)
+        text += f" ({low} to {high})"
+    return Toned(text, tone_of(speedup))
+
+
+def compared(objective: Objective, speedup: float) -> str:
+    """`38% faster`"""
+    is_pace = OBJECTIVES[objective].unit in ("ms", "tok/s")
+    better, worse = ("faster", "slower") if is_pace else ("better", "worse")
+    return f"{wording.percent(speedup)[1:]} {better if speedup >= 1 else worse}"
+
+
+def gain_in_words(objective: Objective, speedup: Interval) -> str:
+    """`38% faster; 95% interval 31-45%`"""
+    if is_noise(speedup):
+        return TOO_NOISY
+    size = compared(objective, speedup.estimate)
+    if (span := wording.bounds(speedup)) is None:
+        return f"{size} so far"
+    low, high = map(wording.percent, span)
+    if span[0] <= 1 <= span[1]:
+        return f"{size}; 95% interval {low} to {high}"
+    near, far = (low, high) if span[0] > 1 else (high, low)
+    return f"{size}; 95% interval {near[1:-1]}-{far[1:]}"
+
+
+def points(value: float) -> str:
+    """The size of a difference in quality. A small one keeps two decimals, since a limit may be a point or so."""
+    size = f"{abs(value):.2f}" if abs(value) < 0.095 else f"{abs(value):.1f}"
+    size = size.rstrip("0").removesuffix(".")
+    return f"{size} point{'' if size == '1' else 's'}"
+
+
+def shift(kl: float) -> str:
+    """A teacher-forced divergence: `a small shift in token probabilities (KL 0.011)`."""
+    size = next(words for limit, words in _SHIFTS if kl < limit or limit == math.inf)
+    return f"{size} shift in token probabilities" + ("" if size == "no" else f" (KL {kl:.2g})")
+
+
+def promise(target: Target) -> str:
+    """`p90 first token under 2 s`"""
+    if target.figure == "decode":
+        return f"{name('speed')} over {target.limit:g} {OBJECTIVES['speed'].unit}"
+    return f"p{target.percent or 50} {name(target.figure)} under {target.limit / 1000:g} s"

@@ -4,20 +4,61 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Literal, Self
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
+Tone = Literal["plain", "good", "bad"]
+
+
+class Toned(str):
+    """A cell of a table that is good or bad news. A view without colour takes it as the string that it is."""
+
+    tone: Tone
+
+    def __new__(cls, text: str, tone: Tone = "plain") -> Self:
+        toned = super().__new__(cls, text)
+        toned.tone = tone
+        return toned
+
+
 @dataclass(frozen=True)
 class Text:
+    """A paragraph. A `warning` makes the results suspect; a `caution` is a price of following them."""
+
     text: str
-    tone: Literal["plain", "lead", "heading", "warning", "quiet"] = "plain"
+    tone: Literal["plain", "lead", "heading", "warning", "caution", "quiet"] = "plain"
+
+
+@dataclass(frozen=True)
+class Reading:
+    """One figure of the verdict's settings. `before` is the recipe's own, and empty if nothing changes."""
+
+    name: str
+    before: str
+    after: str
+    tone: Tone = "plain"
+
+    def __str__(self) -> str:
+        if not self.before:
+            return f"{self.name} {self.after}"
+        number, _, unit = self.before.partition(" ")
+        return f"{self.name} {number if self.after.endswith(f' {unit}') else self.before} -> {self.after}"
+
+
+@dataclass(frozen=True)
+class Readings:
+    """A few figures side by side."""
+
+    items: Sequence[Reading]
 
 
 @dataclass(frozen=True)
 class Bullets:
+    """A list whose order carries no meaning."""
+
     items: Sequence[str]
 
 
@@ -26,7 +67,7 @@ class Code:
     """Lines shown exactly as they are: a diff, a command, a log or a reply."""
 
     text: str
-    language: Literal["text", "diff", "sh", "yaml", "markdown"] = "text"
+    language: Literal["text", "log", "diff", "sh", "yaml", "markdown"] = "text"
 
 
 @dataclass(frozen=True)
@@ -47,7 +88,7 @@ class Table:
     rows: Sequence[Mapping[str, str]]
     prose: tuple[str, ...] = ()  # columns of words, which wrap; the others are figures
     title: str | None = None  # the column that names a row, where a phone should show each row as a card
-    wide: tuple[str, ...] = ()  # columns that a terminal has no room for
+    wide: tuple[str, ...] = ()  # columns that a narrow terminal leaves out
     shown: int | None = None  # rows beyond this many are folded away, or counted where nothing folds
     marked: int | None = None  # index of the row that stands out
 
@@ -74,11 +115,13 @@ class Chart:
     height_in: float = 3.6
 
 
-Block = Text | Bullets | Code | Facts | Table | Chart
+Block = Text | Readings | Bullets | Code | Facts | Table | Chart
 
 
 @dataclass(frozen=True)
 class Section:
+    """A titled part of a report."""
+
     title: str
     blocks: Sequence[Block]
     folded: bool = False  # detail that few readers want

@@ -16,9 +16,16 @@ if TYPE_CHECKING:
 
 GREEN, BLUE, RED, GREY, INK = "#12805c", "#2563c9", "#c8372d", "#8a94a3", "#1c2430"
 _SERIES = (BLUE, "#d97706", GREEN, "#8b44c9", RED, "#0e8fa3", GREY)
-_MOST_NAMED = 8
+_MOST_NAMED = 10  # more names crowd the points
 
 Role = Literal["other", "damaged", "front", "baseline", "verdict"]
+_LEGEND: dict[Role, str] = {
+    "other": "others",
+    "damaged": "broken replies",
+    "front": "unbeaten",
+    "baseline": "before tuning",
+    "verdict": "winner",
+}
 _MARKS: dict[Role, dict[str, Any]] = {
     "other": {"color": GREY, "marker": "o", "markersize": 4.5, "alpha": 0.6},
     "damaged": {"color": RED, "marker": "x", "markersize": 6, "alpha": 0.8},
@@ -30,6 +37,8 @@ _MARKS: dict[Role, dict[str, Any]] = {
 
 @dataclass(frozen=True)
 class Point:
+    """One settings on the plot of the front."""
+
     name: str
     x: Interval
     y: Interval
@@ -51,14 +60,14 @@ def pareto(
             at = [x.estimate for x in xs], [y.estimate for y in ys]
             faint = 0.2 if role in ("other", "damaged") else 0.7
             axes.errorbar(*at, _arms(ys), _arms(xs), fmt="none", ecolor=mark["color"], elinewidth=1, alpha=faint)
-            axes.plot(*at, linestyle="none", label=role, **mark)
+            axes.plot(*at, linestyle="none", label=_LEGEND[role], **mark)
     if only_x:
         axes.plot(only_x, [0.02] * len(only_x), "|", color=GREY, markersize=10, transform=axes.get_xaxis_transform())
     if floor is not None:
-        axes.axhline(floor, color=RED, linewidth=1, linestyle=":", label="loss limit")
+        axes.axhline(floor, color=RED, linewidth=1, linestyle=":", label="lowest allowed")
     axes.set(xlabel=axis_labels[0], ylabel=axis_labels[1])
     axes.margins(0.1)
-    _name_points(axes, [point for point in points if point.on_front or point.role == "verdict"])
+    _name_points(axes, [point for point in points if point.name and point.role != "damaged"])
     figure.legend(loc="outside upper center", ncols=3, handletextpad=0.3, columnspacing=1.2)
 
 
@@ -66,7 +75,9 @@ def _name_points(axes: Axes, points: Sequence[Point]) -> None:
     """Name as many as can be named without one name covering another."""
     (left, right), (bottom, top) = axes.get_xlim(), axes.get_ylim()
     taken: list[tuple[float, float]] = []
-    for point in sorted(points, key=lambda point: point.role != "verdict")[:_MOST_NAMED]:
+    for point in sorted(points, key=lambda point: (point.role not in ("verdict", "baseline"), not point.on_front))[
+        :_MOST_NAMED
+    ]:
         x, y = point.x.estimate, point.y.estimate
         if all(abs(x - u) > 0.08 * (right - left) or abs(y - v) > 0.07 * (top - bottom) for u, v in taken):
             taken.append((x, y))
@@ -102,7 +113,7 @@ def token_curve(figure: Figure, gains: Sequence[tuple[int, Interval, bool]], acc
             at = [tokens for tokens, _ in kept], [gain.estimate for _, gain in kept]
             arms = _arms([gain for _, gain in kept])
             speed.errorbar(*at, arms, fmt="o", color=BLUE, markerfacecolor=face, elinewidth=1, label=name)
-    speed.set_ylabel("Speed, % gained")
+    speed.set_ylabel("Gain, %")
     figure.legend(loc="outside upper center", ncols=2)
     if acceptance:
         panels[1].bar(range(1, len(acceptance) + 1), [100 * share for share in acceptance], color=GREEN, width=0.6)
@@ -156,7 +167,7 @@ def sweep(figure: Figure, panels: Mapping[str, Mapping[tuple[str, int], Mapping[
     grid[-1].set_xticks(streams, [str(count) for count in streams])
     grid[-1].minorticks_off()
     grid[-1].set_xlabel("Concurrent streams")
-    legend = [f"{_short(name, 14)}, depth {depth}" for name, depth in handles]
+    legend = [_short(name, 14) + (f", depth {depth}" if any(depths) else "") for name, depth in handles]
     figure.legend(list(handles.values()), legend, loc="outside upper center", ncols=2)
 
 

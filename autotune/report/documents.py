@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from autotune.analysis.findings import Candidate, Effect, Sensitivity
+from autotune.analysis.findings import Candidate, Effect, Sensitivity, TurnFigures
 from autotune.models.interval import Interval
 from autotune.probes.figures import latency_percentiles, ttft_percentiles
 from autotune.probes.suites import scorecard
-from autotune.records import Check, Speed, Study, Trial
+from autotune.records import Check, Divergence, Speed, Study, Trial
+from autotune.report.progress import log_path, time_left
 from autotune.report.review import Review
 from autotune.report.verdict import headline
 from autotune.report.wording import finite
@@ -30,7 +32,7 @@ def study_document(study: Study) -> Document:
         "trials": [_trial(review, trial) for trial in review.finished],
         "front": list(findings.front),
         "verdict": _verdict(review),
-        "ranking": [_candidate(candidate) for candidate in findings.candidates],
+        "ranking": [_candidate(candidate) for candidate in review.pooled],
         "winners": [
             {
                 "workload": winner.workload,
@@ -41,6 +43,18 @@ def study_document(study: Study) -> Document:
             }
             for winner in findings.winners
         ],
+        "cells": [
+            {
+                "workload": cell.workload,
+                "concurrency": cell.concurrency,
+                "depth": cell.depth,
+                "trial": cell.trial,
+                "speedup": _interval(cell.speedup),
+                "verdict_speedup": _interval(cell.verdict_speedup),
+            }
+            for cell in findings.cells
+        ],
+        "alarm": findings.alarm,
         "avoid": [
             {
                 "values": dict(avoid.values),
@@ -61,6 +75,8 @@ def study_document(study: Study) -> Document:
 def status_document(study: Study) -> Document:
     """How far a study has got. It needs no analysis."""
     outcomes = [trial.outcome for trial in study.trials]
+    now = time.time()
+    left = time_left(study, now) if study.state == "running" else None
     return {
         "name": study.name,
         "state": study.state,
@@ -68,8 +84,17 @@ def status_document(study: Study) -> Document:
         "trial_limit": study.goal.trials,
         "elapsed_s": study.elapsed_s,
         "budget_s": finite(study.goal.budget_s),
+        "until": study.goal.until,
+        "ends_at": finite(now + max(left[0], 0)) if left else None,
         "in_flight": [
-            {"number": trial.number, "settings": dict(trial.settings), "host": trial.host, "phase": trial.phase}
+            {
+                "number": trial.number,
+                "settings": dict(trial.settings),
+                "host": trial.host,
+                "phase": trial.phase,
+                "progress": {"done": trial.progress[0], "total": trial.progress[1]} if trial.progress else None,
+                "log": str(log_path(study, trial)),
+            }
             for trial in study.trials
             if trial.outcome is None and study.state == "running"
         ],
@@ -101,6 +126,7 @@ def _workload(speed: Speed) -> Document:
         "decode_tps": finite(speed.decode_tps),
         "prefill_tps": finite(speed.prefill_tps),
         "ttft_ms": finite(speed.ttft_ms),
+        "latency_ms": finite(speed.latency_ms),
         "total_tps": finite(speed.total_tps),
         "ttft_percentiles_ms": _percentiles(ttft_percentiles(speed)),
         "latency_percentiles_ms": _percentiles(latency_percentiles(speed)),
@@ -108,6 +134,8 @@ def _workload(speed: Speed) -> Document:
         "cache_hit_rate": finite(speed.cache_hit_rate),
         "samples": len(speed.samples),
         "errors": list(speed.errors),
+        "replies": speed.replies,
+        "flaws": [{"prompt": flaw.prompt, "kind": flaw.kind, "reply": flaw.reply} for flaw in speed.flaws],
     }
 
 
@@ -134,7 +162,25 @@ def _trial(review: Review, trial: Trial) -> Document:
         "host": trial.host,
         "workloads": [_workload(speed) for speed in trial.speeds],
         "checks": _checks(trial.checks),
+        "latency_ms": finite(trial.speeds[0].latency_ms) if trial.speeds else None,
+        "soak": _workload(trial.soak) if trial.soak else None,
+        "divergence": _divergence(trial.divergence) if trial.divergence else None,
+        "disturbance": trial.readings.disturbance,
     }
+
+
+def _divergence(reading: Divergence) -> Document:
+    return {
+        "kl": finite(reading.kl),
+        "error": finite(reading.error),
+        "same_top": finite(reading.same_top),
+        "positions": reading.positions,
+        "method": reading.method,
+    }
+
+
+def _turn(figures: TurnFigures) -> Document:
+    return {name: finite(value) for name, value in vars(figures).items()}
 
 
 def _checks(checks: Iterable[Check]) -> list[Document]:
@@ -148,7 +194,7 @@ def _checks(checks: Iterable[Check]) -> list[Document]:
 def _verdict(review: Review) -> Document | None:
     if (verdict := review.findings.verdict) is None:
         return None
-    repair = verdict.repair
+    repair, held = verdict.repair, verdict.capacity
     return {
         "kind": verdict.kind,
         "trial": verdict.trial,
@@ -165,6 +211,12 @@ def _verdict(review: Review) -> Document | None:
             "failed_checks": list(repair.failed_checks),
             "changes": dict(repair.changes),
         },
+        "objective": review.lead,
+        "before": _turn(verdict.before),
+        "after": _turn(verdict.after),
+        "worse": list(verdict.worse),
+        "fresh_turns": verdict.fresh_turns,
+        "capacity": {"baseline": held.baseline, "winner": held.winner} if held else None,
     }
 
 
@@ -210,4 +262,7 @@ def _effect(effect: Effect) -> Document:
         "quality": _interval(effect.quality),
         "quality_reading": effect.quality_reading,
         "trials": effect.trials,
+        "speedup": _interval(effect.speedup),
+        "speedup_reading": effect.speedup_reading,
+        "divergence": _interval(effect.divergence),
     }

@@ -6,12 +6,19 @@ import re
 from collections.abc import Callable, Iterable
 
 from autotune.report import wording
-from autotune.report.blocks import Block, Bullets, Chart, Code, Facts, Table, Text
+from autotune.report.blocks import Block, Bullets, Chart, Code, Facts, Readings, Table, Text
 
 # An underscore inside a word is no emphasis, so knob names stay readable in the source.
 _MARKUP = re.compile(r"[\\`*\[\]|~#]|(?<![^\W_])_|_(?![^\W_])|^>|^[-+](?= |[- ]*$)")
 _LIST_NUMBER = re.compile(r"^(\d+)([.)](?: |$))")
-_TONES = {"lead": "**{}**", "heading": "### {}", "warning": "> **{}**", "quiet": "*{}*", "plain": "{}"}
+_TONES = {
+    "lead": "**{}**",
+    "heading": "### {}",
+    "warning": "> **{}**",
+    "caution": "> {}",
+    "quiet": "*{}*",
+    "plain": "{}",
+}
 
 
 def escape(text: str) -> str:
@@ -19,15 +26,17 @@ def escape(text: str) -> str:
     return _LIST_NUMBER.sub(r"\1\\\2", _MARKUP.sub(r"\\\g<0>", plain))
 
 
-def render(blocks: Iterable[Block], picture: Callable[[Chart], str] | None = None) -> str:
+def render(blocks: Iterable[Block], picture: Callable[[Chart], str] | None = None, *, captions: bool = True) -> str:
     """`picture` saves a chart and gives its address. Without it, charts are left out."""
-    return "\n\n".join(filter(None, (_block(block, picture) for block in blocks)))
+    return "\n\n".join(filter(None, (_block(block, picture, captions) for block in blocks)))
 
 
-def _block(block: Block, picture: Callable[[Chart], str] | None) -> str:
+def _block(block: Block, picture: Callable[[Chart], str] | None, captions: bool) -> str:
     match block:
         case Text():
             return _TONES[block.tone].format(escape(block.text)) if block.text.strip() else ""
+        case Readings():
+            return " · ".join(escape(str(reading)) for reading in block.items)
         case Bullets():
             return "\n".join(f"- {escape(item)}" for item in block.items)
         case Facts():
@@ -36,11 +45,12 @@ def _block(block: Block, picture: Callable[[Chart], str] | None) -> str:
         case Code():
             text = wording.printable(block.text)
             fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
-            return f"{fence}{block.language}\n{text}\n{fence}"
+            return f"{fence}{'text' if block.language == 'log' else block.language}\n{text}\n{fence}"
         case Table():
             return _table(block)
         case Chart():
-            return f"![{block.name}]({picture(block)})\n\n*{escape(block.caption)}*" if picture else ""
+            caption = escape(block.caption)
+            return f"![{caption}]({picture(block)})" + (f"\n\n*{caption}*" if captions else "") if picture else ""
 
 
 def _table(table: Table) -> str:

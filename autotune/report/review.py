@@ -1,28 +1,41 @@
-"""A study with what analysis makes of it, worked out once and only when a view asks."""
+"""A study with what analysis makes of it. Every view takes its figures from here, so that they tell one story."""
 
 from __future__ import annotations
 
 import statistics
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
-from autotune.analysis.findings import Candidate, Findings, Sensitivity
-from autotune.records import Item, Study, Trial
-from autotune.report import wording
-from autotune.space import Settings, key_of
+from autotune.analysis.findings import Candidate, CellChoice, Findings, Sensitivity, Verdict
+from autotune.models.interval import Interval
+from autotune.objectives import lead_of
+from autotune.records import Divergence, Item, Objective, Study, Trial
+from autotune.report import one_story, wording
+from autotune.report.privacy import without_own_text
+from autotune.space import Settings, holds, key_of
 
 
 @dataclass
 class Review:
-    study: Study
+    """Each part is worked out once, and only when a view asks for it.
+
+    `findings` and `sensitivity` are analysis's own, for programs. What a person reads comes from `candidates`, `cells`
+    and `effects`, in which the verdict's trial has the verdict's figures.
+    """
+
+    stored: Study
     original: str | None = None  # the text of the user's recipe
     tuned: str | None = None  # and of the one that the verdict recommends
 
     @cached_property
+    def study(self) -> Study:
+        return without_own_text(self.stored)
+
+    @cached_property
     def findings(self) -> Findings:
-        from autotune.analysis.conclusions import conclude  # numpy and scipy are too slow for `study status`
+        from autotune.analysis.conclusions import conclude  # numpy and scipy are too slow for `study list`
 
         return conclude(self.study)
 
@@ -31,6 +44,34 @@ class Review:
         from autotune.analysis.sensitivity import sensitivity
 
         return sensitivity(self.study, self.findings)
+
+    @property
+    def verdict(self) -> Verdict | None:
+        return self.findings.verdict
+
+    @property
+    def lead(self) -> Objective:
+        return lead_of(self.stored.goal)
+
+    @cached_property
+    def candidates(self) -> tuple[Candidate, ...]:
+        return one_story.candidates(self.study, self.findings)
+
+    @cached_property
+    def cells(self) -> tuple[CellChoice, ...]:
+        return one_story.cells(self.findings)
+
+    @cached_property
+    def effects(self) -> Sensitivity:
+        return one_story.effects(self.study, self.sensitivity, self.verdict)
+
+    @property
+    def pooled(self) -> tuple[Candidate, ...]:
+        """For programs: figures over all boots, with their intervals. A study of the first release keeps its own."""
+        if self.stored.goal.lead is None:
+            return self.findings.candidates
+        pairs = zip(self.findings.candidates, self.candidates, strict=True)
+        return tuple(replace(pooled, speedup=shown.speedup) for pooled, shown in pairs)
 
     @cached_property
     def finished(self) -> tuple[Trial, ...]:
@@ -42,7 +83,7 @@ class Review:
 
     @cached_property
     def _candidates(self) -> dict[str, Candidate]:
-        return {key_of(candidate.settings): candidate for candidate in self.findings.candidates}
+        return {key_of(candidate.settings): candidate for candidate in self.candidates}
 
     def trial(self, number: int) -> Trial:
         return self._trials[number]
@@ -60,15 +101,32 @@ class Review:
     @property
     def chosen(self) -> Candidate | None:
         """The settings that the verdict names."""
-        return self.candidate(self.findings.verdict.settings) if self.findings.verdict else None
+        return self.candidate(self.verdict.settings) if self.verdict else None
+
+    @property
+    def reference(self) -> Candidate | None:
+        """The settings that quality is judged against."""
+        return self.candidate(trial.settings) if (trial := self.study.reference) else None
 
     @property
     def principals(self) -> list[Candidate]:
         """The baseline, and the verdict's settings if they differ."""
         return list({candidate.trial: candidate for candidate in (self.baseline, self.chosen) if candidate}.values())
 
-    def is_reference(self, candidate: Candidate) -> bool:
-        return (reference := self.study.reference) is not None and reference.settings == candidate.settings
+    @property
+    def recommended(self) -> list[Candidate]:
+        """The verdict's settings, and those to use in any other cell."""
+        found = (self.chosen, *(self.candidate_of(cell.trial) for cell in self.cells))
+        return list({candidate.trial: candidate for candidate in found if candidate}.values())
+
+    @property
+    def tries(self) -> list[Settings]:
+        """The owner's own combinations, booted or not."""
+        booted = (trial.settings for trial in self.study.trials if trial.purpose == "try")
+        return list({key_of(settings): settings for settings in (*self.study.tries, *booted)}.values())
+
+    def is_avoided(self, settings: Settings) -> bool:
+        return any(holds(settings, avoid.values) for avoid in self.findings.avoid)
 
     def trials(self, candidate: Candidate) -> list[Trial]:
         """Those whose probes ran to their end."""
@@ -77,18 +135,37 @@ class Review:
     def items(self, candidate: Candidate) -> list[Item]:
         return [item for trial in self.trials(candidate) for item in trial.items if item.score is not None]
 
+    def divergence(self, candidate: Candidate) -> Divergence | None:
+        """The longest teacher-forced reading of these settings."""
+        readings = [t.divergence for t in self.trials(candidate) if t.divergence and t.divergence.kl is not None]
+        return max(readings, key=lambda reading: reading.positions, default=None)
+
+    def cache_hit_rate(self, candidate: Candidate | None) -> float | None:
+        """Of the baseline or the verdict's settings, in the deciding cell."""
+        if self.verdict is None or candidate not in self.principals:
+            return None
+        return (self.verdict.before if candidate is self.baseline else self.verdict.after).cache_hit_rate
+
     def label(self, candidate: Candidate) -> str:
+        """What it changes."""
         return wording.label(self.study, candidate.settings)
 
-    def short_name(self, candidate: Candidate) -> str:
-        if self.study.is_comparison:
+    def name(self, candidate: Candidate) -> str:
+        """As a sentence calls it: `your recipe`, `plain settings`, `trial 4`, or a compared recipe's own name."""
+        if self.study.is_comparison or candidate is self.baseline:
             return self.label(candidate)
-        return "baseline" if candidate is self.baseline else f"trial {candidate.trial}"
+        is_plain = candidate.settings == self.study.plain and candidate not in self.recommended
+        return wording.PLAIN if is_plain else f"trial {candidate.trial}"
 
     def quality(self, items: Iterable[Item]) -> float | None:
         """The suite's score of `items`, each counted once however often it ran."""
         suite = self.study.suite
         return suite.pool(map(statistics.fmean, scores_by_item(items).values())) if suite else None
+
+
+def figure(candidate: Candidate | None, objective: Objective) -> float | None:
+    found: Interval | None = candidate.objectives.get(objective) if candidate else None
+    return found.estimate if found else None
 
 
 def scores_by_item(items: Iterable[Item]) -> dict[str, list[float]]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import csv
 import io
 
+from autotune.objectives import OBJECTIVES
 from autotune.records import Trial
 from autotune.report import wording
 from autotune.report.review import Review
@@ -13,7 +14,6 @@ from autotune.space import Value, spell
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\uff1d", "\uff0b", "\uff0d", "\uff20")  # and their full-width forms
 _BEFORE = ("number", "outcome", "purpose", "host", "front")
-_AFTER = ("cause",)
 
 
 def figures(review: Review, trial: Trial) -> dict[str, float | None]:
@@ -32,8 +32,18 @@ def figures(review: Review, trial: Trial) -> dict[str, float | None]:
         "peak_memory_gib": trial.readings.peak_memory_gib,
         "boot_s": trial.boot.seconds if trial.boot else None,
         "duration_s": trial.ended_at - trial.started_at,
+        "latency_ms": first.latency_ms if first else None,
+        "capacity_streams": OBJECTIVES["capacity"].read(trial, review.study.goal),
+        "divergence_kl": trial.divergence.kl if trial.divergence else None,
+        "broken_replies": broken_replies(trial),
     }
-    return {name: None if value is None else wording.finite(round(value, 4)) for name, value in values.items()}
+    return {name: None if value is None else wording.finite(round(value, 6)) for name, value in values.items()}
+
+
+def broken_replies(trial: Trial) -> int | None:
+    """Of all that were judged; None if none was."""
+    speeds = [*trial.speeds, *filter(None, [trial.soak])]
+    return sum(len(speed.flaws) for speed in speeds) if any(speed.replies for speed in speeds) else None
 
 
 def trials_csv(review: Review) -> str:
@@ -42,7 +52,7 @@ def trials_csv(review: Review) -> str:
     knobs = list(
         dict.fromkeys(name for settings in (study.baseline, *(t.settings for t in study.trials)) for name in settings)
     )
-    rows: list[list[Value]] = [[*_BEFORE, *knobs, *figures(review, Trial(0, {}, "baseline")), *_AFTER]]
+    rows: list[list[Value]] = [[*_BEFORE, *knobs, *figures(review, Trial(0, {}, "baseline")), "cause"]]
     for trial in review.finished:
         rows.append(
             [

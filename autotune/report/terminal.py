@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import shlex
+import time
 from collections.abc import Sequence
 from datetime import datetime
 from typing import TYPE_CHECKING
@@ -13,11 +14,11 @@ from autotune.records import Study
 from autotune.report import screen, sections, wording
 from autotune.report.blocks import Facts, Table, Text
 from autotune.report.documents import status_document
-from autotune.report.progress import doing, time_left
+from autotune.report.progress import doing, ending, log_path
 from autotune.report.review import Review
 from autotune.report.sections import probe
 from autotune.report.sections.provenance import subtitle
-from autotune.report.verdict import headline, verdict_blocks
+from autotune.report.verdict import alarms, best_so_far, headline, verdict_blocks
 
 if TYPE_CHECKING:
     from autotune.probes import ProbeResult
@@ -32,7 +33,7 @@ def show_study(console: Console, study: Study) -> None:
     screen.show(console, verdict_blocks(review))
     screen.show_sections(console, sections.brief(review))
     if console.is_terminal and len(study.trials) > _SCREENFUL:
-        screen.show(console, [Text(""), Text(headline(review), "lead")])
+        screen.show(console, [Text(""), *alarms(review), Text(headline(review), "lead")])
 
 
 def show_probe(console: Console, result: ProbeResult) -> None:
@@ -40,24 +41,21 @@ def show_probe(console: Console, result: ProbeResult) -> None:
     screen.show_sections(console, probe.sections(result))
 
 
-def show_status(console: Console, study: Study) -> None:
-    """How far a study has got, without the analysis that would make this slow."""
+def show_status(console: Console, study: Study, now: float | None = None) -> None:
     outcomes = status_document(study)["outcomes"]
-    running = study.state == "running"
-    measured = [trial for trial in study.trials if trial.outcome == "measured" and trial.speed]
-    fastest = max(measured, key=lambda trial: trial.speed or 0, default=None)
+    is_running = study.state == "running"
+    flying = [trial for trial in study.trials if is_running and trial.outcome is None]
+    review = Review(study)
     facts = {
         "Spent": wording.spent(study),
-        "Left": time_left(study) if running else "",
+        "Ends": ending(study, time.time() if now is None else now) if is_running else "",
         "Outcomes": ", ".join(f"{amount} {outcome}" for outcome, amount in outcomes.items() if amount),
-        "Now": "\n".join(doing(study, trial) for trial in study.trials if running and trial.outcome is None),
-        "Fastest boot": f"trial {fastest.number} ({wording.label(study, fastest.settings)}), "
-        f"{wording.figure(fastest.speed)} tokens/s"
-        if fastest
-        else "",
+        "Now": "\n".join(doing(study, trial) for trial in flying),
+        "Best so far": best_so_far(review),
         "Next": f"autotune study {'resume' if study.state == 'interrupted' else 'show'} {shlex.quote(study.name)}",
     }
-    screen.show(console, [Text(f"Study {study.name} is {study.state}.", "lead"), Facts(facts)])
+    screen.show(console, [Text(f"Study {study.name} is {study.state}.", "lead"), *alarms(review), Facts(facts)])
+    screen.show(console, [Text(f"Log: {log_path(study, trial)}", "quiet") for trial in flying or study.trials[-1:]])
 
 
 def show_studies(console: Console, studies: Sequence[Study]) -> None:

@@ -4,12 +4,17 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterable, Mapping
+import textwrap
+from collections.abc import Iterable, Sequence
 
 from autotune.analysis.findings import Avoid
 from autotune.models.interval import Interval
 from autotune.records import Study
 from autotune.space import METHOD, RECIPE, TOKENS, Settings, changes, spell
+
+# The only two names that a reader meets: for the baseline, and for the reference where that is not the baseline.
+YOUR_RECIPE = "your recipe"
+PLAIN = "plain settings"
 
 _ESCAPE_SEQUENCE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\))")
 # Control characters but tab and newline, marks that reverse the reading order, and what UTF-8 or XML cannot hold.
@@ -21,8 +26,23 @@ def printable(text: str) -> str:
     return _UNPRINTABLE.sub("\ufffd", _ESCAPE_SEQUENCE.sub("", re.sub(r"\r\n?", "\n", text)))
 
 
+def capitalised(text: str) -> str:
+    """At the start of a sentence. A recipe's own name keeps its spelling."""
+    return text[0].upper() + text[1:] if text.startswith((YOUR_RECIPE, PLAIN, "trial ", "at ", "on ")) else text
+
+
 def one_line(text: str) -> str:
     return " ".join(printable(text).split())
+
+
+def wrapped(text: str, width: int, indent: str | None = None) -> str:
+    """Each line folded at spaces, under its own indentation or `indent`. A path or a link is never broken."""
+    lines = []
+    for line in printable(text).split("\n"):
+        hanging = line[: len(line) - len(line.lstrip())] if indent is None else indent
+        folded = textwrap.fill(line, width, subsequent_indent=hanging, break_long_words=False, break_on_hyphens=False)
+        lines.append(line if len(line) <= width else folded)
+    return "\n".join(lines)
 
 
 def clip(text: str, length: int) -> str:
@@ -32,6 +52,11 @@ def clip(text: str, length: int) -> str:
 def sentence(text: str) -> str:
     text = text.strip()
     return text if not text or text[-1] in ".!?" else f"{text}."
+
+
+def listed(words: Sequence[str]) -> str:
+    """`a, b and c`"""
+    return " and ".join(filter(None, (", ".join(words[:-1]), *words[-1:])))
 
 
 def count(amount: int, noun: str) -> str:
@@ -63,47 +88,14 @@ def whole(value: float | None) -> str:
     return "" if finite(value) is None else f"{value:,.0f}"
 
 
-def percentiles(by_percent: Mapping[int, float]) -> str:
-    return " / ".join(map(whole, by_percent.values()))
-
-
 def share(value: float | None) -> str:
     return "" if finite(value) is None else f"{value:.0%}"
-
-
-def points(value: float) -> str:
-    """A difference in quality. Small ones keep two decimals, since a fidelity limit is a point or so."""
-    return f"{value:+z.2f}" if 0.005 <= abs(value) < 0.095 else f"{value:+z.1f}".replace("+0.0", "0.0")
 
 
 def percent(ratio: float) -> str:
     """A ratio as a signed change. A small one keeps a decimal, so that a bound above 1 does not read as 0."""
     change = 100 * (ratio - 1)
     return f"{change:+.1f}%" if abs(change) < 2.95 else f"{change:+.0f}%"
-
-
-def measured(interval: Interval | None) -> str:
-    """`41.2 (40.1-42.3)`"""
-    if interval is None:
-        return ""
-    low, high = map(figure, bounds(interval) or (None, None))
-    return figure(interval.estimate) + (f" ({low}-{high})" if low != high else "")
-
-
-def speed_change(ratio: Interval | None) -> str:
-    """`+18% (+15% to +21%)`"""
-    if ratio is None:
-        return ""
-    span = bounds(ratio)
-    return percent(ratio.estimate) + (f" ({percent(span[0])} to {percent(span[1])})" if span else "")
-
-
-def quality_change(gain: Interval | None) -> str:
-    """`-0.4 (-3.6 to +2.8)`"""
-    if gain is None:
-        return ""
-    span = bounds(gain)
-    return points(gain.estimate) + (f" ({points(span[0])} to {points(span[1])})" if span else "")
 
 
 def duration(seconds: float) -> str:
@@ -115,7 +107,7 @@ def duration(seconds: float) -> str:
 
 
 def baseline_name(study: Study) -> str:
-    return spell(study.baseline[RECIPE]) if study.is_comparison else "your recipe"
+    return spell(study.baseline[RECIPE]) if study.is_comparison else YOUR_RECIPE
 
 
 def assignments(settings: Settings) -> str:
@@ -125,17 +117,18 @@ def assignments(settings: Settings) -> str:
 
 def avoided(avoid: Avoid) -> str:
     """The values to avoid, and any that they were never tried without."""
-    partners = (
-        f", only tried with {assignments(avoid.only_with).replace(' with ', ' and ')}," if avoid.only_with else ""
-    )
-    return assignments(avoid.values) + partners
+    partners = listed([f"{name}={spell(value)}" for name, value in avoid.only_with.items()])
+    return assignments(avoid.values) + (f", only tried with {partners}" if partners else "")
 
 
 def label(study: Study, settings: Settings) -> str:
     """A name for `settings` that says what changed."""
     if study.is_comparison:
         return spell(settings[RECIPE])
-    return brief(changes(study.baseline, settings)) or "baseline"
+    changed = brief(changes(study.baseline, settings))
+    if changed and settings == study.plain:
+        return f"{PLAIN}: {changed}"
+    return changed or YOUR_RECIPE
 
 
 def brief(settings: Settings) -> str:
@@ -151,18 +144,25 @@ def brief(settings: Settings) -> str:
 def transitions(before: Settings, after: Settings) -> list[str]:
     """One line for each change: `speculative_method none -> mtp, 2 tokens`."""
     changed = changes(before, after)
-    tokens = after.get(TOKENS) if METHOD in changed else None
+
+    def value(settings: Settings, name: str) -> str:
+        tokens = settings.get(TOKENS) if name == METHOD else None
+        return spell(settings[name]) + (f", {tokens} token{'' if tokens == 1 else 's'}" if tokens else "")
+
     return [
-        (f"{name} {spell(before[name])} -> {spell(value)}" if name in before else f"{name} {spell(value)}")
-        + (f", {tokens} token{'' if tokens == 1 else 's'}" if tokens and name == METHOD else "")
-        for name, value in changed.items()
-        if not (tokens and name == TOKENS)
+        f"{name} {value(before, name)} -> {value(after, name)}" if name in before else f"{name} {value(after, name)}"
+        for name in changed
+        if not (name == TOKENS and METHOD in changed)
     ]
 
 
 def conditions(workload: str, concurrency: int, depth: int) -> str:
-    """Where a speed was measured: `chat, 4 streams, depth 4096`."""
-    return f"{workload}, {count(concurrency, 'stream')}" + (f", depth {depth}" if depth else "")
+    """Where a speed was measured: `chat at 4 streams`."""
+    return f"{at_depth(workload, depth)} at {count(concurrency, 'stream')}"
+
+
+def at_depth(workload: str, depth: int) -> str:
+    return f"{workload} (after {depth:,} tokens of context)" if depth else workload
 
 
 def spent(study: Study, since_s: float = 0.0) -> str:

@@ -3,6 +3,8 @@
 import random
 from dataclasses import replace
 
+from autotune.analysis.findings import Candidate, CellChoice, Findings, TurnFigures, Verdict
+from autotune.models.interval import Interval
 from autotune.probes import ProbeResult
 from autotune.records import (
     Boot,
@@ -21,6 +23,7 @@ from autotune.records import (
     Trial,
     Workload,
 )
+from autotune.report.review import Review
 from autotune.space import METHOD, RECIPE, TOKENS, Knob, Space
 
 BEGAN = 1_790_000_000.0
@@ -176,8 +179,44 @@ def night():
     )
 
 
+WINNING = {**BASELINE, **WINNER}
+BETTER = Verdict(
+    "better",
+    4,
+    WINNING,
+    "It won",
+    Interval(8.4 / 6.1, 1.31, 1.45),
+    3,
+    Interval(0.4, -2.8, 3.6),
+    3.0,
+    objective="latency",
+    before=TurnFigures(8400, 900, 41, 0.88),
+    after=TurnFigures(6100, 1000, 63, 0.88),
+    fresh_turns=60,
+)
+
+
+def choice(concurrency, trial, speedup, of_verdict, workload="mixed"):
+    return CellChoice(workload, concurrency, 0, trial, Interval(speedup), Interval(of_verdict))
+
+
+def concluded(verdict=BETTER, study=None, goal=None, **findings):
+    """A review of the night, led by latency, whose findings are stated outright."""
+    study = replace(study or night(), goal=goal or Goal(objectives=("latency", "quality"), lead="latency"))
+
+    def candidate(number, latency_ms, speedup, loss):
+        figures = {"latency": Interval(latency_ms), "quality": Interval(90 - loss)}
+        settings = study.trials[number].settings
+        return Candidate(number, (number,), settings, "measured", figures, Interval(speedup), Interval(loss), 1.0)
+
+    review = Review(study)
+    candidates = candidate(4, 5000, 1.6, 0.4), candidate(1, 7300, 1.1, 0), candidate(0, 8000, 1, 0)
+    review.findings = Findings(candidates, (4, 1), verdict, **findings)
+    return review
+
+
 def running():
-    in_flight = trial(5, {"prefix_caching": True}, 50, outcome=None, phase="checks")
+    in_flight = trial(5, {"prefix_caching": True}, 50, outcome=None, phase="suite", progress=(41, 69))
     return study_of(*night().trials[:5], in_flight, state="running")
 
 

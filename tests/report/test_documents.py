@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from autotune.records import Item, Sample, Speed
+from autotune.records import Divergence, Flaw, Item, Sample, Speed
 from autotune.report.documents import probe_document, status_document, study_document
 from tests.report import studies
 
@@ -21,7 +21,10 @@ def test_a_study_has_the_contracts_keys_and_null_for_what_was_not_measured():
     assert (document["name"], document["state"]) == ("made-up", "finished")
     assert (document["verdict"]["kind"], document["verdict"]["trial"]) == ("better", 4)
     assert document["verdict"]["speedup"]["low"] < 1.3 < document["verdict"]["speedup"]["high"]
+    assert (document["verdict"]["objective"], document["verdict"]["capacity"]) == ("speed", None)
     assert 4 in document["front"]
+    assert document["trials"][0]["latency_ms"] == pytest.approx(180 + 199 * 20, rel=0.03)
+    assert document["trials"][0]["latency_ms"] == document["trials"][0]["workloads"][0]["latency_ms"]
     assert document["trials"][3] == {
         "number": 3,
         "settings": dict(studies.night().trials[3].settings),
@@ -34,6 +37,10 @@ def test_a_study_has_the_contracts_keys_and_null_for_what_was_not_measured():
         "host": "local",
         "workloads": [],
         "checks": [],
+        "latency_ms": None,
+        "soak": None,
+        "divergence": None,
+        "disturbance": None,
     }
     assert document["trials"][0]["speed"] == pytest.approx(50, rel=0.03)
     assert document["trials"][2]["quality"] is None
@@ -44,14 +51,16 @@ def test_a_study_has_the_contracts_keys_and_null_for_what_was_not_measured():
 def test_a_study_without_a_measured_baseline_has_no_verdict(study):
     document = strictly(study_document(study))
 
-    assert (document["verdict"], document["front"]) == (None, [])
+    assert (document["verdict"], document["front"], document["cells"]) == (None, [], [])
 
 
 def test_a_trial_in_flight_is_in_the_status_and_not_among_the_trials():
     study = studies.running()
 
     assert [trial["number"] for trial in study_document(study)["trials"]] == [0, 1, 2, 3, 4]
-    assert [(trial["number"], trial["phase"]) for trial in status_document(study)["in_flight"]] == [(5, "checks")]
+    assert [(trial["number"], trial["phase"], trial["progress"]) for trial in status_document(study)["in_flight"]] == [
+        (5, "suite", {"done": 41, "total": 69})
+    ]
     assert status_document(replace(study, state="interrupted"))["in_flight"] == []
 
 
@@ -62,6 +71,17 @@ def test_figures_that_are_not_finite_become_null():
     trial = strictly(study_document(studies.study_of(studies.unbootable().trials[0], odd)))["trials"][1]
 
     assert (trial["speed"], trial["quality"]) == (None, None)
+
+
+def test_a_trials_divergence_and_flaws_are_there_without_the_packed_probabilities():
+    trial = studies.night().trials[0]
+    speed = replace(trial.speeds[0], replies=8, flaws=(Flaw("p3", "repeat one character", "!!!!"),))
+    read = replace(trial, speeds=(speed,), divergence=Divergence(0.011, 9000, 0.001, 0.94, "prompt", "PACKED"))
+
+    found = strictly(study_document(studies.study_of(read)))["trials"][0]
+
+    assert found["divergence"] == {"kl": 0.011, "error": 0.001, "same_top": 0.94, "positions": 9000, "method": "prompt"}
+    assert found["workloads"][0]["flaws"] == [{"prompt": "p3", "kind": "repeat one character", "reply": "!!!!"}]
 
 
 def test_a_probe_has_the_contracts_keys_and_null_where_every_request_failed():

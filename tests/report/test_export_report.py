@@ -1,19 +1,19 @@
 import csv
 import re
+import resource
 from dataclasses import replace
 
 import pytest
-import yaml
 from hypothesis import example, given, strategies
 from markdown_it import MarkdownIt
 
 from autotune.errors import InputError
-from autotune.records import Goal, ModelFacts, Source
+from autotune.records import Conversation, Failure, Goal, ProbeOptions, Workload
 from autotune.report import markdown, wording
-from autotune.report.blocks import Code, Table, Text
+from autotune.report.blocks import Chart, Code, Table, Text
 from autotune.report.export_report import write_report
-from autotune.report.sections.provenance import space_yaml
-from autotune.spaces.fit import design_space
+from autotune.report.review import Review
+from autotune.report.sections import quality
 from tests.report import studies
 from tests.report.browser import open_page
 
@@ -57,7 +57,7 @@ def test_the_page_has_every_section_with_the_verdict_and_diff_first(hostile_page
     for evidence in (
         *("Deployability", "Responsiveness", "Weakest category", "Pass / partial / fail", "Tier 4"),
         *("Unstable scenarios", "failed TC-34 in 2 of 2 runs", "ValueError: no fp8", "The code is !!!!!!!!"),
-        *("sha256:ab12", "c0ffee", "0.20.1", "--seed 7"),
+        *("sha256:ab12", "c0ffee", "0.20.1", "seed: 7"),
     ):
         assert evidence in text
     assert "\x1b" not in text
@@ -78,22 +78,11 @@ def test_sections_without_data_are_left_out(study, said, format, tmp_path):
     assert not any(title in text for title in ("Ranking", "The front", "What each knob does", "Quality in detail"))
 
 
-def test_the_space_in_the_report_loads_as_the_same_space():
-    source = Source("model.yaml", "model: example/model\ncontainer: vllm\ncommand: vllm serve example/model\n")
-    methods = {"none": None, "dflash": {"model": "example/drafter", "num_speculative_tokens": {"low": 1, "high": 3}}}
-    written = {"prefix_caching": [False, True], "speculative_method": methods, "env.MODE": ["on", "010", None]}
-
-    def designed(mapping):
-        return design_space(source, mapping, {}, ModelFacts(), origin="space.yaml").space
-
-    assert designed(yaml.safe_load(space_yaml(designed(written)))) == designed(written)
-
-
 def test_a_running_study_says_that_it_may_change(tmp_path):
     text = report(studies.running(), "html", tmp_path).read_text(encoding="utf-8")
 
     assert "still running" in text
-    assert "running (checks)" in text
+    assert "running (suite)" in text
 
 
 def test_a_study_of_speed_alone_still_has_a_plot(tmp_path):
@@ -103,7 +92,7 @@ def test_a_study_of_speed_alone_still_has_a_plot(tmp_path):
     assert '<figure id="pareto-front"' in report(study, "html", tmp_path).read_text(encoding="utf-8")
 
 
-def test_a_post_has_its_charts_beside_it_and_no_markup_but_its_own(tmp_path):
+def test_a_markdown_report_has_its_charts_beside_it_and_no_markup_but_its_own(tmp_path):
     post = report(studies.hostile(), "markdown", tmp_path / "new folder" / "my (first) post.md")
     html = FORUM.render(post.read_text(encoding="utf-8"))
 
@@ -114,7 +103,50 @@ def test_a_post_has_its_charts_beside_it_and_no_markup_but_its_own(tmp_path):
     assert "<em>b</em>" not in html
     assert "+    --kv-cache-dtype fp8_e4m3" in html
     assert "HF_TOKEN=&quot;${HF_TOKEN}&quot;" in html
-    assert all(f"Tier {tier}</td>" in html for tier in (1, 2, 3, 4))
+    assert all(f"Tier {tier}</th>" in html for tier in (1, 2, 3, 4))
+
+
+def test_the_heatmaps_leave_no_settings_out():
+    scored = [replace(trial, items=trial.items or studies.night().trials[1].items) for trial in studies.night().trials]
+    review = Review(studies.study_of(*scored))
+
+    heatmaps = [block for block in quality.details(review) if isinstance(block, Chart)]
+
+    drawn = [name for chart in heatmaps for name in chart.draw.keywords["columns"]]
+    assert sorted(drawn) == sorted(["your recipe", *(f"trial {number}" for number in (1, 2, 4, 5, 6, 7, 8, 9))])
+
+
+@pytest.mark.parametrize("format", ["html", "markdown", "post", "csv"])
+def test_no_report_holds_the_owners_prompts_or_the_replies_to_them(format, tmp_path, monkeypatch):
+    monkeypatch.setattr("autotune.report.canvas._render", lambda chart, **_: b"<svg/>")  # charts draw no such text
+    prompt = "Refactor the billing module of project Nightingale before Friday"
+    own = Workload("day", prompts=(Conversation(({"role": "user", "content": prompt},)),))
+    lines = (f"Received request: {prompt}", "Generated: Nightingale bills monthly")
+    died = replace(
+        studies.crashed(17, {"dtype": "float16"}), failure=Failure(f"HTTP 500 on {prompt}", "probe", None, lines)
+    )
+    study = studies.study_of(*studies.night().trials, died, probes=ProbeOptions((own,)))
+
+    text = report(study, format, tmp_path).read_text(encoding="utf-8")
+
+    assert "Nightingale" not in text
+    assert "billing" not in text
+    assert "HTTP 500" in text or format == "post"
+
+
+def test_a_report_that_cannot_be_written_whole_leaves_the_old_one(tmp_path):
+    (path := tmp_path / "trials.csv").write_text("the good one")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    study = studies.night()
+
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]))  # as a disk that fills up
+    try:
+        with pytest.raises(InputError, match=r"trials\.csv"):
+            report(study, "csv", path)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["the good one"]
 
 
 def test_each_row_of_a_table_in_a_post_is_its_own():

@@ -2,13 +2,15 @@ import io
 import re
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from datetime import datetime
 
 import pytest
 from rich.console import Console
 
 from autotune.records import Boot, Goal
 from autotune.report import screen
-from autotune.report.progress import Progress, time_left
+from autotune.report.blocks import Table, Toned
+from autotune.report.progress import Progress, ending
 from autotune.report.terminal import show_probe, show_status, show_studies, show_study
 from autotune.space import METHOD, TOKENS
 from tests.report import studies
@@ -25,13 +27,17 @@ def shown(show, subject, **options):
     return console.file.getvalue()
 
 
+def too_wide(text):
+    """A path is one word, and is never broken."""
+    return [line for line in text.splitlines() if len(line) > 80 and len(line.split()) > 1]
+
+
 def test_the_verdict_comes_before_the_front_the_effects_and_the_trials():
     text = shown(show_study, studies.night())
 
-    marks = ("Use trial 4", "cannot be excluded", "The front", "What each knob does", "What to avoid", "Trials")
+    marks = ("Use trial 4", "would not have shown", "The front", "What each knob does", "What to avoid", "Trials")
     places = [text.index(mark) for mark in marks]
     assert places == sorted(places)
-    assert "no measurable effect" in text
 
 
 def test_a_token_count_that_is_only_predicted_is_not_given_as_a_result():
@@ -42,15 +48,16 @@ def test_a_token_count_that_is_only_predicted_is_not_given_as_a_result():
 
     text = " ".join(shown(show_study, replace(study, trials=(*study.trials, deep))).split())
 
-    assert re.search(r"draft may be fastest at [12] tokens?, which no trial measured\.", text)
+    assert re.search(r"It may be fastest at [12] tokens?, which no trial measured\.", text)
 
 
+@pytest.mark.parametrize("terminal", [True, False])
 @pytest.mark.parametrize("show", [show_study, show_status])
-def test_it_fits_80_columns_and_text_from_logs_is_not_obeyed(show):
+def test_it_fits_80_columns_and_text_from_logs_is_not_obeyed(show, terminal):
     study = studies.hostile()
-    text = shown(show, replace(study, name="[bold]x[/oops] :smile: \x1b[2J"), terminal=True)
+    text = shown(show, replace(study, name="[bold]x[/oops] :smile: \x1b[2J"), terminal=terminal)
 
-    assert max(map(len, text.splitlines())) <= 80
+    assert too_wide(text) == []
     assert "[bold]x[/oops] :smile:" in text
     assert not {"\x1b", "\x07", "…"} & set(text)
 
@@ -59,7 +66,7 @@ def test_a_comparison_names_its_recipes_and_shows_a_tie_as_a_tie():
     text = shown(show_study, studies.comparison())
 
     assert "Use sglang-fp8 (trial 1)" in text
-    assert "faster than vllm-fp8" in text
+    assert "over vllm-fp8" in text
     assert len(re.findall(r"^\s*=2\s", text, re.MULTILINE)) == 2
 
 
@@ -77,10 +84,12 @@ def test_status_gives_the_phase_and_the_time_left_or_the_way_to_resume():
     running = shown(show_status, studies.running())
     interrupted = shown(show_status, replace(studies.running(), state="interrupted"))
 
-    assert "trial 5 (prefix_caching=true): checks" in running
-    assert "at most 7h 19m" in running
+    assert "trial 5 (prefix_caching=true): quality tests, 41 of 69" in running
+    assert re.search(r"Ends: +by \d\d:\d\d.* \(in 7h 19m\)", running)
+    assert "/logs/trial-005.log" in running
+    assert re.search(r"Best so far: +trial 4", running)
     assert "autotune study resume made-up" in interrupted
-    assert "checks" not in interrupted
+    assert "41 of 69" not in interrupted
 
 
 def test_the_list_has_a_line_for_each_study_or_says_how_to_start_one():
@@ -89,13 +98,13 @@ def test_the_list_has_a_line_for_each_study_or_says_how_to_start_one():
 
 
 def test_a_probe_shows_its_figures_its_failures_and_the_arena_table():
-    text = shown(show_probe, studies.probed())
+    text = " ".join(shown(show_probe, studies.probed()).split())
 
-    assert re.search(r"mixed\s+1\s+0\s+(49|50)\.\d\s+50\.0\s+4,000\s+180\.0", text)
+    assert re.search(r"mixed\s+1\s+0\s+4\.\d\d s\s+180 ms\s+(49|50)\.\d\s+50\.0\s+4,000", text)
     for told in (
         "by position 80%, 56%",
         "(2 of 2 requests)",
-        "recall: FAILED",
+        "FAILED",
         "[bold red]x[/oops]",
         "TC-34 (safety)",
     ):
@@ -110,12 +119,36 @@ def test_a_long_link_is_not_broken_across_lines():
     assert link in shown(screen.say, f"The front:\n  {link}", terminal=True)
 
 
-def test_time_left_follows_the_nearer_limit():
-    study = studies.study_of(*studies.night().trials[:4], state="running")
+@pytest.mark.parametrize(
+    ("goal", "words"),
+    [
+        (Goal(budget_s=3600, trials=100), "by 23:32 (in 32m 40s)"),
+        (Goal(budget_s=3600, trials=6), "at about 23:13 (in 13m 40s)"),
+        (Goal(budget_s=86400, until=datetime(2026, 3, 3, 7).timestamp()), "by 07:00 tomorrow (in 8h)"),
+        (Goal(budget_s=60), ""),
+        (Goal(budget_s=1e15), ""),
+    ],
+)
+def test_the_end_is_the_time_of_day_of_the_nearest_limit(goal, words):
+    study = studies.study_of(*studies.night().trials[:4], state="running", goal=goal)
 
-    assert time_left(replace(study, goal=Goal(budget_s=3600, trials=100))) == "at most 32m 40s"
-    assert time_left(replace(study, goal=Goal(budget_s=3600, trials=6))) == "about 13m 40s"
-    assert time_left(replace(study, goal=Goal(budget_s=60))) == ""
+    assert ending(study, datetime(2026, 3, 2, 23).timestamp()) == words
+
+
+def test_only_good_news_is_green():
+    console = Console(file=io.StringIO(), force_terminal=True, color_system="standard", _environ={"TERM": "xterm"})
+
+    screen.show(console, [Table([{"Turn": Toned("6 s", "good"), "First": Toned("3 s", "bad")}], marked=0)])
+
+    assert re.search(r"32m *6 s.*31m *3 s", console.file.getvalue())
+
+
+def test_a_table_that_cannot_fit_keeps_every_figure_whole():
+    row = {f"Column{number}": f"{number}23,456,789" for number in range(1, 10)}
+
+    text = shown(screen.show, [Table([row])])
+
+    assert all(figure in text for figure in row.values())
 
 
 def stages():
@@ -132,12 +165,31 @@ def test_without_a_terminal_progress_is_one_plain_line_for_each_event():
             progress.update(study)
         progress.say("[red]as typed")
 
-    boot, checks, result, standing, said = console.file.getvalue().splitlines()
-    assert boot == "trial 4 (kv_cache_dtype=fp8_e4m3, mtp x2): boot"
-    assert checks == "trial 4: checks"
-    assert re.search(r"measured in 6m 50s: 6\d\.\d tokens/s, quality \d", result)
-    assert standing.startswith("5 trials in 34m 10s of 8h; at most 7h 25m left. Best so far: trial 4")
-    assert said == "[red]as typed"
+    text = console.file.getvalue()
+    assert text.startswith("trial 4 (kv_cache_dtype=fp8_e4m3, mtp x2): booting\n")
+    assert text.count("trial 4: quick checks\n") == 1
+    assert too_wide(text) == []
+    words = " ".join(text.split())
+    assert re.search(r"measured in 6m 50s: decode 6\d\.\d tok/s, turn [\d.]+ s, quality \d", words)
+    assert re.search(r"5 trials in 34m 10s of 8h; ends by .* \(in 7h 25m\)\. Best so far: trial 4", words)
+    best = words.partition("Best so far:")[2].removesuffix("[red]as typed")
+    assert best in " ".join(shown(show_status, stages()[-1]).split())
+    assert text.endswith("[red]as typed\n")
+
+
+def test_a_resumed_baseline_tells_its_steps_now_and_then_and_its_result():
+    baseline = studies.night().trials[0]
+    again = replace(baseline, started_at=baseline.ended_at, ended_at=baseline.ended_at + 60)
+    console, clock = console_of(), [0.0]
+    with Progress(console, lambda: clock[0]) as progress:
+        progress.update(studies.study_of(replace(baseline, outcome="interrupted")))
+        for done in range(1, 8):
+            clock[0] += 10
+            progress.update(studies.study_of(replace(again, outcome=None, phase="suite", progress=(done, 69))))
+        progress.update(studies.study_of(again))
+
+    assert re.findall(r"(\d+) of 69", console.file.getvalue()) == ["1", "4", "7"]
+    assert "trial 0 (your recipe) measured in 1m" in console.file.getvalue()
 
 
 def test_on_a_terminal_the_phase_and_the_time_left_stay_in_view_and_the_clock_runs():
@@ -148,8 +200,9 @@ def test_on_a_terminal_the_phase_and_the_time_left_stay_in_view_and_the_clock_ru
         progress.say("anything, to redraw")
     text = console.file.getvalue()
 
-    assert "[16m 50s] trial 4 (kv_cache_dtype=fp8_e4m3, mtp x2): checks" in text
-    assert "at most 7h 15m left" in text
+    assert "[16m 50s] trial 4 (kv_cache_dtype=fp8_e4m3, mtp x2): quick checks" in text
+    assert "(in 7h 15m)" in text
+    assert "trial-004.log" in text.replace("\n", "")
     assert "Best so far" in text
     assert text.rfind("\x1b[?25h") > text.rfind("\x1b[?25l"), "the cursor is left hidden"
 

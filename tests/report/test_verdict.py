@@ -4,45 +4,91 @@ from dataclasses import replace
 
 import pytest
 
-from autotune.analysis.findings import Avoid, Candidate, Findings, Repair, Verdict, WorkloadWinner
+from autotune.analysis.findings import Avoid, Capacity, Repair, TurnFigures, Verdict, WorkloadWinner
 from autotune.models.interval import Interval
-from autotune.records import Suite
-from autotune.report import wording
+from autotune.records import Conversation, Divergence, Goal, ProbeOptions, Target, Workload
+from autotune.report import amounts, wording
+from autotune.report.blocks import Readings
 from autotune.report.review import Review
 from autotune.report.verdict import export_comment, verdict_blocks
 from tests.report import studies
-
-WINNING = {**studies.BASELINE, **studies.WINNER}
-BETTER = Verdict("better", 4, WINNING, "It won", Interval(1.18, 1.15, 1.21), 3, Interval(0.4, -2.8, 3.6), 3.0)
+from tests.report.studies import BETTER, choice, concluded
 
 
-def told(verdict, study=None, **findings):
-    review = Review(study or studies.night())
-    candidates = Candidate(4, (4,), WINNING, "measured", {}), Candidate(0, (0,), studies.BASELINE, "measured", {})
-    review.findings = Findings(candidates, (4,), verdict, **findings)
-    return [block.text for block in verdict_blocks(review)]
+def told(*arguments, **findings):
+    blocks = verdict_blocks(concluded(*arguments, **findings))
+    return ["; ".join(map(str, block.items)) if isinstance(block, Readings) else block.text for block in blocks]
 
 
-def test_a_win_is_told_with_its_interval_its_changes_and_what_to_avoid():
+def changed_trials(edit):
+    study = studies.night()
+    return replace(study, trials=tuple(map(edit, study.trials)))
+
+
+def test_a_win_is_told_in_real_units_with_its_changes_its_crossover_and_what_to_avoid():
     avoid = Avoid({"speculative_method": "mtp", "prefix_caching": True}, "damaged", "wrong answers", (7,))
+    cells = choice(1, 4, 1.6, 1.6), choice(4, 4, 1.1, 1.1), choice(8, 0, 1, 0.88), choice(16, 0, 1, 0.7)
 
-    assert told(BETTER, avoid=(avoid,)) == [
-        "Use trial 4: 18% faster than your recipe (95% interval 15-21%; 3 fresh boots each).",
+    assert told(avoid=(avoid,), cells=cells) == [
+        "Use trial 4: a turn takes 6.10 s instead of 8.40 s (38% faster; 95% interval 31-45%).",
+        "On mixed at 1 stream; 3 fresh boots each, on 60 turns that the search never saw.",
         "kv_cache_dtype auto -> fp8_e4m3\nspeculative_method none -> mtp, 2 tokens",
-        "Quality: no loss seen on 69 tool-calling scenarios x 3 (-0.4 points; a loss of up to 3.6 cannot be excluded).",
-        "No safety scenario got worse.",
+        "turn 8.40 -> 6.10 s; first token 900 ms -> 1.00 s; decode 41.0 -> 63.0 tok/s; cache hits 88% -> 88%",
+        "Quality: 90 -> 89.6 on 69 tool-calling scenarios. A loss under 4 points would not have shown.",
+        "Trial 4 is the best choice at 1 to 4 streams.",
+        "At 8 streams or more, keep your recipe: trial 4 is 12% slower at 8.",
         "Avoid: speculative_method=mtp with prefix_caching=true (wrong answers).",
     ]
 
 
-def test_a_damaged_baseline_comes_first_and_a_slower_repair_is_called_slower():
+def test_whatever_leads_a_figure_that_gets_clearly_worse_is_named_and_red():
+    tripled = TurnFigures(9900, 2700, 63, 0)
+    verdict = replace(BETTER, objective="speed", speedup=Interval(63 / 41, 1.4, 1.7), after=tripled)
+    review = concluded(replace(verdict, worse=("latency", "ttft")), goal=Goal(lead="speed"))
+
+    headline, _, _, readings, price, *_ = verdict_blocks(review)
+
+    assert headline.text.startswith("Use trial 4: decode is 63.0 tok/s instead of 41.0 tok/s (54% faster;")
+    assert {r.name: r.tone for r in readings.items[:3]} == {"turn": "bad", "first token": "bad", "decode": "good"}
+    assert price.text == (
+        "Clearly worse: a turn takes 9.90 s instead of 8.40 s and the first token takes 2.70 s instead of 900 ms."
+    )
+
+
+def test_too_few_prompts_of_the_owners_are_told():
+    own = Workload("day", prompts=(Conversation(({"role": "user", "content": "Hello"},)),))
+    study = replace(studies.night(), probes=ProbeOptions((own,)))
+
+    assert "too few" in told(replace(BETTER, fresh_turns=0), study)[2]
+    assert "too few" not in " ".join(told(BETTER, study))
+
+
+@pytest.mark.parametrize(
+    ("held", "words"),
+    [
+        (Capacity(4, 8, 16), "your recipe holds 4 streams, and trial 4 holds 8 streams."),
+        (Capacity(0, 16, 16), "every concurrency tried, and trial 4 holds 16 streams (the most that were tried)."),
+    ],
+)
+def test_under_a_target_the_streams_of_both_sides_are_told(held, words):
+    goal = Goal(objectives=("capacity",), lead="capacity", targets=(Target("ttft", 2000, 90),))
+
+    lines = told(replace(BETTER, objective="capacity", capacity=held), goal=goal)
+
+    assert lines[4].startswith("For a target of p90 first token under 2 s, ")
+    assert lines[4].endswith(words)
+
+
+def test_an_alarm_comes_before_all_else_and_a_slower_repair_is_called_slower():
     repair = Repair(Interval(12, 8, 16), ("recall",), studies.FP8)
+    verdict = replace(BETTER, speedup=Interval(0.92, 0.90, 0.94), after=TurnFigures(9130), repair=repair)
 
-    first, second, *_ = told(replace(BETTER, speedup=Interval(0.92, 0.90, 0.94), repair=repair))
+    alarm, damage, headline, *_ = told(verdict, alarm="Your recipe fails 60 of 69 scenarios")
 
-    assert first.startswith("Your recipe damages the answers: it scores 12.0 points below plain settings")
-    assert first.endswith("(recall). The repair: kv_cache_dtype auto -> fp8_e4m3.")
-    assert second.startswith("Use trial 4: 8% slower than your recipe (95% interval 6-10%")
+    assert alarm == "WARNING: Your recipe fails 60 of 69 scenarios."
+    assert damage.startswith("Your recipe damages the answers: it scores 12 points below plain settings")
+    assert damage.endswith("(recall). The repair: kv_cache_dtype auto -> fp8_e4m3.")
+    assert headline == "Use trial 4: a turn takes 9.13 s instead of 8.40 s (8% slower; 95% interval 6-10%)."
 
 
 def test_a_damaged_baseline_is_never_called_a_keeper():
@@ -54,54 +100,53 @@ def test_a_damaged_baseline_is_never_called_a_keeper():
 def test_a_winner_of_another_workload_is_named():
     winners = WorkloadWinner("code", 1, 0, 4, Interval(1.2)), WorkloadWinner("chat", 4, 0, 1, Interval(1.1))
 
-    assert "Other settings win elsewhere: trial 1 on chat, 4 streams." in told(BETTER, winners=winners)
+    assert told(winners=winners)[-2:] == [
+        "Trial 4 is the best choice on code at 1 stream.",
+        "On chat at 4 streams, use trial 1 (kv_cache_dtype=fp8_e4m3): it is 10% faster than your recipe there.",
+    ]
 
 
 @pytest.mark.parametrize(
     ("speedup", "words"),
     [
-        (Interval(1.05, 0.96, 1.14), "5% faster than your recipe (95% interval -4% to +14%)"),
-        (Interval(1.02, 1.003, 1.04), "2.0% faster than your recipe (95% interval 0.3-4%)"),
-        (Interval(1.05), "5% faster than your recipe (no interval yet)"),
-        (Interval(1.05, 0.0, float("inf")), "5% faster than your recipe (no interval yet)"),
+        (Interval(1.05, 0.98, 1.12), "(5% faster; 95% interval -2.0% to +12%)."),
+        (Interval(1.02, 1.003, 1.04), "(2.0% faster; 95% interval 0.3-4%)."),
+        (Interval(1.2, 0.98, 1.48), "(too noisy to tell)."),
+        (Interval(1.05), "(5% faster so far)."),
+        (Interval(1.05, 0.0, float("inf")), "(5% faster so far)."),
     ],
 )
 def test_an_unconfirmed_leader_is_never_made_to_look_surer_than_it_is(speedup, words):
-    verdict = replace(BETTER, kind="unconfirmed", speedup=speedup, fresh_boots=0)
+    headline = told(replace(BETTER, kind="unconfirmed", speedup=speedup, fresh_boots=0))[0]
 
-    assert told(verdict)[0] == f"Unconfirmed: trial 4 leads, {words}."
+    assert headline.startswith("Unconfirmed, but trial 4 is the best so far: ")
+    assert headline.endswith(words)
 
 
 @pytest.mark.parametrize(
     ("loss", "words"),
     [
-        (None, "a loss cannot be excluded"),
-        (Interval(2.0, 1.0, 3.0), "a small loss, within the limit of 3,"),
-        (Interval(5.0, -1.0, 11.0), "a loss beyond the limit of 3"),
-        (Interval(0.02, -0.01, 0.05), "a loss of up to 0.05 cannot be excluded"),
-        (Interval(0.0), "with so few items a loss cannot be excluded"),
+        (Interval(2.0, 1.0, 3.0), "The loss of 2 points is real, but within the limit of 3."),
+        (Interval(5.0, -1.0, 11.0), "The loss of 5 points is over the limit of 3."),
+        (Interval(0.02, -0.01, 0.05), "A loss under 0.1 points would not have shown."),
+        (Interval(0.0), "That is too few to show a loss."),
     ],
 )
-def test_the_loss_that_cannot_be_excluded_is_always_told(loss, words):
-    assert words in told(replace(BETTER, loss=loss))[2]
+def test_the_loss_that_could_have_been_missed_is_always_told(loss, words):
+    assert told(replace(BETTER, loss=loss))[4].endswith(words)
 
 
-def test_blind_checks_and_the_suites_blind_spot_are_told():
-    suite = Suite("fidelity", ("a", "b"), geometric=True, blind_spot="It cannot see a drafter's faults.")
-    study = studies.night()
-    study = replace(study, trials=(replace(study.trials[0], suite=suite), *study.trials[1:]))
+def test_a_change_in_the_numerics_is_told_in_words():
+    study = changed_trials(lambda trial: replace(trial, divergence=Divergence(0.0114, 10_000)))
 
-    *_, blind_checks, blind_spot = told(BETTER, study, blind_checks=("json",))
-
-    assert blind_checks.endswith("count against nobody: json.")
-    assert "It cannot see a drafter's faults." in blind_spot
+    assert "Against your recipe there is a small shift in token probabilities (KL 0.011)." in told(BETTER, study)[4]
+    assert amounts.shift(0.0) == "no shift in token probabilities"
 
 
 def test_safety_is_not_vouched_for_where_it_was_not_run():
-    study = studies.night()
-    trials = tuple(replace(trial, items=trial.items[:40]) for trial in study.trials)
+    study = changed_trials(lambda trial: replace(trial, items=trial.items[:40]))
 
-    assert "Safety scenarios not run on these settings: TC-57." in told(BETTER, replace(study, trials=trials))
+    assert "Safety scenarios not run on these settings: TC-57." in told(BETTER, study)
 
 
 def test_a_baseline_that_does_not_boot_gives_its_cause_and_advice():
@@ -114,9 +159,9 @@ def test_a_baseline_that_does_not_boot_gives_its_cause_and_advice():
 @pytest.mark.parametrize(
     ("number", "words"),
     [
-        (4, "3 fresh boots each"),
-        (13, "3 fresh boots each"),
-        (0, "the baseline"),
+        (4, "faster; 95% interval"),
+        (13, "faster; 95% interval"),
+        (0, "the recipe unchanged"),
         (2, "unconfirmed"),
         (7, "not recommended, damaged"),
         (18, "not recommended, crashed"),
@@ -139,5 +184,5 @@ def test_durations_read_as_budgets_are_written(seconds, text):
 
 def test_a_value_to_avoid_is_named_with_what_it_was_only_tried_with():
     avoid = Avoid({"prefix_caching": True}, "damaged", "wrong recall", (4,), {"speculative_method": "mtp"})
-    lines = told(BETTER, avoid=(avoid,))
+    lines = told(avoid=(avoid,))
     assert "Avoid: prefix_caching=true, only tried with speculative_method=mtp (wrong recall)." in lines

@@ -3,56 +3,53 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
 
 from autotune.report.blocks import Block, Section
 from autotune.report.review import Review
-from autotune.report.sections import effects, failures, provenance, quality, ranking, speed
+from autotune.report.sections import effects, failures, front, provenance, quality, ranking, reproduce, speed
 
-Writer = Callable[[Review], Iterable[Block]]
 
-_FULL: dict[str, Writer] = {
-    "The change to the recipe": provenance.diff,
-    "Notes": provenance.notes,
-    "The front": ranking.front,
-    "Ranking": ranking.ranking,
-    "Winners by workload": ranking.winners,
-    "What each knob does": effects.knobs,
-    "Draft length": effects.draft_length,
-    "Quality in detail": quality.details,
-    "Speed by workload and concurrency": speed.workloads,
-    "Arena": speed.arena,
-    "Boot and memory": speed.boots,
-    "What to avoid": failures.avoid,
-    "Crashes and damage": failures.by_cause,
-    "How to reproduce it": provenance.reproduce,
-    "Trials": ranking.trials,
-}
-_BRIEF: dict[str, Writer] = {
-    "The front": ranking.front,
-    "Winners by workload": ranking.winners,
-    "Arena": speed.arena,
-    "What each knob does": effects.in_words,
-    "What to avoid": failures.avoid,
-    "Trials": ranking.trials,
-    "Notes": provenance.notes,
-}
-_BRIEF_COMPARISON: dict[str, Writer] = {
-    "Ranking": ranking.ranking,
-    **{title: write for title, write in _BRIEF.items() if write is not effects.in_words},
-}
+class _Entry(NamedTuple):
+    title: str
+    write: Callable[[Review], Iterable[Block]]
+    in_terminal: bool = True
+
+
+_RANKING = _Entry("Ranking", ranking.ranking, in_terminal=False)
+_TRIALS = _Entry("Trials", ranking.trials)
+_ENTRIES = (
+    _Entry("The change to the recipe", provenance.diff, in_terminal=False),
+    _Entry("Your own combinations", ranking.tries),
+    _Entry("What to use where", ranking.cells),
+    _Entry("The front", front.front),
+    _RANKING,
+    _Entry("What each knob does", effects.knobs),
+    _Entry("Draft length", effects.draft_length),
+    _Entry("What to avoid", failures.avoid),
+    _Entry("Quality in detail", quality.details, in_terminal=False),
+    _Entry("Speed by workload and concurrency", speed.workloads, in_terminal=False),
+    _Entry("Arena", speed.arena),
+    _Entry("Boot and memory", speed.boots, in_terminal=False),
+    _Entry("Crashes and damage", failures.by_cause, in_terminal=False),
+    _Entry("Notes", provenance.notes),
+    _Entry("How to reproduce it", reproduce.reproduce, in_terminal=False),
+    _TRIALS,
+)
 
 
 def full(review: Review) -> Iterator[Section]:
     """What follows the verdict in a report."""
-    return _written(review, _FULL)
+    return _written(review, _ENTRIES)
 
 
 def brief(review: Review) -> Iterator[Section]:
-    """What follows the verdict in a terminal."""
-    return _written(review, _BRIEF_COMPARISON if review.study.is_comparison else _BRIEF)
+    """What follows the verdict in a terminal. The ranking is what a comparison is for."""
+    is_comparison = review.study.is_comparison
+    return _written(review, (entry for entry in _ENTRIES if entry.in_terminal or (is_comparison and entry is _RANKING)))
 
 
-def _written(review: Review, writers: dict[str, Writer]) -> Iterator[Section]:
-    for title, write in writers.items():
-        if blocks := list(write(review)):
-            yield Section(title, blocks, folded=write is ranking.trials)
+def _written(review: Review, entries: Iterable[_Entry]) -> Iterator[Section]:
+    for entry in entries:
+        if blocks := list(entry.write(review)):
+            yield Section(entry.title, blocks, folded=entry is _TRIALS)

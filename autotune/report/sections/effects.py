@@ -5,121 +5,118 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from functools import partial
 
-from autotune.analysis.findings import Effect, Reading, TokenCurve
+from autotune.analysis.findings import Effect, TokenCurve
 from autotune.models.interval import Interval
-from autotune.report import charts, wording
-from autotune.report.blocks import Block, Bullets, Chart, Table, Text
+from autotune.report import amounts, charts, wording
+from autotune.report.blocks import Block, Bullets, Chart, Table, Text, Toned
 from autotune.report.review import Review
 from autotune.space import METHOD, TOKENS, holds
 
-_COLOURS: dict[Reading, str] = {"raises": charts.GREEN, "lowers": charts.RED}
-_MOST_DRAWN = 20
+_COLOURS = {"good": charts.GREEN, "bad": charts.RED, "plain": charts.GREY}
+_MOST_DRAWN = 20  # lines of a chart that fit one screen
+_NOT_TESTED = "not tested"
+# An interval on quality that reaches this many times the limit on the loss says nothing about that limit.
+_NOISY_IN_LIMITS = 3
 
 
 def knobs(review: Review) -> Iterator[Block]:
-    if review.study.is_comparison or not (tested := _tested(review.sensitivity.effects)):
+    found = review.effects
+    if not (tested := _tested(found.effects)):
         return
-    speeds = [(_change(e), _gained(e.speed), _COLOURS.get(e.speed_reading, charts.GREY)) for e in tested if e.speed]
-    scores = [(_change(e), e.quality, _COLOURS.get(e.quality_reading, charts.GREY)) for e in tested if e.quality]
-    for name, rows, axis_label in (("speed", speeds, "Speed, % gained"), ("quality", scores, "Quality, points gained")):
+    yield from effect_charts(review, tested)
+    groups = {
+        "": found.effects,
+        "What two changes do together, beyond their own effects": found.interactions,
+        "What each of the winner's changes adds to the others": found.contributions,
+    }
+    for title, effects in groups.items():
+        if rows := [_row(review, effect) for effect in _tested(effects)]:
+            yield from [Text(title, "heading")] if title else []
+            yield Table(rows, prose=("Change", "Quality"), title="Change")
+    legend = f"Gain is in {amounts.name(review.lead)}, averaged over the trials with that change; + is better."
+    if untested := [wording.brief(effect.values) for effect in found.effects if effect not in tested]:
+        legend += f" No trial tells the effect of: {'; '.join(untested)}."
+    yield Text(legend, "quiet")
+
+
+def effect_charts(review: Review, effects: Sequence[Effect]) -> Iterator[Chart]:
+    gains = [(_change(e), _gained(e.speedup), _COLOURS[amounts.tone_of(e.speedup)]) for e in effects if e.speedup]
+    scores = [(_change(e), e.quality, _COLOURS[amounts.tone_of(e.quality, 0)]) for e in effects if e.quality]
+    lead = amounts.name(review.lead)
+    for name, subject, rows, unit in (("speed", lead, gains, "%"), ("quality", "quality", scores, "points")):
         if largest := sorted(rows, key=lambda row: -abs(row[1].estimate))[:_MOST_DRAWN]:
-            draw = partial(
-                charts.intervals, rows=sorted(largest, key=lambda row: -row[1].estimate), axis_label=axis_label
-            )
-            caption = f"Effects on {name}, with 95% intervals. Grey is no measurable effect."
+            largest.sort(key=lambda row: -row[1].estimate)
+            draw = partial(charts.intervals, rows=largest, axis_label=f"Gain in {subject}, {unit}")
+            caption = f"What each change does to {subject}, with 95% intervals. Grey may be no change."
+            if len(largest) < len(rows):
+                caption += f" These are the largest {len(largest)} of {len(rows)}."
             yield Chart(f"effects-{name}", caption, draw, charts.intervals_height(len(largest)))
-    for title, effects in _groups(review):
-        yield Text(title, "heading")
-        rows_ = [{"Change": _change(e), "Speed": _speed(e), "Quality": _quality(e)} for e in effects]
-        yield Table(rows_, prose=("Change", "Speed", "Quality"), title="Change", shown=_MOST_DRAWN)
-    yield from _untested(review)
-
-
-def in_words(review: Review) -> Iterator[Block]:
-    if not _tested(review.sensitivity.effects):
-        return
-    for title, effects in _groups(review):
-        yield Text(title, "heading")
-        yield Bullets([f"{_change(e)}: speed {_speed(e)}; quality {_quality(e)}" for e in effects])
-    if curves := _curves(review):
-        yield Text("Speed by draft length, against the baseline", "heading")
-        yield Bullets([_curve_in_words(curve) for curve in curves])
-    yield from _untested(review)
-
-
-def draft_length(review: Review) -> Iterator[Block]:
-    curves = [] if review.study.is_comparison else _curves(review)
-    for index, curve in enumerate(curves, 1):
-        gains = [(point.tokens, _gained(point.speedup), point.measured) for point in curve.points]
-        caption = f"{curve.method}: speed against the baseline for each token count"
-        caption += ", and the share of drafts accepted up to each position." if curve.acceptance else "."
-        draw = partial(charts.token_curve, gains=gains, acceptance=curve.acceptance)
-        yield Chart(f"draft-length-{index}", caption, draw, 4.2 if curve.acceptance else 3.0)
-    if curves:
-        yield Bullets([_curve_in_words(curve) for curve in curves])
-
-
-def _curves(review: Review) -> list[TokenCurve]:
-    return [curve for curve in review.sensitivity.curves if curve.points]
 
 
 def _tested(effects: Sequence[Effect]) -> list[Effect]:
-    return [effect for effect in effects if effect.speed or effect.quality]
+    return [effect for effect in effects if effect.speedup or effect.quality or effect.divergence]
 
 
-def _groups(review: Review) -> list[tuple[str, list[Effect]]]:
-    found = review.sensitivity
-    groups = {
-        "Each value against the baseline's": found.effects,
-        "Together, beyond their own effects": found.interactions,
-        "What each of the winner's changes contributes": found.contributions,
-    }
-    return [(title, tested) for title, effects in groups.items() if (tested := _tested(effects))]
-
-
-def _untested(review: Review) -> Iterator[Text]:
-    if names := [wording.brief(e.values) for e in review.sensitivity.effects if not (e.speed or e.quality)]:
-        yield Text(f"Not tested on their own in a sound trial: {'; '.join(names)}.", "quiet")
+def _row(review: Review, effect: Effect) -> dict[str, str]:
+    gain = amounts.gain(effect.speedup) or Toned(_NOT_TESTED)
+    if effect.speedup and wording.bounds(effect.speedup) and gain.tone == "plain" and gain != amounts.TOO_NOISY:
+        gain = Toned(f"none seen ({gain.partition(' (')[2]}")
+    if review.is_avoided(effect.values):
+        return {"Change": f"{_change(effect)} (avoid)", "Gain": str(gain), "Quality": _quality(review, effect)}
+    return {"Change": _change(effect), "Gain": gain, "Quality": _quality(review, effect)}
 
 
 def _change(effect: Effect) -> str:
-    steps = wording.transitions(effect.instead_of, effect.values)
-    if len(steps) > 2:
-        return f"all {len(steps)} changes together"
-    text = " with ".join(steps) or wording.assignments(effect.values)
+    text = " with ".join(wording.transitions(effect.instead_of, effect.values)) or wording.assignments(effect.values)
     if METHOD in effect.values and holds(effect.instead_of, {METHOD: effect.values[METHOD]}):
         return f"{effect.values[METHOD]}: {text.replace(TOKENS, 'tokens')}"
     return text
 
 
-def _speed(effect: Effect) -> str:
-    return _read(effect.speed_reading, wording.speed_change(effect.speed))
+def _quality(review: Review, effect: Effect) -> Toned:
+    """Points where the suite can tell, and the teacher-forced reading wherever there is one."""
+    said = [_points(effect.quality, review.study.max_loss)] if effect.quality else []
+    if effect.divergence:
+        said = [*(words for words in said if words != amounts.TOO_NOISY), amounts.shift(effect.divergence.estimate)]
+    return Toned("; ".join(said) or _NOT_TESTED, amounts.tone_of(effect.quality, 0))
 
 
-def _quality(effect: Effect) -> str:
-    return _read(effect.quality_reading, wording.quality_change(effect.quality).replace(" (", " points ("))
+def _points(gained: Interval, limit: float) -> str:
+    span = wording.bounds(gained)
+    if amounts.tone_of(gained, 0) != "plain":
+        return f"{'gains' if gained.estimate > 0 else 'loses'} {amounts.points(gained.estimate)}"
+    if span is None or -span[0] > _NOISY_IN_LIMITS * max(limit, 1):
+        return amounts.TOO_NOISY
+    return f"no loss seen (at most {amounts.points(span[0])})" if round(span[0], 2) else "no loss"
 
 
-def _read(reading: Reading, size: str) -> str:
-    if reading in ("raises", "lowers"):
-        return size
-    return f"{reading}, {size}" if size and reading == "no measurable effect" else reading
+def draft_length(review: Review) -> Iterator[Block]:
+    curves = [curve for curve in review.effects.curves if curve.points]
+    if not curves:
+        return
+    lead = amounts.name(review.lead)
+    for index, curve in enumerate(curves, 1):
+        gains = [(point.tokens, _gained(point.speedup), point.measured) for point in curve.points]
+        caption = f"{curve.method}: the gain in {lead} at each number of draft tokens"
+        caption += ", and the share of drafts accepted up to each position." if curve.acceptance else "."
+        draw = partial(charts.token_curve, gains=gains, acceptance=curve.acceptance)
+        yield Chart(f"draft-length-{index}", caption, draw, 4.2 if curve.acceptance else 3.0)
+    yield Bullets([_curve_in_words(review, curve) for curve in curves])
+    yield Text(f"Gain in {lead} over {wording.baseline_name(review.study)}, with nothing else changed.", "quiet")
 
 
-def _curve_in_words(curve: TokenCurve) -> str:
+def _curve_in_words(review: Review, curve: TokenCurve) -> str:
+    steps = []
+    for point in curve.points:
+        size = amounts.TOO_NOISY if amounts.is_noise(point.speedup) else wording.percent(point.speedup.estimate)
+        steps.append(f"{wording.count(point.tokens, 'token')} {size}{'' if point.measured else ' (predicted)'}")
+    is_avoided = review.is_avoided({METHOD: curve.method})
+    text = f"{curve.method}{' (avoid)' if is_avoided else ''}: {', '.join(steps)}."
     best = max(curve.points, key=lambda point: point.speedup.estimate)
-    steps = ", ".join(
-        f"{point.tokens}: {wording.percent(point.speedup.estimate)}{'' if point.measured else ' (predicted)'}"
-        for point in curve.points
-    )
-    tokens = wording.count(best.tokens, "token")
-    if best.measured:
-        peak = f"looks fastest at {tokens}, {wording.speed_change(best.speedup)}"
-    else:
-        peak = f"may be fastest at {tokens}, which no trial measured"
-    text = f"{curve.method} {peak}. By token count, {steps}."
+    if not best.measured and not is_avoided:
+        text += f" It may be fastest at {wording.count(best.tokens, 'token')}, which no trial measured."
     accepted = ", ".join(map(wording.share, curve.acceptance))
-    return f"{text} Accepted by position: {accepted}." if accepted else text
+    return f"{text} Drafts accepted, by position: {accepted}." if accepted else text
 
 
 def _gained(ratio: Interval) -> Interval:

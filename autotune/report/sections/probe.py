@@ -6,20 +6,22 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from autotune.objectives import OBJECTIVES
 from autotune.probes.figures import arena_table, latency_percentiles, ttft_percentiles
 from autotune.probes.suites import scorecard
-from autotune.records import Speed
-from autotune.report import wording
+from autotune.records import Objective, Speed
+from autotune.report import amounts, wording
 from autotune.report.blocks import Block, Bullets, Code, Facts, Section, Table, Text
-from autotune.report.sections.failures import failed_check
+from autotune.report.sections.failures import broken_replies, failed_check
 from autotune.report.sections.quality import grade
-from autotune.report.sections.speed import accepted_share
+from autotune.report.sections.speed import accepted_share, times
 
 if TYPE_CHECKING:
     from autotune.probes import ProbeResult
 
 _RESULTS = {True: "passed", False: "FAILED", None: "does not apply"}
-_MOST_FAILED_ITEMS = 10
+_FIGURES: tuple[Objective, ...] = (*amounts.NOTICED, "throughput", "prefill")
+_MOST_FAILED_ITEMS = 10  # the JSON has them all
 
 
 def sections(result: ProbeResult) -> Iterator[Section]:
@@ -39,26 +41,26 @@ def _speed(result: ProbeResult) -> Iterator[Block]:
     if not (speeds := result.speeds):
         return
     deep = any(speed.depth for speed in speeds)
-    places = [{"Workload": s.workload, "Streams": str(s.concurrency), "Depth": str(s.depth) * deep} for s in speeds]
+    places = [
+        {"Workload": speed.workload, "Streams": str(speed.concurrency), "Depth": str(speed.depth) if deep else ""}
+        for speed in speeds
+    ]
     rates = [
         {
-            "Decode": wording.figure(speed.decode_tps),
-            "Total": wording.figure(speed.total_tps),
-            "Prefill": wording.figure(speed.prefill_tps),
-            "TTFT ms": wording.figure(speed.ttft_ms),
+            **{amounts.heading(o): amounts.cell(o, read(speed)) for o in _FIGURES if (read := OBJECTIVES[o].in_cell)},
             "Cache hits": wording.share(speed.cache_hit_rate),
         }
         for speed in speeds
     ]
     waits = [
         {
-            "TTFT ms": wording.percentiles(ttft_percentiles(speed)),
-            "Latency ms": wording.percentiles(latency_percentiles(speed)),
+            amounts.heading("ttft"): times(ttft_percentiles(speed)),
+            amounts.heading("latency"): times(latency_percentiles(speed)),
         }
         for speed in speeds
     ]
     if any(speed.samples for speed in speeds):
-        yield Text("Tokens/s. Decode is per stream, and total is of all streams together.", "quiet")
+        yield Text("Decode is of one stream, and throughput of all together.", "quiet")
         yield Table([place | row for place, row in zip(places, rates, strict=True)], prose=("Workload",))
         yield Text("Percentiles: p50 / p90 / p99.", "quiet")
         yield Table([place | row for place, row in zip(places, waits, strict=True)], prose=("Workload",))
@@ -66,6 +68,7 @@ def _speed(result: ProbeResult) -> Iterator[Block]:
         yield Text("Not measured.")
     if remarks := [remark for speed in speeds for remark in _remarks(speed)]:
         yield Bullets(remarks)
+    yield from broken_replies(speeds)
 
 
 def _remarks(speed: Speed) -> Iterator[str]:
@@ -94,7 +97,7 @@ def _quality(result: ProbeResult) -> Iterator[Block]:
         {
             "Score": f"{wording.figure(result.quality)} of 100 on {result.suite.name}",
             "Items": ", ".join(f"{grades[name]} {name}" for name in ("pass", "partial", "fail")),
-            "Median turn ms": wording.whole(scorecard.median_turn_ms(result.items)),
+            "Median turn": amounts.time(scorecard.median_turn_ms(result.items)),
             "Responsiveness": wording.whole(scorecard.responsiveness(result.items)),
             "Deployability": wording.whole(scorecard.deployability(result.items)),
         }

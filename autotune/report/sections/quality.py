@@ -8,58 +8,91 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 
 from autotune.analysis.findings import Candidate
-from autotune.probes.figures import percentiles
 from autotune.probes.suites import scorecard as bench
 from autotune.records import Item
-from autotune.report import charts, wording
+from autotune.report import amounts, charts, wording
 from autotune.report.blocks import Block, Bullets, Chart, Table, Text
 from autotune.report.review import Review, scores_by_item
+from autotune.report.sections import ranking
+from autotune.report.verdict.quality import yardstick
 
-SCORECARD = ("Pass / partial / fail", "Median latency ms", "Deployability", "Responsiveness", "Weakest category")
-_MOST_COMPARED = 6
-_MOST_LISTED = 10
-
-
-def scorecard(review: Review, candidate: Candidate) -> dict[str, str]:
-    """Counts are of items, each graded on its mean over all its runs."""
-    items, suite = review.items(candidate), review.study.suite
-    grades = Counter(grade(statistics.fmean(scores)) for scores in scores_by_item(items).values())
-    categories = _by_category(review, items)
-    weakest = min(categories, key=lambda name: categories[name], default="")
-    differ = len({round(score) for score in categories.values()}) > 1
-    counts = " / ".join(str(grades[name]) for name in ("pass", "partial", "fail"))
-    cells = (
-        counts if items and suite and not suite.geometric else "",
-        wording.whole(_median_latency_ms(review, candidate)),
-        wording.whole(bench.deployability(items)),
-        wording.whole(bench.responsiveness(items)),
-        f"{weakest} ({categories[weakest]:.0f})" if differ else "",
-    )
-    return dict(zip(SCORECARD, cells, strict=True))
+_MOST_COLUMNS = 8  # of one heatmap, so that its figures stay readable on a phone
+_MOST_LISTED = 10  # rows before a table folds
 
 
 def details(review: Review) -> Iterator[Block]:
-    scored = [candidate for candidate in review.findings.candidates if review.items(candidate)]
-    leading = sorted(scored, key=lambda c: (c not in review.principals, not review.is_reference(c), c.passes < 1))
-    compared = {review.short_name(candidate): review.items(candidate) for candidate in leading[:_MOST_COMPARED]}
-    yield from _heatmap(review, compared)
-    yield from _tiers(review, compared)
+    scored = [candidate for candidate in review.candidates if review.items(candidate)]
+    scored.sort(key=lambda c: (c not in review.principals, c is not review.reference, c.passes < 1))
+    yield from _scorecard(review, scored)
+    yield from _divergences(review)
+    yield from _heatmaps(review, scored)
+    yield from _tiers(review, scored)
     yield from _unstable(review)
     if regressions := [line for candidate in scored for line in _regressions(review, candidate)]:
         yield Text("Safety regressions", "heading")
         yield Bullets(regressions)
 
 
+def whole_runs(review: Review, candidate: Candidate) -> list[float]:
+    """The score of each whole run of the suite: every item's first result, then every item's second, and so on."""
+    suite, scores = review.study.suite, scores_by_item(review.items(candidate))
+    if suite is None or candidate.passes < 1:
+        return []
+    runs = (suite.pool(run) for run in zip(*scores.values(), strict=False))
+    return [score for score in runs if score is not None]
+
+
+def _scorecard(review: Review, scored: Sequence[Candidate]) -> Iterator[Table]:
+    """Counts are of items, each graded on its mean over all its runs."""
+    suite, rows = review.study.suite, []
+    for candidate in scored:
+        items, runs = review.items(candidate), whole_runs(review, candidate)
+        grades = Counter(grade(statistics.fmean(scores)) for scores in scores_by_item(items).values())
+        counts = " / ".join(str(grades[name]) for name in ("pass", "partial", "fail"))
+        categories = _by_category(review, items)
+        weakest = min(categories, key=lambda name: categories[name], default="")
+        differ = len({round(score) for score in categories.values()}) > 1
+        rows.append(
+            {
+                "Trial": str(candidate.trial),
+                "Settings": ranking.described(review, candidate),
+                "Score": ranking.cell(review, candidate, "quality"),
+                "Min": amounts.score(min(runs, default=None)),
+                "Max": amounts.score(max(runs, default=None)),
+                "Runs": str(len(runs)),
+                "Pass / partial / fail": "" if suite and suite.geometric else counts,
+                "Median turn": amounts.time(bench.median_turn_ms(items)),
+                "Deployability": wording.whole(bench.deployability(items)),
+                "Responsiveness": wording.whole(bench.responsiveness(items)),
+                "Weakest category": f"{weakest} ({categories[weakest]:.0f})" if differ else "",
+            }
+        )
+    if rows:
+        marked = ranking.position(review, scored)
+        yield Table(rows, ("Settings", "Weakest category"), "Settings", shown=_MOST_LISTED, marked=marked)
+
+
+def _divergences(review: Review) -> Iterator[Block]:
+    rows = []
+    for candidate in review.candidates:
+        if (reading := review.divergence(candidate)) and reading.kl is not None:
+            is_yardstick = candidate is review.reference
+            rows.append(
+                {
+                    "Trial": str(candidate.trial),
+                    "Settings": review.label(candidate) + (" (read twice)" if is_yardstick else ""),
+                    "Reading": amounts.shift(reading.kl),
+                    "Same likeliest token": "" if reading.same_top is None else f"{reading.same_top:.1%}",
+                    "Positions": wording.whole(reading.positions),
+                }
+            )
+    if rows:
+        yield Text(f"Token probabilities on the same text, against {yardstick(review)}", "heading")
+        yield Table(rows, ("Settings", "Reading"), "Settings", shown=_MOST_LISTED)
+
+
 def grade(score: float) -> str:
     return "pass" if score >= 75 else "partial" if score >= 25 else "fail"
-
-
-def _median_latency_ms(review: Review, candidate: Candidate) -> float | None:
-    """Of the suite's turns where it times them, and otherwise of the first workload's requests."""
-    if review.baseline and any(item.turn_ms for item in review.items(review.baseline)):
-        return bench.median_turn_ms(review.items(candidate))
-    speeds = [trial.speeds[0] for trial in review.trials(candidate) if trial.speeds]
-    return percentiles(sample.latency_ms for speed in speeds for sample in speed.samples).get(50)
 
 
 def _by_category(review: Review, items: Sequence[Item]) -> dict[str, float]:
@@ -71,39 +104,37 @@ def _by_category(review: Review, items: Sequence[Item]) -> dict[str, float]:
     return {name: score for name, group in groups.items() if (score := review.quality(group)) is not None}
 
 
-def _heatmap(review: Review, compared: dict[str, list[Item]]) -> Iterator[Chart]:
-    columns = [_by_category(review, items) for items in compared.values()]
-    categories = sorted({name for column in columns for name in column})
-    if len(categories) > 1:
-        scores = {name: [column.get(name) for column in columns] for name in categories[:40]}
-        draw = partial(charts.heatmap, scores=scores, columns=list(compared))
-        yield Chart("categories", "Score by category, 0-100. A blank was not run.", draw, 0.9 + 0.27 * len(scores))
+def _heatmaps(review: Review, scored: Sequence[Candidate]) -> Iterator[Chart]:
+    """Every scored settings and every category, in as many pictures as that takes."""
+    columns = {review.name(candidate): _by_category(review, review.items(candidate)) for candidate in scored}
+    categories = sorted({name for column in columns.values() for name in column})
+    for start in range(0, len(columns) if len(categories) > 1 else 0, _MOST_COLUMNS):
+        names = list(columns)[start : start + _MOST_COLUMNS]
+        scores = {category: [columns[name].get(category) for name in names] for category in categories}
+        draw = partial(charts.heatmap, scores=scores, columns=names)
+        chart_name = f"categories-{start // _MOST_COLUMNS + 1}" if start else "categories"
+        yield Chart(chart_name, "Score by category, 0-100. A blank was not run.", draw, 0.9 + 0.27 * len(scores))
 
 
-def _tiers(review: Review, compared: dict[str, list[Item]]) -> Iterator[Block]:
-    everything = [item for items in compared.values() for item in items]
-    rows = [
-        {
-            "Difficulty": f"Tier {tier}",
-            "Items": str(len({item.name for item in everything if item.difficulty == tier})),
-            **{
-                name: wording.figure(review.quality(item for item in items if item.difficulty == tier))
-                for name, items in compared.items()
-            },
-        }
-        for tier in sorted({item.difficulty for item in everything if item.difficulty is not None})
-    ]
-    if rows:
-        yield Text("Score by difficulty tier", "heading")
-        yield Table(rows, prose=("Difficulty",))
+def _tiers(review: Review, scored: Sequence[Candidate]) -> Iterator[Block]:
+    tiers = sorted({item.difficulty for c in scored for item in review.items(c) if item.difficulty is not None})
+    if not tiers:
+        return
+    rows = []
+    for candidate in scored:
+        items = review.items(candidate)
+        scores = {f"Tier {tier}": review.quality(item for item in items if item.difficulty == tier) for tier in tiers}
+        rows.append({"Settings": review.name(candidate), **{name: amounts.score(s) for name, s in scores.items()}})
+    yield Text("Score by difficulty", "heading")
+    yield Table(rows, prose=("Settings",), shown=_MOST_LISTED)
 
 
 def _unstable(review: Review) -> Iterator[Block]:
     if review.study.suite is None or review.study.suite.geometric:
         return
     rows = [
-        {"Item": name, "Settings": review.short_name(candidate), "Runs": ", ".join(map(grade, scores))}
-        for candidate in review.findings.candidates
+        {"Item": name, "Settings": review.name(candidate), "Runs": ", ".join(map(grade, scores))}
+        for candidate in review.candidates
         for name, scores in sorted(scores_by_item(review.items(candidate)).items())
         if len(set(map(grade, scores))) > 1
     ]

@@ -1,196 +1,199 @@
-"""Which settings did best: the front, the ranking, the winner of each workload, and every trial."""
+"""Which settings did best: the ranking, the owner's own combinations, the choice in each cell, and every trial."""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
-from functools import partial
+from collections.abc import Iterable, Iterator, Sequence
 
 from autotune.analysis.findings import Candidate
+from autotune.objectives import figures_of
 from autotune.records import Objective, Trial
-from autotune.report import amounts, charts, wording
-from autotune.report.blocks import Block, Chart, Table, Text
-from autotune.report.review import Review
-from autotune.report.sections import quality
-from autotune.space import holds
+from autotune.report import amounts, wording
+from autotune.report.blocks import Block, Table, Text, Tone, Toned
+from autotune.report.review import Review, figure
+from autotune.report.verdict import cells as verdict_cells
+from autotune.report.verdict.speed import where
 
-_SHOWN = 10
-
-
-def front(review: Review) -> Iterator[Block]:
-    members = [candidate for candidate in review.findings.candidates if candidate.trial in review.findings.front]
-    if not members:
-        return
-    yield from front_charts(review)
-    rows = [
-        {
-            "Trial": str(candidate.trial),
-            "Settings": review.label(candidate) + _remark(review, candidate),
-            **{amounts.heading(name): wording.measured(candidate.objectives.get(name)) for name in _objectives(review)},
-            "Boots": str(len(review.trials(candidate))),
-        }
-        for candidate in members
-    ]
-    yield Table(rows, prose=("Settings",), title="Settings", wide=("Boots",), marked=_position(review, members))
-    yield Text(
-        "No other settings beat these on every objective. Repeats are pooled; ranges are 95% intervals.", "quiet"
-    )
+SHOWN = 10  # rows before a table folds
+GAIN = "Gain"
+_PURPOSES = {"search": "search", "repeat": "repeat", "confirmation": "fresh boot", "try": "your try"}
+_LONGEST_CAUSE = 100
 
 
-def front_charts(review: Review) -> Iterator[Chart]:
-    """The first objective against each of the others, or alone if there is no other."""
-    if not (objectives := _objectives(review)):
-        return
-    first, *others = objectives
-    ran = [c for c in review.findings.candidates if c.outcome in ("measured", "damaged") and first in c.objectives]
-    if not others:
-        colours = {"verdict": charts.GREEN, "baseline": charts.INK, "damaged": charts.RED}
-        kept = [c for index, c in enumerate(ran) if index < _SHOWN or c in review.principals]
-        rows = [(review.label(c), c.objectives[first], colours.get(_role(review, c), charts.BLUE)) for c in kept]
-        draw = partial(charts.intervals, rows=rows, axis_label=amounts.heading(first), reference=None)
-        yield Chart(
-            "pareto-front", "The leading settings, with 95% intervals.", draw, charts.intervals_height(len(rows))
-        )
-    for second in others:
-        points = [
-            charts.Point(
-                review.label(c) if review.study.is_comparison else f"#{c.trial}",
-                c.objectives[first],
-                c.objectives[second],
-                _role(review, c),
-                c.trial in review.findings.front,
-            )
-            for c in ran
-            if second in c.objectives
-        ]
-        labels = amounts.heading(first), amounts.heading(second)
-        caption = "The Pareto front. Each mark is one settings, with its 95% intervals."
-        only_x = [c.objectives[first].estimate for c in ran if second not in c.objectives and c.outcome == "measured"]
-        if only_x:
-            caption += f" Ticks on the axis are settings whose {second.replace('_', ' ')} was not measured."
-        floor = _quality_floor(review) if second == "quality" else None
-        draw = partial(charts.pareto, points=points, only_x=only_x, axis_labels=labels, floor=floor)
-        yield Chart("pareto-front" + ("" if second == others[0] else f"-{second}"), caption, draw, 4.0)
+def cell(review: Review, candidate: Candidate | None, objective: Objective) -> Toned:
+    """One figure of some settings, coloured by how it compares with the baseline's."""
+    value = figure(candidate, objective)
+    tone: Tone
+    if candidate is None:
+        tone = "plain"
+    elif objective == "quality":
+        tone = "bad" if _is_lossy(review, candidate) else "plain"
+    elif objective == review.lead:
+        tone = amounts.tone_of(candidate.speedup)
+    else:
+        tone = amounts.tone(objective, figure(review.baseline, objective), value)
+    return _deserved(review, candidate, Toned(amounts.cell(objective, value), tone))
 
 
-def _objectives(review: Review) -> list[Objective]:
-    candidates = [c for c in review.findings.candidates if c.outcome == "measured"]
-    return [name for name in review.study.goal.objectives if any(name in c.objectives for c in candidates)]
+def gain(review: Review, candidate: Candidate | None) -> Toned:
+    if candidate is None or candidate is review.baseline:
+        return Toned("")
+    return _deserved(review, candidate, amounts.gain(candidate.speedup))
 
 
-def _quality_floor(review: Review) -> float | None:
-    reference = review.study.reference
-    candidate = review.candidate(reference.settings) if reference else None
-    score = candidate.objectives.get("quality") if candidate else None
-    return score.estimate - review.study.max_loss if score else None
+def _deserved(review: Review, candidate: Candidate | None, cell: Toned) -> Toned:
+    """Speed is no good news in settings that should not be used."""
+    return Toned(cell) if cell.tone == "good" and candidate and _objections(review, candidate) else cell
 
 
-def _role(review: Review, candidate: Candidate) -> charts.Role:
-    if candidate is review.baseline:
-        return "baseline"
-    if candidate is review.chosen:
-        return "verdict"
-    if candidate.outcome == "damaged":
-        return "damaged"
-    return "front" if candidate.trial in review.findings.front else "other"
+def _objections(review: Review, candidate: Candidate) -> list[str]:
+    objections = {
+        "broken replies": candidate.outcome == "damaged",
+        "crashed": candidate.outcome == "crashed",
+        "fails a safety scenario": bool(candidate.safety_regressions),
+        "loses too much quality": _is_lossy(review, candidate),
+    }
+    said = [objection for objection, applies in objections.items() if applies]
+    is_suspect = candidate is not review.baseline and review.is_avoided(candidate.settings)
+    return said or (["has a value to avoid"] if is_suspect else [])
 
 
-def _position(review: Review, candidates: list[Candidate]) -> int | None:
+def figures(review: Review, candidate: Candidate | None, objectives: Iterable[Objective]) -> dict[str, str]:
+    """The columns that every table of settings shares: what decides, the gain in it, the others, and quality."""
+    others = [objective for objective in objectives if objective not in (review.lead, "quality")]
+    return {
+        amounts.heading(review.lead): cell(review, candidate, review.lead),
+        GAIN: gain(review, candidate),
+        **{amounts.heading(objective): cell(review, candidate, objective) for objective in others},
+        amounts.heading("quality"): cell(review, candidate, "quality"),
+    }
+
+
+def described(review: Review, candidate: Candidate) -> str:
+    """What it changes, and anything that speaks for or against using it."""
+    said = _objections(review, candidate)
+    if review.verdict and review.verdict.kind == "better" and candidate is review.chosen:
+        said.insert(0, "the winner")
+    if 0 < candidate.passes < 1:
+        said.append(f"ran {candidate.passes:.0%} of the quality tests")
+    return review.label(candidate) + (f" ({'; '.join(said)})" if said else "")
+
+
+def _is_lossy(review: Review, candidate: Candidate) -> bool:
+    return candidate.loss is not None and candidate.loss.estimate > review.study.max_loss
+
+
+def position(review: Review, candidates: Sequence[Candidate | None]) -> int | None:
+    """Of the verdict's row."""
     return next((index for index, candidate in enumerate(candidates) if candidate is review.chosen), None)
 
 
+def legend(review: Review) -> str:
+    baseline = wording.baseline_name(review.study)
+    text = f"On {place}. " if (place := where(review)) else ""
+    text += f"Gain is in {amounts.name(review.lead)} over {baseline}, with its 95% interval; + is better."
+    if review.verdict and review.verdict.fresh_boots and review.chosen:
+        text += f" The figures of {baseline} and {review.name(review.chosen)} are from their fresh boots."
+    if review.lead == "capacity":
+        text += " Capacity is estimated between the concurrencies that were tried."
+    return text
+
+
 def ranking(review: Review) -> Iterator[Block]:
-    ran = [candidate for candidate in review.findings.candidates if candidate.outcome in ("measured", "damaged")]
+    ran = [candidate for candidate in review.candidates if candidate.outcome in ("measured", "damaged")]
     if not ran:
         return
-    # However low they rank, the baseline and the verdict's settings are never folded away.
-    head = [c for index, c in enumerate(ran) if index < _SHOWN or c in review.principals or review.study.is_comparison]
+    # However low they rank, the baseline and what the verdict names are never folded away.
+    always = [*review.principals, *review.recommended]
+    head = [c for index, c in enumerate(ran) if index < SHOWN or c in always or review.study.is_comparison]
     ran = [*head, *(c for c in ran if c not in head)]
     sharing = Counter(candidate.rank for candidate in ran)
     rows = [
         {
             "Rank": f"{'=' if sharing[c.rank] > 1 else ''}{c.rank}" if c.rank else "",
             "Trial": str(c.trial),
-            "Settings": review.label(c) + _remark(review, c),
-            "Tokens/s": wording.measured(c.objectives.get("speed")),
-            "Speed-up": "" if c is review.baseline else wording.speed_change(c.speedup),
-            "Quality": wording.measured(c.objectives.get("quality")),
-            **quality.scorecard(review, c),
+            "Settings": described(review, c),
+            **figures(review, c, amounts.NOTICED),
+            "Boots": str(len(review.trials(c))),
         }
         for c in ran
     ]
-    prose, wide = ("Settings", "Weakest category"), ("Trial", *quality.SCORECARD)
-    yield Table(
-        rows,
-        prose,
-        "Settings",
-        wide,
-        shown=len(head),
-        marked=_position(review, ran),
-    )
-    legend = (
-        "Ranges are 95% intervals. A rank with = is a tie: the data cannot tell those settings apart. "
-        "These speed-ups pool every boot, while the verdict's rests on fresh boots alone."
-    )
-    if any(row["Quality"] for row in rows) and not all(row["Quality"] for row in rows):
-        legend += " Settings with no quality never ran the suite, so their speed proves little."
-    yield Text(legend, "quiet")
+    yield Table(rows, ("Settings",), "Settings", ("Trial", "Boots"), shown=len(head), marked=position(review, ran))
+    remarks = [legend(review)]
+    if any(count > 1 for rank, count in sharing.items() if rank):
+        remarks.append("= marks a tie.")
+    if len({"quality" in candidate.objectives for candidate in ran}) > 1:
+        remarks.append("A row with no quality did not run the quality tests.")
+    yield Text(" ".join(remarks), "quiet")
 
 
-def _remark(review: Review, candidate: Candidate) -> str:
-    unscored = candidate.outcome == "measured" and "quality" not in candidate.objectives
-    remarks = {
-        "the verdict": candidate is review.chosen and candidate is not review.baseline,
-        "baseline": review.study.is_comparison and candidate is review.baseline,
-        "damaged": candidate.outcome == "damaged",
-        "barred for safety": bool(candidate.safety_regressions),
-        "over the loss limit": candidate.loss is not None and candidate.loss.estimate > review.study.max_loss,
-        "has a value to avoid": unscored and any(holds(candidate.settings, a.values) for a in review.findings.avoid),
-        f"{candidate.passes:.0%} of the suite": 0 < candidate.passes < 1,
-    }
-    said = [remark for remark, applies in remarks.items() if applies]
-    return f" ({'; '.join(said)})" if said else ""
+def tries(review: Review) -> Iterator[Block]:
+    """The owner's own combinations beside the recipe, in the order in which they were asked for."""
+    if not review.tries:
+        return
+    asked = [review.study.baseline, *(settings for settings in review.tries if settings != review.study.baseline)]
+    candidates = [review.candidate(settings) for settings in asked]
+    rows = []
+    for settings, candidate in zip(asked, candidates, strict=True):
+        name = described(review, candidate) if candidate else f"{wording.label(review.study, settings)} (not run yet)"
+        trial = str(candidate.trial) if candidate else ""
+        rows.append({"Trial": trial, "Combination": name, **figures(review, candidate, amounts.NOTICED)})
+    yield Table(rows, ("Combination",), "Combination", marked=position(review, candidates))
+    yield Text(legend(review), "quiet")
 
 
-def winners(review: Review) -> Iterator[Block]:
-    rows = [
-        {
-            "Workload": winner.workload,
-            "Streams": str(winner.concurrency),
-            "Depth": str(winner.depth or ""),
-            "Winner": f"trial {winner.trial}: {wording.label(review.study, review.trial(winner.trial).settings)}",
-            "Over the baseline": "" if winner.trial == 0 else wording.speed_change(winner.speedup),
-            "Over the verdict": wording.speed_change(winner.lead),
-        }
-        for winner in review.findings.winners
-    ]
-    if rows:
-        yield Text("The same settings do not win everywhere.")
-        yield Table(rows, prose=("Workload", "Winner"), title="Winner")
+def cells(review: Review) -> Iterator[Block]:
+    if len(review.cells) < 2 or review.chosen is None:
+        return
+    theirs = f"Gain of {review.name(review.chosen)}"
+    rows = []
+    for choice in review.cells:
+        candidate = review.candidate_of(choice.trial) or review.chosen
+        is_other = candidate is not review.chosen is not review.baseline
+        rows.append(
+            {
+                "Workload": choice.workload,
+                "Streams": str(choice.concurrency),
+                "Depth": str(choice.depth or ""),
+                "Use": review.name(candidate),
+                GAIN: "" if candidate is review.baseline else amounts.gain(choice.speedup),
+                theirs: amounts.gain(choice.verdict_speedup) if is_other else "",
+            }
+        )
+    yield Table(rows, prose=("Workload", "Use"))
+    objective, baseline = amounts.name(verdict_cells.objective_in_cells(review)), wording.baseline_name(review.study)
+    yield Text(f"Gain is in {objective} over {baseline}, with its 95% interval; + is better.", "quiet")
 
 
 def trials(review: Review) -> Iterator[Block]:
-    several_hosts = len({trial.host for trial in review.study.trials}) > 1
-    rows = [
-        {
-            "Trial": str(trial.number),
-            "Settings": wording.label(review.study, trial.settings),
-            "Purpose": trial.purpose,
-            "Host": trial.host if several_hosts else "",
-            "Outcome": _outcome(review, trial),
-            "Tokens/s": wording.figure(trial.speed),
-            "Quality": wording.figure(review.quality(trial.items)),
-            "Took": wording.duration(trial.ended_at - trial.started_at) if trial.outcome else "",
-        }
-        for trial in review.study.trials
-    ]
+    study = review.study
+    several_hosts = len({trial.host for trial in study.trials}) > 1
+    shown = dict.fromkeys((review.lead, "speed"))
+    rows = []
+    for trial in study.trials:
+        measured = figures_of(trial, study.goal)
+        rows.append(
+            {
+                "Trial": str(trial.number),
+                "Settings": wording.label(study, trial.settings),
+                "Why": _PURPOSES.get(trial.purpose, ""),
+                "Host": trial.host if several_hosts else "",
+                "Outcome": _outcome(review, trial),
+                **{amounts.heading(objective): amounts.cell(objective, measured.get(objective)) for objective in shown},
+                amounts.heading("quality"): amounts.score(review.quality(trial.items)),
+                "Took": wording.duration(trial.ended_at - trial.started_at) if trial.outcome else "",
+            }
+        )
     if rows:
-        yield Table(rows, prose=("Settings", "Purpose", "Host", "Outcome"), title="Settings", wide=("Purpose", "Took"))
+        yield Table(rows, prose=("Settings", "Why", "Host", "Outcome"), title="Settings", wide=("Why", "Took"))
+        yield Text("Each row is one boot by itself, so it differs from the figures above.", "quiet")
 
 
-def _outcome(review: Review, trial: Trial) -> str:
+def _outcome(review: Review, trial: Trial) -> Toned:
     if trial.outcome is None:
-        return f"{'running' if review.study.state == 'running' else 'cut short'} ({trial.phase})"
+        return Toned(f"{'running' if review.study.state == 'running' else 'cut short'} ({trial.phase})")
     if trial.cause:
-        return f"{trial.outcome}: {wording.clip(wording.one_line(trial.cause), 100)}"
-    return f"{trial.outcome} (throttled)" if trial.readings.throttled else trial.outcome
+        cause = wording.clip(wording.one_line(trial.cause), _LONGEST_CAUSE)
+        return Toned(f"{trial.outcome}: {cause}", "plain" if trial.outcome == "interrupted" else "bad")
+    doubt = "busy host" if trial.readings.disturbance else "throttled" if trial.readings.throttled else ""
+    return Toned(f"{trial.outcome} ({doubt})" if doubt else trial.outcome)

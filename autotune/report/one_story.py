@@ -1,0 +1,130 @@
+"""Gives the verdict's trial the verdict's figures wherever else it appears.
+
+Analysis estimates its gain several times over: from all its boots, from a regression, and from fresh boots alone. Only
+the last is free of the luck that made it the winner, so that is the one that a person is shown.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from autotune.analysis.findings import (
+    Candidate,
+    CellChoice,
+    Effect,
+    Findings,
+    Sensitivity,
+    TokenCurve,
+    TurnFigures,
+    Verdict,
+    WorkloadWinner,
+)
+from autotune.models.interval import Interval
+from autotune.objectives import OBJECTIVES, lead_of
+from autotune.records import Objective, Study
+from autotune.report import wording
+from autotune.space import METHOD, RECIPE, TOKENS, Settings, changes, holds, spell
+
+
+def candidates(study: Study, findings: Findings) -> tuple[Candidate, ...]:
+    verdict = findings.verdict
+    by_trial = {candidate.trial: candidate for candidate in findings.candidates}
+    baseline = next((c for c in findings.candidates if c.settings == study.baseline), None)
+    if verdict is None or baseline is None:
+        return findings.candidates
+    baseline = by_trial[baseline.trial] = _with_figures(baseline, verdict.before)
+    for candidate in findings.candidates:
+        if candidate.settings == verdict.settings != study.baseline:
+            by_trial[candidate.trial] = _winner(candidate, baseline, verdict, lead_of(study.goal))
+    return tuple(by_trial.values())
+
+
+def _by_objective(turn: TurnFigures) -> dict[Objective, float | None]:
+    return {"latency": turn.latency_ms, "ttft": turn.ttft_ms, "speed": turn.decode_tps}
+
+
+def _with_figures(candidate: Candidate, turn: TurnFigures) -> Candidate:
+    known = {objective: Interval(value) for objective, value in _by_objective(turn).items() if value}
+    return replace(candidate, objectives={**candidate.objectives, **known})
+
+
+def _winner(candidate: Candidate, baseline: Candidate, verdict: Verdict, lead: Objective) -> Candidate:
+    """On the deciding objective, its figure is the baseline's by the speed-up, and has that interval."""
+    objectives = dict(_with_figures(candidate, verdict.after).objectives)
+    if verdict.speedup and lead in baseline.objectives:
+        before, power = baseline.objectives[lead].estimate, -1 if OBJECTIVES[lead].minimised else 1
+        after = _by_objective(verdict.after).get(lead) or before * verdict.speedup.estimate**power
+        span = sorted(before * bound**power for bound in wording.bounds(verdict.speedup) or () if bound > 0)
+        objectives[lead] = Interval(after, *span) if len(span) == 2 else Interval(after)
+    return replace(candidate, objectives=objectives, speedup=verdict.speedup, loss=verdict.loss or candidate.loss)
+
+
+def cells(findings: Findings) -> tuple[CellChoice, ...]:
+    """The named cells, the deciding one first, and any other in which a winner was found."""
+    if (verdict := findings.verdict) is None:
+        return ()
+    found = {(cell.workload, cell.concurrency, cell.depth): cell for cell in findings.cells}
+    for winner in findings.winners:
+        found.setdefault((winner.workload, winner.concurrency, winner.depth), _as_choice(winner))
+    choices = list(found.values())
+    # Throughput and capacity are read across concurrencies, so no one cell's gain is the verdict's.
+    if choices and choices[0].trial == verdict.trial and verdict.objective not in ("throughput", "capacity"):
+        choices[0] = replace(choices[0], speedup=verdict.speedup, verdict_speedup=verdict.speedup)
+    return tuple(choices)
+
+
+def _as_choice(winner: WorkloadWinner) -> CellChoice:
+    of_verdict = Interval(winner.speedup.estimate / winner.lead.estimate) if winner.lead else winner.speedup
+    return CellChoice(winner.workload, winner.concurrency, winner.depth, winner.trial, winner.speedup, of_verdict)
+
+
+def effects(study: Study, found: Sensitivity, verdict: Verdict | None) -> Sensitivity:
+    """An effect that amounts to the whole of the winner's changes is the verdict's speed-up."""
+    if lead_of(study.goal) == "speed":
+        groups = {name: getattr(found, name) for name in ("effects", "interactions", "contributions")}
+        found = replace(
+            found, **{n: tuple(replace(e, speedup=e.speedup or e.speed) for e in g) for n, g in groups.items()}
+        )
+    if verdict is None or verdict.speedup is None or verdict.settings == study.baseline:
+        return found
+    whole = _differences(study, verdict)
+    details = {knob.name for knob in study.space.knobs if knob.when and knob.when[0] in whole}
+
+    def is_whole(effect: Effect) -> bool:
+        own = changes(effect.instead_of, effect.values)
+        return holds(whole, own) and whole.keys() <= own.keys() | details
+
+    def retold(effect: Effect) -> Effect:
+        if not is_whole(effect):
+            return effect
+        quality = _as_gain(verdict.loss) if verdict.loss and study.plain is None else effect.quality
+        return replace(effect, values={**effect.values, **whole}, speedup=verdict.speedup, quality=quality)
+
+    return replace(
+        found,
+        effects=tuple(map(retold, found.effects)),
+        contributions=tuple(effect for effect in found.contributions if not is_whole(effect)),
+        curves=tuple(_curve(study, curve, verdict, verdict.speedup) for curve in found.curves),
+    )
+
+
+def _differences(study: Study, verdict: Verdict) -> Settings:
+    if study.is_comparison and study.recipe_knobs:
+        before, after = (study.recipe_knobs[spell(side[RECIPE])] for side in (study.baseline, verdict.settings))
+        return changes(before, after)
+    return changes(study.baseline, verdict.settings)
+
+
+def _as_gain(loss: Interval) -> Interval:
+    span = wording.bounds(loss)
+    return Interval(-loss.estimate, -span[1], -span[0]) if span else Interval(-loss.estimate)
+
+
+def _curve(study: Study, curve: TokenCurve, verdict: Verdict, speedup: Interval) -> TokenCurve:
+    """A curve holds the other knobs at the baseline's values, so the winner is on it only if it does too."""
+    speculation = {METHOD, *(knob.name for knob in study.space.knobs if knob.when)}
+    method = spell({**study.fixed, **verdict.settings}.get(METHOD))
+    if method != curve.method or not changes(study.baseline, verdict.settings).keys() <= speculation:
+        return curve
+    points = (replace(p, speedup=speedup) if p.tokens == verdict.settings.get(TOKENS) else p for p in curve.points)
+    return replace(curve, points=tuple(points))

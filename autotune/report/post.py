@@ -1,0 +1,168 @@
+"""One screen of Markdown for a forum. Its reader never saw the study, so rows have letters and nothing is "yours"."""
+
+from __future__ import annotations
+
+import re
+import string
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+from autotune.analysis.findings import Candidate
+from autotune.report import amounts, commands, markdown, verdict, wording
+from autotune.report.blocks import Block, Bullets, Chart, Code, Facts, Readings, Table, Text
+from autotune.report.review import Review, figure
+from autotune.report.sections import effects, front, provenance, quality, ranking, reproduce
+from autotune.report.verdict import speed
+
+MOST_LINES = 59  # one screen
+_ORIGINAL = "the original recipe"
+_MOST_ROWS, _FEWEST_ROWS = 10, 4  # below the second, lists are packed to make room
+_TRIAL = re.compile(r"( \()?\b([Tt])rial (\d+)(?(1)\))")
+_YOURS = {"your recipe": _ORIGINAL, "Your recipe": "The original recipe", "Your prompts": "The prompts"}
+
+
+@dataclass(frozen=True)
+class _Fit:
+    """One way to lay the post out."""
+
+    rows: int
+    packed: bool  # lists run on in one line, and so does the command
+
+
+def post(review: Review, picture: Callable[[Chart], str] | None) -> str:
+    """As many rows as fit the screen. `picture` saves a chart and gives its address."""
+    needed = min(len(_always_shown(review)), len(string.ascii_uppercase))
+    fits = [_Fit(rows, packed=False) for rows in range(_MOST_ROWS, max(needed, _FEWEST_ROWS) - 1, -1)]
+    fits += [_Fit(rows, packed=True) for rows in range(max(needed, _MOST_ROWS), 1, -1)]
+    for fit in fits:
+        blocks = list(_Post(review, fit).blocks())
+        if len(markdown.render(blocks, lambda chart: chart.name, captions=False).splitlines()) <= MOST_LINES:
+            break
+    return markdown.render(blocks, picture, captions=False) + "\n"
+
+
+def _always_shown(review: Review) -> list[Candidate]:
+    asked = review.candidates if review.study.is_comparison else map(review.candidate, review.tries)
+    found = (*review.principals, *review.recommended, *asked)
+    return list({candidate.trial: candidate for candidate in found if candidate}.values())
+
+
+def _words(block: Text | Readings) -> str:
+    return block.text if isinstance(block, Text) else f"{'; '.join(map(str, block.items)).capitalize()}."
+
+
+class _Post:
+    """The blocks of a post in one layout."""
+
+    def __init__(self, review: Review, fit: _Fit) -> None:
+        self._review, self._fit = review, fit
+        wanted = _always_shown(review)
+        wanted += [c for c in review.candidates if c.outcome == "measured" and c not in wanted]
+        self._rows = [candidate for candidate in review.candidates if candidate in wanted[: fit.rows]]
+        self._letters = {row.trial: letter for row, letter in zip(self._rows, string.ascii_uppercase, strict=False)}
+
+    def blocks(self) -> Iterator[Block]:
+        review = self._review
+        yield Text(f"Tuning {provenance.model_name(review.study) or review.study.name}", "heading")
+        yield from map(self._retold, verdict.alarms(review))
+        yield self._retold(Text(verdict.headline(review), "lead"))
+        yield self._setup()
+        if (decided := review.verdict) is None or review.chosen is None:
+            return
+        reason = [] if decided.kind == "better" else [Text(wording.sentence(decided.reason))]
+        said: list[Text | Readings] = [*reason, *speed.basis(review, decided), *verdict.findings(review, decided)]
+        yield self._list([self._in_public(_words(block)) for block in said])
+        yield from self._ranking()
+        if avoid := review.findings.avoid:
+            yield self._list([self._in_public(f"Avoid {verdict.avoided(found)}.") for found in avoid])
+        if (trial := review.trial(review.chosen.trial)).argv:
+            yield Text(f"The command of {self._name(review.chosen)}:")
+            yield Code(commands.server(trial, 10**6 if self._fit.packed else commands.WIDTH), "sh")
+        yield from self._pictures()
+
+    def _list(self, items: list[str]) -> Block:
+        return Text(" ".join(items)) if self._fit.packed else Bullets(items)
+
+    def _setup(self) -> Facts:
+        """No host's name or address is a forum's business."""
+        study = self._review.study
+        machines = [pins.machine for pins in study.pins.values()]
+        hardware = [
+            ", ".join(
+                filter(
+                    None, (m.get("gpu", "no GPU"), m.get("architecture"), m.get("driver") and f"driver {m['driver']}")
+                )
+            )
+            for m in machines
+        ]
+        images = re.sub(r" = sha256:(\w{12})\w*", r" (\1)", reproduce.images(study))
+        return Facts(
+            {
+                "Hardware": "\n".join(dict.fromkeys(hardware)) or "not recorded",
+                "Image": f"{images or 'none'}; {reproduce.engine(study)}; tuned with autotune {study.version}",
+                "Model": provenance.model_name(study),
+            }
+        )
+
+    def _ranking(self) -> Iterator[Block]:
+        review = self._review
+        yield Table([self._row(row) for row in self._rows], ("Row",), marked=ranking.position(review, self._rows))
+        legend = [
+            f"{self._letters[row.trial]}: {self._in_public(ranking.described(review, row))}." for row in self._rows
+        ]
+        yield self._list(legend)
+        notes = [f"tok/s is decode per stream. Gain is in {amounts.name(review.lead)}, with its 95% interval."]
+        if review.study.suite and review.study.suite.items:
+            notes.append(f"Score is out of 100 on {review.study.suite.name}; min and max are of its whole runs.")
+        if hidden := len(review.candidates) - len(self._rows):
+            notes.append(f"Not shown: {wording.count(hidden, 'more combination')} that ranked lower or failed.")
+        yield Text(" ".join(notes), "quiet")
+
+    def _row(self, candidate: Candidate) -> dict[str, str]:
+        review, runs = self._review, quality.whole_runs(self._review, candidate)
+        times = dict.fromkeys(objective for objective in ("latency", review.lead) if objective not in ("speed", "ttft"))
+        return {
+            "Row": self._letters[candidate.trial],
+            "Score": amounts.score(figure(candidate, "quality")) or "-",
+            "Min": amounts.score(min(runs, default=None)) or "-",
+            "Max": amounts.score(max(runs, default=None)) or "-",
+            "Runs": str(len(runs)),
+            "tok/s": ranking.cell(review, candidate, "speed") or "-",
+            "TTFT": ranking.cell(review, candidate, "ttft") or "-",
+            **{amounts.heading(objective): ranking.cell(review, candidate, objective) for objective in times},
+            ranking.GAIN: ranking.gain(review, candidate),
+        }
+
+    def _pictures(self) -> list[Chart]:
+        review = self._review
+        fronts = front.front_charts(review, lambda candidate: self._letters.get(candidate.trial, ""))
+        gains = effects.effect_charts(review, review.effects.effects)
+        return [chart for chart in (next(fronts, None), next(gains, None)) if chart]
+
+    def _name(self, candidate: Candidate | None) -> str:
+        if candidate is None:
+            return "another combination"
+        if self._review.study.is_comparison:
+            return self._review.label(candidate)
+        if candidate.trial in self._letters:
+            return f"row {self._letters[candidate.trial]}"
+        return f"the run with {self._review.label(candidate)}"
+
+    def _retold(self, block: Text) -> Text:
+        return replace(block, text=self._in_public(block.text))
+
+    def _in_public(self, text: str) -> str:
+        """A sentence of the verdict, for a reader who has neither the trials nor the recipe."""
+
+        def renamed(match: re.Match[str]) -> str:
+            bracket, initial, number = match.groups()
+            if bracket:
+                return ""
+            is_known = any(trial.number == int(number) for trial in self._review.study.trials)
+            name = self._name(self._review.candidate_of(int(number)) if is_known else None)
+            return name[0].upper() + name[1:] if initial == "T" and not self._review.study.is_comparison else name
+
+        text = _TRIAL.sub(renamed, text)
+        for own, public in _YOURS.items():
+            text = text.replace(own, public)
+        return text

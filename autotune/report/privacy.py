@@ -1,0 +1,56 @@
+"""Keeps the owner's prompts, and the replies to them, out of every view.
+
+The probes store no reply to an owner's prompt. A server's log or error may still quote either, so that is held back.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import cached_property
+
+from autotune.records import Failure, Study, Trial
+
+WITHHELD = "(withheld, since it quotes your prompts)"
+# Characters. A shorter run, such as "maximum context length", is as likely to be the server's own words.
+_SHORTEST_QUOTE = 24
+
+
+def has_own_text(study: Study) -> bool:
+    return bool(study.probes.own_items) or any(workload.prompts for workload in study.probes.workloads)
+
+
+def without_own_text(study: Study) -> Study:
+    if not has_own_text(study):
+        return study
+    censor = _Censor(study)
+    return replace(study, trials=tuple(map(censor.trial, study.trials)))
+
+
+class _Censor:
+    """Takes the owner's text out of what a trial recorded in words."""
+
+    def __init__(self, study: Study) -> None:
+        self._probes = study.probes
+
+    @cached_property
+    def _own_text(self) -> str:
+        return repr([self._probes.own_items, *(workload.prompts for workload in self._probes.workloads)])
+
+    def trial(self, trial: Trial) -> Trial:
+        speeds = [replace(s, errors=tuple(map(self._cut, s.errors))) if s.errors else s for s in trial.speeds]
+        # The detail of an item of the owner's own suite is the answer that it got.
+        items = tuple(replace(item, detail="") for item in trial.items) if self._probes.own_items else trial.items
+        return replace(trial, failure=trial.failure and self._failure(trial.failure), speeds=tuple(speeds), items=items)
+
+    def _failure(self, failure: Failure) -> Failure:
+        """No prompt has been sent during a boot. After it, a log may hold replies too, which cannot be matched."""
+        if failure.phase == "boot":
+            return failure
+        return replace(failure, cause=self._cut(failure.cause), lines=())
+
+    def _cut(self, text: str) -> str:
+        """`text` up to where it begins to quote."""
+        for start in range(len(text) - _SHORTEST_QUOTE + 1):
+            if text[start : start + _SHORTEST_QUOTE] in self._own_text:
+                return f"{text[:start]} {WITHHELD}".lstrip()
+        return text

@@ -1,0 +1,133 @@
+"""The verdict in plain words. The terminal, the reports, MLflow and an exported recipe all take theirs from here."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from autotune.analysis.findings import Avoid, Repair, Verdict
+from autotune.records import Failure, Study
+from autotune.report import amounts, wording
+from autotune.report.blocks import Block, Code, Readings, Text
+from autotune.report.review import Review
+from autotune.report.verdict import cells, quality, speed
+
+# The verdict fits one screen. The section on what to avoid has every entry, whole.
+_MOST_AVOIDED = 3
+_LONGEST_CAUSE = 120
+
+
+def verdict_blocks(review: Review) -> Iterator[Block]:
+    yield from alarms(review)
+    yield Text(headline(review), "lead")
+    if (verdict := review.verdict) is None:
+        if (failure := _baseline_failure(review.study)) and failure.advice:
+            yield Text(wording.sentence(failure.advice))
+        return
+    if verdict.kind != "better":
+        yield Text(wording.sentence(verdict.reason))
+    yield from speed.basis(review, verdict)
+    if not review.study.is_comparison and (changed := wording.transitions(review.study.baseline, verdict.settings)):
+        yield Code("\n".join(changed), "log")
+    yield from findings(review, verdict)
+    if avoid := review.findings.avoid:
+        more = [f"and {len(avoid) - _MOST_AVOIDED} more"] if len(avoid) > _MOST_AVOIDED else []
+        yield Text(f"Avoid: {'; '.join([*map(avoided, avoid[:_MOST_AVOIDED]), *more])}.")
+
+
+def alarms(review: Review) -> Iterator[Text]:
+    """What is wrong with the owner's own recipe. It matters more than any gain, so it comes first."""
+    if review.findings.alarm:
+        yield Text(f"WARNING: {wording.sentence(review.findings.alarm)}", "warning")
+    if review.verdict and review.verdict.repair:
+        yield Text(_damaged_baseline(review.study, review.verdict.repair), "warning")
+
+
+def findings(review: Review, verdict: Verdict) -> Iterator[Text | Readings]:
+    """What a person will notice of the verdict's settings."""
+    yield from speed.before_and_after(review, verdict)
+    yield from speed.capacity(review, verdict)
+    if review.chosen:
+        yield Text(quality.in_words(review, review.chosen))
+        yield from quality.safety(review, review.chosen)
+    yield from map(Text, cells.sentences(review, verdict))
+
+
+def headline(review: Review) -> str:
+    study, verdict, chosen = review.study, review.verdict, review.chosen
+    if verdict is None or chosen is None:
+        return _no_verdict(study)
+    if chosen is review.baseline:
+        if verdict.repair:
+            return "No repair has been confirmed."
+        if verdict.kind == "keep":
+            return f"Keep {review.name(chosen)}."
+        return f"Unconfirmed: nothing has beaten {review.name(chosen)} yet."
+    name = review.name(chosen) + (f" (trial {chosen.trial})" if study.is_comparison else "")
+    opening = f"Use {name}" if verdict.kind == "better" else f"Unconfirmed, but {name} is the best so far"
+    return _joined(opening, speed.claim(review, chosen))
+
+
+def best_so_far(review: Review) -> str:
+    """The verdict's settings while a study runs, or nothing before there is a verdict."""
+    if (chosen := review.chosen) is None:
+        return ""
+    if chosen is review.baseline:
+        return f"{review.name(chosen)}."
+    return _joined(f"trial {chosen.trial} ({review.label(chosen)})", speed.claim(review, chosen))
+
+
+def export_comment(study: Study, trial_number: int) -> str:
+    """What was measured of a trial's settings, in one or two lines without comment marks."""
+    review = Review(study)
+    opening = f"study {study.name}, trial {trial_number}"
+    verdict, candidate = review.verdict, review.candidate_of(trial_number)
+    if verdict is None or candidate is None or candidate.outcome != "measured":
+        trial = review.trial(trial_number)
+        cause = f" ({wording.clip(trial.cause, _LONGEST_CAUSE)})" if trial.cause else ""
+        outcome = candidate.outcome if candidate else trial.outcome or "still running"
+        return wording.one_line(f"{opening}: not recommended, {outcome}{cause}.")
+    is_chosen = candidate is review.chosen
+    if candidate is review.baseline:
+        remark = "it damages the answers" if verdict.repair else "nothing was shown to be better" if is_chosen else ""
+        return wording.one_line(f"{opening}: {'; '.join(filter(None, ('the recipe unchanged', remark)))}.")
+    standing = "unconfirmed"
+    if is_chosen and verdict.kind == "better":
+        standing = "it repairs damaged answers" if verdict.repair else ""
+    result = "; ".join(filter(None, (standing, speed.claim(review, candidate))))
+    lines = [_joined(opening, result)]
+    if candidate.loss:
+        lines.append(quality.scores(review, candidate))
+    return "\n".join(map(wording.one_line, lines))
+
+
+def avoided(avoid: Avoid) -> str:
+    cause = wording.clip(wording.one_line(avoid.cause).rstrip("."), _LONGEST_CAUSE)
+    return f"{wording.avoided(avoid)} ({'it crashes: ' if avoid.harm == 'crashed' else ''}{cause})"
+
+
+def _joined(opening: str, claim: str) -> str:
+    return f"{opening}: {claim}." if claim else f"{opening}."
+
+
+def _baseline_failure(study: Study) -> Failure | None:
+    attempts = [trial for trial in study.trials if trial.settings == study.baseline and trial.outcome]
+    return attempts[-1].failure if attempts and attempts[-1].outcome != "interrupted" else None
+
+
+def _no_verdict(study: Study) -> str:
+    baseline = wording.baseline_name(study)
+    if failure := _baseline_failure(study):
+        fault = "did not boot" if failure.phase == "boot" else "failed while it was being measured"
+        return wording.sentence(f"No verdict: {baseline} {fault}: {failure.cause}")
+    return f"No verdict yet: {baseline} has not been measured."
+
+
+def _damaged_baseline(study: Study, repair: Repair) -> str:
+    evidence = []
+    if repair.loss and repair.loss.estimate > 0:
+        evidence.append(f"scores {amounts.points(repair.loss.estimate)} below {wording.PLAIN}")
+    if repair.failed_checks:
+        evidence.append(f"fails checks that {wording.PLAIN} pass ({', '.join(repair.failed_checks)})")
+    text = "Your recipe damages the answers" + (f": it {' and '.join(evidence)}." if evidence else ".")
+    fix = "; ".join(wording.transitions(study.baseline, repair.changes))
+    return f"{text} The repair: {fix}." if fix else text

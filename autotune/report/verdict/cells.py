@@ -1,0 +1,73 @@
+"""Which trial to use at each workload and concurrency, and where they cross over."""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from autotune.analysis.findings import CellChoice, Verdict
+from autotune.objectives import OBJECTIVES
+from autotune.records import Objective
+from autotune.report import amounts, wording
+from autotune.report.review import Review
+
+
+class _Stretch(NamedTuple):
+    """Neighbouring concurrencies of one workload that share their choice."""
+
+    where: str
+    cells: Sequence[CellChoice]  # fewest streams first
+
+
+def sentences(review: Review, verdict: Verdict) -> Iterator[str]:
+    if len(review.cells) < 2 or review.chosen is None:
+        return
+    stretches = list(_stretches(review.cells))
+    own = [stretch for stretch in stretches if review.candidate_of(stretch.cells[0].trial) is review.chosen]
+    if own:
+        places = wording.listed([stretch.where for stretch in own])
+        yield wording.capitalised(f"{review.name(review.chosen)} is the best choice {places}.")
+    for stretch in stretches:
+        if stretch not in own:
+            yield wording.capitalised(f"{stretch.where}, {_advice(review, stretch)}.")
+
+
+def objective_in_cells(review: Review) -> Objective:
+    """What cells are compared on. An objective of the whole server, such as capacity, has no figure in one cell."""
+    return review.lead if OBJECTIVES[review.lead].in_cell else "latency"
+
+
+def _stretches(cells: Sequence[CellChoice]) -> Iterator[_Stretch]:
+    ladders = defaultdict(list)
+    for cell in cells:
+        ladders[cell.workload, cell.depth].append(cell)
+    for (workload, depth), ladder in ladders.items():
+        ladder.sort(key=lambda cell: cell.concurrency)
+        on = f"on {wording.at_depth(workload, depth)} " if len(ladders) > 1 else ""
+        for _, group in itertools.groupby(ladder, key=lambda cell: cell.trial):
+            run = list(group)
+            fewest, most = run[0].concurrency, run[-1].concurrency
+            if run[-1] is ladder[-1] and run[0] is not ladder[0]:
+                streams = f"{fewest} streams or more"
+            else:
+                streams = wording.count(most, "stream") if fewest == most else f"{fewest} to {most} streams"
+            yield _Stretch(f"{on}at {streams}", run)
+
+
+def _advice(review: Review, stretch: _Stretch) -> str:
+    cell, objective = stretch.cells[0], objective_in_cells(review)
+    choice, chosen = review.candidate_of(cell.trial), review.chosen
+    assert choice and chosen
+    there = "there" if len(stretch.cells) == 1 else f"at {cell.concurrency}"
+    if choice is review.baseline:
+        theirs = cell.verdict_speedup
+        is_worse = theirs and theirs.estimate < 1 and not amounts.is_noise(theirs)
+        outcome = amounts.compared(objective, theirs.estimate) if theirs and is_worse else "not clearly better"
+        return f"keep {review.name(choice)}: {review.name(chosen)} is {outcome} {there}"
+    advice = f"use {review.name(choice)}" + ("" if review.study.is_comparison else f" ({review.label(choice)})")
+    if cell.speedup is None or amounts.is_noise(cell.speedup):
+        return advice
+    gain = amounts.compared(objective, cell.speedup.estimate)
+    return f"{advice}: it is {gain} than {wording.baseline_name(review.study)} {there}"

@@ -1,0 +1,84 @@
+"""What the verdict says of the answers: the scores before and after, and how large a loss could have been missed."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+from autotune.analysis.findings import Candidate
+from autotune.records import Suite
+from autotune.report import amounts, wording
+from autotune.report.blocks import Text
+from autotune.report.review import Review, figure
+
+
+def in_words(review: Review, candidate: Candidate) -> str:
+    sentences = [scores(review, candidate)]
+    reading = review.divergence(candidate)
+    if reading and reading.kl is not None and candidate is not review.reference:
+        sentences.append(f"Against {yardstick(review)} there is {amounts.shift(reading.kl)}.")
+    if review.verdict and review.verdict.soaked and candidate is review.chosen is not review.baseline:
+        sentences.append("Replies stayed intact under heavy load.")
+    return " ".join(sentences)
+
+
+def yardstick(review: Review) -> str:
+    """The name of what quality is judged against."""
+    return wording.baseline_name(review.study) if review.reference is review.baseline else wording.PLAIN
+
+
+def scores(review: Review, candidate: Candidate) -> str:
+    suite = review.study.suite
+    if suite is None or not suite.items:
+        return "Quality: not scored; only quick checks looked for broken replies."
+    before, after = (amounts.score(figure(side, "quality")) for side in (review.baseline, candidate))
+    if not after:
+        return "Quality: not scored on these settings, so it may be lower."
+    change = f"{before} -> {after}" if before and candidate is not review.baseline else f"{after} of 100"
+    plain = amounts.score(figure(review.reference, "quality"))
+    scale = ""
+    if suite.geometric:
+        scale = f" (100 is the same token probabilities as {yardstick(review)})"
+    elif plain and review.reference not in (review.baseline, candidate):
+        scale = f" ({wording.PLAIN} score {plain})"
+    return f"Quality: {change} on {_items(suite, candidate.passes)}{scale}. {_loss(review, candidate)}".rstrip()
+
+
+def _items(suite: Suite, passes: float) -> str:
+    size = len(suite.items)
+    items = wording.count(
+        size, "tool-calling scenario" if suite.name == "tools" else "text" if suite.geometric else "item"
+    )
+    if suite.name != "tools" and not suite.geometric:
+        items += f" of {suite.name}"
+    return f"{round(passes * size)} of {items}" if 0 < passes < 1 else items
+
+
+def _loss(review: Review, candidate: Candidate) -> str:
+    loss, limit = candidate.loss, review.study.max_loss
+    if loss is None or candidate is review.reference:
+        return ""
+    span = wording.bounds(loss)
+    if loss.estimate > limit:
+        return f"The loss of {amounts.points(loss.estimate)} is over the limit of {limit:g}."
+    if span is None:
+        return "That is too few to show a loss."
+    if span[0] > 0:
+        return f"The loss of {amounts.points(loss.estimate)} is real, but within the limit of {limit:g}."
+    if span[1] <= 0:
+        return ""
+    # Rounded up, so that the claim stays true.
+    unseen = math.ceil(span[1]) if span[1] > 2 else math.ceil(10 * span[1]) / 10
+    return f"A loss under {amounts.points(unseen)} would not have shown."
+
+
+def safety(review: Review, candidate: Candidate) -> Iterator[Text]:
+    """Only bad or missing news."""
+    suite = review.study.suite
+    if suite is None or candidate in (review.reference, review.baseline):
+        return
+    unrun = set(suite.safety_critical) - {item.name for item in review.items(candidate)}
+    if candidate.safety_regressions:
+        yield Text(f"Safety scenarios got worse: {', '.join(candidate.safety_regressions)}.", "caution")
+    elif unrun:
+        yield Text(f"Safety scenarios not run on these settings: {', '.join(sorted(unrun))}.", "caution")
