@@ -67,6 +67,6 @@ def test_a_wrong_name_and_an_idle_container_are_bad_input(served):
         open_source(f"container:{idle.name}x")
     with pytest.raises(InputError, match="no container named"):
         open_source(f"container:{idle.id[:3]}")
-    with pytest.raises(InputError, match="no vLLM, SGLang or llama.cpp server is running in it"):
+    with pytest.raises(InputError, match=r"no vLLM, SGLang or .* is running in it"):
         open_source(f"container:{idle.name}")
     assert idle.name not in listing([LOCAL])

@@ -123,6 +123,11 @@ class OwnersContainer:
         with self.dockerd.client() as client:
             client.api.put_archive(self.id, "/", packed.getvalue())
 
+    def remove_restart_note(self) -> None:
+        if self.restart_note():
+            with self.dockerd.client() as client:
+                client.api.exec_start(client.api.exec_create(self.id, ["rm", "-f", RESTART_NOTE], user="0")["Id"])
+
     def restart_note(self) -> ServerCommand | None:
         with self.dockerd.client() as client:
             try:

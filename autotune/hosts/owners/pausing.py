@@ -17,13 +17,16 @@ from autotune.engines import engine_for
 from autotune.errors import AutotuneError, InputError
 from autotune.hosts.agent import machine
 from autotune.hosts.dockerd import Dockerd
+from autotune.hosts.host import Host
 from autotune.hosts.job import pauses
-from autotune.hosts.owners.containers import RESTART_NOTE, OwnersContainer, ServerCommand, find_container
+from autotune.hosts.owners.containers import OwnersContainer, ServerCommand, find_container
 from autotune.hosts.owners.processes import Process, ancestors, from_program
 from autotune.hosts.owners.twin import discard, make_twin
 from autotune.recipes.launch import Launch
 
 _ANSWER_S = 1800.0  # the largest models that fit a Spark load in some 15 minutes
+_MEMORY_S = 20.0  # memory that is not back by then is some other program's
+_SLACK_GIB = 2.0
 _SECOND_LOOK_S = 2.0  # a health check has ended by then
 # Programs that someone runs beside a server to watch it, and that it does not need.
 _ONLOOKER = re.compile(
@@ -122,21 +125,32 @@ def stop(dockerd: Dockerd, pause: Pause) -> None:
             client.api.wait(pause.id, timeout=120, condition="removed")
 
 
+def available_gib(host: Host) -> float | None:
+    """Only where a GPU's driver has memory to give back."""
+    memory = host.call(machine.memory) if host.gpu else None
+    return memory["available_gib"] if memory else None
+
+
+def wait_for_memory(host: Host, wanted_gib: float | None) -> None:
+    """A server that is started before the last trial's memory is back refuses to start, or gets a smaller cache."""
+    deadline = time.monotonic() + _MEMORY_S
+    while wanted_gib and (available_gib(host) or wanted_gib) < wanted_gib - _SLACK_GIB and time.monotonic() < deadline:
+        time.sleep(0.5)
+
+
 def start_again(dockerd: Dockerd, pause: Pause) -> str | None:
     """Does only what is left to do. Returns the id of the `docker exec` that runs the server, if it made one."""
     container = _to_start(dockerd, pause)
     with dockerd.client() as client:
         if not container.is_running:
             client.api.start(container.id)
-        started = find_container(dockerd, container.id)
-        if not started or not started.is_running:
-            raise AutotuneError(f"it ended at once. See `docker logs {pause.name}`")
-        if container.id not in (pause.id, pause.twin_id) or not (server := started.restart_note()):
-            return None
-        exec_id = _exec(started, server) if pause.needs_exec and not started.servers else None
-        forget = client.api.exec_create(container.id, ["sh", "-c", f"rm -f {RESTART_NOTE}"], user="0")
-        client.api.exec_start(forget["Id"])
-    return exec_id
+    started = find_container(dockerd, container.id)
+    if not started or not started.is_running:
+        raise AutotuneError(f"it ended at once. See `docker logs {pause.name}`")
+    if not pause.needs_exec or container.id not in (pause.id, pause.twin_id) or started.servers:
+        return None
+    server = started.restart_note()
+    return _exec(started, server) if server else None
 
 
 def _to_start(dockerd: Dockerd, pause: Pause) -> OwnersContainer:
@@ -173,10 +187,8 @@ def wait_for_answer(dockerd: Dockerd, pause: Pause, exec_id: str | None) -> str 
     deadline = time.monotonic() + _ANSWER_S
     for wait_s in pauses():
         container = find_container(dockerd, pause.name)
-        with dockerd.client() as client:
-            is_serving = container and container.attrs["State"]["Status"] == "running"
-            if not container or not is_serving or (exec_id and client.api.exec_inspect(exec_id)["ExitCode"]):
-                raise AutotuneError(f"its server ended while it was starting. See `docker logs {pause.name}`")
+        if not container or _has_ended(container, pause, exec_id):
+            raise AutotuneError(f"its server ended while it was starting. See `docker logs {pause.name}`")
         statuses = [_status(container, pause.address, port) for port in pause.ports]
         if all(status is not None and status < 500 for status in statuses):  # 503 while the model loads
             break
@@ -185,8 +197,19 @@ def wait_for_answer(dockerd: Dockerd, pause: Pause, exec_id: str | None) -> str 
             raise AutotuneError(f"it runs, but has not answered in {minutes} minutes. See `docker logs {pause.name}`")
         time.sleep(max(wait_s, 0.2))
     assert container
+    container.remove_restart_note()
     reached = _reached_at(container, pause.address, pause.ports[0]) if pause.ports else None
     return reached and f"{reached[0]}:{reached[1]}"
+
+
+def _has_ended(container: OwnersContainer, pause: Pause, exec_id: str | None) -> bool:
+    if container.attrs["State"]["Status"] != "running":
+        return True
+    if exec_id:
+        with container.dockerd.client() as client:
+            state = client.api.exec_inspect(exec_id)
+        return not state["Running"] and state["ExitCode"] is not None
+    return pause.needs_exec and container.id in (pause.id, pause.twin_id) and not container.servers
 
 
 def _listening(container: OwnersContainer, server: ServerCommand | None) -> tuple[str, list[int]]:

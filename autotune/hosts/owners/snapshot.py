@@ -34,7 +34,7 @@ def changed_files(container: OwnersContainer) -> list[str]:
     with _patient_client(container.dockerd) as client:
         changes = client.api.diff(container.id) or ()
     mounted = {mount["Destination"] for mount in container.attrs["Mounts"]}
-    not_files = {RESTART_NOTE, *mounted, *(container.host_config.get("Tmpfs") or ())}
+    not_files = {RESTART_NOTE, container.config["WorkingDir"], *mounted, *(container.host_config.get("Tmpfs") or ())}
     for path in [*not_files, *(change["Path"] for change in changes)]:
         not_files.update(map(str, PurePosixPath(path).parents))
     emptied = {change["Path"] for change in changes if change["Kind"] == _MODIFIED} & {"/tmp", "/root", "/var/tmp"}

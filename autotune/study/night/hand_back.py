@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import json
+import signal
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -89,7 +91,8 @@ class Loan:
             for name, pause in pauses.items():
                 self._write(ledger | {name: {"pause": asdict(pause), "has_stopped": False}})
                 pausing.stop(dockerd, pause)
-                ledger[name] = {"pause": asdict(pause), "has_stopped": True}
+                available_gib = pausing.available_gib(dockerd.host)
+                ledger[name] = {"pause": asdict(pause), "has_stopped": True, "available_gib": available_gib}
                 self._write(ledger)
 
     def hand_back(self) -> list[str]:
@@ -98,12 +101,15 @@ class Loan:
             return []
         with suppress(OSError):  # a full disk must not keep the owner's server down
             self._news.touch()
+        began = time.monotonic()
         with open_docker(self._host) as dockerd:
-            self._restore(dockerd, ledger)
+            with _not_interrupted():
+                started = self._start(dockerd, ledger)
+            self._wait(dockerd, ledger, started, began)
         return list(ledger)
 
-    def _restore(self, dockerd: Dockerd, ledger: dict[str, Any]) -> None:
-        began, started = time.monotonic(), {}
+    def _start(self, dockerd: Dockerd, ledger: dict[str, Any]) -> dict[str, str | None]:
+        started = {}
         for name, entry in ledger.items():
             with self._reporting(name):
                 self._tell(f"Starting {self._called(name)} again.")
@@ -112,7 +118,12 @@ class Loan:
                     entry["has_stopped"] = True
                     with suppress(AutotuneError):
                         self._write(ledger)
+                if not started:
+                    pausing.wait_for_memory(dockerd.host, entry.get("available_gib"))
                 started[name] = pausing.start_again(dockerd, _pause_of(entry))
+        return started
+
+    def _wait(self, dockerd: Dockerd, ledger: dict[str, Any], started: dict[str, str | None], began: float) -> None:
         for name, exec_id in started.items():
             with self._reporting(name):
                 address = pausing.wait_for_answer(dockerd, _pause_of(ledger[name]), exec_id)
@@ -148,6 +159,18 @@ class Loan:
             write_text(self._ledger, json.dumps(ledger))
         else:
             self._ledger.unlink(missing_ok=True)
+
+
+@contextmanager
+def _not_interrupted() -> Iterator[None]:
+    """Starting the owner's server takes seconds, and is what whoever presses Ctrl-C wants too."""
+    stops = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    before = {number: signal.signal(number, lambda *_: None) for number in stops}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
 
 
 def _pause_of(entry: dict[str, Any]) -> pausing.Pause:

@@ -24,7 +24,7 @@ _SHOWN_LINES = 20
 
 
 def remember(stored: StoredStudy, command: str | None) -> None:
-    """Call where it is given. It may hold a token, so the store has it masked, and a file of the owner's has it whole."""
+    """Call where it is given. It may hold a token, so the store has it masked and a private file has it whole."""
     if command:
         night_folder(stored).mkdir(parents=True, exist_ok=True)
         given = {"command": command, "folder": str(Path.cwd())}

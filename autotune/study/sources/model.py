@@ -103,8 +103,8 @@ def _fitted(name: str, facts: ModelFacts) -> tuple[int, float]:
     if context_tokens * token_gib > free_gib:
         raise InputError(
             f"{name} does not fit one Spark: its weights take {weights_gib:.0f} GiB, and there is room for about "
-            f"{_SPARK_GIB * _LARGEST_SHARE - _WORKING_GIB:.0f}. Name a smaller quantisation of it, or give a recipe for "
-            "several nodes with --launcher sparkrun."
+            f"{_SPARK_GIB * _LARGEST_SHARE - _WORKING_GIB:.0f}. Name a smaller quantisation of it, or give a recipe "
+            "for several nodes with --launcher sparkrun."
         )
     wanted_gib = weights_gib + _WORKING_GIB + _CACHED_CONTEXTS * context_tokens * token_gib
     return context_tokens, min(_LARGEST_SHARE, math.ceil(20 * wanted_gib / _SPARK_GIB) / 20)
