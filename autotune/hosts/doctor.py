@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from typing import Literal
 
 from autotune.errors import HostUnavailable
-from autotune.hosts.agent import lock, machine, watchdog
+from autotune.hosts.agent import load, lock, machine, watchdog
 from autotune.hosts.context import HostContext
+from autotune.hosts.disturbance import GPU_PERCENT, STUCK_CLOCK_MHZ, describe_cpu, is_crowded
 from autotune.hosts.host import Host, open_host
 from autotune.hosts.locking import describe
 from autotune.hosts.memory import rival
@@ -18,6 +19,8 @@ from autotune.secrets import Secrets
 
 _LOW_DISK_GIB = 20
 _FULL_DISK_GIB = 1
+_CPU_SAMPLE_S = 0.5
+_BUSY_HOST = "Stop it, or wait for it to end: trials that it slows are measured again."
 
 
 @dataclass(frozen=True)
@@ -36,7 +39,7 @@ def doctor(host_name: str) -> list[HostCheck]:
         try:
             account = host.account
             found = [HostCheck(link, "ok", f"{account['hostname']}, {account['system']} on {account['architecture']}")]
-            for examine in (_docker, _gpu, _memory, _disk, _lock):
+            for examine in (_docker, _cpu, _gpu, _memory, _disk, _lock):
                 found += examine(host)
         except HostUnavailable as error:
             return [_failed(link, error)]
@@ -74,6 +77,14 @@ def _docker(host: Host) -> Iterator[HostCheck]:
     yield _space("docker disk", host, info["DockerRootDir"])
 
 
+def _cpu(host: Host) -> Iterator[HostCheck]:
+    cpu = host.call(load.cpu_now, host.own_pids, _CPU_SAMPLE_S)
+    if cpu and is_crowded(cpu):
+        yield HostCheck("cpu", "warn", describe_cpu(cpu), _BUSY_HOST)
+    elif cpu:
+        yield HostCheck("cpu", "ok", f"{cpu['others']:.1f} of {cpu['cores']} cores are busy")
+
+
 def _gpu(host: Host) -> Iterator[HostCheck]:
     if not host.gpu:
         fix = "Name a Spark with --host, or check its driver. `autotune demo` needs no GPU."
@@ -82,10 +93,17 @@ def _gpu(host: Host) -> Iterator[HostCheck]:
     now = host.call(watchdog.gpu_now)
     detail = f"{host.gpu['name']}, driver {host.gpu['driver']}"
     detail += f", {now['temperature_c']:g} C" if "temperature_c" in now else ""
+    clock, busy = now.get("clock_mhz"), now.get("busy_percent")
     if now.get("throttled"):
         yield HostCheck("gpu", "warn", f"{detail}, throttled", "Let it cool. If that does not help, unplug it briefly.")
+    elif clock and busy and clock < STUCK_CLOCK_MHZ:  # an idle GPU's clock says nothing
+        fix = "Its clock is stuck or capped. Shut the host down, and unplug it for a minute."
+        yield HostCheck("gpu", "warn", f"{detail}, busy at only {clock:.0f} MHz", fix)
     else:
         yield HostCheck("gpu", "ok", detail)
+    if busy and busy >= GPU_PERCENT:
+        programs = ", ".join(host.call(load.gpu_now, [])["programs"].values()) or "another program"
+        yield HostCheck("gpu load", "warn", f"{busy:.0f}% busy with {programs}", _BUSY_HOST)
 
 
 def _memory(host: Host) -> Iterator[HostCheck]:

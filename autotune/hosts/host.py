@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 import threading
 import time
@@ -51,6 +52,11 @@ class Host:
     def is_connected(self) -> bool:
         channel = self._channel
         return channel is not None and channel.is_open
+
+    @property
+    def own_pids(self) -> list[int]:
+        """Autotune's process, if it runs on this host. Its load is not another program's."""
+        return [os.getpid()] if self.is_local else []
 
     @cached_property
     def account(self) -> machine.Account:

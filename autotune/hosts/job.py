@@ -26,7 +26,7 @@ class Job:
         self._reading = threading.Lock()
 
     def start(self, spec: jobs.Spec) -> None:
-        self._host.call(jobs.start, self.name, self._context.owner, spec)
+        self._host.call(jobs.start, self.name, self._context.owner, {**spec, "client": self._host.own_pids})
 
     def state(self) -> jobs.State:
         return self._host.call(jobs.state, self.name)

@@ -12,7 +12,6 @@ from autotune.hosts.agent.watchdog import Extremes
 from autotune.hosts.context import HostContext
 from autotune.hosts.host import Host
 from autotune.hosts.job import pauses
-from autotune.records import HostReadings
 
 RECOVERY_LIMIT_S = 180.0
 STEADY_S = 20.0  # memory that has not come back for this long is some other program's
@@ -20,12 +19,9 @@ _SLACK_GIB = 2.0
 _SERVER = re.compile(r"vllm|sglang|llama|trtllm|tritonserver|text-generation|lmstudio", re.I)
 
 
-def readings_of(extremes: Extremes, host: Host) -> HostReadings:
+def peak_gib(extremes: Extremes, host: Host) -> float | None:
     """Without a GPU the server's resident memory is all of it, and other programs' use does not blur the figure."""
-    peak = max(extremes.get("resident_gib", 0.0), extremes.get("taken_gib", 0.0) if host.gpu else 0.0)
-    return HostReadings(
-        peak or None, extremes.get("temperature_c"), extremes.get("clock_mhz"), extremes.get("throttled", False)
-    )
+    return max(extremes.get("resident_gib", 0.0), extremes.get("taken_gib", 0.0) if host.gpu else 0.0) or None
 
 
 def rival(host: Host, share: float | None) -> str | None:

@@ -25,7 +25,7 @@ class Attempt:
     name: str
     launch: Launch  # with the trial's own address, and its image and revisions pinned
     port: int
-    cache_key: str
+    cache_folder: str | None  # a compile cache apart from the owner's
     log: Log
     check: Callable[[], None]  # raises when it is time to give up
 
@@ -44,7 +44,7 @@ class Needs:
     """What a launch lacks on a host, each as a sentence with its fix."""
 
     faults: list[str] = field(default_factory=list)  # these stop a study
-    fetches: list[str] = field(default_factory=list)  # a study gets these for itself
+    fetches: list[str] = field(default_factory=list)  # a study gets these for itself, or goes without
 
 
 class HookFailed(Exception):
@@ -94,6 +94,10 @@ class Backend(ABC):
 
     @abstractmethod
     def deployment(self, attempt: Attempt) -> Deployment: ...
+
+    @abstractmethod
+    def contents(self, launch: Launch) -> dict[str, str]:
+        """A digest of each thing outside an image that makes the server what it is, by a name for a message."""
 
     def contexts(self) -> Sequence[HostContext]:
         """Every host that a trial uses."""

@@ -11,8 +11,10 @@ from autotune.engines import Weights, engine_for
 from autotune.hosts.agent import machine
 from autotune.hosts.agent import weights as disk
 from autotune.hosts.host import Host
+from autotune.launchers.docker import seccomp
 from autotune.launchers.docker.flags import apply_flags
-from autotune.launchers.docker.layout import Layout, add_caches, style_defaults
+from autotune.launchers.docker.layout import Layout, add_caches, in_home
+from autotune.recipes.conventions import conventions_of
 from autotune.recipes.launch import Launch
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/[\w.-]+)(?::([\w.-]+))?")
@@ -82,8 +84,19 @@ def own_hub(host: Host, launch: Launch) -> str:
 
 
 def trusted_layout(host: Host, launch: Launch, image_user: str = "") -> Layout:
-    layout = style_defaults(launch, host.account)
-    apply_flags(layout, launch, host)
+    """The container as the recipe's own launcher would make it."""
+    conventions = conventions_of(launch)
+    layout = Layout(env=dict(conventions.env))
+    apply_flags(layout, conventions.flags, host)
+    if tuned := conventions.tuned_kernels:
+        source = in_home(tuned.source, host.account)
+        if host.call(machine.holds, source, "*.json"):
+            layout.mount(source, tuned.target)
+            layout.env |= tuned.env
+    apply_flags(layout, launch.docker_flags, host)
+    has_own_profile = any(option.startswith("seccomp") for option in layout.options.get("security_opt", ()))
+    if conventions.allows_io_uring and not has_own_profile and (option := seccomp.io_uring_option()):
+        layout.options.setdefault("security_opt", []).append(option)
     add_caches(layout, launch, host.account, image_user)
     if launch.style != "docker":  # a recipe names weights by their path on the host
         for location in locations(host, launch, layout):

@@ -66,7 +66,7 @@ def _output_of(backend: Backend, command: Launch) -> str:
     context = backend.context
     with tempfile.TemporaryDirectory() as folder, closing(Log(Path(folder, "log"), context.secrets.scrub)) as log:
         port = context.host.call(machine.free_port)
-        deployment = backend.deployment(Attempt(new_name("ask"), command, port, "none", log, check))
+        deployment = backend.deployment(Attempt(new_name("ask"), command, port, None, log, check))
         try:
             deployment.start()
             began = log.mark()  # what the mods printed is no part of the answer

@@ -1,83 +1,78 @@
-"""Names the cause of a crash from the server's log, with the help of catalogue.yaml."""
+"""Finds the cause of a crash in the server's log."""
 
 from __future__ import annotations
 
-import functools
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from importlib.resources import files
-from typing import Literal
+from dataclasses import dataclass
+from enum import IntEnum
 
-import yaml
-
-Blame = Literal["settings", "cache", "machine", "memory"]
+from autotune.launchers.catalogue import KnownFailure, catalogue
 
 _LONGEST_CAUSE = 240
 _LONGEST_LINE = 600
 _MOST_LINES = 12
+_LINES_BEFORE = 4  # of those shown: what leads up to the cause
+_LAST_LINES = 2  # and how the log ends
 _LINES_READ = 5000  # at each end of the log
+_KILLED = "the engine's process was killed, with no error of its own"
 _PREFIX = re.compile(
     r"""(?:\s*(?:
         \([\w:. -]*pid=\d+[^)]*\) | \[rank\d+\]:                               # the process
       | \[?\d{4}-\d\d-\d\d[T\ ][\d:.,]+Z?(?:\ [A-Z]+\d+)*\]? | \d\d-\d\d\ \d\d:\d\d:\d\d | \[\d\d:\d\d:\d\d[.\d]*\]
+      | \[\d\d-\d\d\ \d\d:\d\d:\d\d\]
       | \[[\w./-]+\.py:\d+\]
       | \d+\.\d\d\.\d{3}\.\d{3}\ (?P<letter>[DIWE])\b                          # llama.cpp
+      | \[?(?P<glog>[IWEF])\d{3,4}\ [\d:.]+\ [^\]]*\]                           # PyTorch
       | \[?(?P<level>DEBUG|INFO|WARNING|WARN|ERROR|CRITICAL|FATAL)\b\]?:?
     ))*\s*""",
     re.VERBOSE,
 )
 _EXCEPTION = re.compile(r"(?:\w+\.)*\w*(?:Error|Exception|Failed|Fault)(?::\s|:?$)|[\w ./-]{0,60}\berror: |what\(\):")
-_ALARMING = re.compile(r"\b(?:error|fatal|failed|cannot|abort(?:ed)?|assert\w*|segmentation fault|killed)\b", re.I)
+_RAISED = re.compile(
+    r"(?:\w+\.)*[A-Z]\w*: |(?:\w+\.)+[A-Z][a-z]\w*$"
+)  # how a traceback ends, whatever the class's name
+_ALARMING = re.compile(r"\b(?:error|fatal|failed|cannot|abort(?:ed)?|assert\w*|seg(?:mentation )?fault|killed)\b", re.I)
 _FRAME = re.compile(r'File ".*", line \d+, in (\S+)')
 # What differs between two runs of one failure.
 _ACCIDENTS = (
     (re.compile(r"\b0x[0-9a-f]{6,}\b|\b[0-9a-f]{16,}\b|\b[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}\b"), "..."),
-    (re.compile(r"\b\d[\d.,/]*(?= ?(?:[KMGT]i?B|bytes|ms|seconds)\b)"), "N"),
+    (re.compile(r"\b\d[\d.,/]*(?= ?(?:[KMGT]i?B|bytes|ms|seconds|tokens)\b)"), "N"),
     (re.compile(r"(?i)\b(pid[ =:]+|process |port[ =]|(?:127\.0\.0\.1|0\.0\.0\.0|localhost)(?::|', ))\d+"), r"\1N"),
     (re.compile(r"/tmp/tmp\w+"), "/tmp/..."),
+    (re.compile(r"/autotune/[\w-]+/"), "/autotune/.../"),
+)
+# A number that stands alone is a size or a count. One inside a name or a version, or one that is a code, stays.
+_NUMBER = re.compile(
+    r"(?P<code>(?i:errno|http|status|code|error|signal|xid|capability|version|cuda):? \d[\d.]*)"
+    r"|(?<![\w.])(?<!\w-)\d+(?:,\d{3})*(?:\.\d+)?(?!\w|[.-]\w)"
 )
 
 
-@dataclass(frozen=True)
-class Known:
-    pattern: re.Pattern[str]
-    blame: Blame
-    advice: str
+class _Rank(IntEnum):
+    """How surely a line is the cause; the lowest wins."""
 
-
-@dataclass(frozen=True)
-class Catalogue:
-    failures: tuple[Known, ...]
-    echoes: re.Pattern[str]
-    harmless: re.Pattern[str]
-    milestones: re.Pattern[str]
-
-    def lookup(self, message: str) -> Known | None:
-        return next((known for known in self.failures if known.pattern.search(message)), None)
+    EXCEPTION = 0  # or a known failure
+    LOGGED_AS_ERROR = 1
+    ALARMING = 2
+    ECHO = 3
 
 
 @dataclass(frozen=True)
 class Diagnosis:
+    """What a log says of a crash."""
+
     cause: str | None  # None if the log shows no error
     lines: tuple[str, ...]
-    blame: Blame = "settings"
-    advice: str | None = None
+    known: KnownFailure | None = None
 
 
 @dataclass(frozen=True)
 class _Error:
     index: int
     message: str
-    rank: int  # 0 an exception or a known failure, 1 logged as an error, 2 only sounds like one, 3 an echo
-    known: Known | None
-
-
-@functools.cache
-def catalogue() -> Catalogue:
-    data = yaml.safe_load(files(__package__).joinpath("catalogue.yaml").read_text(encoding="utf-8"))
-    known = (Known(re.compile(one["match"]), one.get("blame", "settings"), one["advice"]) for one in data["failures"])
-    return Catalogue(tuple(known), *(re.compile("|".join(data[key])) for key in ("echoes", "harmless", "milestones")))
+    rank: _Rank
+    known: KnownFailure | None = None
 
 
 def message_of(line: str) -> str:
@@ -86,7 +81,7 @@ def message_of(line: str) -> str:
 
 
 def alike(message: str) -> str:
-    """One short line, without the figures that differ from run to run."""
+    """One short line, without the pids, addresses and sizes that differ from run to run."""
     message = " ".join(message.split())
     for pattern, replacement in _ACCIDENTS:
         message = pattern.sub(replacement, message)
@@ -97,54 +92,101 @@ def diagnose(log: str) -> Diagnosis:
     lines = [line[:_LONGEST_LINE] for line in log.splitlines() if line.strip() and not line.startswith("[autotune]")]
     if len(lines) > 2 * _LINES_READ:
         del lines[_LINES_READ:-_LINES_READ]
-    errors = _errors(lines)
-    if not errors:
-        return Diagnosis(None, tuple(lines[-_MOST_LINES:]))
-    # A full disk or a taken port explains whatever else went wrong; otherwise the first error does.
-    first = min(errors, key=lambda error: (error.rank, not (error.known and error.known.blame == "machine")))
-    before = range(max(0, first.index - 4), first.index + 1)
-    others = list({error.message: error.index for error in reversed(errors) if error.index != first.index}.values())
-    shown = sorted({*before, *others[::-1][: _MOST_LINES - len(before) - 2], *range(len(lines))[-2:]})
-    found = Diagnosis(alike(first.message), tuple(lines[index] for index in shown))
-    return replace(found, blame=first.known.blame, advice=first.known.advice) if first.known else found
+    errors = _unsurvived(_errors(lines), lines)
+    causes = [error for error in errors if error.rank < _Rank.ECHO]
+    if causes:
+        # A full disk or a taken port explains whatever else went wrong; otherwise the first error does.
+        first = min(causes, key=lambda error: (error.rank, not (error.known and error.known.blame == "machine")))
+        counted = _NUMBER.sub(lambda match: match["code"] or "N", first.message)
+        return Diagnosis(alike(counted), _telling_lines(lines, errors, first), first.known)
+    killed = catalogue().killed
+    if echo := next((error for error in errors if killed.pattern.search(error.message)), None):
+        return Diagnosis(_KILLED, _telling_lines(lines, errors, echo), killed)
+    return Diagnosis(None, tuple(lines[-_MOST_LINES:]))
+
+
+def _telling_lines(lines: Sequence[str], errors: Sequence[_Error], first: _Error) -> tuple[str, ...]:
+    shown = set(range(max(0, first.index - _LINES_BEFORE), first.index + 1))
+    shown.update(range(len(lines))[-_LAST_LINES:])
+    seen = {first.message}
+    for error in errors:
+        if error.message not in seen and len(shown) < _MOST_LINES:
+            seen.add(error.message)
+            shown.add(error.index)
+    return tuple(lines[index] for index in sorted(shown))
 
 
 def _split(line: str) -> tuple[str, str]:
+    """The first letter of the line's level, or a space, and its message."""
     prefix = _PREFIX.match(line[:_LONGEST_LINE])
     assert prefix
-    return (prefix["level"] or prefix["letter"] or " ")[0], line[prefix.end() : _LONGEST_LINE].strip()
+    level = prefix["level"] or prefix["letter"] or prefix["glog"] or " "
+    return level[0], line[prefix.end() : _LONGEST_LINE].strip()
+
+
+def _unsurvived(errors: list[_Error], lines: Sequence[str]) -> list[_Error]:
+    """Those since the last milestone. Processes log out of step, so failing that, known ones since the start."""
+
+    def last(pattern: re.Pattern[str]) -> int:
+        return max((index for index, line in enumerate(lines) if pattern.search(line)), default=-1)
+
+    start = last(catalogue().starts)
+    milestone = max(start, last(catalogue().milestones))
+    recent = [error for error in errors if error.index > milestone]
+    if any(error.rank < _Rank.ECHO for error in recent):
+        return recent
+    if not recent and milestone == start:  # it died at once, and Docker may give its two streams in either order
+        return [error for error in errors if error.rank == _Rank.EXCEPTION]
+    return [error for error in errors if start < error.index <= milestone and error.known] + recent
 
 
 def _errors(lines: Sequence[str]) -> list[_Error]:
-    """Those since the last milestone; or, if there are none, those before it."""
     found: list[_Error] = []
-    milestone, function, frame_index = -1, "", -2
+    function, frame_index = None, -2  # the innermost frame of the traceback that is being read
+    is_caught = False  # whether that traceback is one that healthy servers print
     for index, line in enumerate(lines):
         level, message = _split(line)
         if frame := _FRAME.match(message):
             function, frame_index = frame[1], index
-        elif catalogue().milestones.search(message):
-            milestone = index
-        elif level not in "DIW" and not catalogue().harmless.search(message):
-            if re.fullmatch(r"\w+(Error|Exception):?", message) and function:
-                message = f"{message.rstrip(':')} in {function}"
-            elif re.match(r"[\w.]*ValidationError: \d+ validation error", message):  # pydantic's reason comes below
-                reasons = (message_of(later).partition(" [type=")[0] for later in lines[index + 1 : index + 3])
-                message = f"ValidationError: {next((r for r in reasons if ' ' in r), message)}"
-            elif index == frame_index + 1 and not _EXCEPTION.match(message):
-                continue  # a traceback quoting source code
-            if error := _rank(index, level, message):
-                found.append(error)
-    return [error for error in found if error.index > milestone] or [e for e in found if e.rank == 0]
+            is_caught = is_caught or (level not in "DIW" and bool(catalogue().harmless.search(message)))
+            continue
+        if level in "DIW" or catalogue().harmless.search(message):
+            continue
+        is_exception = bool(_EXCEPTION.match(message) or (function and _RAISED.match(message)))
+        if function and not is_exception and index == frame_index + 1:
+            continue  # a traceback quoting source code
+        if is_exception:
+            message = _with_reason(message, function, lines[index + 1 : index + 3])
+        if not (is_exception and is_caught) and (error := _ranked(index, level, message, is_exception)):
+            found.append(error)
+        if is_exception:
+            function, is_caught = None, False
+    return found
 
 
-def _rank(index: int, level: str, message: str) -> _Error | None:
+def _with_reason(exception: str, function: str | None, following: Sequence[str]) -> str:
+    """An exception's line, completed where it says nothing by itself."""
+    if function and re.fullmatch(r"[\w.]+:?", exception):
+        return f"{exception.rstrip(':')} in {function}"
+    if not re.match(r"[\w.]*ValidationError: \d+ validation error", exception):
+        return exception
+    parts = ["ValidationError"]
+    for line in following:  # pydantic gives the field, if there is one, and then the reason
+        parts.append(message_of(line).partition(" [type=")[0])
+        if " " in parts[-1]:
+            return ": ".join(parts)
+    return exception
+
+
+def _ranked(index: int, level: str, message: str, is_exception: bool) -> _Error | None:
     if known := catalogue().lookup(message):
-        return _Error(index, message, 0, known)
+        return _Error(index, message, _Rank.EXCEPTION, known)
     if catalogue().echoes.search(message):
-        return _Error(index, message, 3, None)
-    if _EXCEPTION.match(message) or re.match(r"\w+Error in \S+$", message):
-        return _Error(index, message, 0, None)
+        return _Error(index, message, _Rank.ECHO)
+    if is_exception:
+        return _Error(index, message, _Rank.EXCEPTION)
     if level in "ECF" and re.search(r"\w", message):
-        return _Error(index, message, 1, None)
-    return _Error(index, message, 2, None) if _ALARMING.search(message) and "Warning" not in message else None
+        return _Error(index, message, _Rank.LOGGED_AS_ERROR)
+    if _ALARMING.search(message) and "Warning" not in message:
+        return _Error(index, message, _Rank.ALARMING)
+    return None

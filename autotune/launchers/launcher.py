@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import secrets as randomness
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
@@ -14,14 +13,19 @@ from autotune.engines import engine_for
 from autotune.errors import HostUnavailable, InputError, ServerDied
 from autotune.hosts.agent import machine, weights
 from autotune.hosts.context import HostContext
+from autotune.hosts.disturbance import UsualLoad
 from autotune.hosts.host import Host
 from autotune.hosts.job import new_name
 from autotune.hosts.locking import host_lock
 from autotune.hosts.memory import MemoryRecovery, rival
 from autotune.launchers.backend import Backend
+from autotune.launchers.caches import CompileCaches
+from autotune.launchers.catalogue import value_of
+from autotune.launchers.interrupts import uninterrupted
 from autotune.launchers.log import Log
+from autotune.launchers.post_mortem import Died
 from autotune.launchers.preparation import Preparation, open_backend
-from autotune.launchers.served import Died, Served
+from autotune.launchers.served import Served
 from autotune.recipes.launch import Launch
 from autotune.records import LaunchOptions, Pins
 from autotune.secrets import Secrets
@@ -37,7 +41,9 @@ class Launcher:
         self._aborted = threading.Event()
         self._served: Served | None = None
         self._checkpoints: set[str] = set()
-        self._largest_share: float | None = None  # of those that booted
+        self._booted: list[Launch] = []
+        self._caches = CompileCaches(self._context.state_dir)
+        self._usual = UsualLoad()
         self._memory_faults: Counter[tuple[str, ...]] = Counter()
 
     def clean_up(self) -> None:
@@ -45,11 +51,15 @@ class Launcher:
         self._backend.clean_up()
 
     def prepare(self, launches: Iterable[Launch], pins: Pins | None) -> Pins:
-        """Check the launches, fetch what they lack, and pin images and revisions; `pins` are an earlier run's."""
+        """Check the launches, fetch what they lack, and pin what their names resolve to.
+
+        The first launch is the baseline's, and `pins` are an earlier run's.
+        """
         launches = list(launches)
         self._preparation.check(launches)
         self.clean_up()
-        share = engine_for(launches[0].engine).memory_share(launches[0]) if launches else None
+        self._caches.note_baseline(launches[0])
+        share = _memory_share(launches[0])
         for context in self._backend.contexts():
             # A server that is to be paused still runs now. Each boot looks again.
             if not context.options.pause and (holder := rival(context.host, share)):
@@ -60,7 +70,8 @@ class Launcher:
         """From any thread: remove the running server at once. `serve` raises HostUnavailable from then on."""
         self._aborted.set()
         if served := self._served:
-            served.abort()
+            with uninterrupted():
+                served.abort()
 
     @contextmanager
     def serve(self, launch: Launch, *, trial: int, log: Path) -> Iterator[Served]:
@@ -80,51 +91,57 @@ class Launcher:
                 written.note(str(error))
                 raise HostUnavailable(self._context.secrets.scrub(str(error))) from None
             finally:
-                if served := self._served:
-                    self._recoveries[0].last_peak_gib = served.readings().peak_memory_gib or 0.0
-                    for worker in self._recoveries[1:]:
-                        worker.last_peak_gib = self._recoveries[0].last_peak_gib
-                self._served = None
+                self._forget_server()
+
+    def _forget_server(self) -> None:
+        """Keep what the next boot needs to know of the last."""
+        served, self._served = self._served, None
+        if served:
+            for recovery in self._recoveries:
+                recovery.last_peak_gib = served.readings().peak_memory_gib or 0.0
+            self._usual = self._usual.after(served.extremes)
 
     def _boot_or_retry(self, stack: ExitStack, launch: Launch, trial: int, log: Log) -> Served:
+        """A failure that the state of the caches may have caused gets one more boot."""
+        folder = self._caches.folder_for(launch)
         try:
-            return self._boot(stack, launch, trial, log)
+            return self._boot(stack, launch, trial, log, folder)
         except Died as death:
-            if death.blame != "cache":
+            blame = death.blame
+            if blame not in ("cache", "cold") or (blame == "cold" and _has_fixed_kv_size(launch, death)):
                 raise
+        self._forget_server()
+        if blame == "cold":
+            log.note("A first compile takes memory that the next does not, so here is one more boot.")
+            return self._boot(stack, launch, trial, log, folder)
         log.note("That looks like a stale compile cache, so here is one more boot on an empty one.")
-        self._recoveries[0].last_peak_gib = (self._served and self._served.readings().peak_memory_gib) or 0.0
-        fresh = f"{engine_for(launch.engine).compile_cache_key(launch)}-{randomness.token_hex(3)}"
-        served = self._boot(stack, launch, trial, log, fresh)
-        with suppress(OSError):  # the stale folder may be root's, so it is passed over from now on, not deleted
-            self._cache_note(launch).parent.mkdir(parents=True, exist_ok=True)
-            self._cache_note(launch).write_text(fresh)
+        folder = self._caches.fresh_folder(launch)
+        served = self._boot(stack, launch, trial, log, folder)
+        self._caches.keep(launch, folder)
         return served
 
-    def _cache_note(self, launch: Launch) -> Path:
-        return self._context.state_dir / "compile-caches" / engine_for(launch.engine).compile_cache_key(launch)
-
-    def _boot(self, stack: ExitStack, launch: Launch, trial: int, log: Log, cache_key: str | None = None) -> Served:
-        engine, host, note = engine_for(launch.engine), self._context.host, self._cache_note(launch)
-        share = engine.memory_share(launch)
+    def _boot(self, stack: ExitStack, launch: Launch, trial: int, log: Log, cache_folder: str | None) -> Served:
+        engine, host = engine_for(launch.engine), self._context.host
         self._raise_if_aborted()
         self.clean_up()  # the last trial's server may have outlived a lost link
         pinned = self._preparation.pinned(launch)
         self._checkpoints |= {location.host_path for location in self._backend.locations(pinned) if location.host_path}
         host.call(weights.drop_pages, sorted(self._checkpoints))
         for recovery in self._recoveries:
-            recovery.wait(share, self._raise_if_aborted)
+            recovery.wait(engine.memory_share(launch), self._raise_if_aborted)
         revisions = self._preparation.revisions(launch)
         address = self._backend.address(pinned)
         edited = engine.for_trial(pinned, host=address, port=host.call(machine.free_port), revisions=revisions)
-        cache_key = cache_key or (note.read_text() if note.is_file() else "") or note.name
         log.note(edited.script())
+        if cache_folder:
+            log.note(f"Its compile cache is autotune/{cache_folder}, in vLLM's cache folder.")
         self._served = served = Served(
-            self._backend, edited, name=new_name(trial), port=engine.port_of(edited), cache_key=cache_key, log=log
+            self._backend, edited, name=new_name(trial), cache_folder=cache_folder, log=log, usual=self._usual
         )
-        self._raise_if_aborted()
+        if self._aborted.is_set():  # too early for `abort` to have seen this server
+            served.aborted.set()
         stack.enter_context(served.session(engine.port_of(launch)))
-        self._largest_share = max(share or 0.0, self._largest_share or 0.0)
+        self._booted.append(launch)
         return served
 
     def _raise_if_aborted(self) -> None:
@@ -132,15 +149,30 @@ class Launcher:
             raise HostUnavailable(f"The trial on {self._context.host} was stopped.")
 
     def _judge(self, death: Died, launch: Launch) -> Exception:
-        failure, at_fault = death.failure, death.blame == "machine"
+        failure, is_machines = death.failure, death.blame == "machine"
         if death.blame == "memory":
             self._memory_faults[launch.argv] += 1
-            share = engine_for(launch.engine).memory_share(launch) or 0.0
-            asks_more = self._largest_share is not None and share > self._largest_share
-            at_fault = not (asks_more and self._memory_faults[launch.argv] > 1)
-        if at_fault:
+            shares = [_memory_share(other) or 0.0 for other in self._booted]
+            asks_more = bool(shares) and (_memory_share(launch) or 0.0) > max(shares)
+            is_machines = not (asks_more and self._memory_faults[launch.argv] > 1)
+        if is_machines:
             return HostUnavailable(f"On {self._context.host}: {failure.cause.rstrip('.')}. {failure.advice}")
+        if any(_agree(launch, other, failure.blames) for other in self._booted):
+            failure = replace(failure, blames=())  # those very values have booted, so they are not the whole story
         return ServerDied(replace(failure, cause=self._context.secrets.scrub(failure.cause)))
+
+
+def _memory_share(launch: Launch) -> float | None:
+    return engine_for(launch.engine).memory_share(launch)
+
+
+def _agree(one: Launch, other: Launch, knobs: Iterable[str]) -> bool:
+    return all(value_of(one, knob) == value_of(other, knob) for knob in knobs)
+
+
+def _has_fixed_kv_size(launch: Launch, death: Died) -> bool:
+    """Whether the KV cache that did not fit has a stated size, which no compile can have shrunk."""
+    return "KV cache" in death.failure.cause and value_of(launch, "--kv-cache-memory-bytes") is not None
 
 
 @contextmanager
@@ -161,7 +193,9 @@ def open_launcher(
             stack.enter_context(host_lock(context, study_name or study_uid))
         if host.is_local:
             _work_where_it_began(host, state_dir / "launched-from")
-        yield Launcher(backend)
+        launcher = Launcher(backend)
+        stack.callback(launcher.abort)  # a second Ctrl-C leaves the block before a trial's own thread has tidied up
+        yield launcher
 
 
 def _work_where_it_began(host: Host, note: Path) -> None:

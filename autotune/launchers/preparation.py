@@ -11,6 +11,7 @@ from autotune.hosts.context import HostContext
 from autotune.hosts.host import Host
 from autotune.launchers.backend import Backend, Needs
 from autotune.launchers.checkpoints import WeightsLocation, is_offline
+from autotune.launchers.contents import change_between, copied_files
 from autotune.launchers.docker import untrusted
 from autotune.launchers.failures import diagnose
 from autotune.recipes.launch import Launch
@@ -52,6 +53,7 @@ class Preparation:
         self._earlier = Pins()
         self._images: dict[str, str | None] = {}
         self._revisions: dict[str, str] = {}
+        self._contents: dict[str, str] = {}
         self._settled: set[tuple[str, str | None]] = set()
 
     def needs(self, launches: Iterable[Launch]) -> Needs:
@@ -81,6 +83,7 @@ class Preparation:
     def pin(self, launches: Sequence[Launch], earlier: Pins | None) -> Pins:
         self._earlier = earlier or Pins()
         self._images, self._revisions, self._settled = {}, dict(self._earlier.revisions), set()
+        self._pin_contents(launches)
         for launch in launches:
             self._settle(launch)
         account, gpu = self._context.host.account, self._context.host.gpu
@@ -91,10 +94,22 @@ class Preparation:
                 f"The GPU driver of {self._context.host} was {before} in earlier trials; speeds may differ now."
             )
         images = {name: image_id for name, image_id in self._images.items() if image_id}
-        return Pins({**self._earlier.images, **images}, dict(self._revisions), facts)
+        return Pins({**self._earlier.images, **images}, dict(self._revisions), facts, self._contents)
+
+    def _pin_contents(self, launches: Sequence[Launch]) -> None:
+        # Launches differ mostly in their flags, and an engine takes a second to read.
+        distinct = {(one.argv[0], one.env.get("PATH"), one.mods, one.pre_exec): one for one in reversed(launches)}
+        now: dict[str, str] = {}
+        for launch in distinct.values():
+            now |= self._backend.contents(launch)
+        if change := change_between(self._earlier.contents, now):
+            raise InputError(change)
+        self._contents = {**self._earlier.contents, **now}
 
     def pinned(self, launch: Launch) -> Launch:
         """`launch` with its image's id. An image or a model that `pin` has not seen is settled now."""
+        if change := change_between(self._contents, copied_files(launch)):  # mods are copied anew for each boot
+            raise HostUnavailable(change)
         try:
             if refusals := self._refusals(launch):
                 raise InputError(" ".join(refusals))
@@ -104,11 +119,11 @@ class Preparation:
         return replace(launch, image=self._images.get(launch.image or "") or launch.image)
 
     def revisions(self, launch: Launch) -> dict[str, str]:
-        pins = (
-            (location.weights.name, self._revisions.get(_pin_name(location)))
-            for location in self._backend.locations(launch)
-        )
-        return {name: commit for name, commit in pins if commit}
+        commits = {}
+        for location in self._backend.locations(launch):
+            if commit := self._revisions.get(_pin_name(location)):
+                commits[location.weights.name] = commit
+        return commits
 
     def _refusals(self, launch: Launch) -> list[str]:
         options = self._context.options
@@ -131,13 +146,10 @@ class Preparation:
             self._images[launch.image] = self._backend.pin_image(launch.image, self._earlier.images)
         pinned = replace(launch, image=self._images.get(launch.image or "") or launch.image)
         for location in self._backend.locations(pinned):
-            if (
-                location.repository
-                and location.host_path
-                and (_pin_name(location), location.host_path) not in self._settled
-            ):
+            key = (_pin_name(location), location.host_path)
+            if location.repository and location.host_path and key not in self._settled:
                 self._settle_weights(pinned, location)
-                self._settled.add((_pin_name(location), location.host_path))
+                self._settled.add(key)
 
     def _settle_weights(self, launch: Launch, location: WeightsLocation) -> None:
         """A failed fetch stops nothing: the server may have the weights some other way, and says so if it has not."""
@@ -163,6 +175,5 @@ class Preparation:
 
 def _pin_name(location: WeightsLocation) -> str:
     """Recipes that are being compared may ask for one model at two revisions."""
-    return (
-        f"{location.weights.name}@{location.weights.revision}" if location.weights.revision else location.weights.name
-    )
+    weights = location.weights
+    return f"{weights.name}@{weights.revision}" if weights.revision else weights.name

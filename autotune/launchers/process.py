@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from autotune.hosts.agent import machine
-from autotune.launchers import shell
+from autotune.hosts.agent import machine, programs
+from autotune.launchers import caches, shell
 from autotune.launchers.backend import Attempt, Backend, Deployment, Ending, Needs
 from autotune.launchers.checkpoints import WeightsLocation, locations
-from autotune.launchers.docker.layout import compile_variables
 from autotune.recipes.launch import Launch
 
-_INHERITED = ("MAX_JOBS", "VLLM_CACHE_ROOT", "TORCHINDUCTOR_CACHE_DIR")
+_KERNEL_PACKAGES = ("torch", "triton", "flashinfer")  # a new one changes speeds as a new engine does
+
+
+def _is_on_path(launch: Launch) -> bool:
+    """Whether its program can be looked up beforehand. Shell before the server may well change PATH."""
+    return launch.shell_before.strip() in ("", "exec") and "$" not in launch.env.get("PATH", "")
 
 
 class ProcessBackend(Backend):
@@ -17,9 +21,7 @@ class ProcessBackend(Backend):
 
     def needs(self, launch: Launch) -> Needs:
         needs, host = Needs(), self.context.host
-        # Shell before the server may well change PATH.
-        sure = launch.shell_before.strip() in ("", "exec") and "$" not in launch.env.get("PATH", "")
-        for program in ("bash", *(launch.argv[:1] if sure else ())):
+        for program in ("bash", *(launch.argv[:1] if _is_on_path(launch) else ())):
             if not host.call(machine.which, program, None if program == "bash" else launch.env.get("PATH")):
                 needs.faults.append(
                     f"{program} is not on the PATH of {host}. Install it there, give its full path in the recipe, "
@@ -34,6 +36,13 @@ class ProcessBackend(Backend):
     def locations(self, launch: Launch) -> list[WeightsLocation]:
         return locations(self.context.host, launch, None)
 
+    def contents(self, launch: Launch) -> dict[str, str]:
+        if not _is_on_path(launch):
+            return {}
+        program, packages = launch.argv[0], [launch.engine, *_KERNEL_PACKAGES]
+        digest = self.context.host.call(programs.digest, program, launch.env.get("PATH"), packages)
+        return {f"the engine that `{program}` runs": digest} if digest else {}
+
     def deployment(self, attempt: Attempt) -> Deployment:
         return ProcessDeployment(self.context, attempt)
 
@@ -43,12 +52,13 @@ class ProcessDeployment(Deployment):
 
     def start(self) -> None:
         context, launch = self.context, self.attempt.launch
-        inherited = {name: value for name in _INHERITED if (value := context.host.call(machine.variable, name))}
-        env = inherited | shell.environment(context, launch)
-        env |= compile_variables(launch, env, context.host.account["home"], self.attempt.cache_key)
+        env = shell.environment(context, launch)
+        if not context.host.call(machine.variable, "MAX_JOBS"):
+            env |= caches.compiler_limit(env)
+        script = shell.script(launch, caches.words_for(self.attempt.cache_folder))
         self.job.start(
             {
-                "argv": [context.host.call(machine.which, "bash") or "bash", "-c", shell.script(launch)],
+                "argv": [context.host.call(machine.which, "bash") or "bash", "-c", script],
                 "env": {"PYTHONUNBUFFERED": "1", **env},
                 "hidden": shell.hidden_values(context, env),
                 "floor_gib": context.options.memory_floor_gib,

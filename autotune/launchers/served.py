@@ -1,69 +1,65 @@
-"""One server from its start to its removal: waits for it, watches it, and says whose fault its death is."""
+"""One server from its start to its removal: waits for it, watches it, and gathers the evidence when it fails."""
 
 from __future__ import annotations
 
-import signal
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Literal
 
 import httpx
 
 from autotune.engines import engine_for
-from autotune.errors import HostUnavailable, ServerDied, ServerFault
+from autotune.errors import HostUnavailable, ServerFault
 from autotune.hosts.agent import jobs
+from autotune.hosts.agent.watchdog import Extremes
+from autotune.hosts.disturbance import UsualLoad
 from autotune.hosts.job import pauses, running
-from autotune.hosts.memory import readings_of
+from autotune.hosts.memory import peak_gib
 from autotune.launchers import shell
 from autotune.launchers.backend import GRACE_S, Attempt, Backend, Ending, HookFailed
-from autotune.launchers.boot_deadline import BootDeadline
-from autotune.launchers.failures import Blame, alike, diagnose
+from autotune.launchers.boot_deadline import AwakeClock, BootDeadline
+from autotune.launchers.failures import diagnose
+from autotune.launchers.interrupts import uninterrupted
 from autotune.launchers.log import Log
+from autotune.launchers.post_mortem import GaveUp, PostMortem
 from autotune.recipes.launch import Launch
-from autotune.records import Boot, Failure, HostReadings
+from autotune.records import Boot, HostReadings
 
 _COPY_LOG_EVERY_S = 1.0
-_DYING_S = 1.0  # a server drops its connections a moment before it exits
+_FALTERING_S = 1.0  # a dying server may drop its requests a moment before it stops saying that it is well
+_DYING_S = 15.0  # vLLM closes its port up to 2 s before it exits, and later still on a busy host
 _HOOK_LIMIT_S = 1800.0
+_STARTING_LIMIT_S = 30.0  # for Docker to finish making a container that is no longer wanted
 _LONGEST_PAGE_BYTES = 2 << 20
-_STARVED_ADVICE = "Lower the memory share, the batch size or the context length; or lower the memory floor."
-_STOPPED_FROM_OUTSIDE = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
-
-
-class Died(ServerDied):
-    """With the catalogue's view of the blame, which the launcher weighs against what it knows of the host."""
-
-    def __init__(self, failure: Failure, blame: Blame = "settings") -> None:
-        super().__init__(failure)
-        self.blame = blame
-
-
-class _GaveUp(Exception):
-    """The server or one of its hooks is still there, and the time is up."""
 
 
 class Served:
     """One server under watch, from its start to its removal."""
 
-    def __init__(self, backend: Backend, launch: Launch, *, name: str, port: int, cache_key: str, log: Log) -> None:
+    def __init__(
+        self, backend: Backend, launch: Launch, *, name: str, cache_folder: str | None, log: Log, usual: UsualLoad
+    ) -> None:
         self.url = ""
         self.aborted = threading.Event()
-        self._context, self._launch, self._log = backend.context, launch, log
+        self.extremes: Extremes = {}
+        self._context, self._launch, self._log, self._usual = backend.context, launch, log, usual
         self._engine = engine_for(launch.engine)
         key = self._engine.api_key(launch)
         self.api_key = (shell.reveal(self._context, key) or None) if key else None
-        self._deployment = backend.deployment(Attempt(name, launch, port, cache_key, log, self._check))
-        self._began, self._since = time.monotonic(), log.mark()
-        self._deadline = BootDeadline(self._context.options.boot_timeout_s, self._began)
+        self._port = self._engine.port_of(launch)
+        self._deployment = backend.deployment(Attempt(name, launch, self._port, cache_folder, log, self._check))
+        self._ended = threading.Event()
+        self._starting = threading.RLock()
+        self._clock = AwakeClock(until=self._ended)
+        self._deadline = BootDeadline(self._context.options.boot_timeout_s, self._clock.now())
+        self._since = log.mark()
         self._boot_s: float | None = None
         self._boot_log = ""
         self._pages: dict[str, str] = {}
         self._reported_status: int | None = None
-        self._readings = HostReadings()
-        self._connections = 0
-        self._ended = threading.Event()
+        self._connections = 0  # the host's count when the server entered service
+        self._streams = 0
 
     def boot(self) -> Boot:
         """What the server has said of itself so far."""
@@ -74,12 +70,24 @@ class Served:
 
     def readings(self) -> HostReadings:
         """The host's extremes so far; the last known, once the server or the link is gone."""
-        if not self._ended.is_set() and self._context.host.is_connected:
+        host = self._context.host
+        if not self._ended.is_set() and host.is_connected:
             with suppress(HostUnavailable):
-                self._readings = readings_of(
-                    self._context.host.call(jobs.extremes, self._deployment.job.name), self._context.host
-                )
-        return self._readings
+                self.extremes = host.call(jobs.extremes, self._deployment.job.name)
+        if not self.extremes:
+            return HostReadings()
+        disturbance = self._usual.disturbance(self.extremes)
+        return HostReadings(
+            peak_memory_gib=peak_gib(self.extremes, host),
+            max_temperature_c=self.extremes.get("temperature_c"),
+            min_clock_mhz=self.extremes.get("clock_mhz"),
+            throttled=self.extremes.get("throttled", False),
+            disturbance=disturbance and self._context.secrets.scrub(disturbance),
+        )
+
+    def note_streams(self, streams: int) -> None:
+        """The probes are about to run this many at once, which a server that runs out of memory may not say."""
+        self._streams = max(streams, self._streams)
 
     def alive(self) -> bool:
         try:
@@ -88,7 +96,10 @@ class Served:
             return False
 
     def abort(self) -> None:
+        """Remove the server at once, from any thread, even while it is being started."""
         self.aborted.set()
+        if self._starting.acquire(timeout=_STARTING_LIMIT_S):
+            self._starting.release()
         with suppress(HostUnavailable):
             self._deployment.remove(0)
 
@@ -100,25 +111,27 @@ class Served:
         with ExitStack() as stack:
             stack.callback(lambda: self._remove(grace_s))
             try:
-                self.url = (
-                    f"http://127.0.0.1:{stack.enter_context(self._context.host.reach(self._deployment.attempt.port))}"
-                )
-                self._deployment.start()
+                near_port = stack.enter_context(self._context.host.reach(self._port))
+                self.url = f"http://127.0.0.1:{near_port}"
+                with self._starting:
+                    self._raise_if_aborted()
+                    self._deployment.start()
                 self._await_ready()
                 self._run_post_hooks(own_port)
                 self._enter_service()
                 yield
                 self._raise_if_aborted()
+                self._raise_if_it_ran_out_of_memory()
                 grace_s = GRACE_S
-            except (ServerFault, HookFailed, _GaveUp) as fault:
-                raise self._verdict(fault) from None
+            except (ServerFault, HookFailed, GaveUp) as fault:
+                raise self._post_mortem(fault).error() from None
             except HostUnavailable:
                 self._raise_if_aborted()
                 raise
 
     def _hear(self, text: str) -> None:
         if self._boot_s is None:
-            self._deadline.hear(text, time.monotonic())
+            self._deadline.hear(text, self._clock.now())
         if found := shell.SERVER_EXIT.search(text):
             self._reported_status = int(found[1])
 
@@ -132,32 +145,39 @@ class Served:
     def _check(self) -> None:
         self._raise_if_aborted()
         if self._boot_s is not None:
-            if time.monotonic() - self._began - self._boot_s > _HOOK_LIMIT_S:
-                raise _GaveUp(f"a hook after the boot did not end in {_HOOK_LIMIT_S / 60:g} minutes")
-        elif reason := self._deadline.exhausted(time.monotonic()):
-            raise _GaveUp(reason)
+            if self._clock.now() - self._boot_s > _HOOK_LIMIT_S:
+                raise GaveUp(f"a hook after the boot did not end in {_HOOK_LIMIT_S / 60:g} minutes")
+        elif reason := self._deadline.exhausted(self._clock.now()):
+            raise GaveUp(reason)
 
-    def _await_ready(self) -> None:
+    def _client(self) -> httpx.Client:
         headers = {"Authorization": f"Bearer {self.api_key}"} if self.api_key else {}
         # No certificates are loaded for plain HTTP on loopback, and no proxy of the user's is asked for it.
-        with httpx.Client(base_url=self.url, headers=headers, timeout=5, verify=False, trust_env=False) as client:
+        return httpx.Client(base_url=self.url, headers=headers, timeout=5, verify=False, trust_env=False)
+
+    def _is_healthy(self, client: httpx.Client) -> bool:
+        status, _ = _get(client, self._engine.health_path)
+        if status in (httpx.codes.NOT_FOUND, httpx.codes.METHOD_NOT_ALLOWED):  # a runtime with no such page
+            status, _ = _get(client, "/v1/models")
+        return status == httpx.codes.OK
+
+    def _await_ready(self) -> None:
+        with self._client() as client:
             for pause in pauses():
                 self._deployment.copy_log()
-                status, _ = _get(client, self._engine.health_path)
-                if status in (404, 405):  # a runtime with no such page
-                    status, _ = _get(client, "/v1/models")
+                is_healthy = self._is_healthy(client)
                 if self._ending():
                     raise ServerFault("the server ended before it was ready")
-                if status == httpx.codes.OK:
+                if is_healthy:
                     break
                 self._check()
                 time.sleep(pause)
-            self._boot_s = time.monotonic() - self._began
+            self._boot_s = self._clock.now()
             replies = {path: _get(client, path) for path in self._engine.info_paths}
         self._pages = {path: self._context.secrets.scrub(text) for path, (code, text) in replies.items() if code == 200}
 
     def _run_post_hooks(self, own_port: int) -> None:
-        port = self._deployment.attempt.port
+        port = self._port
         for step in self._launch.post_exec:
             if self._deployment.run_beside(shell.aimed_at(step, own_port, port)):
                 raise HookFailed("a post_exec step failed")
@@ -165,9 +185,8 @@ class Served:
         env = {name: env[name] for name in self._launch.secrets if name in env}
         for step in self._launch.post_commands:
             argv = ["bash", "-c", shell.aimed_at(step, own_port, port)]
-            with running(
-                self._context, {"argv": argv, "env": env, "hidden": shell.hidden_values(self._context, env)}
-            ) as job:
+            hidden = shell.hidden_values(self._context, env)
+            with running(self._context, {"argv": argv, "env": env, "hidden": hidden}) as job:
                 if job.wait(self._log.feed, self._check) != 0:
                     raise HookFailed("a post_commands step failed")
 
@@ -183,38 +202,49 @@ class Served:
             with suppress(HostUnavailable):
                 self._deployment.copy_log()
 
-    def _verdict(self, fault: Exception) -> Exception:
-        """Raises HostUnavailable itself if the host cannot be asked."""
+    def _raise_if_it_ran_out_of_memory(self) -> None:
+        """A server can stay up and fail its requests, which the probes take for damage."""
+        with suppress(HostUnavailable):
+            self._deployment.copy_log(to_the_end=True)
+        self._log.end_line()
+        known = diagnose(self._log.text(self._since)).known
+        if known and known.fatal:
+            raise ServerFault("the server ran out of memory")
+
+    def _post_mortem(self, fault: Exception) -> PostMortem:
+        """Raises HostUnavailable if the host cannot be asked."""
         self._raise_if_aborted()
-        host, in_service = self._context.host, bool(self._connections)
-        deadline = time.monotonic() + (_DYING_S if isinstance(fault, ServerFault) else 0)
-        while not (ending := self._ending()) and time.monotonic() < deadline:
-            time.sleep(0.05)
+        is_healthy = isinstance(fault, ServerFault) and self._outlives_its_fault()
+        ending = self._ending()
         self._deployment.copy_log(to_the_end=True)
         self._log.end_line()
-        phase: Literal["boot", "probe"] = "probe" if in_service else "boot"
-        found = diagnose(self._log.text(self._since))
-        watchdogs = [job.state() for job in self._deployment.jobs()]
-        if any("starved_at_gib" in state["extremes"] for state in watchdogs):
-            cause = (
-                f"out of memory: the watchdog killed it with under {self._context.options.memory_floor_gib:g} GiB left"
-            )
-            return Died(Failure(cause, phase, _STARVED_ADVICE, found.lines))
-        if any(state["lost"] for state in watchdogs):
-            return HostUnavailable(f"The trial's watchdog on {host} is gone: it was killed, or the host restarted.")
-        if ending and (ending.lost or (found.cause is None and _signal_of(ending) in _STOPPED_FROM_OUTSIDE)):
-            return HostUnavailable(f"The server on {host} is gone: {ending.lost or 'something else stopped it'}.")
-        if not ending and in_service and host.connections != self._connections:
-            return HostUnavailable(f"The link to {host} dropped during the probes.")
-        said = alike(self._context.secrets.scrub(str(fault)))
-        if isinstance(fault, HookFailed):
-            cause = f"{said}: {found.cause}" if found.cause else said
-        elif ending:
-            cause = _describe(ending) if ending.out_of_memory else found.cause or _describe(ending)
-        else:  # it still runs, so an error in its log explains nothing unless it is a known one
-            cause = found.cause if found.cause and found.advice else said
-        advice = found.advice or ("If it is only slow, raise --boot-timeout." if isinstance(fault, _GaveUp) else None)
-        return Died(Failure(cause, phase, advice, found.lines), found.blame)
+        in_service = bool(self._connections)
+        return PostMortem(
+            context=self._context,
+            launch=self._launch,
+            fault=fault,
+            phase="probe" if in_service else "boot",
+            log=self._log.text(self._since),
+            ending=ending,
+            is_healthy=is_healthy,
+            watchdogs=[job.state() for job in self._deployment.jobs()],
+            link_dropped=in_service and self._context.host.connections != self._connections,
+            streams=self._streams,
+        )
+
+    def _outlives_its_fault(self) -> bool:
+        """Waits for a server that is dying to end, so that its last words are in the log."""
+        began = self._clock.now()
+        with self._client() as client:
+            for pause in pauses():
+                waited_s = self._clock.now() - began
+                if self._ending() or waited_s > _DYING_S:
+                    break
+                if waited_s > _FALTERING_S and self._is_healthy(client):
+                    return True
+                self._raise_if_aborted()
+                time.sleep(pause)
+        return False
 
     def _remove(self, grace_s: float) -> None:
         try:
@@ -223,16 +253,14 @@ class Served:
                     self.readings()
                     self._deployment.copy_log(to_the_end=True)
         finally:
-            self._ended.set()
-            try:
-                self._deployment.remove(grace_s)
-            except KeyboardInterrupt:
-                self._deployment.remove(0)
-                raise
-            except HostUnavailable as error:
-                self._context.say(
-                    f"The trial's server is left until the next trial, `study resume` or `study stop`. {error}"
-                )
+            with uninterrupted():
+                self._ended.set()
+                try:
+                    self._deployment.remove(grace_s)
+                except HostUnavailable as error:
+                    self._context.say(
+                        f"The trial's server is left until the next trial, `study resume` or `study stop`. {error}"
+                    )
 
 
 def _get(client: httpx.Client, path: str) -> tuple[int | None, str]:
@@ -246,17 +274,3 @@ def _get(client: httpx.Client, path: str) -> tuple[int | None, str]:
             return reply.status_code, body.decode(errors="replace")
     except httpx.HTTPError:
         return None, ""
-
-
-def _signal_of(ending: Ending) -> signal.Signals | None:
-    """A shell and Docker both report a signal as 128 more than its number."""
-    status = ending.status or 0
-    return next((one for one in signal.Signals if status in (-one, 128 + one)), None)
-
-
-def _describe(ending: Ending) -> str:
-    if ending.out_of_memory:
-        return "out of memory: the kernel killed the server"
-    if number := _signal_of(ending):
-        return f"the server was killed by {number.name}"
-    return "the server exited" + ("" if ending.status is None else f" with status {ending.status}")

@@ -50,11 +50,12 @@ def _is_credential(name: str, text: str) -> bool:
     )
 
 
-def script(launch: Launch) -> str:
-    """Where more shell follows the server, as in `& sleep infinity`, the shell's end is not the server's."""
+def script(launch: Launch, wrapper: tuple[str, ...] = ()) -> str:
+    """The launch's script, with the words of `wrapper` before the server's."""
     if not launch.shell_after.strip():
-        return launch.script()
-    watched = replace(launch, argv=("bash", "-c", _REPORT_EXIT, "server", *launch.argv))
+        return replace(launch, argv=(*wrapper, *launch.argv)).script()
+    # More shell follows the server, as in `& sleep infinity`, so the shell's end is not the server's.
+    watched = replace(launch, argv=("bash", "-c", _REPORT_EXIT, "server", *wrapper, *launch.argv))
     return f"exec 9>&2\n{watched.script()}\nwait"
 
 

@@ -22,12 +22,11 @@ from autotune.errors import HostUnavailable
 from autotune.hosts.context import HostContext
 from autotune.hosts.host import open_host
 from autotune.hosts.job import Job, remove_orphaned_jobs, running
-from autotune.launchers import shell
+from autotune.launchers import caches, shell
 from autotune.launchers.backend import Attempt, Deployment, Ending, HookFailed, Needs, Sink
 from autotune.launchers.checkpoints import WeightsLocation
 from autotune.launchers.docker.backend import DockerBackend
 from autotune.launchers.docker.container import RUN_LABEL, ending_of
-from autotune.launchers.docker.layout import compile_variables
 from autotune.launchers.docker.steps import ContainerShell
 from autotune.recipes.launch import Copy, Launch
 from autotune.recipes.read.docker_flags import to_executor_config
@@ -178,7 +177,9 @@ class SparkrunDeployment(Deployment):
             job.start({"label": self._label, "floor_gib": self.context.options.memory_floor_gib})
         launch = replace(attempt.launch, image=backend.tags.get(attempt.launch.image or "", attempt.launch.image))
         env = shell.environment(self.context, launch)
-        env |= compile_variables(launch, {"VLLM_CACHE_ROOT": "/cache/runtime/vllm"} | env, "", attempt.cache_key)
+        env |= caches.compiler_limit(env)
+        # Before the server's words and not around them, since sparkrun edits those.
+        launch = replace(launch, shell_before=caches.script_for(attempt.cache_folder) + launch.shell_before)
         labels = {**self.context.owner, RUN_LABEL: attempt.name}
         # The file holds the secrets. It is private, and lies in the job's folder so that it goes with the job.
         script = 'f="/tmp/autotune-$UID/$AUTOTUNE_JOB/trial.yaml"; printf %s "$RECIPE" > "$f"; unset RECIPE; '

@@ -1,9 +1,12 @@
 """The docker launcher, on a real engine."""
 
 import json
+import os
+import shutil
 import socket
 import uuid
 import zipfile
+from dataclasses import replace
 
 import httpx
 import pytest
@@ -15,6 +18,7 @@ from autotune.recipes.launch import Copy, Mod
 from autotune.records import LOCAL, LaunchOptions
 from autotune.secrets import Secrets
 from tests.support.images import need_docker, scripted_image
+from tests.support.needs import need
 
 TOKEN = "a-private-value-123"
 
@@ -76,14 +80,19 @@ def test_an_eugr_recipe_gets_the_owners_caches_and_its_pinned_revision(bench):
     assert container.attrs["Config"]["Image"] == pins.images[recipe.image]
     for folder in (".cache/huggingface", ".cache/flashinfer", ".triton"):
         assert mounts_of(container)[f"/root/{folder}"] == (str(bench.home / folder), True)
-    env = env_of(container)
-    assert env["MAX_JOBS"] == "4" and env["VLLM_CACHE_ROOT"].startswith("/root/.cache/vllm/autotune/mtp-2-")
+    assert env_of(container)["MAX_JOBS"] == "4" and "VLLM_CACHE_ROOT" not in json.dumps(container.attrs)
     assert (container.attrs["HostConfig"]["NetworkMode"], container.attrs["HostConfig"]["IpcMode"]) == ("host", "host")
     assert any("no GPU" in line for line in bench.said)
 
 
 def test_a_sparkrun_recipe_runs_as_the_user_with_its_own_cache_path(bench):
     recipe = bench.boxed(style="sparkrun", env={"MAX_JOBS": "9"}, docker_flags=(("--shm-size", "1g"),))
+    tuned = bench.home / ".cache/sparkrun/tuning/vllm"
+    tuned.mkdir(parents=True)
+    (tuned / "E=256.json").write_text("{}")
+    sparkrun = os.environ.get("AUTOTUNE_TEST_SPARKRUN") or shutil.which("sparkrun")
+    need(sparkrun, "sparkrun")
+    (bench.folder / "bin/sparkrun").symlink_to(sparkrun)
     with bench.serve(bench.open("docker"), recipe):
         container = container_of(bench)
     env, account = env_of(container), bench.host.account
@@ -91,6 +100,8 @@ def test_a_sparkrun_recipe_runs_as_the_user_with_its_own_cache_path(bench):
     assert mounts_of(container)["/cache/huggingface"][0] == str(bench.home / ".cache/huggingface")
     assert container.attrs["Config"]["User"] == f"{account['uid']}:{account['gid']}"
     assert container.attrs["HostConfig"]["ShmSize"] == 1 << 30
+    assert mounts_of(container)[env["VLLM_TUNED_CONFIG_FOLDER"]][0] == str(tuned)
+    assert any("io_uring_setup" in option for option in container.attrs["HostConfig"]["SecurityOpt"])
 
 
 def test_a_pasted_command_keeps_its_mounts_but_not_its_name_port_or_restart_policy(bench):
@@ -137,6 +148,19 @@ def test_a_changed_image_is_refused_with_the_way_back(bench):
         client.api.remove_image(tag)
 
 
+def test_a_changed_mod_is_refused_as_a_changed_image_is(bench):
+    launcher, recipe = bench.open("docker"), bench.boxed(mods=(write_mod(bench.folder / "fix", "true"),))
+    pins = launcher.prepare([recipe], None)
+    (bench.folder / "fix/__pycache__").mkdir()
+    (bench.folder / "fix/__pycache__/patch.pyc").touch()
+    assert launcher.prepare([recipe], pins) == pins
+    (bench.folder / "fix/template.jinja").write_text("edited\n")
+    with pytest.raises(HostUnavailable, match="fix has changed"), bench.serve(launcher, recipe):
+        pass
+    with pytest.raises(InputError, match=r"the mod \S+/fix has changed.*start a new study"):
+        launcher.prepare([recipe], pins)
+
+
 def test_a_container_removed_from_outside_is_not_the_settings_fault(bench):
     with pytest.raises(HostUnavailable, match="removed"), bench.serve(bench.open("docker"), bench.boxed()):
         container_of(bench).remove(force=True)
@@ -165,6 +189,7 @@ def test_missing_weights_are_fetched_in_the_container_once(bench, monkeypatch):
 def test_what_is_missing_is_listed_even_without_docker(bench, monkeypatch):
     monkeypatch.setenv("DOCKER_HOST", f"unix://{bench.folder}/absent.sock")
     recipe = bench.launch(image="vllm-node", mods=(Mod("mods/fix", None, ("/recipes/mods/fix",)),), nodes=2)
+    recipe = replace(recipe, docker_flags=(("--volume", "/home/someone-else/templates:/out"),))
     with open_host(LOCAL) as host:
         found = "\n".join(missing(host, [recipe], LaunchOptions(), Secrets()))
     for words in (
@@ -172,6 +197,7 @@ def test_what_is_missing_is_listed_even_without_docker(bench, monkeypatch):
         "/recipes/mods/fix",
         "org/model is not in the cache",
         "--launcher sparkrun",
+        "/home/someone-else/templates, which is in another user's home",
     ):
         assert words in found
 

@@ -1,10 +1,16 @@
+import threading
+from types import SimpleNamespace
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from autotune.launchers import boot_deadline
 from autotune.launchers.boot_deadline import OVERALL_LIMIT_S, SILENCE_LIMIT_S, BootDeadline
-from autotune.launchers.failures import catalogue, diagnose
+from autotune.launchers.catalogue import catalogue
+from autotune.launchers.failures import diagnose
 from autotune.launchers.log import HEAD_CHARACTERS, TAIL_CHARACTERS, Log
+from autotune.recipes.launch import Launch
 from autotune.secrets import Secrets
 
 
@@ -29,7 +35,7 @@ def vllm_crash(error, pid=7, function="load"):
         (vllm_crash("AssertionError", function="unify_kv"), "AssertionError in unify_kv", "settings"),
         (
             vllm_crash("AssertionError: expected size 7==9, stride 1"),
-            "AssertionError: expected size 7==9, stride 1",
+            "AssertionError: expected size N==N, stride N",
             "cache",
         ),
         (vllm_crash("OSError: No space left on device"), "OSError: No space left on device", "machine"),
@@ -45,7 +51,7 @@ def vllm_crash(error, pid=7, function="load"):
         ),
         (
             "pydantic_core.ValidationError: 1 validation error for Config\n  Value error, k is 0 [type=value_error]\n",
-            "ValidationError: Value error, k is 0",
+            "ValidationError: Value error, k is N",
             "settings",
         ),
         ("vllm serve: error: argument --x: too big\n", "vllm serve: error: argument --x: too big", "settings"),
@@ -53,7 +59,81 @@ def vllm_crash(error, pid=7, function="load"):
 )
 def test_the_first_real_error_is_the_cause(log, cause, blame):
     found = diagnose(log)
-    assert (found.cause, found.blame) == (cause, blame)
+    assert (found.cause, found.known.blame if found.known else "settings") == (cause, blame)
+
+
+OPTIONAL_IMPORT = """\
+Traceback (most recent call last):
+  File "/vllm/utils/import_utils.py", line 4, in _has_module
+    if importlib.util.find_spec(module_name) is None:
+  File "<frozen importlib.util>", line 9, in find_spec
+ModuleNotFoundError: No module named 'torchcodec'
+"""
+STARTED = "(APIServer pid=1) INFO 05-01 10:00:00 [startup.py:9] non-default args: {}\n"
+API = "(APIServer pid=1) ERROR 05-01 10:00:00 [serving.py:9] "
+KILLED = "the engine's process was killed, with no error of its own"
+
+
+@pytest.mark.parametrize(
+    ("log", "cause"),
+    [
+        (
+            f"{API}Error in chat completion stream generator.\n{API}Traceback (most recent call last):\n"
+            f"{API}vllm.v1.engine.exceptions.EngineDeadError: EngineCore encountered an issue.\n",
+            KILLED,
+        ),
+        (f"{OPTIONAL_IMPORT}RuntimeError: Engine core initialization failed. See root cause above.\n", KILLED),
+        ("Traceback (most recent call last):\n", None),
+        (f"KeyError: 'real'\n{STARTED}", "KeyError: 'real'"),
+        (f"ImportError: optional\n{STARTED}{OPTIONAL_IMPORT}KeyError: 'real'\n", "KeyError: 'real'"),
+        (f"{STARTED}ValueError: survived\nINFO Model loading took 3 GiB\n", None),
+        (
+            "pydantic_core.ValidationError: 1 validation error for Config\nbogus\n  Unexpected keyword [type=x]\n",
+            "ValidationError: bogus: Unexpected keyword",
+        ),
+        (
+            'EngineCore failed to start.\nTraceback (most recent call last):\n  File "c.py", line 1, in f\n'
+            "    raise OutOfResources(x)\ntriton.errors.OutOfResources: out of resource: threads, Required: 2048.\n",
+            "triton.errors.OutOfResources: out of resource: threads, Required: N.",
+        ),
+        ('  File "c.py", line 1, in f\n    raise x\nnew.Oddity: never seen\n', "new.Oddity: never seen"),
+        (
+            "OSError: [Errno 5] fp8_e4m3 of Qwen3.6-35B needs 4,096\n",
+            "OSError: [Errno 5] fp8_e4m3 of Qwen3.6-35B needs N",
+        ),
+    ],
+)
+def test_an_echo_or_an_error_that_was_survived_is_never_the_cause(log, cause):
+    assert diagnose(log).cause == cause
+
+
+DRAFTER = ("--speculative-config", '{"method":"dflash","model":"org/drafter","num_speculative_tokens":7}')
+UNKNOWN = "ValueError: Model architectures ['DFlashDraftModel'] are not supported for now."
+PAGES = '  File "k.py", line 2, in unify_kv_cache_spec_page_size\n    assert same\nAssertionError'
+
+
+@pytest.mark.parametrize(
+    ("log", "flags", "knobs", "said", "unsaid"),
+    [
+        (UNKNOWN, DRAFTER, ("speculative_method", "speculative.model"), "newer image", "KV"),
+        (UNKNOWN, (), (), "newer image", "drafter"),
+        (PAGES, ("--kv-cache-dtype", "fp8"), ("kv_cache_dtype",), "16-bit", "drafter"),
+        (
+            "ValueError: No available memory for the cache blocks",
+            ("--kv-cache-dtype", "fp8"),
+            (),
+            "max-model-len",
+            "fp8",
+        ),
+        ("RuntimeError: an illegal memory access was encountered", (), (), "kernel fault", "Speculation"),
+        ("vllm: error: argument --kv-cache-dtype: invalid choice: 'x'", (), ("kv_cache_dtype",), "--help", "drafter"),
+    ],
+)
+def test_blame_and_advice_fit_the_settings_that_crashed(log, flags, knobs, said, unsaid):
+    found, launch = diagnose(log), Launch("vllm", "eugr", None, ("vllm", "serve", "org/model", *flags))
+    advice = found.known.advice_for(launch)
+    assert found.known.knobs_for(launch, found.cause) == knobs
+    assert said in advice and unsaid not in advice
 
 
 def test_alike_failures_have_one_cause():
@@ -63,11 +143,11 @@ def test_alike_failures_have_one_cause():
 
 def test_an_unknown_crash_shows_its_telling_lines_however_much_follows():
     found = diagnose(vllm_crash("NovelError: unheard of") + "INFO shutting down\n" * 500)
-    assert found.advice is None and len(found.lines) <= 12 and any("unheard of" in line for line in found.lines)
+    assert found.known is None and len(found.lines) <= 12 and any("unheard of" in line for line in found.lines)
 
 
 def test_the_catalogue_uses_only_known_blames():
-    assert {known.blame for known in catalogue().failures} == {"settings", "cache", "machine", "memory"}
+    assert {known.blame for known in catalogue().failures} == {"settings", "cache", "cold", "machine", "memory"}
 
 
 def given_up_at(limit_s, line_at, step_s):
@@ -91,6 +171,14 @@ def given_up_at(limit_s, line_at, step_s):
 )
 def test_only_progress_buys_a_boot_more_time(limit_s, line_at, expected_s):
     assert given_up_at(limit_s, line_at, 5) == pytest.approx(expected_s, abs=10)
+
+
+def test_a_pause_of_autotune_is_no_part_of_a_boot(monkeypatch):
+    times, done = iter([0.0, 0.5, 110.5, 111.0]), threading.Event()
+    done.set()
+    monkeypatch.setattr(boot_deadline, "time", SimpleNamespace(monotonic=lambda: next(times)))
+    clock = boot_deadline.AwakeClock(until=done)
+    assert [clock.now() for _ in range(3)] == pytest.approx([0.5, 0.7, 1.2])
 
 
 @given(cut=st.integers(0, 40), padding=st.sampled_from([0, 15_990, 31_990, 70_000]))

@@ -4,8 +4,11 @@ import json
 import os
 import shutil
 import subprocess
+import sys
+from dataclasses import replace
 from pathlib import Path
 
+import httpx
 import pytest
 
 from autotune.errors import AutotuneError, HostUnavailable, InputError, ServerDied, ServerFault
@@ -94,13 +97,10 @@ def test_memory_that_never_comes_back_is_not_waited_for_for_ever(monkeypatch):
 
 
 def test_a_stale_compile_cache_gets_one_boot_on_an_empty_one_which_is_then_kept(bench):
-    stale = 'if [ -e "$VLLM_CACHE_ROOT/stale" ]; then echo "AssertionError: expected size 7==9, stride 1"; exit 1; fi; '
-    folder = bench.home / ".cache/vllm/autotune/none"
-    folder.mkdir(parents=True)
-    (folder / "stale").touch()
+    stale = {"when": {"env.VLLM_CACHE_ROOT": None}, "crash": "AssertionError: expected size 7==9, stride 1"}
     launcher = bench.open()
     for crashes in (1, 0):
-        with bench.serve(launcher, bench.launch(shell_before=stale)):
+        with bench.serve(launcher, bench.launch(script={"rules": [stale]})):
             pass
         assert bench.log.read_text().count("\nAssertionError") == crashes
     always = bench.launch(
@@ -109,6 +109,70 @@ def test_a_stale_compile_cache_gets_one_boot_on_an_empty_one_which_is_then_kept(
     with pytest.raises(ServerDied, match="expected size"), bench.serve(launcher, always):
         pass
     assert len((bench.folder / "boots").read_text().splitlines()) == 2
+
+
+def test_a_cold_start_memory_failure_gets_one_more_boot_and_no_third(bench):
+    full, boots = "ValueError: No available memory for the cache blocks.", bench.folder / "boots"
+    once = f'[ -e {bench.folder}/warm ] || {{ touch {bench.folder}/warm; echo "{full}"; exit 1; }}; '
+    launcher = bench.open()
+    with bench.serve(launcher, bench.launch(shell_before=once)) as served:
+        assert served.alive()
+    always = bench.launch(script={"crash": full, "record": str(boots)})
+    with pytest.raises(ServerDied, match="No available memory"), bench.serve(launcher, always):
+        pass
+    assert len(boots.read_text().splitlines()) == 2
+
+
+def test_values_that_have_booted_are_not_blamed(bench):
+    launcher, crash = bench.open(), {"crash": "RuntimeError: For FP8 input, output must have dtype BF16"}
+    fp8 = ("--kv-cache-dtype", "fp8")
+    with bench.serve(launcher, bench.launch(*fp8)):
+        pass
+    for flags, blames in [(("--dtype", "float16"), ("dtype", "kv_cache_dtype")), ((), ())]:
+        with pytest.raises(ServerDied) as death, bench.serve(launcher, bench.launch(*fp8, *flags, script=crash)):
+            pass
+        assert death.value.failure.blames == blames
+
+
+def test_a_server_that_dies_slowly_is_heard_to_its_end(bench):
+    script = {"die_after_requests": 0, "death_log": "going"}
+    slowly = 'slowly() { "$@"; sleep 2; echo "RuntimeError: its last words"; exit 1; }; slowly '
+    recipe = bench.launch(script=script, shell_before=slowly)
+    with pytest.raises(ServerDied, match="its last words"), bench.serve(bench.open(), recipe) as served:
+        with pytest.raises(httpx.HTTPError):
+            request = {"model": "org/model", "messages": [{"role": "user", "content": "hi"}]}
+            httpx.post(f"{served.url}/v1/chat/completions", json=request)
+        raise ServerFault("the server stopped answering")
+
+
+def test_a_server_that_stays_up_out_of_memory_has_crashed(bench):
+    load, logged = bench.folder / "load", "RuntimeError: Decode out of memory. Try to lower your batch size."
+    recipe = bench.launch(shell_before=f'(until [ -e {load} ]; do sleep 0.02; done; echo "{logged}") & ')
+    with pytest.raises(ServerDied) as death, bench.serve(bench.open(), recipe) as served:
+        served.note_streams(16)
+        load.touch()
+        while f"\n{logged}" not in bench.log.read_text():
+            served.boot()
+    assert death.value.failure.cause == f"{logged[:-1]} (at 16 streams)"
+
+
+def test_a_trials_port_leaves_room_for_sglangs_second():
+    assert all(machine.free_port() + 10000 < 32768 for _ in range(50))
+
+
+def test_a_changed_engine_is_refused_as_a_changed_image_is(bench, monkeypatch):
+    package = bench.folder / "packages/vllm"
+    package.mkdir(parents=True)
+    (package / "__init__.py").write_text("version = 1\n")
+    (bench.folder / "bin/vllm").write_text(f"#!{sys.executable}\nimport vllm\n")
+    monkeypatch.setenv("PYTHONPATH", str(package.parent))
+    launcher = bench.open()
+    pins = launcher.prepare([bench.launch()], None)
+    assert launcher.prepare([bench.launch()], pins) == pins
+    (package / "__init__.py").write_text("version = 2\n")
+    with pytest.raises(InputError, match="the engine that `vllm` runs has changed"):
+        launcher.prepare([bench.launch()], pins)
+    assert launcher.prepare([bench.launch()], replace(pins, contents={})).contents  # a study of the first release
 
 
 def test_a_taken_port_is_the_machines_fault(bench):

@@ -201,3 +201,53 @@ def test_a_command_runs_in_place_of_the_server_and_all_of_its_output_comes_back(
         assert answer(["python3", "-c", program]).split() == ["from-the-recipe", *flags]
         assert answer(["vllm", "serve", "--help=all"]).startswith("usage: vllm serve")
         assert ask(host, bench.launch(image="absent"), ["absent"], LaunchOptions(kind), Secrets()) == ""
+
+
+def test_only_the_compile_cache_of_other_drafts_is_kept_apart_from_the_owners(bench, kind, launch):
+    owners = bench.home / ".cache/vllm"
+    for name in ("torch_compile_cache", "flashinfer_autotune_cache"):
+        (owners / name).mkdir(parents=True)
+        (owners / name / "warm").touch()
+    script = 'cd "${VLLM_CACHE_ROOT:-$HOME/.cache/vllm}"; echo sees */warm; exit 1'
+    look = ("sh", "-c", script, "serve", "org/model", "--spec-method", "mtp")
+    baseline, other = (launch(argv=(*look, "--spec-tokens", tokens)) for tokens in "23")
+    launcher = bench.open(kind)
+    launcher.prepare([baseline], None)
+    for recipe, seen in [(baseline, " torch_compile_cache/warm"), (other, "")]:
+        with pytest.raises(ServerDied), bench.serve(launcher, recipe):
+            pass
+        assert f"\nsees flashinfer_autotune_cache/warm{seen}\n" in bench.log.read_text()
+
+
+IMPATIENT = """
+import os, pickle, signal, sys, threading, time
+from autotune.errors import HostUnavailable
+from autotune.hosts.host import open_host
+from autotune.launchers import open_launcher
+from autotune.secrets import Secrets
+options, uid, launch, folder = pickle.loads(bytes.fromhex(sys.argv[1]))
+def trial():
+    try:
+        with launcher.serve(launch, trial=0, log=folder / "worker.log"):
+            pass
+    except HostUnavailable:
+        pass
+def interrupt():
+    while True:
+        os.kill(os.getpid(), signal.SIGINT)
+        time.sleep(0.02)
+with open_host("local") as host:
+    with open_launcher(host, options, study_uid=uid, state_dir=folder, secrets=Secrets(), say=str) as launcher:
+        threading.Thread(target=trial, daemon=True).start()
+        while not (folder / "worker.log").exists() or "vllm serve" not in (folder / "worker.log").read_text():
+            time.sleep(0.01)
+        threading.Thread(target=interrupt, daemon=True).start()
+        time.sleep(600)
+"""
+
+
+def test_ctrl_c_again_and_again_while_a_server_starts_leaves_nothing(bench, kind, launch):
+    job = (LaunchOptions(kind), bench.uid, launch(script={"hang_at_boot": True}), bench.folder)
+    bench.stack.callback(bench._sweep, job[0], {"study_uid": bench.uid, "state_dir": bench.folder})
+    ended = subprocess.run([sys.executable, "-c", IMPATIENT, pickle.dumps(job).hex()], capture_output=True, text=True)
+    assert "KeyboardInterrupt" in ended.stderr and not leftovers(bench)

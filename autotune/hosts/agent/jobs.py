@@ -33,6 +33,7 @@ class Spec(TypedDict, total=False):
     hidden: dict[str, str]  # text that must not reach the disk -> what stands for it
     label: str  # of the containers to watch, in a job with no command
     floor_gib: float
+    client: list[int]  # autotune's own pid, where it runs on this host
 
 
 class State(TypedDict):
@@ -89,7 +90,9 @@ class _Keeper:
         self._status: int | None = None
         self._leader: int | None = None
         self._containers: dict[str, int] = {}
-        self._watchdog = watchdog.Watchdog(spec.get("floor_gib", 0.0), self._leaders, self._kill)
+        self._watchdog = watchdog.Watchdog(
+            spec.get("floor_gib", 0.0), self._leaders, self._kill, spec.get("client", [])
+        )
         self._saved: object = None
         self._saving = threading.Lock()
 
@@ -193,7 +196,7 @@ def extremes(job: str) -> watchdog.Extremes:
         [containers.main_pid(one) for one in containers.labelled(label)] if label else [_living(folder / "leader")]
     )
     watchdog.note_resident(found, [pid for pid in leaders if pid])
-    watchdog.note_gpu(found)
+    watchdog.merge_gpu(found, watchdog.gpu_now())
     return found
 
 

@@ -11,7 +11,7 @@ import shutil
 import socket
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import NamedTuple, TypedDict
@@ -54,6 +54,8 @@ class Process(NamedTuple):
     session: int
     started: int  # clock ticks since the host booted; tells a process from a later one with its pid
     resident_gib: float
+    name: str = ""
+    cpu_s: float = 0.0  # with that of its children that have ended
 
 
 def account() -> Account:
@@ -84,6 +86,11 @@ def read(path: str, limit_bytes: int = 1 << 20) -> str | None:
 
 def existing(paths: list[str]) -> list[str]:
     return [path for path in paths if os.access(path, os.F_OK)]
+
+
+def holds(folder: str, pattern: str) -> bool:
+    """Whether a file of that name lies anywhere under `folder`."""
+    return any(Path(folder).rglob(pattern))
 
 
 def make_folders(paths: list[str], open_to_all: bool = False) -> None:
@@ -117,8 +124,13 @@ def which(program: str, path: str | None = None) -> str | None:
 
 def pythons(program: str) -> list[str]:
     """Interpreters that may have huggingface_hub: this one, and the one that runs `program`."""
-    shebang = re.match(r"#!(/\S*python[\d.]*)\s", read(which(program) or "", 512) or "")
-    return list(dict.fromkeys([sys.executable, *([shebang[1]] if shebang else [])]))
+    return list(dict.fromkeys(filter(None, [sys.executable, python_of(which(program) or "")])))
+
+
+def python_of(script: str) -> str | None:
+    """The interpreter that a script's first lines name, in any of the ways that installers write them."""
+    named = re.match(r"""#!(?:/bin/sh\n'''exec' ['"]?|\S*/env )?(\S*python[\d.]*)['"\s]""", read(script, 512) or "")
+    return which(named[1]) if named else None
 
 
 def free_port() -> int:
@@ -155,13 +167,18 @@ def memory() -> Memory | None:
 
 def nvidia_smi(subject: str, fields: str) -> list[list[str]]:
     """Rows of a query; none without a working nvidia-smi."""
-    command = ["nvidia-smi", f"--query-{subject}={fields}", "--format=csv,noheader,nounits"]
+    output = nvidia_smi_output(f"--query-{subject}={fields}", "--format=csv,noheader,nounits")
+    rows = csv.reader(output.splitlines(), skipinitialspace=True)
+    return [row for row in rows if len(row) == fields.count(",") + 1]
+
+
+def nvidia_smi_output(*arguments: str) -> str:
+    command = ["nvidia-smi", *arguments]
     try:
         done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=10, check=True)
     except (OSError, subprocess.SubprocessError):
-        return []
-    rows = csv.reader(done.stdout.decode(errors="replace").splitlines(), skipinitialspace=True)
-    return [row for row in rows if len(row) == fields.count(",") + 1]
+        return ""
+    return done.stdout.decode(errors="replace")
 
 
 def number(cell: str) -> float | None:
@@ -185,11 +202,19 @@ def process(pid: int) -> Process | None:
     """None once it has ended, even if nothing has reaped it."""
     if not Path("/proc/self").exists():
         return _process_without_proc(pid)
-    fields = (read(f"/proc/{pid}/stat", 4096) or "").rpartition(")")[2].split()
+    head, _, rest = (read(f"/proc/{pid}/stat", 4096) or "").rpartition(")")
+    fields = rest.split()  # proc(5) numbers them from 3
     if not fields or (fields[0] in "ZX" and int(fields[17]) <= 1):
         return None
-    resident_gib = int(fields[21]) * os.sysconf("SC_PAGE_SIZE") / GIB
-    return Process(pid, int(fields[1]), int(fields[3]), int(fields[19]), resident_gib)
+    return Process(
+        pid,
+        parent=int(fields[1]),
+        session=int(fields[3]),
+        started=int(fields[19]),
+        resident_gib=int(fields[21]) * os.sysconf("SC_PAGE_SIZE") / GIB,
+        name=head.partition("(")[2],
+        cpu_s=sum(map(int, fields[11:15])) / os.sysconf("SC_CLK_TCK"),
+    )
 
 
 def _process_without_proc(pid: int) -> Process | None:
@@ -204,10 +229,13 @@ def processes() -> Iterator[Process]:
             yield found
 
 
-def family(leader: int) -> list[Process]:
-    """The processes in `leader`'s session, and all that descend from them or from it."""
-    everyone = list(processes())
-    members = {one.pid: one for one in everyone if leader in (one.pid, one.session)}
+def family(*leaders: int) -> list[Process]:
+    """The processes in the leaders' sessions, and all that descend from them or from a leader."""
+    return family_among(list(processes()), leaders)
+
+
+def family_among(everyone: list[Process], leaders: Collection[int]) -> list[Process]:
+    members = {one.pid: one for one in everyone if one.pid in leaders or one.session in leaders}
     while children := {one.pid: one for one in everyone if one.parent in members and one.pid not in members}:
         members.update(children)
     return list(members.values())

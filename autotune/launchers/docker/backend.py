@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -27,7 +28,9 @@ from autotune.launchers.backend import (
     hub_variables,
 )
 from autotune.launchers.checkpoints import FETCH_SCRIPT, WeightsLocation, locations, trusted_layout
+from autotune.launchers.contents import copied_files
 from autotune.launchers.docker.container import RUN_LABEL, DockerDeployment
+from autotune.launchers.docker.flags import apply_flags
 from autotune.launchers.docker.layout import Layout
 from autotune.launchers.docker.untrusted import confined_layout
 from autotune.recipes.launch import Copy, Launch
@@ -38,6 +41,7 @@ _PRIVILEGES = {
     "cap_add": ("unable to apply caps", "--cap-add"),
     "ulimits": ("rlimit", "--ulimit"),
 }
+_HOME = re.compile(r"/(?:home|Users)/[^/]+|/root(?=/|$)")
 _LOG = LogConfig(type="json-file", config={"max-size": "16m", "max-file": "2"})
 
 
@@ -75,6 +79,7 @@ class DockerBackend(Backend):
             needs.faults.append("The recipe names no image. Add `container:` to it, or use --launcher process.")
             return needs
         host.boot_id()  # a host that cannot be reached is not bad input
+        needs.fetches += self._absent_mounts(launch)
         try:
             present = self.dockerd.image(launch.image) is not None
         except HostUnavailable as error:
@@ -89,6 +94,19 @@ class DockerBackend(Backend):
             needs.fetches.append(f"The image {launch.image} is not on {host}; `study start` pulls it.")
         return needs
 
+    def _absent_mounts(self, launch: Launch) -> Iterator[str]:
+        """Those in another user's home, as in a recipe from someone else. Docker would make them, empty."""
+        host = self.context.host
+        stated = Layout()
+        apply_flags(stated, [flag for flag in launch.docker_flags if flag[0] in ("--volume", "--mount")], host)
+        for mount in stated.mounts.values():
+            home = _HOME.match(mount.source)
+            if home and home[0] != host.account["home"] and not host.call(machine.existing, [mount.source]):
+                yield (
+                    f"The recipe mounts {mount.source}, which is in another user's home and is not on {host}. "
+                    f"Change it to your own folder, or the server finds {mount.target} empty."
+                )
+
     def layout(self, launch: Launch) -> Layout:
         if self.context.options.untrusted:
             return confined_layout(self.context, launch)
@@ -102,6 +120,9 @@ class DockerBackend(Backend):
     def locations(self, launch: Launch) -> list[WeightsLocation]:
         user = "" if self.context.options.untrusted else self.image_config(launch).get("User") or ""
         return locations(self.context.host, launch, trusted_layout(self.context.host, launch, user))
+
+    def contents(self, launch: Launch) -> dict[str, str]:
+        return copied_files(launch)
 
     def address(self, launch: Launch) -> str:
         """In a network of its own a server must listen to all of it; the port is published on loopback alone."""

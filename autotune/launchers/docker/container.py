@@ -15,14 +15,14 @@ from autotune.hosts.agent import jobs, machine
 from autotune.hosts.channel import source_of
 from autotune.hosts.dockerd import Dockerd
 from autotune.hosts.job import pauses
-from autotune.launchers import shell
+from autotune.launchers import caches, shell
 from autotune.launchers.backend import (
     Attempt,
     Deployment,
     Ending,
     HookFailed,
 )
-from autotune.launchers.docker.layout import Layout, compile_variables
+from autotune.launchers.docker.layout import Layout
 from autotune.launchers.docker.steps import ContainerShell, LogFollower, mod_folder
 from autotune.recipes.launch import Copy
 
@@ -89,7 +89,7 @@ class DockerDeployment(Deployment):
         layout, config = self._backend.layout(launch), self._backend.image_config(launch)
         env = layout.env | shell.environment(self.context, launch)
         of_image = dict(entry.partition("=")[::2] for entry in config.get("Env") or ())
-        env |= compile_variables(launch, of_image | env, "/root", self.attempt.cache_key)
+        env |= caches.compiler_limit(of_image | env)
         self.attempt.log.hide(shell.hidden_values(self.context, env))
         options = {"environment": env, "init": True, **self._command(config.get("Entrypoint"))}
         if self.context.options.untrusted:
@@ -103,16 +103,17 @@ class DockerDeployment(Deployment):
             self._start_container()
 
     def _command(self, entrypoint: list[str] | None) -> dict[str, Any]:
-        launch = self.attempt.launch
+        """A pasted command goes through its image's own `entrypoint`, as it does for its owner."""
+        launch, wrapper = self.attempt.launch, caches.words_for(self.attempt.cache_folder)
         if launch.mods or launch.pre_exec:
             gate = f"until [ -e {_GATE} ]; do sleep 0.1; done\n"
-            return {"entrypoint": ["bash", "-c", gate + shell.script(launch)]}
+            return {"entrypoint": ["bash", "-c", gate + shell.script(launch, wrapper)]}
         if launch.style != "docker" or not shell.is_plain(launch):
-            return {"entrypoint": ["bash", "-c", shell.script(launch)]}
+            return {"entrypoint": ["bash", "-c", shell.script(launch, wrapper)]}
         words = [shell.reveal(self.context, word) if word in launch.shell_words else word for word in launch.argv]
         if "--entrypoint" in dict(launch.docker_flags) or not entrypoint:
-            return {"entrypoint": words[:1], "command": words[1:]}
-        return {"command": words[launch.implied_words :]}
+            return {"entrypoint": [*wrapper, *words[:1]], "command": words[1:]}
+        return {"entrypoint": [*wrapper, *entrypoint], "command": words[launch.implied_words :]}
 
     def copy_log(self, *, to_the_end: bool = False) -> None:
         if to_the_end:
@@ -141,7 +142,7 @@ class DockerDeployment(Deployment):
 def start_relay(backend: DockerBackend, attempt: Attempt, name: str) -> None:
     """An untrusted trial joins the relay's network, which has no route. It is the host's Python in an empty image."""
     host, account, dockerd = backend.context.host, backend.context.host.account, backend.dockerd
-    layout = Layout({"network_mode": "none", "hostname": "localhost", "cap_drop": ["ALL"]}, gpus=None)
+    layout = Layout({"network_mode": "none", "hostname": "localhost", "cap_drop": ["ALL"]})
     for path in host.call(machine.existing, [*_SYSTEM_PATHS, account["python_prefix"]]):
         layout.mount(path, path, "ro")
     layout.mount(host.call(jobs.folder_of, attempt.name), "/job")

@@ -5,14 +5,15 @@ from __future__ import annotations
 import csv
 import posixpath
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from autotune.errors import InputError
 from autotune.hosts.agent import machine
 from autotune.hosts.host import Host
+from autotune.launchers.docker import seccomp
 from autotune.launchers.docker.layout import Layout
-from autotune.recipes.launch import Launch
+from autotune.recipes.conventions import OWN_USER
 
 
 def _size(text: str) -> int:
@@ -56,7 +57,6 @@ _SINGLE: dict[str, tuple[str, Callable[[str], Any]]] = {
 _LISTS = {
     "--cap-add": "cap_add",
     "--cap-drop": "cap_drop",
-    "--security-opt": "security_opt",
     "--group-add": "group_add",
     "--device": "devices",
     "--device-cgroup-rule": "device_cgroup_rules",
@@ -75,8 +75,8 @@ def is_replaced(flag: str) -> bool:
     return bool(_REPLACED.fullmatch(flag))
 
 
-def apply_flags(layout: Layout, launch: Launch, host: Host) -> None:
-    for flag, value in launch.docker_flags:
+def apply_flags(layout: Layout, flags: Iterable[tuple[str, str | None]], host: Host) -> None:
+    for flag, value in flags:
         try:
             _apply(layout, flag, value or "", host)
         except (ValueError, KeyError) as error:
@@ -92,6 +92,8 @@ def _apply(layout: Layout, flag: str, value: str, host: Host) -> None:
         layout.gpus = value.strip("\"'")
     elif (flag, value) == ("--runtime", "nvidia"):
         layout.gpus = layout.gpus or "all"
+    elif (flag, value) == ("--user", OWN_USER):
+        layout.options["user"] = f"{host.account['uid']}:{host.account['gid']}"
     elif flag in _SINGLE:
         layout.options[_SINGLE[flag][0]] = _SINGLE[flag][1](value)
     elif flag in _LISTS:
@@ -152,4 +154,24 @@ def _env_file(layout: Layout, value: str, host: Host) -> None:
     layout.env |= {name: setting for name, equals, setting in pairs if equals and not name.startswith("#")}
 
 
-_SPECIAL = {"--volume": _volume, "--mount": _mount, "--ulimit": _ulimit, "--env-file": _env_file}
+def _security(layout: Layout, value: str, host: Host) -> None:
+    """The `docker` command reads a seccomp profile's file itself, and sends the engine its text."""
+    named = re.fullmatch(r"seccomp[=:](.+)", value)
+    if named and named[1] == seccomp.IO_URING:
+        value = seccomp.io_uring_option() or "seccomp=builtin"
+    elif named and named[1] not in ("unconfined", "builtin"):
+        if (profile := host.call(machine.read, _host_path(named[1], host))) is None:
+            raise ValueError(f"there is no such file on {host}; give its full path")
+        value = f"seccomp={profile}"
+    options = layout.options.setdefault("security_opt", [])
+    if value not in options:
+        options.append(value)
+
+
+_SPECIAL = {
+    "--security-opt": _security,
+    "--volume": _volume,
+    "--mount": _mount,
+    "--ulimit": _ulimit,
+    "--env-file": _env_file,
+}

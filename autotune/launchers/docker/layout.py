@@ -2,28 +2,15 @@
 
 from __future__ import annotations
 
-import hashlib
-import re
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 from typing import Any
 
 from autotune.hosts.agent.machine import Account
+from autotune.recipes.conventions import cache_variables, conventions_of
 from autotune.recipes.launch import Launch
 
 PRIVATE_CACHE = "/cache/autotune"
-_ALLOCATOR = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
-_HOME_CACHES = (".cache/vllm", ".cache/flashinfer", ".triton", ".tilelang")
-_RUNTIME_CACHES = {
-    "VLLM_CACHE_ROOT": "vllm",
-    "SGLANG_CACHE_DIR": "sglang",
-    "TORCH_HOME": "torch",
-    "TORCH_EXTENSIONS_DIR": "torch_extensions",
-    "TRITON_CACHE_DIR": "triton",
-    "FLASHINFER_WORKSPACE_BASE": "flashinfer",
-    "TILELANG_CACHE_DIR": "tilelang",
-    "CUTE_DSL_CACHE_DIR": "cute_dsl",
-}
 
 
 @dataclass(frozen=True)
@@ -41,7 +28,7 @@ class Layout:
     mounts: dict[str, Mount] = field(default_factory=dict)  # by target
     env: dict[str, str] = field(default_factory=dict)  # the launch's own variables go over these
     ulimits: dict[str, tuple[int, int]] = field(default_factory=dict)
-    gpus: str | None = "all"
+    gpus: str | None = None
     folders: list[str] = field(default_factory=list)  # to make on the host
     open_folders: list[str] = field(default_factory=list)  # the same, for a user other than the host's
     notes: list[str] = field(default_factory=list)
@@ -83,65 +70,23 @@ class Layout:
         return env.get("HF_HUB_CACHE") or env.get("HUGGINGFACE_HUB_CACHE") or f"{home}/hub"
 
 
-def cache_variables(root: str) -> dict[str, str]:
-    return {"XDG_CACHE_HOME": root} | {name: f"{root}/{folder}" for name, folder in _RUNTIME_CACHES.items()}
-
-
-def compile_variables(launch: Launch, env: dict[str, str], home: str, key: str) -> dict[str, str]:
-    """torch.compile's caches in a folder for `key`, and a bound on compilers: each takes gigabytes."""
-    jobs = {"MAX_JOBS": env.get("MAX_JOBS", "4")}
-    if launch.engine == "llama_cpp":
-        return jobs
-    root = f"{env.get('VLLM_CACHE_ROOT') or f'{home}/.cache/vllm'}/autotune/{key}"
-    inductor = env.get("TORCHINDUCTOR_CACHE_DIR")
-    split = f"{inductor}/autotune/{key}" if inductor else f"{root}/inductor"
-    return jobs | {"VLLM_CACHE_ROOT": root, "TORCHINDUCTOR_CACHE_DIR": split}
-
-
 def is_root(user: str | None) -> bool:
     return (user or "root").partition(":")[0] in ("root", "0")
 
 
-def style_defaults(launch: Launch, account: Account) -> Layout:
-    """What comes before the recipe's own docker flags."""
-    if launch.style == "eugr":
-        return Layout(
-            options={"privileged": True, "ipc_mode": "host", "network_mode": "host"},
-            env={**_ALLOCATOR, "NCCL_IGNORE_CPU_AFFINITY": "1", "VLLM_HOST_IP": "127.0.0.1"},
-            ulimits={"nofile": (1048576, 1048576)},
-        )
-    if launch.style == "docker":
-        return Layout(gpus=None)
-    layout = Layout(
-        options={
-            "ipc_mode": "shareable",
-            "shm_size": "32g",
-            "network_mode": "host",
-            "cap_add": ["SYS_PTRACE"],
-            "security_opt": ["no-new-privileges"],
-        },
-        env={**_ALLOCATOR, "HF_HOME": "/cache/huggingface", "HF_HUB_OFFLINE": "1", "TRANSFORMERS_OFFLINE": "1"},
-        ulimits={"memlock": (-1, -1), "stack": (64 << 20, 64 << 20), "nofile": (65535, 65535)},
-        gpus="device=0",
-    )
-    layout.env |= {"CUTE_DSL_ARCH": "sm_121a", **cache_variables("/cache/runtime")}
-    if "--user" not in dict(launch.docker_flags):
-        layout.options["user"] = f"{account['uid']}:{account['gid']}"
-        layout.env["HOME"] = "/tmp"
-        for path in ("/etc/passwd", "/etc/group"):
-            layout.mount(path, path, "ro")
-    return layout
+def in_home(path: str, account: Account) -> str:
+    return f"{account['home']}/{path.removeprefix('~/')}"
 
 
 def add_caches(layout: Layout, launch: Launch, account: Account, image_user: str) -> None:
     """The owner's model and kernel caches, wherever the recipe's flags have left room for them."""
-    as_root = is_root(layout.options.get("user") or image_user)
-    if launch.style == "sparkrun":
-        layout.mount_cache(_runtime_cache(launch, account), "/cache/runtime")
-        layout.mount_cache(account["hf_home"], "/cache/huggingface")
-    elif as_root:
-        for folder in _HOME_CACHES:
-            layout.mount_cache(f"{account['home']}/{folder}", f"/root/{folder}")
+    conventions = conventions_of(launch)
+    # Kernel caches under /root are of no use to another user.
+    if launch.style == "sparkrun" or is_root(layout.options.get("user") or image_user):
+        for target, source in conventions.kernel_caches.items():
+            layout.mount_cache(in_home(source, account), target)
+        if "HF_HOME" in conventions.env:
+            layout.mount_cache(account["hf_home"], conventions.hf_home)
     else:
         layout.mount_private_caches(f"{account['home']}/.cache/autotune/compile/shared")
         layout.env["HF_HOME"] = (
@@ -156,12 +101,3 @@ def add_caches(layout: Layout, launch: Launch, account: Account, image_user: str
             layout.mount_cache(account["hf_home"], str(hub.parent))
     if layout.on_host(str(hub)) == f"{account['hf_home']}/hub" != account["hub"]:
         layout.mount(account["hub"], str(hub))
-
-
-def _runtime_cache(launch: Launch, account: Account) -> str:
-    """The folder in which sparkrun keeps this model's kernels."""
-    model = launch.model or ""
-    stem = PurePosixPath(model).name if model.startswith("/") else model.replace("/", "__")
-    digest = hashlib.sha256(f"{model}@{launch.revision or ''}".encode()).hexdigest()[:8]
-    family, label = (re.sub(r"[^\w.]+", "-", text).strip("-._") for text in (launch.engine.replace("_", "-"), stem))
-    return f"{account['home']}/.cache/sparkrun/runtime-cache/{family}/{label[:48]}-{digest}"

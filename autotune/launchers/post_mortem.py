@@ -1,0 +1,115 @@
+"""Weighs a lost server's log, its ending and its watchdogs, and says what happened."""
+
+from __future__ import annotations
+
+import re
+import signal
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from autotune.errors import HostUnavailable, ServerDied
+from autotune.hosts.agent import jobs
+from autotune.hosts.context import HostContext
+from autotune.launchers.backend import Ending, HookFailed
+from autotune.launchers.catalogue import Blame, KnownFailure, catalogue
+from autotune.launchers.failures import Diagnosis, alike, diagnose
+from autotune.recipes.launch import Launch
+from autotune.records import Failure
+
+_LESS_MEMORY = "Lower the memory share, the batch size or the context length"
+_STOPPED_FROM_OUTSIDE = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
+_RUNNING_REQUESTS = re.compile(r"(?:Running:|#running-req:) (\d+)")  # in vLLM's and SGLang's periodic lines
+
+
+class Died(ServerDied):
+    """With the catalogue's view of the blame, which the launcher weighs against what it knows of the host."""
+
+    def __init__(self, failure: Failure, blame: Blame = "settings") -> None:
+        super().__init__(failure)
+        self.blame = blame
+
+
+class GaveUp(Exception):
+    """The server or one of its hooks is still there, and the time is up."""
+
+
+@dataclass(frozen=True)
+class PostMortem:
+    """What is known of a server that failed."""
+
+    context: HostContext
+    launch: Launch
+    fault: Exception  # how the failure was noticed
+    phase: Literal["boot", "probe"]
+    log: str  # of that phase
+    ending: Ending | None  # None if it still runs
+    is_healthy: bool  # whether it still runs and says that it is well
+    watchdogs: Sequence[jobs.State]
+    link_dropped: bool
+    streams: int  # the most that the probes ran at once; 0 if they did not say
+
+    def error(self) -> Died | HostUnavailable:
+        found = diagnose(self.log)
+        if any("starved_at_gib" in state["extremes"] for state in self.watchdogs):
+            floor_gib = self.context.options.memory_floor_gib
+            cause = f"out of memory: the watchdog killed it with under {floor_gib:g} GiB left"
+            return Died(Failure(cause, self.phase, f"{_LESS_MEMORY}; or lower the memory floor.", found.lines))
+        if reason := self._machines_fault(found):
+            return HostUnavailable(reason)
+        if self.ending and self.ending.out_of_memory:
+            cause = "out of memory: the kernel killed the server"
+            return Died(Failure(cause, self.phase, f"{_LESS_MEMORY}.", found.lines), self._blame_for_memory())
+        cause = self._cause(found)
+        if found.known:
+            return self._known_death(cause, found, found.known)
+        advice = "If it is only slow, raise --boot-timeout." if isinstance(self.fault, GaveUp) else None
+        return Died(Failure(cause, self.phase, advice, found.lines))
+
+    def _machines_fault(self, found: Diagnosis) -> str | None:
+        host, ending = self.context.host, self.ending
+        if any(state["lost"] for state in self.watchdogs):
+            return f"The trial's watchdog on {host} is gone: it was killed, or the host restarted."
+        if ending and ending.lost:
+            return f"The server on {host} is gone: {ending.lost}."
+        if ending and found.cause is None and _signal_of(ending) in _STOPPED_FROM_OUTSIDE:
+            return f"The server on {host} is gone: something else stopped it."
+        if not ending and self.link_dropped:
+            return f"The link to {host} dropped during the probes."
+        return None
+
+    def _cause(self, found: Diagnosis) -> str:
+        said = alike(self.context.secrets.scrub(str(self.fault)))
+        if isinstance(self.fault, HookFailed):
+            return f"{said}: {found.cause}" if found.cause else said
+        if self.ending:
+            return found.cause or _describe(self.ending)
+        # It still runs, so an error in its log explains nothing, unless it is a known one or the server is failing.
+        is_failing = self.phase == "probe" and not self.is_healthy
+        return found.cause if found.cause and (found.known or is_failing) else said
+
+    def _known_death(self, cause: str, found: Diagnosis, known: KnownFailure) -> Died:
+        blame = known.blame
+        if known.fatal:
+            blame = self._blame_for_memory()
+            logged = [int(count) for count in _RUNNING_REQUESTS.findall(self.log)]
+            streams = self.streams or max(logged, default=0)
+            if streams > 1 and known is not catalogue().killed:
+                cause = f"{cause.rstrip('.')} (at {streams} streams)"
+        knobs = known.knobs_for(self.launch, cause)
+        return Died(Failure(cause, self.phase, known.advice_for(self.launch), found.lines, knobs), blame)
+
+    def _blame_for_memory(self) -> Blame:
+        return "cold" if self.phase == "boot" and catalogue().compiling.search(self.log) else "settings"
+
+
+def _signal_of(ending: Ending) -> signal.Signals | None:
+    """A shell and Docker both report a signal as 128 more than its number."""
+    status = ending.status or 0
+    return next((one for one in signal.Signals if status in (-one, 128 + one)), None)
+
+
+def _describe(ending: Ending) -> str:
+    if number := _signal_of(ending):
+        return f"the server was killed by {number.name}"
+    return "the server exited" + ("" if ending.status is None else f" with status {ending.status}")
