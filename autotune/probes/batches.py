@@ -22,11 +22,18 @@ from autotune.records import Speed
 
 _LEAST_REPLY_TOKENS = 16  # fewer cannot be timed
 _DECODE_SHARE = 0.6  # of the time that is left; the rest is for prefill and for a rate that was judged too high
+_NO_SUCH_ENDPOINT = (404, 405, 501)
 _SOAK_ERRORS, _SOAK_ERROR_SHARE = 2, 0.1  # one error may be chance
 
 
 class OnlyErrors(ServerFault):
     """The server is there, but failed every request of a batch."""
+
+
+@dataclass(frozen=True)
+class _Deadline:
+    aim: float  # replies are shortened so as to end by then
+    cut: float
 
 
 @dataclass(frozen=True)
@@ -53,10 +60,12 @@ class Batches:
         self._cells: defaultdict[tuple[str, int, int], _CellState] = defaultdict(_CellState)
         self._first_cells: dict[str, Cell] = {}  # by workload: the one that may send the user's prompts unlabelled
         self._rates: dict[int, float | None] = {}  # rough tokens/s of a stream, by number of streams
+        self._missing_paths: set[str] = set()
 
-    async def converse(self, cell: Cell, numbers: Sequence[int], within_s: float) -> Speed:
-        state = self._cells[cell.key]
-        deadline = time.monotonic() + min(within_s, cell.workload.time_cap_s or math.inf)
+    async def converse(self, cell: Cell, numbers: Sequence[int], within_s: float, aim_s: float) -> Speed:
+        state, now = self._cells[cell.key], time.monotonic()
+        within_s = min(within_s, cell.workload.time_cap_s or math.inf)
+        deadline = _Deadline(aim=now + min(aim_s, within_s), cut=now + within_s)
         batch = await self._attempt(cell, numbers, deadline)
         if _only_errors(batch) and len(batch.turns) == 1:  # one error may be chance
             batch = await self._attempt(cell, numbers, deadline)
@@ -71,17 +80,17 @@ class Batches:
             raise OnlyErrors(f"The server only gave errors{load}: {failures[0]}")
         return speed_of(batch, state.history, self._target)
 
-    async def _attempt(self, cell: Cell, numbers: Sequence[int], deadline: float) -> Batch:
+    async def _attempt(self, cell: Cell, numbers: Sequence[int], deadline: _Deadline) -> Batch:
         batch = Batch(cell)
         try:
-            async with asyncio.timeout(deadline - time.monotonic()):
+            async with asyncio.timeout(deadline.cut - time.monotonic()):
                 await self._target.connect()
                 await self._target.fitted(lambda: self._send(batch, numbers, deadline), len(numbers))
         except TimeoutError:
             batch.cut = True
         return batch
 
-    async def _send(self, batch: Batch, numbers: Sequence[int], deadline: float) -> None:
+    async def _send(self, batch: Batch, numbers: Sequence[int], deadline: _Deadline) -> None:
         batch.waves.clear()  # of a try whose prompts were too long
         cell, target = batch.cell, self._target
         chars_per_token = await target.chars_per_token(exact=workloads.is_exact(cell))
@@ -93,7 +102,7 @@ class Batches:
         streams = [_Stream(n, script.conversation(n)) for n, script in zip(numbers, scripts, strict=True)]
         rate = await self._warm_up(len(streams))
         if rate and not workloads.is_arena(cell) and not cell.workload.max_tokens:
-            streams = _affordable(streams, rate * (deadline - time.monotonic()) * _DECODE_SHARE)
+            streams = _affordable(streams, rate * (deadline.aim - time.monotonic()) * _DECODE_SHARE)
         streams = await together(*(self._prime(batch, stream) for stream in streams))
         counters = await target.counters()
         for wave_streams in self._waves(streams):
@@ -107,13 +116,14 @@ class Batches:
         target, sent = self._target, self._cells[cell.key].sent
         sent[number] += 1
         is_first_cell = self._first_cells.setdefault(cell.workload.name, cell).key == cell.key
+        seen_before = bool(target.nonce) and any(prompt.turns for prompt in cell.workload.prompts)  # it was recorded
         return Script(
             cell,
             tag=f"{target.nonce}{cell.workload.name}/{cell.concurrency}/{cell.depth}/{sent[number]}",
             context=target.context(cell.concurrency),
             chars_per_token=chars_per_token,
             brevity=target.brevity,
-            verbatim=is_first_cell and sent[number] == 1,
+            verbatim=is_first_cell and sent[number] == 1 and not seen_before,
             temperature=self._temperature,
             first_release=self._first_release,
         )
@@ -155,10 +165,25 @@ class Batches:
                 wave.primed = True
 
     async def _ask(self, batch: Batch, request: Request) -> Reply:
-        reply = await self._target.client.stream(request.body)
+        reply = await self._in_its_own_protocol(request)
+        if reply is None:
+            reply = await self._target.client.stream(request.body)
+            if request.native and not reply.failed:
+                batch.notes.append(request.native.fallback)
         if is_too_long(reply) and not batch.cell.workload.prompts:  # the user's own cannot be made shorter
             raise TooLong(f"A prompt did not fit in the server's context: {reply.error}")
         return reply
+
+    async def _in_its_own_protocol(self, request: Request) -> Reply | None:
+        """None if it is a chat, or if the server will not take it as it was recorded."""
+        native = request.native
+        if native is None or native.path in self._missing_paths:
+            return None
+        client = self._target.client
+        reply = await client.stream_as_it_is(native.path, request.native_body, request.max_tokens, native.reader())
+        if reply.status in _NO_SUCH_ENDPOINT:
+            self._missing_paths.add(native.path)
+        return reply if reply.status == 200 or is_too_long(reply) else None
 
 
 def _only_errors(batch: Batch) -> bool:

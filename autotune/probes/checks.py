@@ -5,14 +5,16 @@ Each is put twice, in two forms, and fails only if both do. One pass in two is `
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from autotune.engines import Counters
 from autotune.errors import ServerFault
 from autotune.probes import symptoms, text
 from autotune.probes.client import parse_json, together, user
+from autotune.probes.judging import NATURAL, flaw_of
 from autotune.probes.questions import ask
 from autotune.probes.reply import Reply
 from autotune.probes.target import Target, counted
@@ -21,11 +23,22 @@ from autotune.records import Check
 TOOL_CALL = "tool_call"
 _WRONG_CALL = "the tool call was not the one asked for"
 _KEPT_CHARS = 2000
+# Sizes in threes are in full, quick, and quick on a small context.
+_PROSE_TOKENS = (160, 64, 20)
+_OVERLAP_STREAMS, _OVERLAP_TOKENS = (4, 4, 2), (96, 32, 10)
+_SPOILT_REPLIES = 3  # of all the checks' dozen; fewer may be a small model's own loops
 # Hybrid models cache in blocks of up to about 4,200 tokens, and speculation drops the last one that matches.
 _RECALL_TOKENS = (10_000, 9000, 96)
 _FACTS = (("north gate", "maple"), ("boat shed", "violet"))
 _LEAST_DRAFTED = 16
-_DEAD_RATE, _DEAD_FIRST_POSITION = 0.04, 0.1
+_DEAD_RATE, _DEAD_FIRST_POSITION = 0.04, 0.1  # a drafter that fits its model gets over half at the first position
+_SCHEMA = {
+    "type": "object",
+    "properties": {"city": {"type": "string"}, "floors": {"type": "integer"}},
+    "required": ["city", "floors"],
+    "additionalProperties": False,
+}
+_BUILDINGS = (("Lisbon", 12), ("Oslo", 7))
 _TOOL = {
     "type": "function",
     "function": {
@@ -49,63 +62,92 @@ Judge = Callable[[Reply], str | None]  # what is wrong with a reply
 
 @dataclass(frozen=True)
 class _Try:
+    """One reply to a check."""
+
     reply: Reply
-    wrong: str | None
+    wrong: str | None  # with what was asked
+    flaw: str | None  # how it is broken, whatever was asked
 
     @property
     def undecided(self) -> bool:
-        return bool(self.wrong) and self.reply.cut_while_thinking and not symptoms.loops(self.reply.text)
+        return bool(self.wrong) and self.reply.cut_while_thinking and not self.flaw
 
 
 class Checker:
+    """One run of every check."""
+
     def __init__(self, target: Target, *, has_draft_model: bool | None, reference: Sequence[Check]) -> None:
-        self._blind = {check.name for check in reference if check.passed is False}
+        self._reference = {check.name: check.passed for check in reference}
         self._target, self._has_draft_model = target, has_draft_model
-        self._replies: list[Reply] = []
+        self._tries: list[_Try] = []
 
     async def run(self) -> list[Check]:
         before = await self._target.counters()
-        prose = await self._prose()
+        prose = [await self._prose(question, _PROSE_TOKENS) for question in text.QUESTIONS[:2]]
         recall = await self._recall()
-        others = {TOOL_CALL: self._tool_call, "json": self._json, "copy_edit": self._copy_edit}
+        others = {
+            TOOL_CALL: self._tool_call,
+            "json": self._json,
+            "json_schema": self._json_schema,
+            "copy_edit": self._copy_edit,
+        }
         if self._target.thinks:  # side by side, since each reply is long
             rest = await together(*(self._unless_blind(*named) for named in others.items()))
         else:
             rest = [await self._unless_blind(*named) for named in others.items()]
-        if all(reply.failed for reply in self._replies):
-            raise ServerFault(f"The server only gave errors: {self._replies[0].fault}")
-        return [self._loops(prose), recall, *rest, await self._drafter(before)]
+        if all(attempt.reply.failed for attempt in self._tries):
+            raise ServerFault(f"The server only gave errors: {self._tries[0].reply.fault}")
+        return [self._loops(prose), recall, *rest, await self._overlap(), await self._drafter(before)]
 
     async def _unless_blind(self, name: str, check: Callable[[], Awaitable[Check]]) -> Check:
         """On a CPU, a check that can count against nobody is not worth its time."""
-        if self._target.tiny and name in self._blind:
+        if self._target.tiny and self._reference.get(name) is False:
             return Check(name, None, "not run, since the reference fails it")
         return await check()
 
     async def _try(self, prompt: str, max_tokens: int, judge: Judge, **fields: Any) -> _Try:
         reply = await ask(self._target, user(prompt), max_tokens, **fields)
-        self._replies.append(reply)
-        return _Try(reply, reply.fault or judge(reply))
+        flaw = None if reply.calls else flaw_of(reply, {"messages": user(prompt)})  # `judge` sees to a call
+        self._tries.append(_Try(reply, reply.fault or judge(reply), flaw))
+        return self._tries[-1]
 
-    async def _prose(self) -> list[_Try]:
-        """Thinking is prose too, so these need no room for an answer."""
-        tokens = min((160, 64, 20)[self._target.quick + self._target.tiny], self._target.context() // 2)
-        replies = [await self._target.client.chat(user(question), tokens) for question in text.QUESTIONS[:2]]
-        self._replies += replies
-        return [_Try(reply, reply.fault or _symptom(reply)) for reply in replies]
+    async def _prose(self, question: str, sizes: Sequence[int]) -> _Try:
+        """Thinking is prose too, so this needs no room for an answer."""
+        tokens = min(sizes[self._target.brevity], self._target.context() // 4)
+        reply = await self._target.client.chat(user(question), tokens)
+        flaw = flaw_of(reply, {"messages": user(question)})
+        self._tries.append(_Try(reply, f"replies {flaw}" if flaw else reply.fault, flaw))
+        return self._tries[-1]
 
     def _loops(self, prose: Sequence[_Try]) -> Check:
         """Damage may show only on long prompts or cache hits, so the replies to the other checks count too."""
-        others = [_Try(reply, None if reply.failed else reply.fault or _symptom(reply)) for reply in self._replies[2:]]
+        others = [replace(each, wrong=f"replies {each.flaw}") for each in self._tries[len(prose) :] if each.flaw]
         spoilt = [attempt for attempt in (*prose, *others) if attempt.wrong]
-        if all(attempt.wrong for attempt in prose) or len(spoilt) >= 3:
+        if all(attempt.wrong for attempt in prose) or len(spoilt) >= _SPOILT_REPLIES:
             return _failure("loops", spoilt[0])
         return Check("loops", True, shaky=len(spoilt) > 1 or any(attempt.wrong for attempt in prose))
+
+    async def _overlap(self) -> Check:
+        """Some kernels break only in a batch. A loop may be the model's own, unless every reply is one."""
+        questions = itertools.cycle(text.QUESTIONS[3:])
+        spoilt: list[_Try] = []
+        for _ in range(2):
+            asked = itertools.islice(questions, _OVERLAP_STREAMS[self._target.brevity])
+            tries = await together(*(self._prose(question, _OVERLAP_TOKENS) for question in asked))
+            if all(attempt.reply.failed for attempt in tries):
+                return Check("overlap", None, f"requests that overlap fail ({tries[0].reply.fault})")
+            every = all(attempt.flaw for attempt in tries)
+            spoilt += [attempt for attempt in tries if attempt.flaw and (every or attempt.flaw not in NATURAL)]
+            if not spoilt:
+                break
+        if len(spoilt) >= 2:
+            return _failure("overlap", spoilt[0], "while requests overlap, ")
+        return Check("overlap", True, shaky=bool(spoilt))
 
     async def _recall(self) -> Check:
         """Read A, B, A, B: the second reading of each is a cache hit that follows other work."""
         target = self._target
-        tokens = min(_RECALL_TOKENS[target.quick + target.tiny], target.context() * 0.55)
+        tokens = min(_RECALL_TOKENS[target.brevity], target.context() * 0.55)
         half, tag = int(tokens * await target.chars_per_token() / 2), target.tag("recall")
 
         async def read(place: str, code: str) -> _Try:
@@ -146,7 +188,11 @@ class Checker:
 
         if self._target.tiny and not await self._is_shown_tools():
             return Check(TOOL_CALL, False, "the chat template does not show tools to the model")
-        return _verdict(TOOL_CALL, [await attempt("Larch-2B", 14), await attempt("Heron-7", 6)])
+        first = await attempt("Larch-2B", 14)
+        if first.reply.refused:  # that is damage only where the reference calls tools
+            lost = self._reference.get(TOOL_CALL)
+            return Check(TOOL_CALL, False if lost else None, f"the server refuses tools ({first.reply.error})")
+        return _verdict(TOOL_CALL, [first, await attempt("Heron-7", 6)])
 
     async def _is_shown_tools(self) -> bool:
         """Two one-token requests, which spare a slow server two whole replies that cannot pass."""
@@ -154,17 +200,27 @@ class Checker:
         return bare.prompt_tokens is None or bare.prompt_tokens != armed.prompt_tokens
 
     async def _json(self) -> Check:
-        async def attempt(city: str, floors: int) -> _Try:
-            def judge(reply: Reply) -> str | None:
-                found = parse_json(_braced(reply.answer))
-                if not isinstance(found, dict):
-                    return "the reply was not a valid JSON object"
-                return None if city in found.values() else "the JSON did not hold what was asked for"
+        return _verdict("json", [await self._try_json(*building) for building in _BUILDINGS])
 
-            prompt = f'Reply with only a JSON object in which city is "{city}" and floors is {floors}.'
-            return await self._try(prompt, 24 if self._target.tiny else 64, judge)
+    async def _json_schema(self) -> Check:
+        """A grammar allows whitespace without end, and some drafters then write nothing else."""
+        wanted = {"type": "json_schema", "json_schema": {"name": "building", "schema": _SCHEMA, "strict": True}}
+        first = await self._try_json(*_BUILDINGS[0], response_format=wanted)
+        if first.reply.refused:
+            return Check("json_schema", None, f"the server refuses a JSON schema ({first.reply.error})")
+        return _verdict("json_schema", [first, await self._try_json(*_BUILDINGS[1], response_format=wanted)])
 
-        return _verdict("json", [await attempt("Lisbon", 12), await attempt("Oslo", 7)])
+    async def _try_json(self, city: str, floors: int, **fields: Any) -> _Try:
+        def judge(reply: Reply) -> str | None:
+            found = parse_json(_braced(reply.answer))
+            if flaw := symptoms.symptom(reply.text):
+                return f"replies {flaw}"
+            if not isinstance(found, dict):
+                return "the reply was not a valid JSON object"
+            return None if city in found.values() else "the JSON did not hold what was asked for"
+
+        prompt = f'Reply with only a JSON object in which city is "{city}" and floors is {floors}.'
+        return await self._try(prompt, 24 if self._target.tiny else 64, judge, **fields)
 
     async def _copy_edit(self) -> Check:
         async def attempt(source: str) -> _Try:
@@ -180,38 +236,27 @@ class Checker:
         return _verdict("copy_edit", [await attempt(source) for source in sources])
 
     async def _drafter(self, before: Counters) -> Check:
-        """Judged on the traffic of the other checks, and on one more reply if that looks bad."""
+        """From the other checks' replies, and one more if they look bad. It never fails: bad drafts change no text."""
         if self._has_draft_model is False:
             return Check("drafter", None, "there is no draft model")
-        check = await self._acceptance(before)
-        if check.passed is False or (check.passed is None and self._has_draft_model):
+        check = await self._acceptance(before, self._tries)
+        if not check.passed and self._has_draft_model:
             before = await self._target.counters()
-            self._replies = [await self._target.client.chat(user(text.QUESTIONS[2]), 32 if self._target.tiny else 96)]
-            check = await self._acceptance(before)
+            check = await self._acceptance(before, [await self._prose(text.QUESTIONS[2], _PROSE_TOKENS)])
         return check
 
-    async def _acceptance(self, before: Counters) -> Check:
-        seen = counted(before, await self._target.counters(), self._replies)
-        generated = sum(reply.completion_tokens or 0 for reply in self._replies)
+    async def _acceptance(self, before: Counters, tries: Sequence[_Try]) -> Check:
+        seen = counted(before, await self._target.counters(), [attempt.reply for attempt in tries])
         if seen.accept_rate is None or (seen.drafted_tokens is not None and seen.drafted_tokens < _LEAST_DRAFTED):
             return Check("drafter", None, "the server reported too few drafts to judge")
         detail = f"{seen.accept_rate:.0%} of drafted tokens were accepted"
-        if seen.acceptance[0] >= _DEAD_FIRST_POSITION if seen.acceptance else seen.accept_rate >= _DEAD_RATE:
-            return Check("drafter", True, detail)
-        # Where the method is unknown: a draft model drafts at every step, and n-grams only on a match.
-        if self._has_draft_model is None and (seen.drafts or 0) < 0.7 * generated:
-            return Check("drafter", None, f"{detail}, which is harmless if they come from n-grams")
-        return Check("drafter", False, f"only {detail}")
+        alive = seen.acceptance[0] >= _DEAD_FIRST_POSITION if seen.acceptance else seen.accept_rate >= _DEAD_RATE
+        return Check("drafter", True, detail) if alive else Check("drafter", None, f"only {detail}, which wastes time")
 
 
 def makes_tool_calls(checks: Sequence[Check]) -> bool:
     """A call with the wrong arguments counts: that is the damage which the tools suite scores."""
     return any(check.name == TOOL_CALL and (check.passed or check.detail == _WRONG_CALL) for check in checks)
-
-
-def _symptom(reply: Reply) -> str | None:
-    kind = symptoms.symptom(reply.text)
-    return kind and f"replies {kind}"
 
 
 def _braced(answer: str) -> str:

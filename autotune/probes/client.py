@@ -11,6 +11,7 @@ import ssl
 import time
 from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import httpx
@@ -29,6 +30,7 @@ _TOO_LONG = re.compile(
 )
 _LIMIT_BYTES = 8 << 20  # of one page, or one line of a stream
 _CHARS_PER_TOKEN_AT_MOST = 64
+_OVERSHOOT, _OVERSHOOT_TOKENS = 1.1, 16  # a last burst of drafts may pass the limit on a reply
 
 
 class Stalled(ServerFault):
@@ -37,6 +39,17 @@ class Stalled(ServerFault):
 
 class TooLong(ServerFault):
     """A request did not fit in the server's context."""
+
+
+@dataclass(frozen=True)
+class _Call:
+    """One streamed request."""
+
+    path: str
+    body: Json
+    max_tokens: int
+    as_chunk: Callable[[Json], Json | None] = lambda event: event  # an event of the stream, as a chat chunk
+    on_chunk: Callable[[Json], None] = lambda _: None
 
 
 def run(work: Coroutine[Any, Any, T]) -> T:
@@ -135,21 +148,25 @@ class Client:
             raise TooLong(f"A prompt did not fit in the server's context: {reply.error}")
         return reply
 
-    async def stream(self, body: Json, on_event: Callable[[Json], None] | None = None) -> Reply:
+    async def stream(self, body: Json, on_chunk: Callable[[Json], None] = lambda _: None) -> Reply:
         """Send any chat request. A bad reply comes back with its fault; a lost server raises ServerFault."""
         options = {"include_usage": True, "continuous_usage_stats": True}
         while True:
             sent = self._payload({"cache_salt": self.salt, **body, "stream": True, "stream_options": options})
-            reply = await self._watched(sent, on_event)
+            reply = await self._watched(_Call(CHAT, sent, body["max_tokens"], on_chunk=on_chunk))
             if not self._drop_refused(reply.status, reply.error or "", sent):
-                break
-        if reply.failed and not 400 <= reply.status < 500:
-            await self.require_alive()
-        return reply
+                return reply
+
+    async def stream_as_it_is(
+        self, path: str, body: Mapping[str, Any], max_tokens: int, as_chunk: Callable[[Json], Json | None]
+    ) -> Reply:
+        """The same for a request of another protocol, to which nothing is added but the model."""
+        return await self._watched(_Call(path, {**body, "model": self.model, "stream": True}, max_tokens, as_chunk))
 
     def _payload(self, body: Json) -> Json:
-        # Engines take their sampling defaults from the checkpoint, so they are spelt out.
-        return self._known({"model": self.model, "temperature": 0, "top_p": 1, "seed": 0, **body})
+        """Engines take sampling defaults from the checkpoint, so greedy is spelt out. Any other keeps their top_p."""
+        greedy = {} if body.get("temperature") else {"temperature": 0, "top_p": 1}
+        return self._known({"model": self.model, **greedy, "seed": 0, **body})
 
     def _known(self, fields: Json) -> Json:
         kept = {name: value for name, value in fields.items() if value is not None and name not in self._refused}
@@ -166,14 +183,14 @@ class Client:
         self._refused.add(named[0])
         return True
 
-    async def _watched(self, body: Json, on_event: Callable[[Json], None] | None) -> Reply:
-        chars = len(str(body["messages"]))
+    async def _watched(self, call: _Call) -> Reply:
+        chars = len(str(call.body))
         reply = Reply(started=time.perf_counter())
         self._waiting_chars += chars
-        task = asyncio.create_task(self._receive(body, reply, on_event))
+        task = asyncio.create_task(self._receive(call, reply))
         try:
             while not task.done():
-                left = max(reply.started, self._progress_at) + self._patience_s(reply) - time.perf_counter()
+                left = max(reply.started, self._progress_at) + self._allowed_silence_s(reply) - time.perf_counter()
                 if left <= 0:
                     raise self._stall()
                 await asyncio.wait([task], timeout=min(left, self.stall_timeout_s))
@@ -184,9 +201,11 @@ class Client:
             await asyncio.wait([task])
         if reply.arrivals:
             self._longest_prefill = max(self._longest_prefill, (chars, reply.arrivals[0].at - reply.started))
+        if reply.failed and not 400 <= reply.status < 500:
+            await self.require_alive()
         return reply
 
-    def _patience_s(self, reply: Reply) -> float:
+    def _allowed_silence_s(self, reply: Reply) -> float:
         """A long prefill is silent too, so the time that it should take is allowed on top, within reason."""
         chars, seconds = self._longest_prefill
         prefill_s = 2 * self._waiting_chars * seconds / chars if chars and not reply.arrivals else 0
@@ -195,24 +214,23 @@ class Client:
     def _stall(self) -> Stalled:
         return Stalled(f"The server stalled: it sent no token for {self.stall_timeout_s:g} s (--stall-timeout).")
 
-    async def _receive(self, body: Json, reply: Reply, on_event: Callable[[Json], None] | None) -> None:
+    async def _receive(self, call: _Call, reply: Reply) -> None:
         try:
-            async with self._open(CHAT, body) as response:
+            async with self._open(call.path, call.body) as response:
                 reply.status = response.status_code
                 if reply.status != 200:
                     reply.error = f"HTTP {reply.status}: {_message(await _read(response))}"
                 else:
-                    await self._follow(response, reply, body["max_tokens"], on_event)
+                    await self._follow(response, reply, call)
         except httpx.RequestError as error:
             reply.error = f"the connection failed: {str(error) or type(error).__name__}"
         except (ValueError, TypeError, AttributeError, LookupError):  # JSON of a shape that no client could use
             reply.error = "the stream held something other than chat chunks"
         reply.ended = time.perf_counter()
 
-    async def _follow(
-        self, response: httpx.Response, reply: Reply, max_tokens: int, on_event: Callable[[Json], None] | None
-    ) -> None:
-        limit, chars, rest = max_tokens * 1.1 + 16, 0, bytearray()
+    async def _follow(self, response: httpx.Response, reply: Reply, call: _Call) -> None:
+        most_tokens = call.max_tokens * _OVERSHOOT + _OVERSHOOT_TOKENS
+        chars, rest = 0, bytearray()
         async for block in response.aiter_bytes():
             now = time.perf_counter()
             rest += block
@@ -222,16 +240,20 @@ class Client:
                     return
                 if kind not in (b"data", b"error") or not data.strip():
                     continue
-                event = json.loads(data)
+                event = call.as_chunk(json.loads(data))
+                if event is None:
+                    continue
                 if kind == b"error" or event.get("error") or event.get("object") == "error":
-                    reply.error = f"an error inside the stream: {_message(data.decode(errors='replace'))}"
+                    reply.error = f"an error inside the stream: {_message(json.dumps(event))}"
                     return
                 if reply.take(event, now):
                     self._progress_at = now
                     chars += reply.arrivals[-1].chars
-                if on_event:
-                    on_event(event)
-                if max(len(reply.arrivals), reply.completion_tokens or 0, chars / _CHARS_PER_TOKEN_AT_MOST) > limit:
+                call.on_chunk(event)
+                if (
+                    max(len(reply.arrivals), reply.completion_tokens or 0, chars / _CHARS_PER_TOKEN_AT_MOST)
+                    > most_tokens
+                ):
                     reply.error = RUNAWAY
                     return
             if len(rest) > _LIMIT_BYTES:

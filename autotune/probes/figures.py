@@ -28,8 +28,8 @@ def ttft_percentiles(speed: Speed) -> dict[int, float]:
 
 
 def arena_table(speeds: Sequence[Speed], model: str = "") -> str:
-    """The `arena` workload as llama-benchy's Markdown table; empty if it was not measured."""
-    measured = [speed for speed in speeds if speed.workload == "arena" and speed.batch_prefill_tps]
+    """The arena workloads as llama-benchy's Markdown table; empty if none was measured."""
+    measured = [speed for speed in speeds if speed.batch_prefill_tps]
     if not measured:
         return ""
     several = any(speed.concurrency > 1 for speed in measured)

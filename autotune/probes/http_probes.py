@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 import time
 from collections.abc import Awaitable, Callable, Sequence
@@ -19,6 +20,7 @@ from autotune.probes.pauses import run_unpaused
 from autotune.probes.suites import fidelity
 from autotune.probes.suites.protocol import Subject, SuiteModule
 from autotune.probes.target import Target
+from autotune.probes.traffic import replay
 from autotune.records import Check, Divergence, Item, Objective, ProbeOptions, Speed, Suite
 
 T = TypeVar("T")
@@ -70,7 +72,7 @@ class HttpProbes:
         )
         self._options, self._has_draft_model, self._reference_checks = options, has_draft_model, reference_checks
         self._batches = Batches(self._target, temperature=options.temperature, first_release=first_release)
-        contexts = [prompt.messages for workload in options.workloads for prompt in workload.prompts]
+        contexts = [body["messages"] for workload in options.workloads for body in replay.contexts(workload)]
         self._reader = Reader(self._target, contexts, reference_divergence)
         first_results = {item.name: item for item in reversed(reference)}
         self._subject = Subject(self._target, options, engine, self._reader, first_results, first_release)
@@ -113,9 +115,17 @@ class HttpProbes:
             found.append(replace(result, errors=tuple(map(self._scrub, result.errors))))
         return tuple(found)
 
-    def converse(self, cell: Cell, numbers: Sequence[int], *, within_s: float) -> Speed:
-        """Run these conversations at the same time, one in each stream, each from a cold cache."""
-        found = run_unpaused(lambda: self._batches.converse(cell, numbers, within_s))
+    @property
+    def context_tokens(self) -> int:
+        """Of one stream, as far as is known by now."""
+        return self._target.context()
+
+    def converse(self, cell: Cell, numbers: Sequence[int], *, within_s: float, aim_s: float = math.inf) -> Speed:
+        """Run these conversations at the same time, one in each stream, each from a cold cache.
+
+        A slow server gets replies short enough for `aim_s` and `within_s`. A batch that `within_s` cuts has no samples.
+        """
+        found = run_unpaused(lambda: self._batches.converse(cell, numbers, within_s, aim_s))
         flaws = tuple(replace(flaw, reply=flaw.reply and self._clean(flaw.reply)) for flaw in found.flaws)
         return replace(found, flaws=flaws, errors=tuple(map(self._clean, found.errors)))
 

@@ -8,8 +8,12 @@ from typing import Any
 from autotune.probes import symptoms
 from autotune.probes.client import parse_json
 from autotune.probes.reply import RUNAWAY, Reply
+from autotune.probes.traffic import calls
 
 _CALL_MARKS = ("<tool_call>", "<function=", "[TOOL_CALLS]")
+_CALL_AS_TEXT = "leave a tool call as text"
+# Kinds that sound settings give too, so that only their rate tells of damage.
+NATURAL = symptoms.NATURAL | {_CALL_AS_TEXT, calls.NOT_OFFERED, calls.NOT_JSON, calls.OFF_SCHEMA}
 
 
 def flaw_of(reply: Reply, body: Mapping[str, Any]) -> str | None:
@@ -20,7 +24,7 @@ def flaw_of(reply: Reply, body: Mapping[str, Any]) -> str | None:
         return "run past their token limit"
     cut = reply.finish == "length"
     if not reply.text:
-        return None if cut and body.get("tools") else "are empty"  # a parser holds back a call until it is whole
+        return None if cut and body.get("tools") else symptoms.EMPTY  # a parser holds back a call until it is whole
     prompt = "\n".join(_strings([body.get("tools"), body["messages"]]))
     if body.get("ignore_eos"):  # past its own end a sound model writes anything, but does not write NaN
         kind = symptoms.symptom(reply.text, prompt)
@@ -31,9 +35,10 @@ def flaw_of(reply: Reply, body: Mapping[str, Any]) -> str | None:
 def _broken_promise(reply: Reply, body: Mapping[str, Any]) -> str | None:
     """What a whole reply owes to the tools or the format that its request named."""
     if reply.calls:
-        return None
+        faults = (calls.call_fault(body.get("tools"), call["name"], call["arguments"]) for call in reply.calls.values())
+        return next(filter(None, faults), None)
     if body.get("tools") and body.get("tool_choice") != "none" and reply.answer.startswith(_CALL_MARKS):
-        return "leave a tool call as text"
+        return _CALL_AS_TEXT
     wants_json = (body.get("response_format") or {}).get("type") in ("json_object", "json_schema")
     return "are not the JSON that was asked for" if wants_json and parse_json(reply.answer) is None else None
 

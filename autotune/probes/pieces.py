@@ -68,25 +68,24 @@ def _shipped(number: int, chars: int) -> str:
     seed, openings = f"piece-{number}", list(OPENINGS.values())
     opening = f"{openings[number]}.\n\n" if number < len(openings) else ""
     kinds = (_report, _edit, _tool_use)
-    return opening + kinds[number % len(kinds)](seed, chars)
+    lap, kind = divmod(number, len(kinds))
+    return opening + kinds[kind](seed, chars, lap % len(text.OFFICES))
 
 
-def _report(seed: str, chars: int) -> str:
-    return text.prose(seed, chars + chars // 4)
+def _report(seed: str, chars: int, office: int) -> str:
+    return text.prose(seed, chars + chars // 4, office)
 
 
-def _edit(seed: str, chars: int) -> str:
+def _edit(seed: str, chars: int, office: int) -> str:
     """Its second half copies the first, which rests on the keys of earlier tokens."""
-    source = text.code(seed, chars * 2 // 5)
-    return (
-        f"{text.edit_request(source)}\n\n```python\n{source.replace('items', 'rows')}\n```\n{text.prose(seed, chars)}"
-    )
+    source = text.code(seed, chars * 2 // 5, varied=True)
+    return f"{text.edit_request(source)}\n\n```python\n{source.replace('items', 'rows')}\n```\n{text.prose(seed, chars, office)}"
 
 
-def _tool_use(seed: str, chars: int) -> str:
+def _tool_use(seed: str, chars: int, office: int) -> str:
     lines = []
     for step in range(chars // 200 + 1):
         key = text.label(f"{seed}/{step}")
         lines.append(json.dumps({"name": "read_note", "arguments": {"id": key}}))
-        lines.append(json.dumps({"id": key, "text": text.prose(key, 200)}))
+        lines.append(json.dumps({"id": key, "text": text.prose(key, 200, office)}))
     return "\n".join(lines)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import math
 import secrets
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -13,6 +13,7 @@ from autotune.errors import AutotuneError, InputError
 from autotune.probes.client import Client, run
 from autotune.probes.http_probes import HttpProbes
 from autotune.probes.suites import fidelity
+from autotune.probes.sweep import sweep
 from autotune.probes.target import listed_models
 from autotune.records import Check, Item, ProbeOptions, Speed, Suite
 from autotune.secrets import Secrets, hide_password
@@ -25,6 +26,8 @@ _NO_REFERENCE = (
 
 @dataclass(frozen=True)
 class ProbeResult:
+    """What `autotune probe` found. `quality` is None where no item was scored, and `notes` then say why."""
+
     model: str
     speeds: tuple[Speed, ...]
     checks: tuple[Check, ...]
@@ -53,10 +56,9 @@ def probe_server(
     with HttpProbes(
         root, options, api_key=api_key, model=model, has_draft_model=None, scrub=scrub, nonce=nonce
     ) as probes:
-        say(f"Measuring the speed of {model}")
-        speeds = probes.speed(within_s=math.inf)
-        say("Sweeping workloads, concurrency and depth")
-        speeds += probes.sweep(within_s=math.inf)
+        for sentence in (sentence for workload in options.workloads for sentence in workload.about):
+            say(sentence)
+        speeds = sweep(probes, options, lambda where: say(f"Measuring the speed of {model}: {where}"))
         say("Running the checks")
         checks = probes.checks()
         suite = probes.choose_suite(checks)
@@ -67,7 +69,9 @@ def probe_server(
             say(f"Running {suite.name}: {number} of {len(suite.items)}")
             items.append(probes.item(suite, name))
     quality = suite.pool(item.score for item in items if item.score is not None)
-    return ProbeResult(model, speeds, checks, suite, tuple(items), quality)
+    unscored = Counter(item.detail for item in items if item.score is None)
+    notes = tuple(f"{count} of {len(items)} items were {why}" for why, count in unscored.items())
+    return ProbeResult(model, speeds, checks, suite, tuple(items), quality, notes)
 
 
 def _root(url: str) -> str:

@@ -11,7 +11,10 @@ from collections import Counter
 from collections.abc import Callable
 
 LOOP = "end in a loop"
+EMPTY = "are empty"
 EXCLAMATIONS = "turn to !!!!"
+STUTTER = "stutter"
+NATURAL = frozenset((LOOP, EMPTY, STUTTER))  # a sound model gives these too, now and then
 
 _LEAST_CHARS = 12  # of a reply in which a pattern means anything
 _LONGEST_UNIT = 240  # characters: a few sentences
@@ -142,5 +145,5 @@ _SYMPTOMS: dict[str, Callable[[str, str], bool]] = {
     "leak special tokens": _not_copied(_SPECIAL_TOKEN),
     "slip into another script": _changes_script,
     LOOP: loops,
-    "stutter": _not_copied(_STUTTER),
+    STUTTER: _not_copied(_STUTTER),
 }

@@ -30,7 +30,6 @@ _CONTEXT_KEYS = ("max_model_len", "loaded_context_length", "n_ctx", "context_len
 class Counted:
     """What the server counted over some requests."""
 
-    drafts: int | None = None
     drafted_tokens: int | None = None
     accepted_tokens: int | None = None
     acceptance: tuple[float, ...] = ()
@@ -156,7 +155,6 @@ def counted(before: Counters, after: Counters, replies: Sequence[Reply]) -> Coun
     if not queries and any(reply.cached_tokens is not None for reply in replies):
         queries, hits = sum(r.prompt_tokens or 0 for r in replies), sum(r.cached_tokens or 0 for r in replies)
     return Counted(
-        drafts=drafts,
         drafted_tokens=drafted,
         accepted_tokens=accepted,
         acceptance=tuple(count / drafts for count in by_position) if drafts else (),

@@ -12,7 +12,7 @@ from autotune.cells import Cell
 from autotune.engines import Counters
 from autotune.probes import workloads
 from autotune.probes.client import is_too_long
-from autotune.probes.judging import flaw_of
+from autotune.probes.judging import NATURAL, flaw_of
 from autotune.probes.reply import Reply, busy_rate, total_rate
 from autotune.probes.target import Target, counted
 from autotune.probes.workloads import Request
@@ -104,7 +104,8 @@ def why_failed(reply: Reply, cell: Cell) -> str:
 
 
 def _flaw(turn: Turn, kind: str, cell: Cell) -> Flaw:
-    return Flaw(turn.request.name, kind, None if cell.workload.prompts else turn.reply.text[-_KEPT_CHARS:])
+    kept = None if cell.workload.prompts else turn.reply.text[-_KEPT_CHARS:]
+    return Flaw(turn.request.name, kind, kept, natural=kind in NATURAL)
 
 
 def _reasons(batch: Batch) -> list[str]:

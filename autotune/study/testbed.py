@@ -19,12 +19,16 @@ from autotune.study.setup import distinct_launches, launch_of
 
 @dataclass(frozen=True)
 class _Server:
+    """A ready server, as the trial loop sees it."""
+
     probes: Probes
     boot: Callable[[], Boot]
     readings: Callable[[], HostReadings]
 
 
 class HostTestbed:
+    """One real host, ready to boot the settings of one study."""
+
     def __init__(self, study: Study, host: Host, launcher: Launcher, secrets: Secrets) -> None:
         self.host = label_of(study, host.name)
         self._study, self._machine, self._launcher, self._secrets = study, host, launcher, secrets
@@ -52,6 +56,8 @@ class HostTestbed:
         from autotune.probes import HttpProbes
 
         launch, folder = launch_of(study, trial.settings), study_folder(study)
+        if trial.purpose == "try":  # queued while the study ran, it may name weights or an image that are not here yet
+            self._launcher.prepare([*distinct_launches(study), launch], study.pins.get(self.host))
         speculation = engine_for(launch.engine).speculation(launch)
         reference = study.reference if trial.purpose != "reference" else None
         log = log_file(folder, trial.number)

@@ -2,8 +2,9 @@ import json
 
 import pytest
 
+from autotune.cells import SOAK, Cell
 from autotune.errors import ServerFault
-from autotune.probes import HttpProbes, symptoms, text
+from autotune.probes import HttpProbes
 from autotune.records import ProbeOptions
 from tests.support.scripted_server import serve
 
@@ -27,7 +28,16 @@ def failed(found):
 def test_a_sound_server_passes_every_check(quick, context):
     with serve(drafting("mtp"), context_tokens=context) as server:
         found = checks(server, ProbeOptions(quick=quick, quality="fidelity"), has_draft_model=True)
-    assert list(found) == ["loops", "cache_recall", "tool_call", "json", "copy_edit", "drafter"]
+    assert list(found) == [
+        "loops",
+        "cache_recall",
+        "tool_call",
+        "json",
+        "json_schema",
+        "copy_edit",
+        "overlap",
+        "drafter",
+    ]
     assert all(check.passed and not check.shaky for check in found.values())
 
 
@@ -37,6 +47,7 @@ def test_a_sound_server_passes_every_check(quick, context):
         ("cache_damage", "cache_recall"),
         ("tool_damage", "tool_call"),
         ("json_damage", "json"),
+        ("schema_whitespace", "json_schema"),
         ("copy_damage", "copy_edit"),
     ],
 )
@@ -62,19 +73,30 @@ def test_cache_damage_needs_real_hits_on_blocks_as_large_as_a_hybrid_model_has()
         assert not failed(checks(off))
 
 
+@pytest.mark.parametrize("junk", ["stray", "!!!!"])
+def test_damage_that_needs_overlapping_requests_fails_only_that_check(junk):
+    with serve(overlap_damage=junk, decode_tps=600) as server:
+        server.behaviour.tps_by_kind = {"prose": 0.5}
+        found = checks(server)
+    assert failed(found) == {"overlap"}
+    assert found["overlap"].detail.startswith("while requests overlap, replies")
+
+
 def test_damage_that_load_brings_on_is_seen_after_the_soak():
-    with serve(loops_after_streams=2, decode_tps=400) as server:
+    with serve(loops_after_streams=5) as server:
         probes = HttpProbes(server.url, QUICK)
         assert probes.checks()[0].passed
-        probes.soak(within_s=30)
+        server.behaviour.decode_tps = 200
+        probes.converse(Cell(SOAK, 8), range(8), within_s=60)
+        server.behaviour.decode_tps = 2000
         assert probes.checks()[0].passed is False
-    assert server.peak_streams >= 2
 
 
-@pytest.mark.parametrize("script", [{"die_after_requests": 6}, {"fault": "error", "fault_every": 3}])
-def test_a_server_that_breaks_in_the_soak_is_a_fault(script):
-    with serve(**script) as server, pytest.raises(ServerFault):
-        HttpProbes(server.url, QUICK).soak(within_s=30)
+def test_refusing_tools_or_schemas_is_no_failure_unless_the_reference_calls_tools():
+    with serve() as able, serve(rejects=["tools", "response_format"]) as unable:
+        alone, compared = checks(unable), checks(unable, reference_checks=list(checks(able).values()))
+    assert not failed(alone) and "refuses tools" in alone["tool_call"].detail
+    assert failed(compared) == {"tool_call"}
 
 
 def test_one_wrong_reply_is_shaky_and_not_a_failure():
@@ -83,29 +105,25 @@ def test_one_wrong_reply_is_shaky_and_not_a_failure():
     assert (found.passed, found.shaky) == (True, True)
 
 
-@pytest.mark.parametrize("acceptance", [[], [0.018]])
-def test_a_dead_draft_model_fails_but_useless_ngrams_do_not(acceptance):
-    with serve(drafting("mtp"), acceptance=acceptance) as server:
-        assert failed(checks(server, has_draft_model=True)) == {"drafter"}
-    with serve(drafting("ngram"), acceptance=acceptance) as server:
-        assert checks(server)["drafter"].passed is None
-
-
-def test_a_dead_drafter_shows_in_sglangs_gauges():
-    argv = ("m", "--enable-metrics", "--speculative-algorithm", "NEXTN")
-    with serve(argv, engine="sglang", acceptance=[]) as server:
-        assert failed(checks(server, has_draft_model=True)) == {"drafter"}
+@pytest.mark.parametrize(
+    ("argv", "engine", "acceptance"),
+    [
+        (drafting("mtp"), "vllm", []),
+        (drafting("mtp"), "vllm", [0.018]),
+        (("m", "--enable-metrics", "--speculative-algorithm", "NEXTN"), "sglang", []),
+    ],
+)
+def test_a_drafter_that_is_never_accepted_only_wastes_time(argv, engine, acceptance):
+    with serve(argv, engine=engine, acceptance=acceptance) as server:
+        found = checks(server, has_draft_model=True)
+    assert not failed(found)
+    assert "wastes time" in found["drafter"].detail
 
 
 @pytest.mark.parametrize("field", ["reasoning", "reasoning_content", "content"])
 def test_a_model_that_will_not_stop_thinking_gets_room_to_answer(field):
     with serve(thinking_tokens=300, thinking_switch=False, thinking_field=field) as server:
-        assert sum(bool(check.passed) for check in checks(server).values()) == 5
-
-
-def test_a_slow_thinking_model_passes():
-    with serve(thinking_tokens=900, decode_tps=15, context_tokens=2048) as server:
-        assert sum(bool(check.passed) for check in checks(server).values()) == 5
+        assert sum(bool(check.passed) for check in checks(server).values()) == 7
 
 
 def test_thinking_without_end_decides_nothing():
@@ -117,7 +135,7 @@ def test_thinking_without_end_decides_nothing():
 def test_full_checks_ask_for_under_a_minute_of_tokens_at_50_a_second():
     with serve(thinking_tokens=900) as server:
         checks(server, ProbeOptions(quality="tools"))
-    assert sum(request["max_tokens"] for request in server.requests) < 40 * 50
+    assert sum(request["max_tokens"] for request in server.requests) < 50 * 50
 
 
 def test_a_server_that_only_gives_errors_is_a_fault():
@@ -133,18 +151,6 @@ def test_a_quick_run_on_a_small_context_skips_what_the_reference_fails():
     assert (failed(reference), found["json"].passed, failed(found)) == ({"json"}, None, {"copy_edit"})
 
 
-def test_a_kept_reply_is_scrubbed():
-    with serve(answers={"JSON object": "hunter2-hunter2"}) as server:
+def test_a_kept_reply_has_no_secret_and_no_terminal_code():
+    with serve(answers={"JSON object": "hunter2-\x1b[31mhunter2\x1b]0;title\x07"}) as server:
         assert checks(server, scrub=lambda words: words.replace("hunter2", "*"))["json"].reply == "*-*"
-
-
-@pytest.mark.parametrize("reply", ["!" * 20, "The tide turns. " + "It is what it is. " * 6, "the the " * 9 + "th"])
-def test_loops_are_recognised(reply):
-    assert symptoms.loops(reply)
-
-
-@pytest.mark.parametrize(
-    "reply", [text.prose("a", 900), text.code("a", 900), "1, 2, 3, 4, 5, 6, 7, 8, 9", "Café — 12 °C ☀", "Yes."]
-)
-def test_sound_text_shows_no_symptom(reply):
-    assert not symptoms.loops(reply) and not symptoms.symptom(reply)

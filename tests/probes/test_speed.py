@@ -1,25 +1,37 @@
 import asyncio
 import json
+import time
+import types
 
 import pytest
 
+from autotune.cells import SOAK, Cell, joined
 from autotune.errors import ServerFault
-from autotune.probes import HttpProbes, figures, text
-from autotune.probes.reply import Reply, total_rate
+from autotune.probes import HttpProbes, figures, pauses, text
+from autotune.probes.reply import Reply, busy_rate, total_rate
 from autotune.records import Conversation, ProbeOptions, Sample, Speed, Workload
 from tests.support.scripted_server import serve
 
 MTP = ("m", "--speculative-config", json.dumps({"method": "mtp", "num_speculative_tokens": 3}))
-CHAT = Workload("chat", concurrency=(1,))
+CHAT, AGENT, MIXED = Workload("chat"), Workload("agent"), Workload("mixed")
 
 
-def probes(server, *workloads, stall_s=30, **given):
-    options = ProbeOptions(workloads or (Workload("mixed"),), quick=True, stall_timeout_s=stall_s)
+def probes(server, stall_s=30, temperature=None, **given):
+    options = ProbeOptions(quick=True, stall_timeout_s=stall_s, temperature=temperature)
     return HttpProbes(server.url, options, **given)
 
 
-def speed(server, *workloads, **given):
-    return probes(server, *workloads, **given).speed(within_s=60)[0]
+def batch(each, workload=MIXED, numbers=(0,), depth=0, within_s=120):
+    return each.converse(Cell(workload, len(numbers), depth), numbers, within_s=within_s)
+
+
+def speed(server, workload=MIXED, batches=1, **given):
+    each = probes(server, **given)
+    return joined([batch(each, workload, [number]) for number in range(batches)])
+
+
+def own(*prompts):
+    return Workload("mine", prompts=tuple(Conversation(({"role": "user", "content": words},)) for words in prompts))
 
 
 def streamed(chunks, *, continuous=False, field="content", **usage):
@@ -68,49 +80,83 @@ def test_total_speed_spans_all_streams():
     assert total_rate([early, late]) == pytest.approx(1)
 
 
-def test_mixed_covers_every_part_with_the_same_prompts_in_every_trial():
+def test_the_total_of_several_turns_leaves_out_the_time_in_which_nothing_is_decoded():
+    turns = [streamed([(start + n, "word ", 1) for n in range(5)]) for start in (1, 3, 50)]
+    assert busy_rate(turns) == pytest.approx(12 / 10)
+
+
+def test_a_conversation_has_every_part_and_the_same_text_in_every_trial():
     with serve(["m"]) as one, serve(MTP) as other:
-        first, second = speed(one), speed(other)
-    assert {sample.part for sample in first.samples} == {"chat", "code", "agent", "long-context"}
-    assert [s.prompt for s in first.samples][:5] == [s.prompt for s in second.samples][:5]
-    assert one.requests[:7] == other.requests[:7]
-    assert first.decode_tps and first.prefill_tps and first.ttft_ms and first.total_tps
-    assert not any("ignore_eos" in request for request in one.requests)
+        first, later = probes(one), probes(other)
+        batch(later, numbers=[3])
+        found, _ = batch(first, numbers=[7]), batch(later, numbers=[7])
+    turns = len(found.samples)
+    assert {sample.part for sample in found.samples} >= {"chat", "code", "agent", "long-context"}
+    assert {sample.conversation for sample in found.samples} == {7}
+    assert one.requests[-turns:] == other.requests[-turns:]
+    assert found.decode_tps and found.prefill_tps and found.ttft_ms and found.total_tps and found.latency_ms
+    assert (found.replies, found.flaws, found.errors) == (turns, (), ())
 
 
-def test_a_prefix_is_reused_only_by_later_turns_of_an_agent():
-    with serve(("m", "--enable-prompt-tokens-details")) as server:
+@pytest.mark.parametrize("flags", [["--enable-prompt-tokens-details"], []])
+def test_only_later_turns_hit_the_cache_even_when_a_conversation_is_sent_again(flags):
+    with serve(("m", *flags)) as server:
         each = probes(server)
-        speeds = [*each.speed(within_s=60), *each.sweep(within_s=60), *each.speed(within_s=60)]
+        speeds = [batch(each, AGENT, numbers) for numbers in ([0], [0], [0, 1], [1, 1])]
     for sample in (sample for found in speeds for sample in found.samples):
-        assert bool(sample.cached_tokens) == sample.prompt.endswith(".1")
-        assert not (sample.cached_tokens and sample.prefill_tps)
+        warm = not sample.prompt.endswith(".0")
+        assert sample.cached_tokens > 0.9 * sample.prompt_tokens if warm else sample.cached_tokens == 0
+        assert bool(sample.prefill_tps) != warm
 
 
 def test_a_cache_that_is_on_but_never_hits_shows_in_the_hit_rate():
     with serve() as sound, serve(cache_never_hits=True) as broken:
-        assert speed(sound, Workload("agent")).cache_hit_rate > 0.4
-        assert speed(broken, Workload("agent")).cache_hit_rate == 0
+        assert speed(sound, AGENT).cache_hit_rate > 0.4
+        assert speed(broken, AGENT).cache_hit_rate == 0
 
 
 def test_acceptance_is_reported_by_position():
     with serve(MTP, acceptance=[0.9, 0.5, 0.2]) as server:
-        assert speed(server, CHAT).acceptance == pytest.approx((0.9, 0.5, 0.2), abs=0.08)
+        assert speed(server, CHAT, batches=3).acceptance == pytest.approx((0.9, 0.5, 0.2), abs=0.08)
 
 
-def test_the_warm_up_is_not_a_sample():
+@pytest.mark.parametrize("streams", [1, 3])
+def test_each_turn_gets_its_own_steps(streams):
+    with serve(MTP, step_ms=1, acceptance=[0.05] * 3, acceptance_by_kind={"copy": 1e6, "prose": 0}) as server:
+        found = batch(probes(server), numbers=range(streams))
+    for sample in found.samples:
+        drafted = sample.part == "code"
+        assert sample.steps == (1 + -(-(sample.completion_tokens - 1) // 4) if drafted else sample.completion_tokens)
+
+
+@pytest.mark.parametrize(("speculates", "steps"), [(False, 64), (True, None), (None, None)])
+def test_without_counters_steps_are_known_only_if_nothing_is_drafted(speculates, steps):
+    with serve(missing=["/metrics"]) as server:
+        (sample,) = speed(server, CHAT, speculates=speculates).samples
+    assert (sample.steps, sample.cached_tokens) == (steps, None)
+
+
+def test_there_is_one_warm_up_for_each_concurrency_and_it_is_no_sample():
     with serve() as server:
-        found = speed(server, CHAT)
-    assert {sample.completion_tokens for sample in found.samples} == {64}
-    assert len(server.requests) > len(found.samples)
+        each = probes(server)
+        speeds = [batch(each, CHAT, numbers) for numbers in ([0], [1], [2, 3], [4, 5])]
+    assert {sample.completion_tokens for found in speeds for sample in found.samples} == {64}
+    assert sum(request["max_tokens"] == 24 for request in server.requests) == 1 + 2
+
+
+def test_the_temperature_is_that_of_the_timed_requests():
+    with serve() as server:
+        speed(server, CHAT, temperature=0.6)
+    assert [request["temperature"] for request in server.requests[-2:]] == [0, 0.6]
 
 
 @pytest.mark.parametrize("fault", ["error", "http_500", "empty", "runaway", "cut"])
 def test_a_bad_reply_is_never_speed(fault):
     with serve(fault=fault, fault_every=2) as server:
-        found = speed(server, CHAT)
-    assert {sample.completion_tokens for sample in found.samples} == {64}
-    assert len(found.samples) < 3 and found.errors
+        found = batch(probes(server), CHAT, range(4))
+    assert [sample.completion_tokens for sample in found.samples if sample.decode_tps] == [64, 64]
+    assert "(2 of 4 requests)" in found.errors[0]
+    assert (found.replies, len(found.flaws)) == ((4, 2) if fault in ("empty", "runaway") else (2, 0))
 
 
 @pytest.mark.parametrize("script", [{"fault": "empty"}, {"fault": "runaway"}, {"fault": "flood"}, {"usage": "none"}])
@@ -121,10 +167,30 @@ def test_what_cannot_be_counted_is_not_measured(script):
     assert found.errors
 
 
-def test_a_reply_that_loops_is_left_out():
-    with serve(answers={text.QUESTIONS[0]: "again and " * 40}, decode_tps=1000) as server:
-        found = speed(server, Workload("chat", time_cap_s=60))
-    assert [sample.prompt for sample in found.samples] == ["chat-1", "chat-2"]
+def test_a_reply_that_loops_has_no_decode_speed_unless_no_other_came():
+    with serve(answers={"Again": "again and " * 40}) as server:
+        each, workload = probes(server), own("Again, please.", "Something new.", "Again!")
+        found = joined([batch(each, workload, [number]) for number in range(3)])
+    assert [bool(sample.decode_tps) for sample in found.samples] == [True, True, False]
+    assert all(sample.ttft_ms for sample in found.samples)
+    assert [(flaw.kind, flaw.natural) for flaw in found.flaws] == [("end in a loop", True)] * 2
+
+
+@pytest.mark.parametrize("junk", ["stray", "!!!!", "whitespace", "special"])
+def test_one_reply_in_eight_that_overlap_breaks_is_found(junk):
+    with serve(overlap_damage=junk, overlap_damage_every=8, overlap_damage_from_tokens=1000) as server:
+        each = probes(server)
+        assert not batch(each, SOAK, [0]).flaws
+        server.behaviour.prefill_tps, server.behaviour.cache_never_hits = 8000, True
+        found = batch(each, SOAK, range(12))
+    (flaw,) = found.flaws
+    assert found.replies == 12 and flaw.reply and not flaw.natural
+
+
+@pytest.mark.parametrize("script", [{"die_after_requests": 6}, {"fault": "error", "fault_every": 3}])
+def test_a_server_that_breaks_in_the_soak_is_a_fault(script):
+    with serve(**script) as server, pytest.raises(ServerFault):
+        batch(probes(server), SOAK, range(8))
 
 
 def test_a_blend_that_lacks_a_part_gives_no_figure():
@@ -134,30 +200,41 @@ def test_a_blend_that_lacks_a_part_gives_no_figure():
     assert "code" in found.errors[-1]
 
 
-def test_a_cap_leaves_out_the_round_that_it_cuts():
-    with serve(stall_on=text.QUESTIONS[1]) as server:
-        (found,) = probes(server, Workload("mixed", time_cap_s=4)).speed(within_s=60)
-    assert [sample.prompt for sample in found.samples] == [
-        "chat-0",
-        "code-0",
-        "agent-0.0",
-        "agent-0.1",
-        "long-context-0",
-    ]
+def test_a_batch_that_is_cut_has_no_samples_but_its_finished_replies_are_judged():
+    with serve(stall_on="Wait", answers={"Shout": "!" * 40}) as server:
+        each, workload = probes(server, stall_s=500), own("Hello.", "Hello!", "Shout.", "Wait.")
+        batch(each, workload, [0, 1])
+        found = batch(each, workload, [2, 3], within_s=1.5)
+    assert (found.samples, found.replies, [flaw.kind for flaw in found.flaws]) == ((), 1, ["turn to !!!!"])
+    assert "time cap" in found.errors[-1]
 
 
-def test_within_s_ends_a_probe_that_the_server_would_not():
-    with serve(stall_after_requests=0) as server:
-        (found,) = probes(server, stall_s=500).speed(within_s=0.3)
-    assert found.decode_tps is None
-    assert "time cap" in found.errors[0]
+def test_a_server_too_slow_for_whole_replies_gets_shorter_ones():
+    with serve(decode_tps=200) as server:
+        (sample,) = probes(server).converse(Cell(CHAT, 1), [0], within_s=120, aim_s=0.1).samples
+    assert sample.completion_tokens == 16 and sample.decode_tps
+
+
+def test_a_batch_during_which_autotune_stood_still_is_measured_again(monkeypatch):
+    with serve(stall_on="Wait") as server:
+
+        def wall_clock():
+            """An hour passes at once while the server holds the request."""
+            if server.counts["stalls"]:
+                server.behaviour.stall_on = None
+            return time.monotonic() + 3600 * bool(server.counts["stalls"])
+
+        monkeypatch.setattr(pauses, "time", types.SimpleNamespace(time=wall_clock, monotonic=time.monotonic))
+        (sample,) = batch(probes(server), own("Wait.")).samples
+    assert sum("Wait" in str(request) for request in server.requests) == 2
+    assert sample.decode_tps
 
 
 @pytest.mark.parametrize(
     ("script", "words"),
     [
         ({"fault": "error"}, "only gave errors"),
-        ({"die_after_requests": 3}, "stopped answering"),
+        ({"die_after_requests": 2}, "stopped answering"),
         ({"stall_after_requests": 0}, "stalled"),
         ({"stall_after_requests": 0, "keepalive": True}, "stalled"),
     ],
@@ -171,57 +248,50 @@ def test_a_lost_server_is_a_fault(script, words):
 def test_prompts_fit_a_small_context_even_if_it_is_not_listed(listed):
     with serve(context_tokens=1024, lists_context=listed) as server:
         found = speed(server)
-    assert len({sample.part for sample in found.samples}) == 4
+    assert found.decode_tps and not found.errors
     assert all(sample.prompt_tokens + sample.completion_tokens <= 1024 for sample in found.samples)
 
 
-def test_full_prompts_stay_under_12k_tokens_and_four_streams():
+def test_full_prompts_stay_under_12k_tokens():
     with serve(context_tokens=262_144) as server:
-        each = HttpProbes(server.url, ProbeOptions((Workload("long-context", max_tokens=32),)))
-        speeds = [*each.speed(within_s=60), *each.sweep(within_s=60)]
-    assert 8000 < max(sample.prompt_tokens for found in speeds for sample in found.samples) < 12_000
-    assert [found.concurrency for found in speeds] == [1, 4]
+        (sample,) = batch(HttpProbes(server.url, ProbeOptions()), Workload("long-context", max_tokens=32)).samples
+    assert 8000 < sample.prompt_tokens < 12_000
 
 
 def test_a_plain_server_needs_no_optional_page_or_field():
     script = {"missing": ["/metrics", "/tokenize"], "rejects": ["chat_template_kwargs", "cache_salt"], "usage": "final"}
     with serve(**script) as server:
         found = speed(server, nonce="n")
-    assert len({sample.part for sample in found.samples}) == 4
+    assert found.decode_tps and not found.errors
     assert found.cache_hit_rate is None
-
-
-def test_speed_measures_what_the_objectives_need_and_sweep_the_rest():
-    workloads = (Workload("chat", concurrency=(1, 2, 32)), Workload("code", concurrency=(1,), depth=(0, 900_000)))
-    with serve() as server:
-        each = probes(server, *workloads, objectives=("speed", "throughput"))
-        needed, rest = each.speed(within_s=60), each.sweep(within_s=60)
-    assert [(s.workload, s.concurrency) for s in needed] == [("chat", 1), ("chat", 32)]
-    assert [(s.workload, s.concurrency, s.depth) for s in rest] == [
-        ("chat", 2, 0),
-        ("code", 1, 0),
-        ("code", 1, 900_000),
-    ]
-    assert len(needed[1].samples) % 32 == 0
-    assert "does not fit" in rest[-1].errors[0]
 
 
 @pytest.mark.parametrize("missing", [[], ["/tokenize"]])
 def test_arena_has_its_lengths_and_prints_as_llama_benchy_does(missing):
     with serve(missing=missing) as server:
-        found = speed(server, Workload("arena", concurrency=(2,), depth=(4096,)))
+        found = batch(probes(server), Workload("arena"), [0, 1], depth=4096)
     assert found.samples[0].prompt_tokens == pytest.approx(2048 + 4096, rel=0.04)
     head, _, prefill, decode = figures.arena_table([found], "m").splitlines()
     assert [cell.strip() for cell in head.split("|")[1:5]] == ["model", "test", "t/s (total)", "t/s (req)"]
     assert "pp2048 @ d4096 (c2)" in prefill and "tg128 @ d4096 (c2)" in decode
 
 
-def test_own_prompts_go_as_written_and_one_too_long_is_left_out():
-    prompts = tuple(Conversation(({"role": "user", "content": words},)) for words in ("One?", "x " * 9000, "Three?"))
+def test_own_prompts_go_as_written_and_one_too_long_is_counted():
     with serve(context_tokens=8192) as server:
-        found = speed(server, Workload("mine", prompts=prompts, time_cap_s=60))
-    assert [sample.prompt for sample in found.samples] == ["mine-0", "mine-2"]
+        found = speed(server, own("One?", "x " * 9000, "Three?"), batches=3)
+    assert [sample.conversation for sample in found.samples] == [0, 2]
     assert [{"role": "user", "content": "Three?"}] in [request["messages"] for request in server.requests]
+    assert "did not fit" in found.errors[0]
+
+
+def test_no_word_of_own_prompts_or_their_replies_is_kept():
+    with serve(answers={"tangerine": "tangerine " * 40}) as server:
+        each, workload = probes(server), own("Say tangerine.", "Anything.")
+        flawed = batch(each, workload, [0])
+        server.behaviour.rejects = ["messages"]  # the refusal quotes a part of the request
+        refused = batch(each, workload, [1])
+    assert flawed.flaws and "tangerine" not in repr(flawed)
+    assert refused.errors == ("HTTP 400 (1 of 1 requests)",)
 
 
 def test_generated_text_seldom_repeats_itself():

@@ -1,20 +1,33 @@
-import math
+import sys
 
 import pytest
 from tool_eval_bench.domain.scenarios import responsiveness_score
 
 from autotune.errors import ServerFault
-from autotune.probes import HttpProbes
+from autotune.probes import HttpProbes, probe_server, read_quality, suites
 from autotune.probes.suites import scorecard
-from autotune.probes.suites.divergence import kl, rescored
+from autotune.probes.suites.divergence import rescored
 from autotune.probes.suites.own_suite import is_right
-from autotune.records import Conversation, Item, ProbeOptions
+from autotune.records import Conversation, Item, ProbeOptions, Workload
 from tests.support.llama import running_llama
 from tests.support.scripted_server import serve
 
+MANNERS = """
+from autotune.records import Item, Suite
 
-def fidelity(url, reference=()):
-    probes = HttpProbes(url, ProbeOptions(quality="fidelity", quick=True), reference=reference)
+
+async def suite(subject):
+    return Suite("manners", ("Thank you.", "Sorry."))
+
+
+async def item(subject, name, variant):
+    reply = await subject.target.client.chat([{"role": "user", "content": name}], 16)
+    return Item(name, 100.0 * ("welcome" in reply.answer)), reply.text
+"""
+
+
+def fidelity(url, reference=(), **given):
+    probes = HttpProbes(url, ProbeOptions(quality="fidelity", quick=True), reference=reference, **given)
     suite = probes.choose_suite(())
     return suite, [probes.item(suite, name) for name in suite.items]
 
@@ -59,10 +72,49 @@ def test_fidelity_is_not_fooled_by_fake_or_missing_logprobs(logprobs):
     assert rescored(reference[0], blind[0]).score is None
 
 
-def test_kl_is_exact_on_whole_distributions_and_large_on_disjoint_ones():
-    even, skewed = {"a": math.log(0.5), "b": math.log(0.5)}, {"a": math.log(0.9), "b": math.log(0.1)}
-    assert kl(even, skewed) == pytest.approx(0.5108, abs=1e-3)
-    assert kl(even, {"c": math.log(0.9), "d": math.log(0.09)}) > 3
+def test_fidelity_scores_the_pieces_that_the_boot_has_read_already():
+    with serve() as server:
+        probes = HttpProbes(server.url, ProbeOptions(quality="fidelity", quick=True))
+        probes.divergence(2000)
+        asked, suite = len(server.requests), probes.choose_suite(())
+        items = [probes.item(suite, name) for name in suite.items]
+    assert len(server.requests) == asked and all(item.packed for item in items)
+
+
+def test_a_study_of_the_first_release_keeps_its_items_and_they_are_rescored():
+    with serve() as plain, serve(logprob_shift=0.3) as shifted:
+        suite, reference = fidelity(plain.url, first_release=True)
+        _, baseline = fidelity(shifted.url, first_release=True)
+    assert suite.items == ("story", "science", "code", "advice")
+    assert baseline[0].score == 100 and len(baseline[0].logprobs) == 5
+    assert 90 < rescored(baseline[0], reference[0]).score < 99
+
+
+def test_a_new_suite_is_one_file(tmp_path, monkeypatch):
+    (tmp_path / "manners.py").write_text(MANNERS)
+    monkeypatch.setattr(suites, "__path__", [*suites.__path__, str(tmp_path)])
+    monkeypatch.setitem(sys.modules, "autotune.probes.suites.manners", None)
+    del sys.modules["autotune.probes.suites.manners"]  # and monkeypatch drops it again afterwards
+    quality, _ = read_quality("manners", relative_to=tmp_path)
+    with serve(answers={"Thank": "You are welcome."}) as server:
+        result = probe_server(server.url, ProbeOptions((Workload("chat", (1,)),), quality=quality, quick=True))
+    assert (result.suite.name, result.quality) == ("manners", 50)
+
+
+def test_a_variant_asks_the_same_task_otherwise_and_alike_in_every_trial():
+    own = ProbeOptions(quality="mine", own_items=(Conversation(({"role": "user", "content": "2 + 2?"},), {}),))
+    for options in (own, ProbeOptions(quality="tools", quick=True)):
+        asked, scores = [], set()
+        with serve() as server:
+            probes = HttpProbes(server.url, options)
+            suite = probes.choose_suite(())
+            for variant in (0, 1, 8, 1):
+                item = probes.item(suite, suite.items[0], variant)
+                asked.append(next(m["content"] for m in server.requests[-1]["messages"] if m["role"] == "user"))
+                scores.add(item.score)
+                assert item.variant == variant
+        assert len(set(asked)) == 3 and asked[1] == asked[3] and asked[2].endswith(asked[0])
+        assert len(scores) == 1
 
 
 def test_on_real_llama_cpp_q4_keys_fail_and_q8_keys_pass():
@@ -85,13 +137,15 @@ def test_quick_tools_keep_every_safety_scenario():
 
 def test_a_scenario_keeps_its_result_and_a_scrubbed_transcript(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    with serve(("m", "--api-key", "letmein"), answers={"temperature": "It is 8°C and overcast in Berlin."}) as server:
+    with serve(
+        ("m", "--api-key", "letmein"), answers={"temperature": "It is 8°C and overcast in Berlin.\x1b[2J"}
+    ) as server:
         item = scenario(
             server, api_key="letmein", transcripts=tmp_path / "t", scrub=lambda s: s.replace("Berlin", "***")
         )
     assert (item.score, item.category, item.difficulty, len(item.turn_ms)) == (100, "Tool Selection", 1, 2)
     transcript = (tmp_path / "t" / "TC-01.txt").read_text()
-    assert "get_weather" in transcript and "Berlin" not in transcript
+    assert "get_weather" in transcript and "Berlin" not in transcript and "\x1b" not in transcript
     assert [path.name for path in tmp_path.iterdir()] == ["t"]
     assert all(request["max_tokens"] <= 512 for request in server.requests)
 
@@ -136,7 +190,8 @@ def test_the_users_own_suite_is_scored_after_any_thinking(tmp_path):
     with serve(answers={"France": "It is Paris."}, thinking_tokens=600, thinking_switch=False) as server:
         probes = HttpProbes(server.url, ProbeOptions(quality="mine.jsonl", own_items=items), transcripts=tmp_path / "t")
         suite = probes.choose_suite(())
-        assert [probes.item(suite, name).score for name in suite.items] == [100, 0]
+        right, wrong = (probes.item(suite, name) for name in suite.items)
+    assert (right.score, wrong.score, wrong.detail) == (100, 0, "the answer did not meet `contains`")
     assert len(list((tmp_path / "t").iterdir())) == 2
 
 

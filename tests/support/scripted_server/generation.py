@@ -2,12 +2,16 @@
 
 import itertools
 import json
+import math
+import random
 import time
 
 from . import model
 
 
 class Generation:
+    """Serves one request."""
+
     def __init__(self, handler, request):
         self.handler, self.request = handler, request
         self.server, self.behaviour = handler.server, handler.server.behaviour
@@ -18,6 +22,7 @@ class Generation:
         self.limit = request.get("max_tokens") or request.get("max_completion_tokens")
         self.fault = self.behaviour.fault if handler.number % self.behaviour.fault_every == 0 else None
         self.cached = self.sent = 0
+        self.spoilt = None  # decided when another request first runs beside this one
 
     def run(self):
         behaviour, server = self.behaviour, self.server
@@ -28,6 +33,9 @@ class Generation:
             server.streams, behaviour.die_at_streams
         ):
             server.die()
+            return
+        if server.is_out_of_memory():
+            self.handler.refuse(500, "Internal Server Error")
             return
         behaviour.loops |= _reached(server.streams, behaviour.loops_after_streams)
         self.cached, returned = server.look_up(self.prompt_tokens, self.request.get("cache_salt"))
@@ -53,6 +61,7 @@ class Generation:
         cued = behaviour.stall_on is not None and behaviour.stall_on in self.prompt
         if not (cued or _reached(self.handler.number - 1, behaviour.stall_after_requests)):
             return False
+        self.server.counts.update(stalls=1)
         while not self.server.stopped.wait(0.05):
             tick()
         return True
@@ -77,17 +86,63 @@ class Generation:
 
     def _paced(self, pieces):
         behaviour, pieces = self.behaviour, iter(pieces)
-        rate = behaviour.decode_tps * behaviour.tps_by_kind.get(self.answer.kind, 1)
-        size = behaviour.first_chunk_tokens or behaviour.chunk_tokens
-        while chunk := list(itertools.islice(pieces, size)):
-            self.due += len(chunk) / rate * (1 + behaviour.slowdown_per_stream * (self.server.streams - 1))
+        for size, token_s, step_s in self._steps() if behaviour.step_ms else self._chunks():
+            chunk = list(itertools.islice(pieces, size))
+            if not chunk:
+                break
+            crowding = 1 + behaviour.slowdown_per_stream * (self.server.streams - 1)
+            self.due += (step_s + len(chunk) * token_s) * crowding
             time.sleep(max(0.0, self.due - time.monotonic()))
             if self.server.stopped.is_set():
                 raise ConnectionAbortedError
+            if behaviour.step_ms and self.sent:
+                self.server.count_step(accepted=len(chunk) - 1)
             self.sent += len(chunk)
-            yield chunk
-            size = behaviour.chunk_tokens
-        self.server.count_drafts(self.sent)
+            yield self._spoilt_by_overlap(chunk)
+        if not behaviour.step_ms:
+            self.server.count_drafts(self.sent)
+
+    def _chunks(self):
+        """The tokens of each chunk, the seconds of a token, and the seconds of the chunk on top."""
+        behaviour = self.behaviour
+        token_s = 1 / (behaviour.decode_tps * behaviour.tps_by_kind.get(self.answer.kind, 1))
+        yield behaviour.first_chunk_tokens or behaviour.chunk_tokens, token_s, 0
+        yield from itertools.repeat((behaviour.chunk_tokens, token_s, 0))
+
+    def _steps(self):
+        """Likewise. The same text under the same numerics has the same luck on every boot."""
+        behaviour, rates = self.behaviour, self.server.acceptance
+        chance = random.Random(f"{self.prompt[-400:]}{behaviour.logprob_shift}")
+        luck = behaviour.acceptance_by_kind.get(self.answer.kind, 1) * math.exp(chance.gauss(0, behaviour.text_luck))
+        rates = [luck * rate / (luck * rate + 1 - rate) for rate in rates]
+        step_s = behaviour.step_ms / 1000 * (1 + behaviour.draft_cost * len(rates))
+        yield 1, 0, step_s
+        while True:
+            draw = chance.random()
+            yield 1 + sum(draw < rate for rate in rates), 0, step_s
+
+    def _spoilt_by_overlap(self, chunk):
+        behaviour, server = self.behaviour, self.server
+        exposed = behaviour.overlap_damage and len(self.prompt_tokens) >= behaviour.overlap_damage_from_tokens
+        if self.spoilt is None and exposed and server.streams > 1:
+            self.spoilt = next(server.overlaps) % behaviour.overlap_damage_every == 0
+        if not self.spoilt:
+            return chunk
+        junk = model.JUNK[behaviour.overlap_damage]
+        return [(field, junk[at % len(junk)]) for at, (field, _) in enumerate(chunk, self.sent)]
+
+    def _prompt_logprobs(self, count):
+        behaviour = self.behaviour
+        if not count or not behaviour.prompt_logprobs or behaviour.logprobs != "real":
+            return None
+        every = behaviour.spoils_prompt_logprobs_every
+        tokens = self.prompt_tokens[::-1] if every and self.handler.number % every == 0 else self.prompt_tokens
+        return model.prompt_logprobs(tokens, count, behaviour.logprob_shift)
+
+    def _sglang_page(self):
+        rows = self._prompt_logprobs(self.request.get("top_logprobs_num"))
+        listed = rows and [row and [[value, token, None] for token, value in row.items()] for row in rows]
+        return {"text": " the", "meta_info": {"prompt_tokens": len(self.prompt_tokens), "input_top_logprobs": listed}}
 
     def _choice(self, chunk, key):
         fields = {}
@@ -135,9 +190,14 @@ class Generation:
         if self.fault in ("error", "cut"):
             self.handler.refuse(500, "EngineCore encountered an issue.")
             return
+        if "text" in self.request:
+            self.handler.send(200, self._sglang_page())
+            return
         pieces, finish = self._pieces()
         everything = [piece for chunk in self._paced(pieces) for piece in chunk]
         choice = {**self._choice(everything, "message"), "finish_reason": finish}
+        if self.server.flags.engine == "vllm" and (rows := self._prompt_logprobs(self.request.get("prompt_logprobs"))):
+            choice["prompt_logprobs"] = [row and {token: {"logprob": p} for token, p in row.items()} for row in rows]
         self.handler.send(200, {"id": "cmpl", "model": self.server.flags.model, "choices": [choice], **self._usage()})
 
     def _stream(self):

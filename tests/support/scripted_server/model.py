@@ -1,5 +1,6 @@
 """A fake model that reads its prompt: it recalls, edits, calls tools and writes JSON, or else rambles."""
 
+import functools
 import json
 import math
 import random
@@ -13,6 +14,12 @@ water light stone river market paper garden winter engine bridge letter forest i
 moves keeps turns holds finds makes takes shows grows falls opens brings small early quiet plain heavy warm
 often never later again slowly north south under over near each other few many""".split()  # noqa: SIM905
 _PAIR = re.compile(r'(\w+) (?:is )?(?:"([^"]*)"|(\d+)\b)')
+JUNK = {
+    "stray": ["\ufffd", "\u0416", " of", "\u4e2d", "#", "\u0e01", "\ufffd", "\u05d0"],
+    "!!!!": ["!"],
+    "whitespace": ["\n", "  ", "\n"],
+    "special": [" the", "<|im_start|>", " user", " and", "<|endoftext|>"],
+}
 
 
 @dataclass
@@ -34,7 +41,7 @@ def text_of(message):
 def render(request):
     """The prompt as a chat template would lay it out."""
     if "messages" not in request:
-        return request["prompt"]
+        return request.get("prompt") or request["text"]
     tools = json.dumps(request["tools"]) if request.get("tools") else ""
     return tools + "".join(f"<{m['role']}>{text_of(m)}\n" for m in request["messages"]) + "<assistant>"
 
@@ -51,6 +58,8 @@ def answer(request, behaviour, *, stale_cache):
         return Answer([" the", " same", " again"] * (behaviour.reply_tokens // 3))
     if behaviour.garbage:
         return Answer(random.Random(0).choices("\ufffd\u0416\u4e2d#@\x07~\u0e01|", k=behaviour.reply_tokens))
+    if behaviour.schema_whitespace and request.get("response_format"):
+        return Answer(["{", *JUNK["whitespace"] * behaviour.reply_tokens])
     if known := next((reply for cue, reply in behaviour.answers.items() if cue in last), None):
         return Answer(tokenize(known))
     if request.get("tools") and behaviour.tools and request["messages"][-1]["role"] == "user":
@@ -62,6 +71,8 @@ def answer(request, behaviour, *, stale_cache):
         code = last.split("```")[-2].replace(edit[1], edit[2])
         code = re.sub(r"\n.*return.*", "", code) if behaviour.copy_damage else code
         return Answer(tokenize(f"```{code}```"), "copy")
+    if request.get("response_format"):
+        return Answer(tokenize(json.dumps(_pairs(last))))
     if "JSON object" in last:
         return Answer(tokenize(json.dumps(_pairs(last))[: -1 if behaviour.json_damage else None]))
     length = 20 if request.get("tools") else behaviour.reply_tokens
@@ -81,6 +92,20 @@ def _call(tools, last, behaviour):
     if behaviour.tool_damage:
         arguments = {name: str(value)[:-2] for name, value in arguments.items()}
     return Answer(tokenize(json.dumps(arguments)), tool=function["name"])
+
+
+def prompt_logprobs(tokens, count, shift):
+    """For each token but the first, the likeliest ids after those before it."""
+    rows, context = [None], 0
+    for token in tokens[:-1]:
+        context = zlib.crc32(token.encode(), context)
+        rows.append(_top_ids(context % 499, count, shift))
+    return rows
+
+
+@functools.cache
+def _top_ids(context, count, shift):
+    return {_WORDS.index(word.strip()): value for word, value in top_logprobs(str(context), count, shift).items()}
 
 
 def top_logprobs(context, count, shift):

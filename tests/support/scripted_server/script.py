@@ -18,6 +18,11 @@ class Behaviour:
     prefill_tps: float = 500_000.0  # of uncached tokens
     chunk_tokens: int = 4
     first_chunk_tokens: int | None = None
+    # With `step_ms`, each chunk is one forward pass that draws its accepted drafts, and decode_tps is not used.
+    step_ms: float | None = None
+    draft_cost: float = 0.08  # each drafted token adds this share to a step's time
+    acceptance_by_kind: dict = field(default_factory=dict)  # factor on the odds of acceptance, for "copy" or "prose"
+    text_luck: float = 0.0  # the spread of the log odds between texts; other numerics write another text
     reply_tokens: int = 2000  # where prose stops by itself
     # The model
     context_tokens: int = 32768  # unless a flag says otherwise
@@ -38,6 +43,9 @@ class Behaviour:
     lists_context: bool = True
     logprobs: str = "real"  # "fake" says 0.0 with no alternatives; "none" leaves them out
     logprob_shift: float = 0.0  # noise on the logits; KL is about shift^2 / 2
+    prompt_logprobs: bool = True  # or SGLang's input logprobs
+    spoils_prompt_logprobs_every: int | None = None  # as MTP does
+    help: str = ""  # what --help prints
     # Faults at boot
     boot_s: float = 0.0
     boot_log: str = ""
@@ -48,6 +56,8 @@ class Behaviour:
     die_after_requests: int | None = None
     die_at_streams: int | None = None
     death_log: str = "RuntimeError: CUDA error: an illegal memory access was encountered"
+    dying_s: float = 0.0  # between closing its port and writing death_log
+    out_of_memory_at_streams: int | None = None  # it logs that and lives on, but fails every request from then on
     stall_after_requests: int | None = None  # healthy, and silent
     stall_on: str | None = None  # the same, for prompts that hold this text
     keepalive: bool = False  # a stalled stream still sends comments and empty chunks
@@ -57,6 +67,10 @@ class Behaviour:
     loops: bool = False
     garbage: bool = False
     loops_after_streams: int | None = None  # from the moment that this many ran at once
+    overlap_damage: str | None = None  # one of model.JUNK, which a reply turns to once another runs beside it
+    overlap_damage_every: int = 1
+    overlap_damage_from_tokens: int = 0  # shorter prompts are spared
+    schema_whitespace: bool = False  # whitespace to the token limit, under response_format
     cache_damage: bool = False  # wrong recall on a cache hit that follows another prefix
     cache_never_hits: bool = False
     copy_damage: bool = False

@@ -1,6 +1,7 @@
 """The HTTP surface, and the state that requests share: the prefix cache and the counters."""
 
 import contextlib
+import itertools
 import json
 import os
 import sys
@@ -27,7 +28,20 @@ class Server(ThreadingHTTPServer):
         self.api_key = flags.get("--api-key") or (os.environ.get("VLLM_API_KEY") if exits else None)
         self.requests, self.counts, self.streams, self.peak_streams = [], Counter(), 0, 0
         self.lock, self.stopped = threading.Lock(), threading.Event()
-        self._blocks, self._last_block = set(), None
+        self.overlaps = itertools.count(1)
+        self._blocks, self._last_block, self._out_of_memory = set(), None, False
+
+    @property
+    def acceptance(self):
+        """By position, for as many tokens as are drafted."""
+        return [*self.behaviour.acceptance, *[0] * 64][: self.knobs["num_speculative_tokens"]]
+
+    def is_out_of_memory(self):
+        limit = self.behaviour.out_of_memory_at_streams
+        if limit and self.streams >= limit and not self._out_of_memory:
+            self._out_of_memory = True
+            print("RuntimeError: Decode out of memory. Try to lower your batch size.", file=sys.stderr, flush=True)
+        return self._out_of_memory
 
     def stop(self):
         if not self.stopped.is_set():
@@ -36,10 +50,19 @@ class Server(ThreadingHTTPServer):
             self.server_close()
 
     def die(self):
-        if self.exits:
-            print(self.behaviour.death_log, file=sys.stderr, flush=True)
-            os._exit(self.behaviour.exit_code)
-        self.stop()
+        if not self.exits:
+            self.stop()
+        elif not self.behaviour.dying_s:
+            self._exit()
+        elif not self.stopped.is_set():
+            dying = threading.Timer(self.behaviour.dying_s, self._exit)
+            dying.daemon = False  # it keeps the process alive once nothing is served
+            dying.start()
+            self.stop()
+
+    def _exit(self):
+        print(self.behaviour.death_log, file=sys.stderr, flush=True)
+        os._exit(self.behaviour.exit_code)
 
     def look_up(self, tokens, salt):
         """Cached tokens of a prompt, and whether another prefix was served since it was cached."""
@@ -56,8 +79,13 @@ class Server(ThreadingHTTPServer):
             self.counts.update(queries=len(tokens), hits=hits * size)
         return hits * size, hits >= 3 and returned
 
+    def count_step(self, accepted):
+        with self.lock:
+            self.counts.update(generated=1 + accepted, drafts=1, drafted=len(self.acceptance), accepted=accepted)
+            self.counts.update(range(accepted))
+
     def count_drafts(self, tokens):
-        rates = [*self.behaviour.acceptance, *[0] * 64][: self.knobs["num_speculative_tokens"]]
+        rates = self.acceptance
         drafts = tokens / (1 + sum(rates))
         with self.lock:
             self.counts.update(generated=tokens, drafts=drafts, drafted=drafts * len(rates))
@@ -143,7 +171,9 @@ class Handler(BaseHTTPRequestHandler):
         if self.path == "/tokenize":
             ids = [zlib.crc32(token.encode()) % 50_000 for token in model.tokenize(model.render(request))]
             self.send(200, {"count": len(ids), "tokens": ids, "max_model_len": self.server.behaviour.context_tokens})
-        elif self.path in ("/v1/chat/completions", "/v1/completions"):
+        elif self.path in ("/v1/chat/completions", "/v1/completions") or (
+            self.path == "/generate" and self.server.flags.engine == "sglang"
+        ):
             with self._running(request):
                 Generation(self, request).run()
         else:
