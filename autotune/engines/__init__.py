@@ -12,7 +12,17 @@ import pkgutil
 from autotune.engines.base import Batching, Conflict, Engine, Speculation, Weights
 from autotune.engines.metrics import Counters, read_counters
 
-__all__ = ["Batching", "Conflict", "Counters", "Engine", "Speculation", "Weights", "engine_for", "known_engines", "read_counters"]
+__all__ = [
+    "Batching",
+    "Conflict",
+    "Counters",
+    "Engine",
+    "Speculation",
+    "Weights",
+    "engine_for",
+    "known_engines",
+    "read_counters",
+]
 
 
 @functools.cache

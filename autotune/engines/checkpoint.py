@@ -1,4 +1,4 @@
-"""What a checkpoint's config.json or GGUF header means for the knobs. Every answer is None or false where it does not say."""
+"""What a checkpoint's config.json or GGUF header means for the knobs. Where it does not say, None or false."""
 
 from __future__ import annotations
 

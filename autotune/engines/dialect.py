@@ -51,7 +51,9 @@ class Dialect:
                 name = next((other for other in self.usage.flags if self._syntax.resolve(other) == flag), spelling)
             if len(values) == 1 and not self.allows(name, values[0]):
                 wanted = meaning(name, values[0])
-                alike = [choice for choice in self.choices(name) if choice != "auto" and meaning(name, choice) == wanted]
+                alike = [
+                    choice for choice in self.choices(name) if choice != "auto" and meaning(name, choice) == wanted
+                ]
                 words = tuple(alike[:1]) or values
             if (name, words) != (spelling, values):
                 arguments.respell(spelling, name, words)

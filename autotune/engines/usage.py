@@ -43,6 +43,8 @@ def _entries(text: str) -> Iterator[tuple[str, str]]:
 
 
 def _choices(head: str, description: str) -> tuple[str, ...]:
+    if " or " in head:  # as in `{a,b} or name registered in --tool-parser-plugin`
+        return ()
     matches = [*(re.search(pattern, head) for pattern in _CHOICES), re.search(_CHOICES_IN_WORDS, description)]
     listed = next((match[1] for match in matches if match), "")
     return tuple(re.findall(r"[^\s,|]+", listed))

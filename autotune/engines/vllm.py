@@ -275,7 +275,9 @@ class Vllm(TorchEngine):
             phases_s=phases(_PHASES, log),
             version=str(version) if version else first(r"LLM engine \(v([^)]+)\)", log),
             context_tokens=boot.context_tokens or whole(first(r"\bmax_seq_len=(\d+)", config)),
-            kv_capacity_tokens=whole(first(r"KV cache size: ([\d,]+) tokens", log) or cache.get("kv_cache_size_tokens")),
+            kv_capacity_tokens=whole(
+                first(r"KV cache size: ([\d,]+) tokens", log) or cache.get("kv_cache_size_tokens")
+            ),
             resolved=resolved,
             no_effect={f"{ENV}{name}": "this vLLM does not know it" for name in unknown if name in launch.env},
         )

@@ -110,7 +110,9 @@ def _of_token_counts(engine: Engine, launch: Launch, facts: ModelFacts) -> Itera
             f"DSpark drafts at least its block of {block} tokens",
         )
     arguments = engine.arguments(launch)
-    sizes = (arguments.text("--max-cudagraph-capture-size") or arguments.text("--cudagraph-capture-sizes") or "").split()
+    sizes = (
+        arguments.text("--max-cudagraph-capture-size") or arguments.text("--cudagraph-capture-sizes") or ""
+    ).split()
     if largest := max(map(_count, sizes), default=0):
         yield Conflict(
             {METHOD: _speculates, TOKENS: lambda tokens: _count(tokens) + 1 > largest},
@@ -132,6 +134,7 @@ def _drafts_fill_the_batch(values: Settings) -> bool:
     if values[BATCH_TOKENS] is not None and not whole(values[BATCH_TOKENS]):
         return False  # such as 32k
     return any(
-        (_count(values[TOKENS]) - 1) * (whole(values[SEQUENCES]) or sequences) >= (whole(values[BATCH_TOKENS]) or tokens)
+        (_count(values[TOKENS]) - 1) * (whole(values[SEQUENCES]) or sequences)
+        >= (whole(values[BATCH_TOKENS]) or tokens)
         for tokens, sequences in _DEFAULT_BATCHES
     )

@@ -52,6 +52,11 @@ class SpaceBuilder:
             self._launches[key] = launch
         return self._launches[key]
 
+    def respelled(self) -> str:
+        """The baseline's words that the program knows by another name."""
+        as_written = launch_for(self._source, self.sets, self.facts, cluster=self._cluster)
+        return " ".join(word for word in as_written.argv if word not in self.launch.argv)
+
     def changed(self, knob: Knob, value: Value) -> Settings:
         """The baseline with this value, and with the method that the knob is under."""
         settings = dict(self.fixed)

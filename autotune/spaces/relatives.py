@@ -88,7 +88,7 @@ def find_relatives(
                 first,
                 tokens=first.tokens or relative.tokens,
                 is_certain=first.is_certain or relative.is_certain,
-                size_bytes=known and known.size_bytes,
+                size_bytes=known.size_bytes if known else None,
             )
     return list(found.values())
 

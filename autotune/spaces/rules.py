@@ -105,6 +105,8 @@ def drop_refused(builder: SpaceBuilder) -> None:
         return
     for refusal in _refusals(builder, builder.sets):
         builder.notes.append(f"{builder.engine.name} may refuse your recipe itself: by its --help, {refusal}.")
+    if respelled := builder.respelled():
+        builder.notes.append(f"This {builder.engine.name} no longer takes {respelled}, so its own word is written.")
     images = [{"image": image} for image in builder.values("image")] or [{}]
     for name, when in [(knob.name, knob.when) for knob in builder.knobs if knob.name != "image"]:
         knob = builder.find(name, when[1] if when else None)

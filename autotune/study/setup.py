@@ -20,7 +20,7 @@ from autotune.mlflow import anchored
 from autotune.recipes import read_source
 from autotune.recipes.launch import Launch
 from autotune.records import LaunchOptions, ModelFacts, Source, Study, Usage, Workload
-from autotune.secrets import TOKEN_SHAPE, Secrets, hide_password, is_secret_name
+from autotune.secrets import Secrets, hide_password
 from autotune.space import RECIPE, Knob, Settings, Space
 from autotune.spaces.apply import apply_sets, knob_values, launch_for
 from autotune.spaces.changes import with_changes
@@ -35,7 +35,6 @@ from autotune.study.confounders import confounders
 from autotune.study.machine import this_machine
 from autotune.study.options import COMMAND_LINE, Options
 from autotune.study.study_file import Request
-
 
 # Capacity is sought up to about this many streams, where a target names no concurrency.
 _STREAMS_OF_A_TARGET = 32
