@@ -8,11 +8,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from autotune.mlflow.tracking import VIEWS
-from autotune.objectives import OBJECTIVES, figures_of, lead_of
+from autotune.objectives import OBJECTIVES
 from autotune.records import Trial
 from autotune.report import markdown, wording
 from autotune.report.blocks import Text
-from autotune.report.review import Review
+from autotune.report.review import Review, figure
 from autotune.report.sections.failures import evidence
 from autotune.report.spreadsheet import figures
 from autotune.report.verdict import verdict_blocks
@@ -47,6 +47,7 @@ Each run is one boot, with the figures of that boot alone; the verdict pools the
 | total_tps | how fast all streams write together | tokens/s |
 | prefill_tps | how fast a prompt is read | tokens/s |
 | quality_points, quality | the score on the suite_items that this boot ran | 0 to 100 |
+| divergence_kl | how far token probabilities lie from the reference's; 0 is the same | nats |
 | cache_hit_rate, draft_acceptance | prompt tokens that were cached; drafted tokens that were kept | 0 to 1 |
 """
 _CHOSEN_MARK = "\u2605 "
@@ -98,13 +99,12 @@ def trial_contents(review: Review, trial: Trial) -> RunContents:
     }
     if trial.outcome != "measured":  # any other description is the owner's own note
         tags[DESCRIPTION] = markdown.render([Text(trial.cause or ""), *evidence(review, trial)])
-    of_objectives = {_METRICS[name]: value for name, value in figures_of(trial, review.study.goal).items()}
-    metrics = {name: wording.finite(round(value, 4)) for name, value in of_objectives.items()} | figures(review, trial)
+    metrics = figures(review, trial)
     metrics |= {twin: metrics[name] for name, twin in _WITH_UNIT.items()}
     for speed in trial.speeds[1:]:
         where = f"{_key(speed.workload)}/c{speed.concurrency}_d{speed.depth}"
-        for figure in ("latency_ms", "decode_tps", "total_tps", "prefill_tps", "ttft_ms"):
-            metrics[f"{where}/{figure}"] = wording.finite(getattr(speed, figure))
+        for kind in ("latency_ms", "decode_tps", "total_tps", "prefill_tps", "ttft_ms"):
+            metrics[f"{where}/{kind}"] = wording.finite(getattr(speed, kind))
     return RunContents(
         _value((_CHOSEN_MARK if is_chosen else "") + name + "".join(f" ({remark})" for remark in remarks)),
         _STATUSES[str(trial.outcome)],
@@ -112,25 +112,18 @@ def trial_contents(review: Review, trial: Trial) -> RunContents:
         trial.ended_at,
         _tags(tags),
         {_key(name): _value(spell(value)) for name, value in trial.settings.items()},
-        {name: value for name, value in metrics.items() if value is not None},
+        {name: _rounded(value) for name, value in metrics.items() if value is not None},
     )
 
 
 def front_table(review: Review) -> dict[str, object]:
     """In the form that MLflow shows as a table."""
     objectives = review.study.goal.objectives
-    rows = [
-        [
-            candidate.trial,
-            review.label(candidate),
-            *(
-                wording.finite(round(value.estimate, 2)) if (value := candidate.objectives.get(name)) else None
-                for name in objectives
-            ),
-        ]
-        for candidate in review.findings.candidates
-        if candidate.trial in review.findings.front
-    ]
+    rows = []
+    for candidate in review.candidates:
+        if candidate.trial in review.findings.front:
+            values = [wording.finite(figure(candidate, name)) for name in objectives]
+            rows.append([candidate.trial, review.label(candidate), *(value and round(value, 2) for value in values)])
     return {"columns": ["trial", "settings", *(_METRICS[name] for name in objectives)], "data": rows}
 
 
@@ -146,13 +139,13 @@ def _description(review: Review) -> str:
 def _saved_views(review: Review) -> dict[str, str]:
     """For MLflow's Views menu, best first. Sorting by a metric also unfolds the children from their parent."""
     goal = review.study.goal
-    lead = lead_of(goal)
+    lead = review.lead
     shown = dict.fromkeys(_METRICS[name] for name in (lead, *goal.objectives, "latency", "ttft", "speed"))
     knobs = list(dict.fromkeys(knob.name for knob in review.study.space.knobs))[:_MOST_KNOB_COLUMNS]
     leading = {  # with their widths in pixels
-        "attributes.`Run Name`": 360,
-        "tags.`verdict`": 100,
+        "attributes.`Run Name`": 300,
         **{f"metrics.`{name}`": 130 for name in shown},
+        "tags.`verdict`": 100,
         "tags.`front`": 80,
         "tags.`outcome`": 100,
     }
@@ -173,6 +166,11 @@ def _saved_views(review: Review) -> dict[str, str]:
         )
         for key, (name, search) in VIEWS.items()
     }
+
+
+def _rounded(value: float) -> float:
+    """MLflow prints every digit."""
+    return round(value, 1) if abs(value) >= 1000 else value
 
 
 def _key(name: str) -> str:

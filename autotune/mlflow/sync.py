@@ -11,11 +11,11 @@ from typing import Any
 from mlflow.entities import Metric, Param, RunTag
 
 from autotune.mlflow import runs, tracking
-from autotune.mlflow.privacy import has_owners_text, without_owners_text
 from autotune.records import Study
 from autotune.report import sections
 from autotune.report.blocks import Chart
 from autotune.report.export_report import page
+from autotune.report.privacy import has_own_text
 from autotune.report.review import Review
 from autotune.report.spreadsheet import trials_csv
 
@@ -29,9 +29,10 @@ def sync(study: Study, recipes: tuple[str, str] | None, *, uri: str, home: Path,
 
     The caller keeps other processes from syncing this study at the same time.
     """
-    review = Review(without_owners_text(study), *(recipes or ()))
+    review = Review(study, *(recipes or ()))
     experiment = Experiment(review, uri, home)
-    experiment.write_runs(logs=None if has_owners_text(study) else folder / "logs")
+    # An engine may log each request, and MLflow must never hold the owner's prompts or the replies to them.
+    experiment.write_runs(logs=None if has_own_text(study) else folder / "logs")
     experiment.write_artifacts()
 
 

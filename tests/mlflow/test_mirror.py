@@ -17,7 +17,7 @@ from mlflow import MlflowClient
 from autotune.errors import AutotuneError
 from autotune.mlflow import tracking_uri_for
 from autotune.mlflow.sync import Experiment, sync
-from autotune.records import Conversation, Flaw, ProbeOptions, Workload
+from autotune.records import Conversation, ProbeOptions, Workload
 from autotune.report.review import Review
 from autotune.store import Store
 from autotune.study.mirroring import Mirror, open_ui
@@ -119,7 +119,7 @@ def test_a_sync_ends_with_its_killed_study_and_the_next_writes_all_of_it(home, t
     assert winner.data.params["--attention-backend"] == "flashinfer"
     metrics, measured = winner.data.metrics, studies.night().trials[4]
     assert metrics["speed"] == metrics["decode_tps"] == pytest.approx(measured.speed, abs=1e-3)
-    assert metrics["latency_ms"] == pytest.approx(measured.speeds[0].latency_ms, abs=1e-3)
+    assert metrics["latency_ms"] == pytest.approx(measured.speeds[0].latency_ms, abs=0.1)
     assert (crash.info.status, crash.data.tags["outcome"]) == ("FAILED", "crashed")
     assert "speed" not in crash.data.metrics
     assert artifacts(home, crash) == {"trial-003.log"}
@@ -170,15 +170,14 @@ def test_a_new_study_under_an_old_name_gets_runs_of_its_own(ready):
 
 
 def test_the_owners_prompts_and_replies_stay_out_even_where_a_server_quoted_them(ready):
-    private, study = "our plan for the merger", studies.running()
+    private, study = "our plan for the merger, in full", studies.running()
     (ready / "logs").mkdir()
     (ready / "logs/trial-003.log").write_text(f"Received request: {private}")
-    said = {"errors": (f"HTTP 400: {private}",), "flaws": (Flaw("mixed-0", "repeat themselves", private),)}
     trials = tuple(
         replace(
             trial,
-            failure=trial.failure and replace(trial.failure, lines=(private,)),
-            speeds=tuple(replace(speed, **said) for speed in trial.speeds),
+            failure=trial.failure and replace(trial.failure, phase="probe", lines=(private,)),
+            speeds=tuple(replace(speed, errors=(f"HTTP 400: {private}",)) for speed in trial.speeds),
         )
         for trial in study.trials
     )

@@ -37,7 +37,7 @@ def make_twin(container: OwnersContainer) -> OwnersContainer:
     if first in networks:
         config["NetworkingConfig"] = {"EndpointsConfig": {first: networks.pop(first)}}
     with dockerd.client() as client:
-        twin_id = client.api.create_container_from_config(config, name)["Id"]
+        twin_id = client.api.create_container_from_config(config, name)["Id"]  # type: ignore[no-untyped-call]
         for network, endpoint in networks.items():
             address = (endpoint["IPAMConfig"] or {}).get("IPv4Address")
             client.api.connect_container_to_network(twin_id, network, address, aliases=endpoint["Aliases"])

@@ -49,7 +49,8 @@ def borrowed(stored: StoredStudy, hosts: Sequence[str], say: Callable[[str], Non
 
 def settle(stored: StoredStudy, say: Callable[[str], None]) -> None:
     """Do what a killed run still owes, once its trial's server is gone. Waits for a hand-back that is under way."""
-    left_down, is_in_use = [], False
+    left_down: list[str] = []
+    is_in_use = False
     for loan in loans_of(stored, say):
         with loan.taken_over() as is_free:
             is_in_use |= not is_free

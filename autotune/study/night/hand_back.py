@@ -109,7 +109,7 @@ class Loan:
         return list(ledger)
 
     def _start(self, dockerd: Dockerd, ledger: dict[str, Any]) -> dict[str, str | None]:
-        started = {}
+        started: dict[str, str | None] = {}
         for name, entry in ledger.items():
             with self._reporting(name):
                 self._tell(f"Starting {self._called(name)} again.")
