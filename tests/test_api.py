@@ -13,12 +13,23 @@ from autotune.space import Knob, Space
 from autotune.store import Store
 
 ROOT = Path(__file__).parent.parent
-FRAMES = ("trials", "front", "effects", "interactions", "contributions", "token_curve", "avoid", "samples", "items")
+FRAMES = (
+    "trials",
+    "front",
+    "cells",
+    "effects",
+    "interactions",
+    "contributions",
+    "token_curve",
+    "avoid",
+    "samples",
+    "items",
+)
 
 
 @pytest.fixture
 def storage(tmp_path):
-    return shutil.copy(ROOT / "notebooks" / "data" / "demo.db", tmp_path)
+    return shutil.copy(ROOT / "tests" / "fixtures" / "demo-1.db", tmp_path)
 
 
 @pytest.fixture

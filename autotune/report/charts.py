@@ -24,7 +24,7 @@ _LEGEND: dict[Role, str] = {
     "damaged": "broken replies",
     "front": "unbeaten",
     "baseline": "before tuning",
-    "verdict": "winner",
+    "verdict": "best",
 }
 _MARKS: dict[Role, dict[str, Any]] = {
     "other": {"color": GREY, "marker": "o", "markersize": 4.5, "alpha": 0.6},

@@ -6,7 +6,7 @@ The probes store no reply to an owner's prompt. A server's log or error may stil
 from __future__ import annotations
 
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property
 
 from autotune.records import Failure, Study, Trial
 
@@ -31,6 +31,7 @@ class _Censor:
 
     def __init__(self, study: Study) -> None:
         self._probes = study.probes
+        self._cut = cache(self._up_to_a_quote)  # a recording is megabytes, and every trial may meet the same error
 
     @cached_property
     def _own_text(self) -> str:
@@ -48,8 +49,7 @@ class _Censor:
             return failure
         return replace(failure, cause=self._cut(failure.cause), lines=())
 
-    def _cut(self, text: str) -> str:
-        """`text` up to where it begins to quote."""
+    def _up_to_a_quote(self, text: str) -> str:
         for start in range(len(text) - _SHORTEST_QUOTE + 1):
             if text[start : start + _SHORTEST_QUOTE] in self._own_text:
                 return f"{text[:start]} {WITHHELD}".lstrip()

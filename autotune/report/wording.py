@@ -112,7 +112,8 @@ def baseline_name(study: Study) -> str:
 
 def assignments(settings: Settings) -> str:
     """`speculative_method=mtp with prefix_caching=true`"""
-    return " with ".join(f"{name}={spell(value)}" for name, value in settings.items())
+    values = [f"{name}={spell(value)}" for name, value in settings.items()]
+    return " with ".join(filter(None, (*values[:1], listed(values[1:]))))
 
 
 def avoided(avoid: Avoid) -> str:

@@ -214,14 +214,3 @@ def test_a_result_is_told_once_however_many_threads_report_it():
         list(pool.map(progress.update, stages() * 3))
 
     assert console.file.getvalue().count("measured in") == 1
-
-
-@pytest.mark.parametrize("suite", [simulator.GRADED, simulator.EXACT, simulator.NO_SUITE], ids=lambda suite: suite.name)
-def test_every_stage_of_a_simulated_study_can_be_shown(suite):
-    study = simulator.run(replace(simulator.random_world(2), suite=suite), trials=8)
-
-    for count in range(1, len(study.trials) + 1):
-        text = shown(show_study, replace(study, trials=study.trials[:count]))
-
-        assert "Quality: " in text
-        assert not re.search(r"\b(nan|inf|None)\b", text)

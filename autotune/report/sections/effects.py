@@ -40,14 +40,14 @@ def knobs(review: Review) -> Iterator[Block]:
 
 
 def effect_charts(review: Review, effects: Sequence[Effect]) -> Iterator[Chart]:
-    gains = [(_change(e), _gained(e.speedup), _COLOURS[amounts.tone_of(e.speedup)]) for e in effects if e.speedup]
-    scores = [(_change(e), e.quality, _COLOURS[amounts.tone_of(e.quality, 0)]) for e in effects if e.quality]
+    gains = [(_change(review, e), _gained(e.speedup), _COLOURS[_gain(review, e).tone]) for e in effects if e.speedup]
+    scores = [(_change(review, e), e.quality, _COLOURS[amounts.tone_of(e.quality, 0)]) for e in effects if e.quality]
     lead = amounts.name(review.lead)
     for name, subject, rows, unit in (("speed", lead, gains, "%"), ("quality", "quality", scores, "points")):
         if largest := sorted(rows, key=lambda row: -abs(row[1].estimate))[:_MOST_DRAWN]:
             largest.sort(key=lambda row: -row[1].estimate)
             draw = partial(charts.intervals, rows=largest, axis_label=f"Gain in {subject}, {unit}")
-            caption = f"What each change does to {subject}, with 95% intervals. Grey may be no change."
+            caption = f"What each change does to {subject}, with 95% intervals. Green is clearly good, red clearly bad."
             if len(largest) < len(rows):
                 caption += f" These are the largest {len(largest)} of {len(rows)}."
             yield Chart(f"effects-{name}", caption, draw, charts.intervals_height(len(largest)))
@@ -58,19 +58,23 @@ def _tested(effects: Sequence[Effect]) -> list[Effect]:
 
 
 def _row(review: Review, effect: Effect) -> dict[str, str]:
-    gain = amounts.gain(effect.speedup) or Toned(_NOT_TESTED)
-    if effect.speedup and wording.bounds(effect.speedup) and gain.tone == "plain" and gain != amounts.TOO_NOISY:
-        gain = Toned(f"none seen ({gain.partition(' (')[2]}")
-    if review.is_avoided(effect.values):
-        return {"Change": f"{_change(effect)} (avoid)", "Gain": str(gain), "Quality": _quality(review, effect)}
-    return {"Change": _change(effect), "Gain": gain, "Quality": _quality(review, effect)}
+    return {"Change": _change(review, effect), "Gain": _gain(review, effect), "Quality": _quality(review, effect)}
 
 
-def _change(effect: Effect) -> str:
+def _change(review: Review, effect: Effect) -> str:
     text = " with ".join(wording.transitions(effect.instead_of, effect.values)) or wording.assignments(effect.values)
     if METHOD in effect.values and holds(effect.instead_of, {METHOD: effect.values[METHOD]}):
-        return f"{effect.values[METHOD]}: {text.replace(TOKENS, 'tokens')}"
-    return text
+        text = f"{effect.values[METHOD]}: {text.replace(TOKENS, 'tokens')}"
+    return f"{text} (avoid)" if review.is_avoided(effect.values) else text
+
+
+def _gain(review: Review, effect: Effect) -> Toned:
+    if effect.speedup is None:
+        return Toned(_NOT_TESTED)
+    gain, span = amounts.gain(effect.speedup), wording.bounds(effect.speedup)
+    if span and gain.tone == "plain" and not amounts.is_noise(effect.speedup):
+        return Toned(f"none seen ({' to '.join(map(wording.percent, span))})")
+    return Toned(gain) if gain.tone == "good" and review.is_avoided(effect.values) else gain
 
 
 def _quality(review: Review, effect: Effect) -> Toned:

@@ -33,7 +33,7 @@ def front(review: Review) -> Iterator[Block]:
     beside = [review.name(candidate) for candidate in shown if candidate.trial not in review.findings.front]
     scope = f"Apart from {wording.listed(beside)}, nothing" if beside else "Nothing"
     aims = wording.listed([amounts.name(objective) for objective in _objectives(review)])
-    yield Text(f"{scope} here is beaten on {aims} at once. {ranking.legend(review)}", "quiet")
+    yield Text(f"{scope} here is beaten on {aims} at once. {ranking.legend(review, shown)}", "quiet")
 
 
 def _objectives(review: Review) -> list[Objective]:

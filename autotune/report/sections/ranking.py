@@ -88,11 +88,11 @@ def position(review: Review, candidates: Sequence[Candidate | None]) -> int | No
     return next((index for index, candidate in enumerate(candidates) if candidate is review.chosen), None)
 
 
-def legend(review: Review) -> str:
+def legend(review: Review, rows: Sequence[Candidate | None]) -> str:
     baseline = wording.baseline_name(review.study)
     text = f"On {place}. " if (place := where(review)) else ""
     text += f"Gain is in {amounts.name(review.lead)} over {baseline}, with its 95% interval; + is better."
-    if review.verdict and review.verdict.fresh_boots and review.chosen:
+    if review.verdict and review.verdict.fresh_boots and review.chosen and review.chosen in rows:
         text += f" The figures of {baseline} and {review.name(review.chosen)} are from their fresh boots."
     if review.lead == "capacity":
         text += " Capacity is estimated between the concurrencies that were tried."
@@ -119,7 +119,7 @@ def ranking(review: Review) -> Iterator[Block]:
         for c in ran
     ]
     yield Table(rows, ("Settings",), "Settings", ("Trial", "Boots"), shown=len(head), marked=position(review, ran))
-    remarks = [legend(review)]
+    remarks = [legend(review, ran)]
     if any(count > 1 for rank, count in sharing.items() if rank):
         remarks.append("= marks a tie.")
     if len({"quality" in candidate.objectives for candidate in ran}) > 1:
@@ -139,7 +139,7 @@ def tries(review: Review) -> Iterator[Block]:
         trial = str(candidate.trial) if candidate else ""
         rows.append({"Trial": trial, "Combination": name, **figures(review, candidate, amounts.NOTICED)})
     yield Table(rows, ("Combination",), "Combination", marked=position(review, candidates))
-    yield Text(legend(review), "quiet")
+    yield Text(legend(review, candidates), "quiet")
 
 
 def cells(review: Review) -> Iterator[Block]:

@@ -29,9 +29,10 @@ def verdict_blocks(review: Review) -> Iterator[Block]:
     if not review.study.is_comparison and (changed := wording.transitions(review.study.baseline, verdict.settings)):
         yield Code("\n".join(changed), "log")
     yield from findings(review, verdict)
-    if avoid := review.findings.avoid:
-        more = [f"and {len(avoid) - _MOST_AVOIDED} more"] if len(avoid) > _MOST_AVOIDED else []
-        yield Text(f"Avoid: {'; '.join([*map(avoided, avoid[:_MOST_AVOIDED]), *more])}.")
+    avoid = review.findings.avoid
+    yield from (Text(f"Avoid: {avoided(found)}.") for found in avoid[:_MOST_AVOIDED])
+    if more := avoid[_MOST_AVOIDED:]:
+        yield Text(f'And {len(more)} more, under "What to avoid".')
 
 
 def alarms(review: Review) -> Iterator[Text]:
