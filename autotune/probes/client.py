@@ -92,10 +92,11 @@ class Client:
     def __init__(self, url: str, *, api_key: str | None, model: str | None, stall_timeout_s: float) -> None:
         self.url, self.model, self.stall_timeout_s = url, model, stall_timeout_s
         self.salt: str | None = None
+        self.on_streams: Callable[[int], None] = lambda _: None  # told how many run, as each one starts
         self._headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
         self._refused: set[str] = set()
         self._progress_at = 0.0  # of any stream: one that waits its turn behind others has not stalled
-        self._waiting_chars = 0
+        self._streams = self._waiting_chars = 0
         self._longest_prefill = (0, 0.0)  # characters, seconds
         address = httpx.URL(url)
         self._proxied = address.scheme == "https" and not _is_loopback(address.host)
@@ -187,6 +188,8 @@ class Client:
         chars = len(str(call.body))
         reply = Reply(started=time.perf_counter())
         self._waiting_chars += chars
+        self._streams += 1
+        self.on_streams(self._streams)
         task = asyncio.create_task(self._receive(call, reply))
         try:
             while not task.done():
@@ -197,6 +200,7 @@ class Client:
             task.result()
         finally:
             self._waiting_chars -= chars
+            self._streams -= 1
             task.cancel()
             await asyncio.wait([task])
         if reply.arrivals:

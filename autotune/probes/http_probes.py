@@ -63,10 +63,11 @@ class HttpProbes:
         transcripts: Path | None = None,
         scrub: Callable[[str], str] = str,
         nonce: str = "",
+        on_streams: Callable[[int], None] = lambda _: None,
     ) -> None:
         root = url.rstrip("/").removesuffix("/v1")
         self._client = Client(root, api_key=api_key, model=model, stall_timeout_s=options.stall_timeout_s)
-        self._client.salt = nonce or None
+        self._client.salt, self._client.on_streams = nonce or None, on_streams
         self._target = Target(
             self._client, quick=options.quick, context_tokens=context_tokens, nonce=nonce, speculates=speculates
         )

@@ -79,7 +79,8 @@ def _report(seed: str, chars: int, office: int) -> str:
 def _edit(seed: str, chars: int, office: int) -> str:
     """Its second half copies the first, which rests on the keys of earlier tokens."""
     source = text.code(seed, chars * 2 // 5, varied=True)
-    return f"{text.edit_request(source)}\n\n```python\n{source.replace('items', 'rows')}\n```\n{text.prose(seed, chars, office)}"
+    answer = f"```python\n{source.replace('items', 'rows')}\n```"
+    return "\n\n".join([text.edit_request(source), answer, text.prose(seed, chars, office)])
 
 
 def _tool_use(seed: str, chars: int, office: int) -> str:

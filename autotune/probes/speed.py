@@ -20,7 +20,7 @@ from autotune.probes.reply import Reply, total_rate
 from autotune.probes.target import Counted as Traffic
 from autotune.probes.target import Target
 from autotune.probes.target import counted as traffic
-from autotune.probes.workloads import Cell, Request, Script
+from autotune.probes.workloads import Cell, Request, Script, is_arena
 from autotune.records import Sample, Speed
 
 LOOPED = "the reply ended in a loop"
@@ -71,7 +71,7 @@ async def measure(target: Target, cell: Cell, *, aim_s: float, within_s: float, 
 
 
 async def _sample(target: Target, script: Script, tally: _Tally, aim_at: float, fit_by: float) -> None:
-    cell = script.cell
+    cell = Cell(script.cell.workload, script.cell.concurrency, script.cell.depth)
     rate = await _warm_up(target, script)
     share = _affordable_share(script, rate, fit_by - time.monotonic())
     before = await target.counters()
@@ -101,7 +101,7 @@ async def _warm_up(target: Target, script: Script) -> float | None:
 
 def _affordable_share(script: Script, rate: float | None, left_s: float) -> float:
     """The share of their length that replies keep, so that a slow server still finishes a round of every part."""
-    if not rate or script.cell.is_arena or script.cell.workload.max_tokens:
+    if not rate or is_arena(script.cell) or script.cell.workload.max_tokens:
         return 1.0
     needed_s = sum(batch[0].max_tokens for batch in script.round(0)) / rate
     return 0.5 ** max(0, math.ceil(math.log2(needed_s / max(0.6 * left_s, 1e-3))))

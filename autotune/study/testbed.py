@@ -56,8 +56,6 @@ class HostTestbed:
         from autotune.probes import HttpProbes
 
         launch, folder = launch_of(study, trial.settings), study_folder(study)
-        if trial.purpose == "try":  # queued while the study ran, it may name weights or an image that are not here yet
-            self._launcher.prepare([*distinct_launches(study), launch], study.pins.get(self.host))
         speculation = engine_for(launch.engine).speculation(launch)
         reference = study.reference if trial.purpose != "reference" else None
         log = log_file(folder, trial.number)
@@ -79,6 +77,7 @@ class HostTestbed:
                 context_tokens=served.boot().context_tokens,
                 transcripts=folder / "transcripts" / log.stem,
                 scrub=self._secrets.scrub,
+                on_streams=served.note_streams,
             ) as probes,
         ):
             yield _Server(probes, served.boot, served.readings)

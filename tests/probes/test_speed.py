@@ -1,5 +1,6 @@
 import asyncio
 import json
+import math
 import time
 import types
 
@@ -10,6 +11,7 @@ from autotune.errors import ServerFault
 from autotune.probes import HttpProbes, figures, pauses, text
 from autotune.probes.reply import Reply, busy_rate, total_rate
 from autotune.records import Conversation, ProbeOptions, Sample, Speed, Workload
+from tests.support.llama import running_llama
 from tests.support.scripted_server import serve
 
 MTP = ("m", "--speculative-config", json.dumps({"method": "mtp", "num_speculative_tokens": 3}))
@@ -152,7 +154,7 @@ def test_the_temperature_is_that_of_the_timed_requests():
 
 @pytest.mark.parametrize("fault", ["error", "http_500", "empty", "runaway", "cut"])
 def test_a_bad_reply_is_never_speed(fault):
-    with serve(fault=fault, fault_every=2) as server:
+    with serve(fault=fault, fault_every=2, decode_tps=400) as server:
         found = batch(probes(server), CHAT, range(4))
     assert [sample.completion_tokens for sample in found.samples if sample.decode_tps] == [64, 64]
     assert "(2 of 4 requests)" in found.errors[0]
@@ -292,6 +294,18 @@ def test_no_word_of_own_prompts_or_their_replies_is_kept():
         refused = batch(each, workload, [1])
     assert flawed.flaws and "tangerine" not in repr(flawed)
     assert refused.errors == ("HTTP 400 (1 of 1 requests)",)
+
+
+def test_on_real_llama_cpp_a_turn_has_its_steps_and_its_cache_hits():
+    drafting = ("--spec-type", "ngram-simple", "--spec-ngram-simple-size-n", "3", "--spec-ngram-simple-size-m", "8")
+    counting = own("Repeat this line twice: 1 2 3 4 5 6 7 8 9 1 2 3 4 5 6 7 8 9")
+    with running_llama("-np", "1", *drafting) as url:
+        each = HttpProbes(url, ProbeOptions(quick=True), speculates=True)
+        drafted = batch(each, counting, within_s=math.inf)
+        cold, *warm = batch(each, Workload("agent", prompt_tokens=128, max_tokens=6), within_s=math.inf).samples
+    (turn,) = drafted.samples
+    assert turn.steps == turn.completion_tokens - (drafted.accepted_tokens or 0)
+    assert cold.cached_tokens < 16 and all(sample.cached_tokens > 100 for sample in warm)
 
 
 def test_generated_text_seldom_repeats_itself():

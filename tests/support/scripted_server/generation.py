@@ -97,8 +97,11 @@ class Generation:
                 raise ConnectionAbortedError
             if behaviour.step_ms and self.sent:
                 self.server.count_step(accepted=len(chunk) - 1)
+            is_first = not self.sent
             self.sent += len(chunk)
             yield self._spoilt_by_overlap(chunk)
+            if is_first:  # a late start is not made up for, or a busy machine would send the whole reply at once
+                self.due = max(self.due, time.monotonic())
         if not behaviour.step_ms:
             self.server.count_drafts(self.sent)
 
