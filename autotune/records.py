@@ -105,6 +105,7 @@ class Workload:
     prompts: tuple[Conversation, ...] = ()  # the user's own; empty for a shipped workload
     about: tuple[str, ...] = ()  # sentences that describe the user's file, with none of its text
     usual_concurrency: int | None = None  # of a recording; it holds where `concurrency` is empty
+    file: str | None = None  # the name of the file that `prompts` came from, without its folder
 
 
 @dataclass(frozen=True)

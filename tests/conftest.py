@@ -8,6 +8,8 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", SPARKRUN_NO_TELEMETRY="1")
+# Tests run side by side, so other programs always load the machine.
+os.environ.update(AUTOTUNE_IGNORE_CPU_LOAD="1")
 
 
 @pytest.fixture(autouse=True)

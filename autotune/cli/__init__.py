@@ -5,10 +5,13 @@ from __future__ import annotations
 import gc
 import signal
 import sys
+from collections.abc import Sequence
 
 import typer
 
 from autotune.cli import doctor, probe, recipe, record, results, runs, version
+from autotune.cli.output import tell
+from autotune.cli.unattended import unattended
 from autotune.errors import AutotuneError
 from autotune.secrets import Secrets
 
@@ -51,13 +54,18 @@ def main() -> None:
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, signal.default_int_handler)
     try:
-        app(prog_name="autotune")
-    except AutotuneError as error:
-        from autotune.report.wording import printable
+        run(sys.argv[1:])
+    finally:
+        gc.freeze()
 
-        print(f"Error: {printable(Secrets().scrub(str(error)))}", file=sys.stderr)
+
+def run(words: Sequence[str]) -> None:
+    """Run one command line. It ends with SystemExit."""
+    try:
+        app(words, prog_name="autotune")
+    except AutotuneError as error:
+        with unattended():  # the exit code tells of the error even if nobody reads any more
+            tell(f"Error: {Secrets().scrub(str(error))}")
         sys.exit(error.exit_code)
     except KeyboardInterrupt:
         sys.exit(INTERRUPTED)
-    finally:
-        gc.freeze()

@@ -31,10 +31,6 @@ def _parameter(name: str, option: Option) -> inspect.Parameter:
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 
 
-def with_flags(_: object = None) -> Callable[[Command], Command]:
-    return with_options
-
-
 def with_options(command: Command) -> Command:
     """Give a command the flags of its options. It receives them, checked, as its keyword argument `options`."""
     called = command.__name__.rstrip("_")
@@ -56,6 +52,3 @@ def with_options(command: Command) -> Command:
     vars(run)["__signature__"] = inspect.Signature(parameters)
     run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return run
-
-
-PROBE = None

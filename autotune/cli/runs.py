@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -11,6 +12,7 @@ from autotune.cli.flags import Json, Name, Storage, with_options
 from autotune.cli.output import console, print_json, print_study, say, tell
 from autotune.cli.unattended import unattended
 from autotune.errors import DamagedStudy, InputError
+from autotune.records import LOCAL, Study
 from autotune.study.options import Options
 
 if TYPE_CHECKING:
@@ -18,20 +20,30 @@ if TYPE_CHECKING:
     from autotune.store import StoredStudy
     from autotune.study.study_file import Request
 
+_SUFFIXES = (".sh", ".bash", ".txt", ".md", ".ini", ".service", ".yml")
 _FILE = "A launch file (path, https URL or @registry/name), container:NAME, org/model or a study file."
 
 
 @with_options
 def plan(
-    files: Annotated[list[str], typer.Argument(metavar="FILE...", help=f"{_FILE} Several are a comparison.")],
+    files: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[FILE]...", help=f"{_FILE} Several are a comparison; none lists what is running."),
+    ] = None,
     as_json: Json = False,
     *,
     options: Options,
 ) -> None:
     """Show what would run, how long it takes and what is missing. Boots nothing."""
+    from autotune.study.sources.listing import listing, servers_document
     from autotune.study.study_file import read_request
 
-    _plan(read_request(files[0], options) if len(files) == 1 else _comparison(files, options), as_json)
+    if files:
+        _plan(read_request(files[0], options) if len(files) == 1 else _comparison(files, options), as_json)
+    elif as_json:
+        print_json(servers_document(options.hosts or (LOCAL,)))
+    else:
+        say(listing(options.hosts or (LOCAL,)))
 
 
 @with_options
@@ -148,10 +160,21 @@ def _follow(run: Callable[["Progress"], "StoredStudy"], as_json: bool) -> None:
         if study.state == "running":
             advice = f"Study {study.name} goes on; see `autotune study status` and `autotune study stop`."
         else:
-            advice = "\nNext: `autotune study export -o tuned.yaml`, `autotune study report` or `autotune ui`."
+            advice = (
+                f"\nNext: `autotune study export -o {_tuned_name(study)}`, `autotune study report` or `autotune ui`."
+            )
         if as_json or study.state != "running":
             print_study(study, as_json=as_json)
         say(advice, stderr=as_json)
+
+
+def _tuned_name(study: Study) -> str:
+    """An export is the kind of file that the study began with."""
+    from autotune.study.sources.notes import CONTAINER
+
+    origin = study.source_of(study.baseline).origin
+    suffix = ".sh" if origin.startswith(CONTAINER) else Path(origin).suffix
+    return f"tuned{suffix if suffix in _SUFFIXES else '.yaml'}"
 
 
 def stop(name: Name = None, storage: Storage = None) -> None:
@@ -197,7 +220,7 @@ def delete(
     if sys.stdin.isatty() and sys.stdout.isatty() and not yes:
         typer.confirm(f"Delete {name} and all its trials for good?", abort=True)
     try:
-        stopping.delete(store.get(name), say)
+        stopping.delete(store.get(name), say, regardless=yes)
     except DamagedStudy:
         store.delete(name)
         say("It was too damaged to tell which folder is its own, so its logs and reports stay.")

@@ -214,9 +214,10 @@ class StoredStudy:
         """The study is finished for as long as it has this many trials. None opens it again."""
         self._set(_FINISHED_AT, trial_count)
 
-    def is_marked_finished(self) -> bool:
-        """Whether the search has nothing more to boot, even if a worker has yet to leave."""
-        return bool(self._attributes().get(_FINISHED_AT) == len(self.load().trials))
+    def finished_at(self) -> int | None:
+        """With how many trials the search last ended; None if it never has, or has been extended since."""
+        trial_count: int | None = self._attributes().get(_FINISHED_AT)
+        return trial_count
 
     def change(self, edit: Callable[[Study], Study]) -> None:
         """Edit what describes the study: its limits, hosts or pins."""

@@ -137,12 +137,14 @@ class _Loop:
         with self.stored.lock("trials"):
             study = self.stored.load()
             step = _next_step(study, host, self.clock.time())
+            if self.only_tries and isinstance(step, Trial) and step.purpose == "search":
+                if self.stored.finished_at() is None:
+                    return None  # it stays interrupted, for `resume` to go on with
+                step = None
             if step is None and all(trial.outcome for trial in study.trials):
                 self.stored.mark_finished(len(study.trials))
             if not isinstance(step, Trial):
                 return step
-            if self.only_tries and step.purpose == "search":
-                return None
             trial = self.testbed.describe(replace(step, started_at=started_at, ended_at=clock.time()))
             self.stored.begin(trial)
         others = tuple(other for other in study.trials if other.number != trial.number)

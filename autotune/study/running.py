@@ -3,28 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from autotune.errors import AutotuneError, InputError
-from autotune.recipes import read_source
-from autotune.records import Goal, Pins, Study
+from autotune.recipes import without_secrets
+from autotune.records import Goal, LaunchOptions, Pins, Study
 from autotune.report.progress import Progress
 from autotune.report.wording import count
 from autotune.secrets import Secrets, hide_password
 from autotune.store import Store, StoredStudy
 from autotune.store.catalogue import name_taken, remember
-from autotune.study import stopping
+from autotune.study import night, stopping
 from autotune.study.deadline import TimeIsUp, clock_time, hard_stop, has_passed, with_time_to_clean_up
 from autotune.study.detach import detach
 from autotune.study.limits import describe_limits, extended
 from autotune.study.loop import Watcher
 from autotune.study.machine import label_of
-from autotune.study.mirroring import mirror_of
+from autotune.study.mirroring import Mirror
 from autotune.study.options import Options
 from autotune.study.plan import shell_of
-from autotune.study.setup import NewStudy, distinct_launches, first_free
+from autotune.study.setup import NewStudy, ask_engines, distinct_launches, first_free
+from autotune.study.sources import secrets_again
 from autotune.study.testbed import HostTestbed, open_testbeds
 from autotune.study.workers import run_workers
 
@@ -49,14 +49,17 @@ class _Run:
     progress: Progress
     only_tries: bool = False
 
-    def in_the_foreground(self, testbeds: Sequence[HostTestbed]) -> None:
+    def in_the_foreground(self, testbeds: Sequence[HostTestbed], afterwards: ExitStack) -> None:
+        """`afterwards` unwinds once the hosts' locks are free: the hand-back, --on-end, and the last mirroring."""
+        stored, say = self.stored, self.progress.say
+        night.remember_on_end(stored, self.options.on_end)
         if self.options.detach:
             return
-        try:
-            with self._watched() as watcher:
-                self._run_in_time(testbeds, watcher)
-        except AutotuneError as error:
-            raise RunFailed(str(error), self.stored) from error
+        self.progress.update(stored.load())
+        afterwards.enter_context(self._failing_with_the_study())
+        mirror = afterwards.enter_context(Mirror(stored, self.options.tracking_uri, say))
+        afterwards.enter_context(night.borrowed(stored, self.options.hosts or stored.header.launch.hosts, say))
+        self._run_in_time(testbeds, self._watcher(mirror))
 
     def in_the_background(self) -> StoredStudy:
         """Called once the hosts' locks are free again."""
@@ -78,22 +81,26 @@ class _Run:
             self.stored.mark_finished(len(study.trials))
 
     @contextmanager
-    def _watched(self) -> Iterator[Watcher]:
-        stored, progress = self.stored, self.progress
+    def _failing_with_the_study(self) -> Iterator[None]:
+        try:
+            yield
+        except AutotuneError as error:
+            raise RunFailed(str(error), self.stored) from error
+
+    def _watcher(self, mirror: Mirror) -> Watcher:
         mirrored = -1
 
         def changed() -> None:
             nonlocal mirrored
-            study = stored.load()
+            study = self.stored.load()
+            night.keep_time_for_hand_back(self.stored, study)
             ended = sum(trial.outcome is not None for trial in study.trials)
             if ended != mirrored:
                 mirrored = ended
                 mirror.nudge()
-            progress.update(study)
+            self.progress.update(study)
 
-        progress.update(stored.load())
-        with mirror_of(stored, self.options.tracking_uri, progress.say) as mirror:
-            yield Watcher(changed, progress.say)
+        return Watcher(changed, self.progress.say)
 
 
 def start(new: NewStudy, progress: Progress) -> StoredStudy:
@@ -103,16 +110,19 @@ def start(new: NewStudy, progress: Progress) -> StoredStudy:
     if new.options.name in names:
         raise name_taken(new.study.name)
     goal = _in_time(with_time_to_clean_up(new.study.goal))
-    study = replace(new.study, name=first_free(new.study.name, names), goal=goal)
+    for command in dict.fromkeys(command for launch in distinct_launches(new.study) for command in shell_of(launch)):
+        progress.say(f"The recipe runs, {command}")
+    night.check(new.study.launch, progress.say)
+    with _before_any_trial(goal):
+        new = ask_engines(new, progress.say)
+    study = replace(new.study, name=first_free(new.study.name, names), goal=goal, launch=_to_store(new.study.launch))
     for note in (*study.notes, *(sentence for workload in study.probes.workloads for sentence in workload.about)):
         progress.say(note)
-    for command in dict.fromkeys(command for launch in distinct_launches(study) for command in shell_of(launch)):
-        progress.say(f"The recipe runs, {command}")
-    with open_testbeds(study, new.secrets, progress.say) as testbeds:
+    with ExitStack() as afterwards, open_testbeds(study, new.secrets, progress.say) as testbeds:
         stored = store.create(replace(study, pins=_prepare(testbeds, goal)), new.secrets)
         progress.say(f"Study {study.name}: {describe_limits(goal)}. Its logs are in {stored.folder / 'logs'}")
         run = _Run(stored, new.options, new.lifted, progress)
-        run.in_the_foreground(testbeds)
+        run.in_the_foreground(testbeds, afterwards)
     return run.in_the_background()
 
 
@@ -132,7 +142,7 @@ def resume(stored: StoredStudy, options: Options, progress: Progress) -> StoredS
     else:
         stored.mark_finished(len(study.trials))
         progress.say(f"Study {study.name} was to be done by {clock_time(goal.until or 0)}, so it ends here. {_EXTEND}")
-    with mirror_of(stored, options.tracking_uri, progress.say):
+    with Mirror(stored, options.tracking_uri, progress.say):
         return stored
 
 
@@ -147,16 +157,23 @@ def take_up(
 ) -> StoredStudy:
     """Run a stored study towards `goal`. That, `edit` and the options are stored only once every host is ready."""
     study = stored.load()
-    given_secrets = _secrets_still_on_disk(study)
+    given_secrets: dict[str, str] = {}
+    for source in study.sources.values():
+        given_secrets |= secrets_again(source, study.launch.hosts[0])
     secrets = Secrets(given_secrets)
     stored.scrub = secrets.scrub
-    here = replace(edit(study), launch=options.launch_options(study.launch))
+    here = replace(edit(study), launch=_to_store(options.launch_options(study.launch)))
     _refuse_a_second_worker(stored, here)
     stored.check_writable()
     remember(stored)
-    with open_testbeds(here, secrets, progress.say) as testbeds:
+    with (
+        _or_else_tidy_up(stored, progress.say),
+        ExitStack() as afterwards,
+        open_testbeds(here, secrets, progress.say) as testbeds,
+    ):
+        night.check(here.launch, progress.say, is_new=False)
         pins = _prepare(testbeds, _in_time(goal))
-        if goal != study.goal or only_tries:
+        if goal != study.goal and not only_tries:
             stored.mark_finished(None)
         stored.change(
             lambda header: replace(
@@ -171,7 +188,7 @@ def take_up(
         aim = "for your try" if only_tries else describe_limits(goal)
         progress.say(f"Study {study.name}: {aim}; resuming after {count(study.boots, 'trial')}.")
         run = _Run(stored, options, given_secrets, progress, only_tries)
-        run.in_the_foreground(testbeds)
+        run.in_the_foreground(testbeds, afterwards)
     return run.in_the_background()
 
 
@@ -198,14 +215,22 @@ def _before_any_trial(goal: Goal) -> Iterator[None]:
         ) from None
 
 
-def _secrets_still_on_disk(study: Study) -> dict[str, str]:
-    """The store holds no secret. One that a recipe gave comes from that file again, or else from the environment."""
-    found: dict[str, str] = {}
-    for source in study.sources.values():
-        if Path(source.origin).is_absolute():
-            with suppress(InputError):
-                found |= read_source(source.origin, service=source.service)[1]
-    return found
+def _to_store(launch: LaunchOptions) -> LaunchOptions:
+    """The --on-end command may hold a token. The store has it masked, only to be shown."""
+    return replace(launch, on_end=launch.on_end and Secrets().scrub(without_secrets(launch.on_end)[0]))
+
+
+@contextmanager
+def _or_else_tidy_up(stored: StoredStudy, say: Callable[[str], None]) -> Iterator[None]:
+    """A killed run may have left the owner's server paused, and a resume that does not get going still owes it."""
+    try:
+        yield
+    except (AutotuneError, KeyboardInterrupt) as error:
+        if not isinstance(error, RunFailed):
+            with suppress(AutotuneError):  # the first error is the one to tell
+                if not stored.live_workers():
+                    stopping.tidy_up(stored, say)
+        raise
 
 
 def _refuse_a_second_worker(stored: StoredStudy, study: Study) -> None:

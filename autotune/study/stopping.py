@@ -16,6 +16,7 @@ from autotune.launchers import clean_up
 from autotune.records import Study
 from autotune.store import StoredStudy
 from autotune.store.home import state_folder
+from autotune.study import night
 from autotune.study.loop import settle_lost_trials
 from autotune.study.machine import host_of
 
@@ -30,23 +31,31 @@ def stop(stored: StoredStudy, say: Callable[[str], None]) -> bool:
     for worker in workers:
         stored.ask_to_stop(worker)
     _signal_local_workers(stored, signal.SIGTERM)
-    if not wait_for_workers(stored, _WIND_DOWN_S):
+    if not _all_gone(stored, _WIND_DOWN_S):
         _signal_local_workers(stored, signal.SIGKILL)
-        if not wait_for_workers(stored, _KILLED_S):
+        if not _all_gone(stored, _KILLED_S):
             hosts = ", ".join(worker.host for worker in stored.live_workers())
             raise AutotuneError(f"The worker for {hosts} has not stopped yet. End it on the machine where it runs.")
     tidy_up(stored, say)
     return bool(workers)
 
 
-def delete(stored: StoredStudy, say: Callable[[str], None]) -> None:
+def delete(stored: StoredStudy, say: Callable[[str], None], *, regardless: bool) -> None:
+    """`regardless` of a paused container that does not come back."""
     if stored.live_workers():
         raise InputError(f"Study {stored.name} is running. End it first with `autotune study stop {stored.name}`.")
     stored.check_writable()
     try:
-        tidy_up(stored, say)
+        _settle_trials(stored, say)
     except AutotuneError as error:
         say(f"The server of an interrupted trial may still be there: {error}")
+    try:
+        night.settle(stored, say)
+    except AutotuneError as error:
+        if not regardless:
+            raise AutotuneError(
+                f"{error} Only this study knows how to start it; --yes deletes it all the same."
+            ) from None
     stored.delete()
     shutil.rmtree(stored.folder, ignore_errors=True)
 
@@ -58,8 +67,7 @@ def _signal_local_workers(stored: StoredStudy, number: int) -> None:
             os.kill(pid, number)
 
 
-def wait_for_workers(stored: StoredStudy, within_s: float) -> bool:
-    """Returns whether all have left."""
+def _all_gone(stored: StoredStudy, within_s: float) -> bool:
     deadline = time.monotonic() + within_s
     while stored.live_workers():
         if time.monotonic() > deadline:
@@ -69,7 +77,14 @@ def wait_for_workers(stored: StoredStudy, within_s: float) -> bool:
 
 
 def tidy_up(stored: StoredStudy, say: Callable[[str], None]) -> None:
-    """Do what a killed worker could not: remove its server, and record its trial."""
+    """Do what a killed worker could not: remove its server, record its trial, and hand the host back."""
+    try:
+        _settle_trials(stored, say)
+    finally:
+        night.settle(stored, say)
+
+
+def _settle_trials(stored: StoredStudy, say: Callable[[str], None]) -> None:
     study = stored.load()
     for label in dict.fromkeys(trial.host for trial in stored.lost(study)):
         if (host := host_of(study, label)) is None:

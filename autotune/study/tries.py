@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from dataclasses import replace
 
 from autotune.errors import InputError
@@ -9,12 +10,12 @@ from autotune.records import Study
 from autotune.report.progress import Progress
 from autotune.space import Settings, changes, describe, key_of
 from autotune.store import StoredStudy
-from autotune.study import running, stopping
+from autotune.study import running
 from autotune.study.limits import for_a_try
 from autotune.study.options import Options
 from autotune.study.setup import settings_for_try
 
-_LEAVING_S = 30.0  # a worker that has nothing more to boot leaves within seconds
+_LOOK_S = 0.2  # at a worker that had nothing to boot, and is about to leave or to begin an earlier try
 
 
 def try_settings(stored: StoredStudy, options: Options, progress: Progress) -> StoredStudy:
@@ -24,14 +25,15 @@ def try_settings(stored: StoredStudy, options: Options, progress: Progress) -> S
     def with_try(header: Study) -> Study:
         return header if settings in header.tries else replace(header, tries=(*header.tries, settings))
 
-    # Under this lock no worker can decide that the study is done, so one that is still at work will see the try.
-    with stored.lock("trials"):
-        if stored.live_workers() and not stored.is_marked_finished():
-            _refuse_options_of_a_run(study, options)
-            stored.change(with_try)
-            progress.say(f"{describe(changes(study.baseline, settings))} is next in line in {study.name}.")
-            return stored
-    stopping.wait_for_workers(stored, _LEAVING_S)
+    while stored.live_workers():
+        # Under this lock no worker can decide that the study is done, so one that is still at work will see the try.
+        with stored.lock("trials"):
+            if stored.finished_at() != len(stored.load().trials):
+                _refuse_options_of_a_run(study, options)
+                stored.change(with_try)
+                progress.say(f"{describe(changes(study.baseline, settings))} is next in line in {study.name}.")
+                return stored
+        time.sleep(_LOOK_S)
     goal = for_a_try(stored.load(), options)
     return running.take_up(stored, goal, options, progress, edit=with_try, only_tries=True)
 

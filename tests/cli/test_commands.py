@@ -78,7 +78,7 @@ def test_compare_interleaves_recipes_across_engines_and_warns_of_a_confounder(ow
     assert len(shown["trials"]) >= 6
     assert (shown["verdict"]["kind"], shown["verdict"]["trial"]) == ("better", 1)
     assert "context length (recipe: 4096, other: 8192)" in result.stderr
-    assert "sglang" in owner.run("study", "export").stdout
+    assert "sglang" in owner.read("study", "export").stdout
 
 
 def test_help_loads_no_heavy_library():

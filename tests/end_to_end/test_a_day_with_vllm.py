@@ -29,7 +29,7 @@ def day(tmp_path_factory):
         options = "space: space.yaml\ntrials: 16\nquick: true\nquality: fidelity\nworkloads: [chat]\n"
         owner.write("tiny.yaml", f"recipe: recipe.yaml\n{options}")
         owner.output = owner.run("study", "start", "tiny.yaml", *AS_PROCESS).stdout
-        owner.shown = owner.json("study", "show")
+        owner.shown = json.loads(owner.read("study", "show", "--json").stdout)
         yield owner
 
 
@@ -69,7 +69,7 @@ def test_trials_listen_on_loopback_and_get_the_real_secrets(day):
 
 
 def test_the_export_is_the_owners_file_and_renders_to_what_the_winner_ran(day):
-    day.run("study", "export", "-o", "out/tuned.yaml")
+    day.read("study", "export", "-o", "out/tuned.yaml")
     winner = day.shown["trials"][day.shown["verdict"]["trial"]]
     assert day.json("recipe", "render", "out/tuned.yaml")["argv"] == winner["argv"]
     tuned = (day.folder / "out/tuned.yaml").read_text()
@@ -79,18 +79,18 @@ def test_the_export_is_the_owners_file_and_renders_to_what_the_winner_ran(day):
 
 
 def test_any_measured_trial_exports_but_a_crashed_one_is_refused(day):
-    assert "--speculative-config" not in day.run("study", "export", "--trial", 0).stdout
-    assert "docker run" in day.run("study", "export", "--format", "docker", "--pick", "fastest").stdout
+    assert "--speculative-config" not in day.read("study", "export", "--trial", 0).stdout
+    assert "docker run" in day.read("study", "export", "--format", "docker", "--pick", "fastest").stdout
     crashed = next(trial["number"] for trial in day.shown["trials"] if trial["outcome"] == "crashed")
-    assert "was not measured" in day.run("study", "export", "--trial", crashed, exits=2).stderr
-    assert "chat" in day.run("study", "export", "--workload", "code", exits=2).stderr
+    assert "was not measured" in day.read("study", "export", "--trial", crashed, exits=2).stderr
+    assert "chat" in day.read("study", "export", "--workload", "code", exits=2).stderr
 
 
 def test_reports_go_to_the_studys_folder_or_where_asked(day):
-    page = day.run("study", "report").stdout.strip()
+    page = day.read("study", "report").stdout.strip()
     assert page.startswith(str(day.home))
     assert page.endswith(".html")
-    day.run("study", "report", "-o", "out/trials.csv")
+    day.read("study", "report", "-o", "out/trials.csv")
     with (day.folder / "out/trials.csv").open(encoding="utf-8-sig") as file:
         assert len(list(csv.DictReader(file))) == len(day.shown["trials"])
 
@@ -106,12 +106,16 @@ def test_mlflow_has_a_parent_and_a_child_for_each_trial(day):
 def test_optuna_itself_reads_the_study(day):
     study = optuna.load_study(study_name="tiny", storage=f"sqlite:///{day.home / 'studies.db'}")
     assert study.trials[0].params["kv_cache_dtype"] == "auto"
-    assert study.trials[0].values == [day.shown["trials"][0]["speed"], day.shown["trials"][0]["quality"]]
+    baseline = day.shown["trials"][0]
+    assert study.trials[0].values == [baseline["speed"]]
+    assert study.trials[0].user_attrs["quality (points)"] == baseline["quality"]
+    complete = [trial.number for trial in study.trials if trial.values]
+    assert complete == [trial["number"] for trial in day.shown["trials"] if trial["outcome"] == "measured"]
 
 
 def test_no_secret_is_written_anywhere(day):
-    day.run("study", "export", "-o", "out/tuned.yaml")
-    day.run("study", "report", "--format", "markdown", "-o", "out/post.md")
+    day.read("study", "export", "-o", "out/tuned.yaml")
+    day.read("study", "report", "--format", "markdown", "-o", "out/post.md")
     files = [path for folder in (day.home, day.folder / "out") for path in folder.rglob("*") if path.is_file()]
     assert any(b"logged in with" in path.read_bytes() for path in files)
     for secret in (TOKEN, KEY):
@@ -120,6 +124,6 @@ def test_no_secret_is_written_anywhere(day):
 
 
 def test_status_and_list_name_the_study(day):
-    assert day.json("study", "status")["state"] == "finished"
-    assert "tiny" in day.run("study", "list").stdout
-    assert "Did you mean 'tiny'?" in day.run("study", "show", "tini", exits=2).stderr
+    assert json.loads(day.read("study", "status", "--json").stdout)["state"] == "finished"
+    assert "tiny" in day.read("study", "list").stdout
+    assert "Did you mean 'tiny'?" in day.read("study", "show", "tini", exits=2).stderr

@@ -3,7 +3,12 @@
 import json
 import os
 import signal
+import time
+from dataclasses import replace
+from datetime import datetime
 
+from autotune.store import find_study
+from autotune.study.pauses import SHORTEST_PAUSE_S
 from tests.support.owner import AS_PROCESS, BRIEF, finish, wait_until
 
 START = ("study", "start", "recipe.yaml", *BRIEF, *AS_PROCESS)
@@ -35,31 +40,75 @@ def test_ctrl_c_during_the_baseline_keeps_its_number(owner):
     owner.script(decode_tps=100)
     running = owner.spawn(*START, "--trials", 1)
     owner.wait_for_trial(0)
-    os.killpg(running.pid, signal.SIGINT)
+    for _ in range(3):  # an impatient owner
+        os.killpg(running.pid, signal.SIGINT)
+        time.sleep(0.05)
     assert "autotune study resume" in finish(running, 130).stderr
-    assert outcomes(owner.study()) == ["interrupted"]
+    assert [(trial.outcome, trial.cause) for trial in owner.study().trials] == [("interrupted", "stopped")]
     wait_until(lambda: not owner.processes(), 10)
 
     owner.script()
-    shown = owner.json("study", "resume")
+    resumed = owner.run("study", "resume", "--json")
 
-    assert [(trial["number"], trial["outcome"]) for trial in shown["trials"]] == [(0, "measured")]
+    assert [(t["number"], t["outcome"]) for t in json.loads(resumed.stdout)["trials"]] == [(0, "measured")]
+    assert "trial 0" in resumed.stderr.lower()
+
+
+def test_a_closed_pipe_a_hang_up_and_ctrl_z_end_nothing_and_blame_nothing(owner):
+    owner.script(decode_tps=100)
+    running = owner.spawn(*START, "--trials", 2, "--stall-timeout", "4s")
+    owner.wait_for_trial(0)
+    running.stdout.close()
+    os.killpg(running.pid, signal.SIGHUP)
+    os.killpg(running.pid, signal.SIGSTOP)
+    time.sleep(SHORTEST_PAUSE_S + 1)
+    os.killpg(running.pid, signal.SIGCONT)
+
+    assert running.wait() == 0, running.stderr.read()
+
+    study = owner.study()
+    assert (study.state, outcomes(study)) == ("finished", ["measured"] * 2)
+    assert sum(trial.paused_s for trial in study.trials) >= SHORTEST_PAUSE_S
+    assert study.trials[0].ended_at + study.trials[0].paused_s <= study.trials[1].started_at
+    running.stdout = None  # it has been read to its end, as far as closing the owner is concerned
+
+
+def test_until_ends_a_boot_that_overruns_and_resume_then_needs_a_new_limit(owner):
+    owner.script(boot_s=3600)
+    running = owner.spawn(*START, "--until", datetime.fromtimestamp(time.time() + 3600).isoformat())
+    owner.wait_for_trial(0, booted=False)
+    assert owner.study().goal.budget_s is None
+    # The night passes. The worker reads the header at each heartbeat.
+    find_study().change(lambda study: replace(study, goal=replace(study.goal, until=time.time() + 30)))
+
+    assert "baseline was not measured" in " ".join(finish(running, 1).stderr.split())
+
+    wait_until(lambda: not owner.processes(), 10)
+    assert "ran out" in owner.run("study", "resume", exits=2).stderr
+    assert len(owner.boots()) <= 1
 
 
 def test_a_detached_study_is_followed_and_stopped_from_another_terminal(owner):
-    owner.script(decode_tps=20)
+    owner.script(boot_s=3600, boot_log="INFO loading \x1b[31mweights")
     owner.run(*START, "--trials", 8, "--detach", "--name", "night")
-    assert owner.json("study", "status")["state"] == "running"
-    owner.wait_for_trial(0)
+    assert json.loads(owner.read("study", "status", "--json").stdout)["state"] == "running"
+    owner.wait_for_trial(0, booted=False)
+    wait_until(lambda: "weights" in owner.read("study", "logs").stdout)
     assert "already running" in owner.run("study", "resume", exits=1).stderr
     assert "study night" in owner.run(*START, "--name", "rival", exits=1).stderr
-    assert "autotune study stop night" in owner.run("study", "delete", "night", exits=2).stderr
+    assert "autotune study stop night" in owner.read("study", "delete", "night", exits=2).stderr
+
+    following = owner.spawn("study", "logs", "--follow", "--trial", 0)
+    assert "Trial 0" in following.stderr.readline()
 
     assert "Stopped night" in owner.run("study", "stop").stdout
 
+    assert finish(following).stdout == owner.read("study", "logs", "--trial", 0).stdout
+    assert "\x1b" not in owner.read("study", "logs").stdout
+    assert "Its trials are 0 to 0" in owner.read("study", "logs", "--trial", 7, exits=2).stderr
     assert owner.study().state == "interrupted"
     wait_until(lambda: not owner.processes(), 30)
-    owner.run("study", "delete", "night")
+    owner.read("study", "delete", "night")
     assert (owner.study(), list((owner.home / "studies").iterdir())) == (None, [])
 
 
@@ -84,7 +133,7 @@ def test_a_finished_study_is_extended_by_a_higher_total(owner):
     owner.run("study", "resume", "--trials", 3, "--detach")
 
     wait_until(lambda: not owner.processes())
-    shown = owner.json("study", "show")
+    shown = json.loads(owner.read("study", "show", "--json").stdout)
     assert (shown["state"], len(shown["trials"]), len(owner.boots())) == ("finished", 3, 3)
 
 
@@ -95,7 +144,7 @@ def test_a_baseline_that_does_not_boot_stops_the_study_with_its_cause(owner):
     assert "--set kv_cache_dtype=auto" in result.stderr
     assert json.loads(result.stdout)["verdict"] is None
     assert (outcomes(owner.study()), len(owner.boots())) == (["crashed"], 1)
-    assert "nothing to export" in owner.run("study", "export", exits=1).stderr
+    assert "nothing to export" in owner.read("study", "export", exits=1).stderr
 
 
 def test_a_healthy_server_that_sends_no_token_is_a_crash(owner):

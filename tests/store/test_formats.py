@@ -43,7 +43,7 @@ def test_every_stored_value_is_read_back(database):
 
 def test_it_is_shown_exported_reported_and_extended(database, owner):
     where = ("scripted", "--storage", database)
-    shown = owner.json("study", "show", *where)
+    shown = json.loads(owner.read("study", "show", *where, "--json").stdout)
     assert (shown["state"], shown["verdict"]["kind"]) == ("finished", "better")
     assert Counter(trial["outcome"] for trial in shown["trials"]) == {
         "measured": 8,
@@ -51,9 +51,9 @@ def test_it_is_shown_exported_reported_and_extended(database, owner):
         "crashed": 2,
         "interrupted": 1,
     }
-    owner.run("study", "export", *where, "-o", "tuned.yaml")
+    owner.read("study", "export", *where, "-o", "tuned.yaml")
     assert owner.json("recipe", "render", "tuned.yaml")["argv"] == shown["trials"][shown["verdict"]["trial"]]["argv"]
-    assert Path(owner.run("study", "report", *where).stdout.strip()).exists()
+    assert Path(owner.read("study", "report", *where).stdout.strip()).exists()
 
     extended = owner.json("study", "resume", *where, "--trials", 14)
 

@@ -1,5 +1,6 @@
 """Someone at a terminal: runs the real `autotune` command in a folder, with a scripted `vllm` on PATH."""
 
+import io
 import json
 import os
 import signal
@@ -7,9 +8,13 @@ import socket
 import subprocess
 import sys
 import time
-from contextlib import suppress
+from contextlib import chdir, redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
+from unittest import mock
 
+import pytest
+
+from autotune import cli
 from autotune.errors import InputError
 from autotune.store import find_study
 from tests.support.scripted_server import write_shims
@@ -88,20 +93,28 @@ class Owner:
     def run(self, *words, exits=0, **options):
         return finish(self.spawn(*words, **options), exits)
 
+    def read(self, *words, exits=0):
+        """Run a command that only reads a study. It runs in this process, which saves seconds of imports."""
+        stdout, stderr = io.StringIO(), io.StringIO()
+        with (
+            mock.patch.dict(os.environ, self.env),
+            chdir(self.folder),
+            redirect_stdout(stdout),
+            redirect_stderr(stderr),
+            pytest.raises(SystemExit) as end,
+        ):
+            cli.run(list(map(str, words)))
+        assert end.value.code == exits, f"exit {end.value.code}\n{stdout.getvalue()}\n{stderr.getvalue()}"
+        return subprocess.CompletedProcess(words, exits, stdout.getvalue(), stderr.getvalue())
+
     def json(self, *words, **options):
         return json.loads(self.run(*words, "--json", **options).stdout)
 
     def study(self, name=None, storage=None):
         """Read straight from the store, which is quicker than asking the command."""
-        before = os.environ.get("AUTOTUNE_HOME")
-        os.environ["AUTOTUNE_HOME"] = str(self.home)
-        try:
+        with mock.patch.dict(os.environ, AUTOTUNE_HOME=str(self.home)), suppress(InputError):
             return find_study(name, storage).load()
-        except InputError:
-            return None
-        finally:
-            os.environ.pop("AUTOTUNE_HOME")
-            os.environ.update({"AUTOTUNE_HOME": before} if before else {})
+        return None
 
     def wait_for_trial(self, number, *, booted=True, **where):
         def in_flight():
