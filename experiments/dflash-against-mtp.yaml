@@ -2,9 +2,9 @@
 recipe: recipes/qwen3.6-35b-a3b-nvfp4-dflash.sh
 untrusted: true
 budget: 6h
-workloads:
-  - {name: chat, concurrency: [1, 2, 4, 8, 16, 32]}
-objectives: [speed, throughput, quality]
+workloads: [chat]
+concurrency: [1, 2, 4, 8, 16, 32]
+objectives: [latency, throughput, quality]
 quality: tools
 space:
   speculative_method:

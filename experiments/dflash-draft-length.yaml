@@ -2,6 +2,7 @@
 recipe: recipes/qwen3.6-35b-a3b-int4-dflash.yaml
 budget: 6h
 workloads: [arena]
+objectives: [latency, speed, quality]
 quality: tools
 space:
   speculative_method:

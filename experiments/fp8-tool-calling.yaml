@@ -1,7 +1,8 @@
-# Which of dtype, fp8 KV, prefix caching and MTP make Qwen3.6-35B-A3B-FP8 faster without hurting its tool calls?
+# Which of dtype, fp8 KV, prefix caching and MTP shorten an agent's turns on Qwen3.6-35B-A3B-FP8 and spare its tool calls?
 recipe: recipes/qwen3.6-35b-a3b-fp8.yaml
 budget: 8h
 workloads: [agent]
+objectives: [latency, quality]
 quality: tools
 space:
   dtype: [auto, float16]

@@ -1,7 +1,8 @@
-# How long, and how confident, should llama.cpp's drafts be? Does code want other values than chat?
+# How long, and how confident, should llama.cpp's drafts be? Do new code, edits and chat want different values?
 recipe: recipes/qwen3-32b-llama-cpp-drafter.yaml
 budget: 4h
-workloads: [code, chat]
+workloads: [new-code, code, chat]
+objectives: [latency, quality]
 quality: fidelity
 space:
   --spec-draft-n-max: [2, 4, 8, 16, 32]

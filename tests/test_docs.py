@@ -21,20 +21,8 @@ ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "experiments/README.md", *sorted(ROOT.glob("docs/*.md"))]
 PROMPTS = '{"prompt": "Name a colour."}\n'
 # These would reach another machine, or run for minutes. Other tests run their like; here they are only parsed.
-NOT_RUN = {
-    "--host",
-    "--storage",
-    "--pause",
-    "--from",
-    "probe",
-    "record",
-    "ui",
-    "demo",
-    "compare",
-    "doctor",
-    "resume",
-    "try",
-}
+NOT_RUN = {"probe", "record", "ui", "demo", "compare", "doctor", "resume", "try"}
+NOT_RUN |= {"--host", "--storage", "--pause", "--on-end", "--from"}
 ONLY_READ = {"status", "logs", "stop", "show", "report", "export", "list"}
 PROMPT_FILES = ("my-traffic.jsonl", "day.jsonl")
 
@@ -49,8 +37,8 @@ def commands():
 
 
 def runs_here(words):
-    """Commands about the reader's own containers are left out too."""
-    needs_a_container = words == ("study", "plan") or any(word.startswith("container:") for word in words)
+    """Commands about the reader's own containers, or a model on the hub, are left out too."""
+    needs_a_container = words == ("study", "plan") or any(word.startswith(("container:", "Qwen/")) for word in words)
     return NOT_RUN.isdisjoint(words) and not needs_a_container
 
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
-from autotune.errors import AutotuneError, DatabaseUnavailable, HostUnavailable, InputError, ServerDied
+from autotune.errors import AutotuneError, DatabaseUnavailable, HostUnavailable, ServerDied
 from autotune.records import Failure, Study, Trial, host_name
 from autotune.search import Proposal, Wait, propose
 from autotune.space import changes, describe
@@ -172,11 +172,8 @@ class _Loop:
             self._end(study, _interrupted(trial, str(error)), clock, final=False)
             raise
         except (Exception, SystemExit) as error:  # recorded, so that the trial does not pass for one that lost its host
-            if not isinstance(error, InputError) or trial.purpose != "try":
-                self._end(study, _after_own_fault(study, trial, error), clock)
-                raise
-            # The owner's idea needs something that is missing, which is no reason to end the study.
-            trial = replace(trial, outcome="crashed", failure=Failure(str(error)))
+            self._end(study, _after_own_fault(study, trial, error), clock)
+            raise
         self._end(study, trial, clock)
 
     def _end(self, study: Study, trial: Trial, clock: _TrialClock, *, final: bool = True) -> None:

@@ -74,7 +74,7 @@ def test_a_closed_pipe_a_hang_up_and_ctrl_z_end_nothing_and_blame_nothing(owner)
 
 
 def test_until_ends_a_boot_that_overruns_and_resume_then_needs_a_new_limit(owner):
-    owner.script(boot_s=3600)
+    owner.script(hang_at_boot=True)
     running = owner.spawn(*START, "--until", datetime.fromtimestamp(time.time() + 3600).isoformat())
     owner.wait_for_trial(0, booted=False)
     assert owner.study().goal.budget_s is None
@@ -89,7 +89,7 @@ def test_until_ends_a_boot_that_overruns_and_resume_then_needs_a_new_limit(owner
 
 
 def test_a_detached_study_is_followed_and_stopped_from_another_terminal(owner):
-    owner.script(boot_s=3600, boot_log="INFO loading \x1b[31mweights")
+    owner.script(hang_at_boot=True, boot_log="INFO loading \x1b[31mweights")
     owner.run(*START, "--trials", 8, "--detach", "--name", "night")
     assert json.loads(owner.read("study", "status", "--json").stdout)["state"] == "running"
     owner.wait_for_trial(0, booted=False)

@@ -4,7 +4,7 @@ import threading
 from contextlib import contextmanager
 from dataclasses import replace
 
-from autotune.errors import HostUnavailable, InputError, ServerDied
+from autotune.errors import HostUnavailable, ServerDied
 from autotune.records import Boot, Failure, Goal, HostReadings, Sample, Speed, Study, Suite
 from autotune.space import Knob, Space
 
@@ -51,8 +51,6 @@ class Bench:
             self.paused_s += 3600
         if "crash" in fault:
             raise ServerDied(Failure("no such kernel"))
-        if fault == "missing":
-            raise InputError("there is no such drafter")
         if fault == "hang":
             self.aborted.wait()
         if fault == "freeze":
