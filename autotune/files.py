@@ -89,10 +89,8 @@ def decode(data: bytes, origin: str, *, limit_bytes: int = LIMIT_BYTES) -> str:
     import chardet  # slow to load, and commands that read a stored study never come here
 
     guess = chardet.detect(data, include_encodings=_ENCODINGS, max_bytes=limit_bytes, compat_names=False)
-    encoding = guess["encoding"]
+    encoding = guess["encoding"] or "utf-8"  # it names none for what starts like a picture or a program, as "BMW" does
     refusal = InputError(f"{origin} is not a text file. Save it as plain text in UTF-8.")
-    if encoding is None:
-        raise refusal
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError:

@@ -32,6 +32,14 @@ def test_another_alphabet_is_read_rightly_and_a_guess_is_never_silent(tmp_path, 
     assert "faint is not in UTF-8, and was read as" in caplog.text
 
 
+@pytest.mark.parametrize(
+    "text", ["BMW or Audi?", "a: \x1b[1mbold", '<meta charset="gbk"> caf\u00e9', "+AGE- ~{ab~}", ""]
+)
+def test_utf_8_that_looks_like_something_else_loads_unchanged(tmp_path, text):
+    (tmp_path / "f").write_bytes(text.encode())
+    assert read_text(tmp_path / "f") == text
+
+
 @pytest.mark.parametrize(("data", "cause"), [(b"GGUF\3\0\0\0\x81x", "not a text file"), (b"x" * 99, "larger than")])
 def test_a_wrong_file_is_refused(tmp_path, data, cause):
     (tmp_path / "f").write_bytes(data)
