@@ -99,6 +99,10 @@ class Backend(ABC):
     def contents(self, launch: Launch) -> dict[str, str]:
         """A digest of each thing outside an image that makes the server what it is, by a name for a message."""
 
+    @abstractmethod
+    def keeps_offline(self, launch: Launch) -> bool:
+        """Whether the server takes its models from the cache, and never asks the hub."""
+
     def contexts(self) -> Sequence[HostContext]:
         """Every host that a trial uses."""
         return (self.context,)

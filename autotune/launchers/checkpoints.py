@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
@@ -56,8 +57,8 @@ class WeightsLocation:
         return found is not None and (found["complete"] or not self.repository)
 
 
-def is_offline() -> bool:
-    return os.environ.get("HF_HUB_OFFLINE", "").lower() in ("1", "true", "yes", "on")
+def is_offline(env: Mapping[str, str] = os.environ) -> bool:
+    return env.get("HF_HUB_OFFLINE", "").lower() in ("1", "true", "yes", "on")
 
 
 def locations(host: Host, launch: Launch, layout: Layout | None) -> list[WeightsLocation]:

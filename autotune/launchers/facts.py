@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
+from typing import TYPE_CHECKING
 
 from autotune.errors import InputError
 from autotune.hosts.agent import gguf
@@ -18,6 +19,9 @@ from autotune.hosts.host import Host
 from autotune.launchers.checkpoints import WeightsLocation, is_offline, locations, own_hub, trusted_layout
 from autotune.recipes.launch import Launch
 from autotune.records import ModelFacts
+
+if TYPE_CHECKING:
+    from huggingface_hub import HfApi
 
 _HUB_TIMEOUT_S = 4.0  # someone is waiting for a plan, which the facts only refine
 _USUAL_QUANT = "Q4_K_M"  # llama.cpp's choice from a repository that holds several
@@ -55,9 +59,7 @@ def hub_facts(repository: str, revision: str | None = None, quant: str | None = 
     """Empty if the hub is off limits, cannot be reached or does not know the model."""
     if is_offline():
         return ModelFacts()
-    from huggingface_hub import HfApi  # here, since it takes a third of a second to load
-
-    hub = HfApi(endpoint=os.environ.get("HF_ENDPOINT"))
+    hub = _hub()
     facts = ModelFacts()
     # Its errors have no common base, and are those of whichever HTTP library this version is built on.
     with suppress(Exception):
@@ -71,6 +73,20 @@ def hub_facts(repository: str, revision: str | None = None, quant: str | None = 
                 )
                 facts = replace(facts, config=dict(json.loads(Path(file).read_bytes())))
     return facts
+
+
+def latest_commit(repository: str) -> str | None:
+    """Where the hub's `main` stands now; None if it cannot be asked."""
+    if not is_offline():
+        with suppress(Exception):  # as in `hub_facts`
+            return _hub().model_info(repository, timeout=_HUB_TIMEOUT_S).sha
+    return None
+
+
+def _hub() -> HfApi:
+    from huggingface_hub import HfApi  # here, since it takes a third of a second to load
+
+    return HfApi(endpoint=os.environ.get("HF_ENDPOINT"))
 
 
 def _on_disk(host: Host, location: WeightsLocation) -> ModelFacts | None:

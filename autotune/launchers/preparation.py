@@ -7,12 +7,14 @@ from contextlib import closing, contextmanager
 from dataclasses import replace
 
 from autotune.errors import HostUnavailable, InputError, ServerDied
+from autotune.hosts.agent import machine
 from autotune.hosts.context import HostContext
 from autotune.hosts.host import Host
 from autotune.launchers.backend import Backend, Needs
 from autotune.launchers.checkpoints import WeightsLocation, is_offline
 from autotune.launchers.contents import change_between, copied_files
 from autotune.launchers.docker import untrusted
+from autotune.launchers.facts import latest_commit
 from autotune.launchers.failures import diagnose
 from autotune.recipes.launch import Launch
 from autotune.records import Failure, LaunchOptions, Pins
@@ -119,11 +121,24 @@ class Preparation:
         return replace(launch, image=self._images.get(launch.image or "") or launch.image)
 
     def revisions(self, launch: Launch) -> dict[str, str]:
+        """The commit of each model that the server might not load by itself.
+
+        Naming one changes the keys of vLLM's compile cache and kernel tuning, so it is done only where it is needed.
+        """
         commits = {}
         for location in self._backend.locations(launch):
-            if commit := self._revisions.get(_pin_name(location)):
+            commit = self._revisions.get(_pin_name(location))
+            if commit and commit != self._commit_it_would_load(launch, location):
                 commits[location.weights.name] = commit
         return commits
+
+    def _commit_it_would_load(self, launch: Launch, location: WeightsLocation) -> str | None:
+        """None if that is not certain."""
+        if location.weights.revision or not location.repository:
+            return None
+        if not self._backend.keeps_offline(launch):
+            return latest_commit(location.repository)
+        return (self._context.host.call(machine.read, f"{location.host_path}/refs/main") or "").strip()
 
     def _refusals(self, launch: Launch) -> list[str]:
         options = self._context.options

@@ -5,7 +5,7 @@ from __future__ import annotations
 from autotune.hosts.agent import machine, programs
 from autotune.launchers import caches, shell
 from autotune.launchers.backend import Attempt, Backend, Deployment, Ending, Needs
-from autotune.launchers.checkpoints import WeightsLocation, locations
+from autotune.launchers.checkpoints import WeightsLocation, is_offline, locations
 from autotune.recipes.launch import Launch
 
 _KERNEL_PACKAGES = ("torch", "triton", "flashinfer")  # a new one changes speeds as a new engine does
@@ -42,6 +42,10 @@ class ProcessBackend(Backend):
         program, packages = launch.argv[0], [launch.engine, *_KERNEL_PACKAGES]
         digest = self.context.host.call(programs.digest, program, launch.env.get("PATH"), packages)
         return {f"the engine that `{program}` runs": digest} if digest else {}
+
+    def keeps_offline(self, launch: Launch) -> bool:
+        inherited = self.context.host.call(machine.variable, "HF_HUB_OFFLINE") or ""
+        return is_offline({"HF_HUB_OFFLINE": inherited, **launch.env})
 
     def deployment(self, attempt: Attempt) -> Deployment:
         return ProcessDeployment(self.context, attempt)

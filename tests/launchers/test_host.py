@@ -175,6 +175,17 @@ def test_a_changed_engine_is_refused_as_a_changed_image_is(bench, monkeypatch):
     assert launcher.prepare([bench.launch()], replace(pins, contents={})).contents  # a study of the first release
 
 
+def test_a_revision_is_named_only_once_the_server_would_load_another(bench):
+    bench.cache_model()
+    launcher = bench.open()
+    launcher.prepare([bench.launch()], None)
+    for moved in (False, True):
+        with bench.serve(launcher, bench.launch()):
+            assert (f"--revision {'a' * 40}" in bench.log.read_text()) == moved
+        if not moved:
+            bench.cache_model(commit="b" * 40)
+
+
 def test_a_taken_port_is_the_machines_fault(bench):
     recipe = bench.launch(script={"crash": "OSError: [Errno 98] Address already in use"})
     with pytest.raises(HostUnavailable, match="already in use"), bench.serve(bench.open(), recipe):

@@ -27,7 +27,7 @@ from autotune.launchers.backend import (
     fetch_arguments,
     hub_variables,
 )
-from autotune.launchers.checkpoints import FETCH_SCRIPT, WeightsLocation, locations, trusted_layout
+from autotune.launchers.checkpoints import FETCH_SCRIPT, WeightsLocation, is_offline, locations, trusted_layout
 from autotune.launchers.contents import copied_files
 from autotune.launchers.docker.container import RUN_LABEL, DockerDeployment
 from autotune.launchers.docker.flags import apply_flags
@@ -123,6 +123,13 @@ class DockerBackend(Backend):
 
     def contents(self, launch: Launch) -> dict[str, str]:
         return copied_files(launch)
+
+    def keeps_offline(self, launch: Launch) -> bool:
+        return is_offline({**self.image_variables(launch), **self.layout(launch).env, **launch.env})
+
+    def image_variables(self, launch: Launch) -> dict[str, str]:
+        entries = (entry.partition("=") for entry in self.image_config(launch).get("Env") or ())
+        return {name: value for name, _, value in entries}
 
     def address(self, launch: Launch) -> str:
         """In a network of its own a server must listen to all of it; the port is published on loopback alone."""

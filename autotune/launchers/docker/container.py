@@ -88,8 +88,7 @@ class DockerDeployment(Deployment):
         name, launch, port = self.attempt.name, self.attempt.launch, self.attempt.port
         layout, config = self._backend.layout(launch), self._backend.image_config(launch)
         env = layout.env | shell.environment(self.context, launch)
-        of_image = dict(entry.partition("=")[::2] for entry in config.get("Env") or ())
-        env |= caches.compiler_limit(of_image | env)
+        env |= caches.compiler_limit(self._backend.image_variables(launch) | env)
         self.attempt.log.hide(shell.hidden_values(self.context, env))
         options = {"environment": env, "init": True, **self._command(config.get("Entrypoint"))}
         if self.context.options.untrusted:

@@ -22,7 +22,7 @@ def main(argv):
         print(f"vllm serve: error: argument --speculative-config/-sc: Value {error.doc} cannot be converted to dict")
         sys.exit(2)
     if any(word.startswith("--help") for word in words):
-        print(getattr(behaviour, "help", "") or f"usage: {engine} serve [model_tag] [options]")
+        print(behaviour.help or f"usage: {engine} serve [model_tag] [options]")
         return
     if behaviour.record:
         with Path(behaviour.record).open("a") as record:
