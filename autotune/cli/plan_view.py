@@ -69,7 +69,7 @@ def _command(launch: Launch) -> dict[str, object]:
 
 
 def _notes(plan: Plan) -> tuple[str, ...]:
-    return (*plan.study.notes, plan.faster_boots) if plan.faster_boots else plan.study.notes
+    return (*plan.study.notes, *plan.advice)
 
 
 def plan_lines(plan: Plan) -> Iterator[str]:
@@ -145,6 +145,8 @@ def _space(study: Study) -> Iterator[str]:
     for knob in study.space.knobs:
         condition = f" (with {spell(knob.when[1])})" if knob.when else ""
         yield f"{knob.name}{condition}: {_values(study, knob)}{_further(knob)}"
+    if study.lessons:
+        yield f"The best settings of {study.lessons.study} are booted first."
     if study.fixed:
         yield f"always: {describe(study.fixed)}"
 

@@ -51,6 +51,15 @@ class Syntax:
     underscores: bool = False  # whether a new flag keeps the underscores that it was given with
 
     def resolve(self, spelling: str) -> Flag:
+        if spelling not in self._resolved:
+            self._resolved[spelling] = self._resolve(spelling)
+        return self._resolved[spelling]
+
+    @cached_property
+    def _resolved(self) -> dict[str, Flag]:
+        return {}
+
+    def _resolve(self, spelling: str) -> Flag:
         base, _, key = spelling.partition(".") if self.dotted else (spelling, "", "")
         name = self._in_full(base.replace("_", "-") if base.startswith("--") else base)
         if name in self.negatives:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import hashlib
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -308,13 +307,6 @@ class Engine:
     def memory_share(self, launch: Launch) -> float | None:
         share = gist(self.arguments(launch).get(self.memory_flag))
         return float(share) if isinstance(share, int | float) else None
-
-    def compile_cache_key(self, launch: Launch) -> str:
-        """A folder name. torch.compile's own key leaves out the token count, and a stale graph crashes the boot."""
-        if not (speculation := self.speculation(launch)):
-            return "none"
-        digest = hashlib.sha256(f"{speculation.method} {speculation.drafter}".encode()).hexdigest()[:10]
-        return f"{re.sub(r'[^a-z0-9_]', '_', speculation.method)[:32]}-{speculation.tokens or 'default'}-{digest}"
 
     def counters(self, metrics_text: str) -> Counters:
         return read_counters(metrics_text)

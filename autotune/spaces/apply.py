@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 from autotune.engines import Engine, engine_for
 from autotune.engines.base import ENV
@@ -15,7 +15,7 @@ from autotune.recipes import placeholders, render
 from autotune.recipes.launch import Launch
 from autotune.recipes.nodes import gpus
 from autotune.records import ModelFacts, Source, Usage
-from autotune.space import METHOD, RECIPE, TOKENS, Settings, Value
+from autotune.space import METHOD, RECIPE, TOKENS, Settings, Value, key_of
 from autotune.spaces.knobs import DEFAULTS, check_name, checked, is_knob
 from autotune.spaces.secret_values import with_live_references
 from autotune.spelling import did_you_mean
@@ -25,36 +25,51 @@ def placeholder_values(settings: Settings) -> dict[str, Value]:
     return {name.removeprefix(DEFAULTS): value for name, value in settings.items() if name.startswith(DEFAULTS)}
 
 
-def engine_in(image: Value, name: str, usages: Mapping[str, Usage] | None) -> Engine:
+def engine_in(image: Value, name: str, usages: Mapping[str, Usage]) -> Engine:
     """The engine in the version that this image holds, if it was asked."""
-    usage = (usages or {}).get(str(image or ""))
+    usage = usages.get(str(image or ""))
     return engine_for(name).knowing(usage) if usage else engine_for(name)
 
 
-def launch_for(
-    source: Source,
-    settings: Settings,
-    facts: ModelFacts,
-    *,
-    cluster: bool = False,
-    usages: Mapping[str, Usage] | None = None,
-) -> Launch:
-    """The recipe with `settings`, which need not lie in any space. Values that it has leave its words untouched."""
-    launch = render(source, placeholder_values(settings), cluster=cluster)
-    knobs = {name: value for name, value in settings.items() if name != RECIPE and not name.startswith(DEFAULTS)}
-    edited = engine_in(knobs.get("image", launch.image), launch.engine, usages).apply(launch, knobs, facts)
-    if gpus(edited.argv) > gpus(launch.argv):  # a knob asks for more Sparks, so nothing is changed for one
-        if not cluster:
-            return launch_for(source, settings, facts, cluster=True, usages=usages)
-        edited = replace(edited, nodes=max(edited.nodes, gpus(edited.argv)))
-    for name in launch.env.keys() | edited.env.keys():
-        changed = launch.env.get(name) != edited.env.get(name)
-        if changed and re.search(rf"(?<![\w-]){re.escape(name)}=", launch.shell_before):
-            raise InputError(
-                f"{source.origin}: the command itself sets {name}, so the knob {ENV}{name} would have no effect. "
-                "Move the variable to the recipe's `env`."
-            )
-    return with_live_references(launch, edited)
+@dataclass
+class RecipeEditor:
+    """Gives one recipe many settings, and renders it only once for each set of placeholders."""
+
+    source: Source
+    facts: ModelFacts
+    cluster: bool = False
+    usages: Mapping[str, Usage] = field(default_factory=dict)
+    _renderings: dict[tuple[str, bool], Launch] = field(default_factory=dict, init=False)
+
+    def launch(self, settings: Settings) -> Launch:
+        """The recipe with `settings`, which need not lie in any space. Values that it has leave its words untouched."""
+        recipe, edited = self._before_and_after(settings, self.cluster)
+        if gpus(edited.argv) > gpus(recipe.argv):  # a knob asks for more Sparks, so nothing is changed for one
+            recipe, edited = self._before_and_after(settings, True)
+            if gpus(edited.argv) > gpus(recipe.argv):
+                edited = replace(edited, nodes=max(edited.nodes, gpus(edited.argv)))
+        for name in recipe.env.keys() | edited.env.keys():
+            changed = recipe.env.get(name) != edited.env.get(name)
+            if changed and re.search(rf"(?<![\w-]){re.escape(name)}=", recipe.shell_before):
+                raise InputError(
+                    f"{self.source.origin}: the command itself sets {name}, so the knob {ENV}{name} would have no "
+                    "effect. Move the variable to the recipe's `env`."
+                )
+        return with_live_references(recipe, edited)
+
+    def _before_and_after(self, settings: Settings, cluster: bool) -> tuple[Launch, Launch]:
+        filled = placeholder_values(settings)
+        key = (key_of(filled), cluster)
+        if key not in self._renderings:
+            self._renderings[key] = render(self.source, filled, cluster=cluster)
+        recipe = self._renderings[key]
+        knobs = {name: value for name, value in settings.items() if name != RECIPE and not name.startswith(DEFAULTS)}
+        engine = engine_in(knobs.get("image", recipe.image), recipe.engine, self.usages)
+        return recipe, engine.apply(recipe, knobs, self.facts)
+
+
+def launch_for(source: Source, settings: Settings, facts: ModelFacts, *, cluster: bool = False) -> Launch:
+    return RecipeEditor(source, facts, cluster).launch(settings)
 
 
 def check_placeholder(name: str, known: Mapping[str, Value], where: str) -> None:

@@ -153,6 +153,3 @@ def _plain(builder: SpaceBuilder) -> Settings | None:
     conditional = {knob.name for knob in builder.knobs if knob.when}
     others = {name: value for name, value in builder.baseline.items() if name not in conditional}
     return {**others, **{name: builder.as_listed(name, value) for name, value in plain.items()}}
-
-
-design_space = fit_space

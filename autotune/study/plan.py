@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
 from autotune.engines import engine_for
-from autotune.errors import HostUnavailable
+from autotune.errors import HostUnavailable, InputError
 from autotune.hosts.host import open_host
 from autotune.launchers import hub_facts, missing
 from autotune.recipes.launch import Copy, Launch
@@ -17,6 +17,7 @@ from autotune.records import Study
 from autotune.report.wording import count, duration
 from autotune.space import RECIPE, Space
 from autotune.spaces.relatives import Relative
+from autotune.study import night
 from autotune.study.setup import NewStudy, distinct_launches, launch_of
 
 # Assumptions for the estimate alone, from published runs on a Spark. A running study goes by its own timings.
@@ -47,7 +48,7 @@ class Plan:
     estimate: str
     missing: tuple[str, ...]
     offers: tuple[Relative, ...]
-    faster_boots: str | None  # what a fast loader would save, where the recipe has none
+    advice: tuple[str, ...]  # what would make the night go better, and is no part of the study's own notes
     compared: tuple[tuple[str, Launch], ...]  # by label; empty unless this is a comparison
 
 
@@ -67,9 +68,9 @@ def make_plan(new: NewStudy) -> Plan:
             shell=tuple(dict.fromkeys(itertools.chain.from_iterable(map(shell_of, launches)))),
             estimate_s=estimate_s,
             estimate=estimate,
-            missing=tuple(_missing(new, launches)),
+            missing=tuple(dict.fromkeys(_missing(new, launches))),
             offers=tuple(offers),
-            faster_boots=None if study.is_comparison else _faster_boots(study, launches[0]),
+            advice=(*night.unpaused_servers(study.launch), *_faster_boots(study, launches[0])),
             compared=tuple((label, launch_of(study, {RECIPE: label})) for label in labels),
         )
 
@@ -89,12 +90,13 @@ def _with_its_size(offer: Relative) -> Relative:
     return replace(offer, size_bytes=hub_facts(repository, quant=quant or None).size_bytes)
 
 
-def _faster_boots(study: Study, launch: Launch) -> str | None:
-    if not (setting := engine_for(launch.engine).fast_loader(launch)):
-        return None
+def _faster_boots(study: Study, launch: Launch) -> Iterator[str]:
+    setting = engine_for(launch.engine).fast_loader(launch)
+    if not setting or study.is_comparison:
+        return
     size_gib = study.facts.size_bytes and study.facts.size_bytes / 2**30
     weights = f"these {size_gib:.1f} GiB of weights" if size_gib else f"{_USUAL_GIB:.0f} GiB of weights"
-    return (
+    yield (
         f"Your recipe has no fast loader. By owners' figures, `--set {setting}` would save about "
         f"{duration(max(1.0, (size_gib or _USUAL_GIB) * _SAVED_S_PER_GIB))} of each boot with {weights}. The image "
         "needs that package, and loading takes more memory for a moment."
@@ -126,6 +128,11 @@ def _missing(new: NewStudy, launches: list[Launch]) -> Iterator[str]:
                 yield from missing(host, launches, options, new.secrets)
         except HostUnavailable as error:
             yield str(error)
+    try:
+        if options.pause:
+            night.check(options, lambda _: None)
+    except (HostUnavailable, InputError) as error:
+        yield str(error)
 
 
 def _estimate(study: Study, size: int) -> tuple[float, str]:

@@ -17,12 +17,11 @@ from autotune.errors import HostUnavailable, InputError
 from autotune.hosts.host import open_host
 from autotune.launchers import ask, cached_models, model_facts
 from autotune.mlflow import anchored
-from autotune.recipes import read_source
 from autotune.recipes.launch import Launch
 from autotune.records import LaunchOptions, ModelFacts, Source, Study, Usage, Workload
 from autotune.secrets import Secrets, hide_password
-from autotune.space import RECIPE, Knob, Settings, Space
-from autotune.spaces.apply import apply_sets, knob_values, launch_for
+from autotune.space import RECIPE, Knob, Settings, Space, Value
+from autotune.spaces.apply import RecipeEditor, apply_sets, knob_values, launch_for
 from autotune.spaces.changes import with_changes
 from autotune.spaces.differences import differences
 from autotune.spaces.file import read_space
@@ -34,6 +33,7 @@ from autotune.spaces.widen import Prospects
 from autotune.study.confounders import confounders
 from autotune.study.machine import this_machine
 from autotune.study.options import COMMAND_LINE, Options
+from autotune.study.sources import notes_of, open_source
 from autotune.study.study_file import Request
 
 # Capacity is sought up to about this many streams, where a target names no concurrency.
@@ -64,9 +64,11 @@ def is_cluster(options: LaunchOptions) -> bool:
 
 
 def launch_of(study: Study, settings: Settings) -> Launch:
-    knobs = {name: value for name, value in {**study.fixed, **settings}.items() if name != RECIPE}
-    source = study.source_of(settings)
-    return launch_for(source, knobs, study.facts, cluster=is_cluster(study.launch), usages=study.usages)
+    return _editor(study, settings).launch({**study.fixed, **settings})
+
+
+def _editor(study: Study, settings: Settings) -> RecipeEditor:
+    return RecipeEditor(study.source_of(settings), study.facts, is_cluster(study.launch), study.usages)
 
 
 def settings_for_try(study: Study, sets: Mapping[str, str]) -> Settings:
@@ -84,8 +86,10 @@ def settings_for_try(study: Study, sets: Mapping[str, str]) -> Settings:
 def distinct_launches(study: Study) -> list[Launch]:
     """The baseline, then a launch for each other recipe, image, node count and weights that the study may need."""
     launches: dict[object, Launch] = {}
+    editors: dict[Value, RecipeEditor] = {}
     for settings in _each_value_once(study):
-        launch = launch_of(study, settings)
+        editor = editors.setdefault(settings.get(RECIPE), _editor(study, settings))
+        launch = editor.launch({**study.fixed, **settings})
         weights = engine_for(launch.engine).weights(launch)
         launches.setdefault((settings.get(RECIPE), launch.image, launch.nodes, weights), launch)
     return list(launches.values())
@@ -108,8 +112,9 @@ def set_up_study(request: Request) -> NewStudy:
     sets, lifted = lift_secrets(options.set)
     sources: dict[str, Source] = {}
     knobs: Settings = {}
+    host = options.launch_options().hosts[0]
     for label, reference in _labelled(request.recipes).items():
-        source, found = read_source(reference, relative_to=request.folder, service=options.service)
+        source, found = open_source(reference, host=host, relative_to=request.folder, service=options.service)
         sources[label], knobs = apply_sets(source, sets)
         lifted = {**found, **lifted}
     tracking_uri = options.tracking_uri or os.environ.get("MLFLOW_TRACKING_URI")
@@ -250,7 +255,7 @@ def _comparison(study: Study, sets: Settings) -> Study:
 
 def _described(study: Study, options: Options) -> Study:
     launch = launch_of(study, study.baseline)
-    notes = [*launch.notes, *study.notes]
+    notes = [*(note for source in study.sources.values() for note in notes_of(source)), *launch.notes, *study.notes]
     if options.launcher is None and launch.image is None and not study.launch.untrusted:
         notes.append("The recipe names no container, so its command runs on the host (the process launcher).")
         study = replace(study, launch=replace(study.launch, launcher="process"))
@@ -259,7 +264,8 @@ def _described(study: Study, options: Options) -> Study:
 
 
 def _slug(reference: str) -> str:
-    name = re.sub(r"\.(ya?ml|txt|sh|md)$", "", re.split("[?#]", Path(reference).name)[0], flags=re.IGNORECASE)
+    file = re.split("[?#]", Path(reference.removeprefix("container:")).name)[0]
+    name = re.sub(r"\.(ya?ml|txt|sh|md|ini|service)$", "", file, flags=re.IGNORECASE)
     return re.sub(r"[^\w.+-]+", "-", name).strip(".+-")[:70] or "study"
 
 

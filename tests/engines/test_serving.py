@@ -4,8 +4,8 @@ import shlex
 import pytest
 
 from autotune.engines import Counters, engine_for, read_counters
-from autotune.space import DRAFTER, METHOD, TOKENS
-from tests.support.commands import LLAMA, SGLANG, VLLM, applied, launch
+from autotune.space import METHOD, TOKENS
+from tests.support.commands import LLAMA, SGLANG, VLLM, launch
 
 VLLM_LOG = """\
 \x1b[0;36m(EngineCore pid=7)\x1b[0m INFO Initializing a V1 LLM engine (v0.23.0) with config: model='acme/tiny', \
@@ -63,14 +63,6 @@ def test_the_key_and_memory_share_are_read_in_any_spelling():
     assert engine.api_key(launch(VLLM, env={"VLLM_API_KEY": "${KEY}"})) == "${KEY}"
     assert engine.memory_share(launch(f"{VLLM} --gpu-memory-util=0.70")) == 0.7
     assert engine.memory_share(launch(VLLM)) is None
-
-
-def test_each_method_drafter_and_count_has_its_own_compile_cache():
-    drafts = [{METHOD: "none"}, {METHOD: "mtp", TOKENS: 1}, {METHOD: "mtp", TOKENS: 2}]
-    drafts += [{METHOD: "../dflash", DRAFTER: name} for name in ("a/b", "a_b")]
-    keys = {engine_for("vllm").compile_cache_key(applied(VLLM, settings)) for settings in drafts}
-    assert len(keys) == len(drafts)
-    assert not any("/" in key or "." in key for key in keys)
 
 
 def test_counters_sum_over_engines_and_leave_out_what_is_not_given():

@@ -2,12 +2,14 @@
 
     python -m tests.spaces.survey FOLDER...
 
-No checkpoint is at hand, so each model is taken to be the kind with the widest space: a hybrid with one MTP layer. Every
-drafter of the shipped table is taken to be on disk, and the workload to have four streams at temperature 1.
+No checkpoint is at hand, so each model is taken to be the kind with the widest space: a hybrid with one MTP layer.
+Every drafter of the shipped table is taken to be on disk. Every settings is tried for one greedy stream, and a seeded
+sample of the far larger space for four streams at temperature 1, with its further counts and batch sizes.
 """
 
 import json
 import os
+import random
 import subprocess
 import sys
 from collections import Counter
@@ -19,12 +21,13 @@ from autotune.engines import engine_for
 from autotune.errors import InputError
 from autotune.recipes import read_source, render
 from autotune.records import ModelFacts
-from autotune.spaces.apply import launch_for
+from autotune.spaces.apply import RecipeEditor
 from autotune.spaces.fit import fit_space
 from autotune.spaces.relatives import find_relatives
 from autotune.spaces.widen import Prospects
 from tests.support.vllm import vllm_prefix
 
+SAMPLE = 60
 # Runs in vLLM's own Python. It prints its help, then answers each command with its complaints and what it read.
 PARSER = r"""
 import contextlib, dataclasses, io, json, sys
@@ -104,15 +107,19 @@ def widest_facts(launch):
 
 
 def default_commands(source, usage):
-    """The command of each settings of the default space, with every further token count and batch size."""
     launch = render(source)
     facts, usages = widest_facts(launch), {launch.image or "": usage}
     drafters = tuple(found for found in find_relatives(engine_for("vllm"), launch, facts, {}) if found.method)
-    prospects = Prospects(streams=4, samples=True, drafters=drafters)
-    space = fit_space(source, None, {}, facts, origin="", prospects=prospects, usages=usages).space
-    knobs = tuple(replace(knob, values=knob.values + knob.beyond) for knob in space.knobs)
-    for settings in replace(space, knobs=knobs).all_settings():
-        yield launch_for(source, settings, facts, usages=usages)
+
+    def space_for(**demand):
+        prospects = Prospects(drafters=drafters, **demand)
+        return fit_space(source, None, {}, facts, origin="", prospects=prospects, usages=usages).space
+
+    wide = space_for(streams=4, samples=True)
+    wide = replace(wide, knobs=tuple(replace(knob, values=knob.values + knob.beyond) for knob in wide.knobs))
+    rng = random.Random(0)
+    sample = filter(wide.allows, (wide.complete({}, rng) for _ in range(SAMPLE)))
+    return map(RecipeEditor(source, facts, usages=usages).launch, (*space_for().all_settings(), *sample))
 
 
 def stock_words(launch, foreign):
