@@ -31,6 +31,11 @@ def name(objective: Objective) -> str:
     return label if label[:2].isupper() else label.lower()
 
 
+def quantity(objective: Objective) -> str:
+    """What a gain is a gain in: `turn time`."""
+    return f"{name(objective)} time" if is_time(objective) else name(objective)
+
+
 def is_time(objective: Objective) -> bool:
     return OBJECTIVES[objective].unit == "ms"
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from autotune.analysis.findings import Candidate
 from autotune.report import amounts, commands, markdown, verdict, wording
 from autotune.report.blocks import Block, Bullets, Chart, Code, Facts, Readings, Table, Text
-from autotune.report.review import Review, figure
+from autotune.report.review import Review
 from autotune.report.sections import effects, front, provenance, quality, ranking, reproduce
 from autotune.report.verdict import speed
 
@@ -18,7 +18,13 @@ MOST_LINES = 59  # one screen
 _ORIGINAL = "the original recipe"
 _MOST_ROWS, _FEWEST_ROWS = 10, 4  # below the second, lists are packed to make room
 _TRIAL = re.compile(r"( \()?\b([Tt])rial (\d+)(?(1)\))")
-_YOURS = {"your recipe": _ORIGINAL, "Your recipe": "The original recipe", "Your prompts": "The prompts"}
+_TRIALS = re.compile(r"\btrials \d+(, \d+)*( and \d+ more)?")
+_YOURS = {
+    "your recipe": _ORIGINAL,
+    "Your recipe": "The original recipe",
+    "Your prompts": "The prompts",
+    "your own prompts": "other prompts",
+}
 
 
 @dataclass(frozen=True)
@@ -63,7 +69,7 @@ class _Post:
 
     def blocks(self) -> Iterator[Block]:
         review = self._review
-        yield Text(f"Tuning {provenance.model_name(review.study) or review.study.name}", "heading")
+        yield Text(f"{provenance.model_name(review.study) or review.study.name}, tuned with autotune", "heading")
         yield from map(self._retold, verdict.alarms(review))
         yield self._retold(Text(verdict.headline(review), "lead"))
         yield self._setup()
@@ -99,7 +105,7 @@ class _Post:
         return Facts(
             {
                 "Hardware": "\n".join(dict.fromkeys(hardware)) or "not recorded",
-                "Image": f"{images or 'none'}; {reproduce.engine(study)}; tuned with autotune {study.version}",
+                "Image": "\n".join(filter(None, (images or "none", reproduce.engine(study)))),
                 "Model": provenance.model_name(study),
             }
         )
@@ -111,22 +117,19 @@ class _Post:
             f"{self._letters[row.trial]}: {self._in_public(ranking.described(review, row))}." for row in self._rows
         ]
         yield self._list(legend)
-        notes = [f"tok/s is decode per stream. Gain is in {amounts.name(review.lead)}, with its 95% interval."]
+        notes = [f"tok/s is decode per stream. Gain is in {amounts.quantity(review.lead)}, with its 95% interval."]
         if review.study.suite and review.study.suite.items:
-            notes.append(f"Score is out of 100 on {review.study.suite.name}; min and max are of its whole runs.")
+            notes.append(f"Score is out of 100 on {review.study.suite.name}; min and max span that and each whole run.")
         if hidden := len(review.candidates) - len(self._rows):
             notes.append(f"Not shown: {wording.count(hidden, 'more combination')} that ranked lower or failed.")
         yield Text(" ".join(notes), "quiet")
 
     def _row(self, candidate: Candidate) -> dict[str, str]:
-        review, runs = self._review, quality.whole_runs(self._review, candidate)
+        review = self._review
         times = dict.fromkeys(objective for objective in ("latency", review.lead) if objective not in ("speed", "ttft"))
         return {
             "Row": self._letters[candidate.trial],
-            "Score": amounts.score(figure(candidate, "quality")) or "-",
-            "Min": amounts.score(min(runs, default=None)) or "-",
-            "Max": amounts.score(max(runs, default=None)) or "-",
-            "Runs": str(len(runs)),
+            **{column: cell or "-" for column, cell in quality.spread(review, candidate).items()},
             "tok/s": ranking.cell(review, candidate, "speed") or "-",
             "TTFT": ranking.cell(review, candidate, "ttft") or "-",
             **{amounts.heading(objective): ranking.cell(review, candidate, objective) for objective in times},
@@ -162,7 +165,7 @@ class _Post:
             name = self._name(self._review.candidate_of(int(number)) if is_known else None)
             return name[0].upper() + name[1:] if initial == "T" and not self._review.study.is_comparison else name
 
-        text = _TRIAL.sub(renamed, text)
+        text = _TRIAL.sub(renamed, _TRIALS.sub("several runs", text))
         for own, public in _YOURS.items():
             text = text.replace(own, public)
         return text

@@ -22,8 +22,8 @@ def has_own_text(study: Study) -> bool:
 def without_own_text(study: Study) -> Study:
     if not has_own_text(study):
         return study
-    censor = _Censor(study)
-    return replace(study, trials=tuple(map(censor.trial, study.trials)))
+    trials = tuple(map(_Censor(study).trial, study.trials))
+    return study if trials == study.trials else replace(study, trials=trials)  # analysis is cached by identity
 
 
 class _Censor:

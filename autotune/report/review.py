@@ -105,8 +105,13 @@ class Review:
 
     @property
     def reference(self) -> Candidate | None:
-        """The settings that quality is judged against."""
+        """The settings that checks and token probabilities are judged against."""
         return self.candidate(trial.settings) if (trial := self.study.reference) else None
+
+    @property
+    def standard(self) -> Candidate | None:
+        """Those that scores are set against. To save time, the reference may not have run the suite."""
+        return self.reference if self.reference and self.items(self.reference) else self.baseline
 
     @property
     def principals(self) -> list[Candidate]:
@@ -145,6 +150,10 @@ class Review:
         if self.verdict is None or candidate not in self.principals:
             return None
         return (self.verdict.before if candidate is self.baseline else self.verdict.after).cache_hit_rate
+
+    def workload(self, name: str) -> str:
+        """The owner's own prompts go by their file."""
+        return next((workload.file or name for workload in self.study.probes.workloads if workload.name == name), name)
 
     def label(self, candidate: Candidate) -> str:
         """What it changes."""

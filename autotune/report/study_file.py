@@ -117,7 +117,7 @@ def _target(target: Target) -> str:
 
 
 def _prompts_file(workload: Workload) -> str:
-    return workload.name if PurePath(workload.name).suffix in (".json", ".jsonl") else f"{workload.name}.jsonl"
+    return workload.file or f"{workload.name}.jsonl"  # the first release kept only the stem
 
 
 def _workload(workload: Workload) -> str | dict[str, object]:

@@ -35,7 +35,7 @@ def test_a_win_is_told_in_real_units_with_its_changes_its_crossover_and_what_to_
         "kv_cache_dtype auto -> fp8_e4m3\nspeculative_method none -> mtp, 2 tokens",
         "turn 8.40 -> 6.10 s; first token 900 ms -> 1.00 s; decode 41.0 -> 63.0 tok/s; cache hits 88% -> 88%",
         "Quality: 90 -> 89.6 on 69 tool-calling scenarios. A loss under 4 points would not have shown.",
-        "Trial 4 is the best choice at 1 to 4 streams.",
+        "Trial 4 is the one to use at 1 to 4 streams.",
         "At 8 streams or more, keep your recipe: trial 4 is 12% slower at 8.",
         "Avoid: speculative_method=mtp with prefix_caching=true (wrong answers).",
     ]
@@ -56,18 +56,19 @@ def test_whatever_leads_a_figure_that_gets_clearly_worse_is_named_and_red():
 
 
 def test_too_few_prompts_of_the_owners_are_told():
-    own = Workload("day", prompts=(Conversation(({"role": "user", "content": "Hello"},)),))
+    own = Workload("mixed", file="day.jsonl", prompts=(Conversation(({"role": "user", "content": "Hello"},)),))
     study = replace(studies.night(), probes=ProbeOptions((own,)))
 
     assert "too few" in told(replace(BETTER, fresh_turns=0), study)[2]
+    assert told(BETTER, study)[1].startswith("On day.jsonl at 1 stream;")
     assert "too few" not in " ".join(told(BETTER, study))
 
 
 @pytest.mark.parametrize(
     ("held", "words"),
     [
-        (Capacity(4, 8, 16), "your recipe holds 4 streams, and trial 4 holds 8 streams."),
-        (Capacity(0, 16, 16), "every concurrency tried, and trial 4 holds 16 streams (the most that were tried)."),
+        (Capacity(4, 8, 16), "your recipe held 4 streams, and trial 4 held 8 streams."),
+        (Capacity(0, 16, 16), "missed it throughout, and trial 4 held 16 streams (and may hold more)."),
     ],
 )
 def test_under_a_target_the_streams_of_both_sides_are_told(held, words):
@@ -75,7 +76,7 @@ def test_under_a_target_the_streams_of_both_sides_are_told(held, words):
 
     lines = told(replace(BETTER, objective="capacity", capacity=held), goal=goal)
 
-    assert lines[4].startswith("For a target of p90 first token under 2 s, ")
+    assert lines[4].startswith("For a target of p90 first token under 2 s, tried at 1, 2 and 4 streams: ")
     assert lines[4].endswith(words)
 
 
@@ -97,11 +98,20 @@ def test_a_damaged_baseline_is_never_called_a_keeper():
     assert told(verdict)[1] == "No repair has been confirmed."
 
 
+def test_a_cell_in_which_the_winner_was_not_measured_is_not_vouched_for():
+    cells = choice(1, 4, 1.4, 1.4), replace(choice(16, 4, 1, 1), speedup=None, verdict_speedup=None)
+
+    assert told(cells=cells)[-2:] == [
+        "Trial 4 is the one to use at 1 stream.",
+        "Not yet compared with your recipe on mixed at 16 streams.",
+    ]
+
+
 def test_a_winner_of_another_workload_is_named():
     winners = WorkloadWinner("code", 1, 0, 4, Interval(1.2)), WorkloadWinner("chat", 4, 0, 1, Interval(1.1))
 
     assert told(winners=winners)[-2:] == [
-        "Trial 4 is the best choice on code at 1 stream.",
+        "Trial 4 is the one to use on code at 1 stream.",
         "On chat at 4 streams, use trial 1 (kv_cache_dtype=fp8_e4m3): it is 10% faster than your recipe there.",
     ]
 

@@ -33,7 +33,7 @@ def knobs(review: Review) -> Iterator[Block]:
         if rows := [_row(review, effect) for effect in _tested(effects)]:
             yield from [Text(title, "heading")] if title else []
             yield Table(rows, prose=("Change", "Quality"), title="Change")
-    legend = f"Gain is in {amounts.name(review.lead)}, averaged over the trials with that change; + is better."
+    legend = f"Gain is in {amounts.quantity(review.lead)}, averaged over the trials with that change; + is better."
     if untested := [wording.brief(effect.values) for effect in found.effects if effect not in tested]:
         legend += f" No trial tells the effect of: {'; '.join(untested)}."
     yield Text(legend, "quiet")
@@ -42,7 +42,7 @@ def knobs(review: Review) -> Iterator[Block]:
 def effect_charts(review: Review, effects: Sequence[Effect]) -> Iterator[Chart]:
     gains = [(_change(review, e), _gained(e.speedup), _COLOURS[_gain(review, e).tone]) for e in effects if e.speedup]
     scores = [(_change(review, e), e.quality, _COLOURS[amounts.tone_of(e.quality, 0)]) for e in effects if e.quality]
-    lead = amounts.name(review.lead)
+    lead = amounts.quantity(review.lead)
     for name, subject, rows, unit in (("speed", lead, gains, "%"), ("quality", "quality", scores, "points")):
         if largest := sorted(rows, key=lambda row: -abs(row[1].estimate))[:_MOST_DRAWN]:
             largest.sort(key=lambda row: -row[1].estimate)
@@ -78,11 +78,15 @@ def _gain(review: Review, effect: Effect) -> Toned:
 
 
 def _quality(review: Review, effect: Effect) -> Toned:
-    """Points where the suite can tell, and the teacher-forced reading wherever there is one."""
+    """Points, and the teacher-forced reading wherever there is one. Where the value is to be avoided, why."""
+    tone = amounts.tone_of(effect.quality, 0)
     said = [_points(effect.quality, review.study.max_loss)] if effect.quality else []
+    for avoid in review.findings.avoid:
+        if tone == "plain" and avoid.harm == "quality" and holds(effect.values, avoid.values):
+            said, tone = [avoid.cause], "bad"
     if effect.divergence:
-        said = [*(words for words in said if words != amounts.TOO_NOISY), amounts.shift(effect.divergence.estimate)]
-    return Toned("; ".join(said) or _NOT_TESTED, amounts.tone_of(effect.quality, 0))
+        said.append(amounts.shift(effect.divergence.estimate).replace("token ", ""))
+    return Toned("; ".join(said) or _NOT_TESTED, tone)
 
 
 def _points(gained: Interval, limit: float) -> str:
@@ -90,7 +94,7 @@ def _points(gained: Interval, limit: float) -> str:
     if amounts.tone_of(gained, 0) != "plain":
         return f"{'gains' if gained.estimate > 0 else 'loses'} {amounts.points(gained.estimate)}"
     if span is None or -span[0] > _NOISY_IN_LIMITS * max(limit, 1):
-        return amounts.TOO_NOISY
+        return f"score {amounts.TOO_NOISY}"
     return f"no loss seen (at most {amounts.points(span[0])})" if round(span[0], 2) else "no loss"
 
 
@@ -98,7 +102,7 @@ def draft_length(review: Review) -> Iterator[Block]:
     curves = [curve for curve in review.effects.curves if curve.points]
     if not curves:
         return
-    lead = amounts.name(review.lead)
+    lead = amounts.quantity(review.lead)
     for index, curve in enumerate(curves, 1):
         gains = [(point.tokens, _gained(point.speedup), point.measured) for point in curve.points]
         caption = f"{curve.method}: the gain in {lead} at each number of draft tokens"

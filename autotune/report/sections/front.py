@@ -32,7 +32,7 @@ def front(review: Review) -> Iterator[Block]:
     yield Table(rows, prose=("Settings",), title="Settings", marked=ranking.position(review, shown))
     beside = [review.name(candidate) for candidate in shown if candidate.trial not in review.findings.front]
     scope = f"Apart from {wording.listed(beside)}, nothing" if beside else "Nothing"
-    aims = wording.listed([amounts.name(objective) for objective in _objectives(review)])
+    aims = wording.listed([amounts.quantity(objective) for objective in _objectives(review)])
     yield Text(f"{scope} here is beaten on {aims} at once. {ranking.legend(review, shown)}", "quiet")
 
 
@@ -92,8 +92,8 @@ def _against(
     only_x = [x_factor * c.objectives[across].estimate for c in ran if c not in both]
     caption = "Each point is one combination of settings. Bars are 95% intervals."
     if only_x:
-        caption += f" Ticks on the axis are those whose {amounts.name(up)} was not measured."
-    level = figure(review.reference, "quality")
+        caption += f" Ticks on the axis are those whose {amounts.quantity(up)} was not measured."
+    level = figure(review.standard, "quality")
     floor = level - review.study.max_loss if level and up == "quality" else None
     draw = partial(charts.pareto, points=points, only_x=only_x, axis_labels=(x_label, y_label), floor=floor)
     return Chart(chart_name, caption, draw, 4.0)

@@ -12,7 +12,7 @@ from autotune.probes.suites import scorecard as bench
 from autotune.records import Item
 from autotune.report import amounts, charts, wording
 from autotune.report.blocks import Block, Bullets, Chart, Table, Text
-from autotune.report.review import Review, scores_by_item
+from autotune.report.review import Review, figure, scores_by_item
 from autotune.report.sections import ranking
 from autotune.report.verdict.quality import yardstick
 
@@ -33,20 +33,25 @@ def details(review: Review) -> Iterator[Block]:
         yield Bullets(regressions)
 
 
-def whole_runs(review: Review, candidate: Candidate) -> list[float]:
-    """The score of each whole run of the suite: every item's first result, then every item's second, and so on."""
+def spread(review: Review, candidate: Candidate) -> dict[str, str]:
+    """The forum's columns. A whole run is every item's first result, or every item's second, and so on."""
     suite, scores = review.study.suite, scores_by_item(review.items(candidate))
-    if suite is None or candidate.passes < 1:
-        return []
-    runs = (suite.pool(run) for run in zip(*scores.values(), strict=False))
-    return [score for score in runs if score is not None]
+    runs = [suite.pool(run) for run in zip(*scores.values(), strict=False)] if suite and candidate.passes >= 1 else []
+    # The score also pools runs that stopped early, so it may lie outside the whole ones.
+    known = [score for score in (*runs, figure(candidate, "quality")) if runs and score is not None]
+    return {
+        "Score": ranking.cell(review, candidate, "quality"),
+        "Min": amounts.score(min(known, default=None)),
+        "Max": amounts.score(max(known, default=None)),
+        "Runs": str(len(runs)),
+    }
 
 
 def _scorecard(review: Review, scored: Sequence[Candidate]) -> Iterator[Table]:
     """Counts are of items, each graded on its mean over all its runs."""
     suite, rows = review.study.suite, []
     for candidate in scored:
-        items, runs = review.items(candidate), whole_runs(review, candidate)
+        items = review.items(candidate)
         grades = Counter(grade(statistics.fmean(scores)) for scores in scores_by_item(items).values())
         counts = " / ".join(str(grades[name]) for name in ("pass", "partial", "fail"))
         categories = _by_category(review, items)
@@ -56,10 +61,7 @@ def _scorecard(review: Review, scored: Sequence[Candidate]) -> Iterator[Table]:
             {
                 "Trial": str(candidate.trial),
                 "Settings": ranking.described(review, candidate),
-                "Score": ranking.cell(review, candidate, "quality"),
-                "Min": amounts.score(min(runs, default=None)),
-                "Max": amounts.score(max(runs, default=None)),
-                "Runs": str(len(runs)),
+                **spread(review, candidate),
                 "Pass / partial / fail": "" if suite and suite.geometric else counts,
                 "Median turn": amounts.time(bench.median_turn_ms(items)),
                 "Deployability": wording.whole(bench.deployability(items)),

@@ -91,7 +91,7 @@ def position(review: Review, candidates: Sequence[Candidate | None]) -> int | No
 def legend(review: Review, rows: Sequence[Candidate | None]) -> str:
     baseline = wording.baseline_name(review.study)
     text = f"On {place}. " if (place := where(review)) else ""
-    text += f"Gain is in {amounts.name(review.lead)} over {baseline}, with its 95% interval; + is better."
+    text += f"Gain is in {amounts.quantity(review.lead)} over {baseline}, with its 95% interval; + is better."
     if review.verdict and review.verdict.fresh_boots and review.chosen and review.chosen in rows:
         text += f" The figures of {baseline} and {review.name(review.chosen)} are from their fresh boots."
     if review.lead == "capacity":
@@ -152,16 +152,19 @@ def cells(review: Review) -> Iterator[Block]:
         is_other = candidate is not review.chosen is not review.baseline
         rows.append(
             {
-                "Workload": choice.workload,
+                "Workload": review.workload(choice.workload),
                 "Streams": str(choice.concurrency),
                 "Depth": str(choice.depth or ""),
                 "Use": review.name(candidate),
-                GAIN: "" if candidate is review.baseline else amounts.gain(choice.speedup),
+                GAIN: "" if candidate is review.baseline else amounts.gain(choice.speedup) or "not measured",
                 theirs: amounts.gain(choice.verdict_speedup) if is_other else "",
             }
         )
     yield Table(rows, prose=("Workload", "Use"))
-    objective, baseline = amounts.name(verdict_cells.objective_in_cells(review)), wording.baseline_name(review.study)
+    objective, baseline = (
+        amounts.quantity(verdict_cells.objective_in_cells(review)),
+        wording.baseline_name(review.study),
+    )
     yield Text(f"Gain is in {objective} over {baseline}, with its 95% interval; + is better.", "quiet")
 
 

@@ -34,8 +34,9 @@ def reproduce(review: Review) -> Iterator[Block]:
             "autotune": study.version,
         }
     )
-    yield Text("The study", "heading")
-    yield from _study(review)
+    if study.sources:  # a simulated study has no recipe
+        yield Text("The study", "heading")
+        yield from _study(review)
     for candidate in review.principals:
         if (trial := review.trial(candidate.trial)).argv:
             yield Text(f"The server: {review.name(candidate)}", "heading")

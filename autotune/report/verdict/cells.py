@@ -24,14 +24,21 @@ class _Stretch(NamedTuple):
 def sentences(review: Review, verdict: Verdict) -> Iterator[str]:
     if len(review.cells) < 2 or review.chosen is None:
         return
-    stretches = list(_stretches(review.cells))
+    is_change = review.chosen is not review.baseline
+    unknown = [cell for cell in review.cells[1:] if is_change and cell.trial == verdict.trial and cell.speedup is None]
+    stretches = list(_stretches(review, [cell for cell in review.cells if cell not in unknown]))
     own = [stretch for stretch in stretches if review.candidate_of(stretch.cells[0].trial) is review.chosen]
     if own:
         places = wording.listed([stretch.where for stretch in own])
-        yield wording.capitalised(f"{review.name(review.chosen)} is the best choice {places}.")
+        yield wording.capitalised(f"{review.name(review.chosen)} is the one to use {places}.")
     for stretch in stretches:
         if stretch not in own:
             yield wording.capitalised(f"{stretch.where}, {_advice(review, stretch)}.")
+    if unknown:
+        places = wording.listed(
+            [wording.conditions(review.workload(c.workload), c.concurrency, c.depth) for c in unknown]
+        )
+        yield f"Not yet compared with {wording.baseline_name(review.study)} on {places}."
 
 
 def objective_in_cells(review: Review) -> Objective:
@@ -39,13 +46,13 @@ def objective_in_cells(review: Review) -> Objective:
     return review.lead if OBJECTIVES[review.lead].in_cell else "latency"
 
 
-def _stretches(cells: Sequence[CellChoice]) -> Iterator[_Stretch]:
+def _stretches(review: Review, cells: Sequence[CellChoice]) -> Iterator[_Stretch]:
     ladders = defaultdict(list)
     for cell in cells:
         ladders[cell.workload, cell.depth].append(cell)
     for (workload, depth), ladder in ladders.items():
         ladder.sort(key=lambda cell: cell.concurrency)
-        on = f"on {wording.at_depth(workload, depth)} " if len(ladders) > 1 else ""
+        on = f"on {wording.at_depth(review.workload(workload), depth)} " if len(ladders) > 1 else ""
         for _, group in itertools.groupby(ladder, key=lambda cell: cell.trial):
             run = list(group)
             fewest, most = run[0].concurrency, run[-1].concurrency

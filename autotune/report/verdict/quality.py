@@ -23,7 +23,7 @@ def in_words(review: Review, candidate: Candidate) -> str:
 
 
 def yardstick(review: Review) -> str:
-    """The name of what quality is judged against."""
+    """The name of what token probabilities are judged against."""
     return wording.baseline_name(review.study) if review.reference is review.baseline else wording.PLAIN
 
 
@@ -35,11 +35,11 @@ def scores(review: Review, candidate: Candidate) -> str:
     if not after:
         return "Quality: not scored on these settings, so it may be lower."
     change = f"{before} -> {after}" if before and candidate is not review.baseline else f"{after} of 100"
-    plain = amounts.score(figure(review.reference, "quality"))
+    plain = amounts.score(figure(review.standard, "quality"))
     scale = ""
     if suite.geometric:
         scale = f" (100 is the same token probabilities as {yardstick(review)})"
-    elif plain and review.reference not in (review.baseline, candidate):
+    elif plain and review.standard not in (review.baseline, candidate):
         scale = f" ({wording.PLAIN} score {plain})"
     return f"Quality: {change} on {_items(suite, candidate.passes)}{scale}. {_loss(review, candidate)}".rstrip()
 
@@ -56,7 +56,7 @@ def _items(suite: Suite, passes: float) -> str:
 
 def _loss(review: Review, candidate: Candidate) -> str:
     loss, limit = candidate.loss, review.study.max_loss
-    if loss is None or candidate is review.reference:
+    if loss is None or candidate is review.standard:
         return ""
     span = wording.bounds(loss)
     if loss.estimate > limit:
@@ -75,7 +75,7 @@ def _loss(review: Review, candidate: Candidate) -> str:
 def safety(review: Review, candidate: Candidate) -> Iterator[Text]:
     """Only bad or missing news."""
     suite = review.study.suite
-    if suite is None or candidate in (review.reference, review.baseline):
+    if suite is None or candidate in (review.standard, review.baseline):
         return
     unrun = set(suite.safety_critical) - {item.name for item in review.items(candidate)}
     if candidate.safety_regressions:

@@ -17,8 +17,6 @@ def claim(review: Review, candidate: Candidate) -> str:
     if candidate.speedup is None:
         return ""
     gain = amounts.gain_in_words(review.lead, candidate.speedup)
-    if review.lead == "capacity":
-        return f"capacity within the target is {gain}"  # the whole streams of each side have a sentence of their own
     change = _instead(review, candidate, review.lead)
     if review.lead == "throughput" and change and (speeds := _speeds(review)):
         change += f" at {wording.count(ladder(speeds)[-1].concurrency, 'stream')}"
@@ -29,6 +27,8 @@ def _instead(review: Review, candidate: Candidate | None, objective: Objective) 
     before, after = (amounts.amount(objective, figure(side, objective)) for side in (review.baseline, candidate))
     if not before or not after:
         return ""
+    if objective == "capacity":  # it lies between the concurrencies that were tried
+        return f"it should hold about {after} instead of {before}"
     name = amounts.name(objective)
     subject = f"{'a' if objective == 'latency' else 'the'} {name} takes" if amounts.is_time(objective) else f"{name} is"
     return f"{subject} {after} instead of {before}"
@@ -43,7 +43,11 @@ def _speeds(review: Review) -> tuple[Speed, ...]:
 def where(review: Review) -> str:
     """The workload and concurrency of the figures in every table."""
     speeds = _speeds(review)
-    return wording.conditions(speeds[0].workload, speeds[0].concurrency, speeds[0].depth) if speeds else ""
+    return (
+        wording.conditions(review.workload(speeds[0].workload), speeds[0].concurrency, speeds[0].depth)
+        if speeds
+        else ""
+    )
 
 
 def basis(review: Review, verdict: Verdict) -> Iterator[Text]:
@@ -93,8 +97,9 @@ def capacity(review: Review, verdict: Verdict) -> Iterator[Text]:
         return
     sides = []
     for candidate, streams in zip(review.principals, (held.baseline, held.winner), strict=False):
-        holds = f"holds {wording.count(streams, 'stream')}" if streams else "misses it at every concurrency tried"
-        more = " (the most that were tried)" if streams >= held.most_tried else ""
+        holds = f"held {wording.count(streams, 'stream')}" if streams else "missed it throughout"
+        more = " (and may hold more)" if streams >= held.most_tried else ""
         sides.append(f"{review.name(candidate)} {holds}{more}")
     promises = wording.listed([amounts.promise(target) for target in review.study.goal.targets])
-    yield Text(f"For a target of {promises}, {', and '.join(sides)}.")
+    tried = wording.listed([str(speed.concurrency) for speed in ladder(_speeds(review))])
+    yield Text(f"For a target of {promises}, tried at {tried} streams: {', and '.join(sides)}.")
