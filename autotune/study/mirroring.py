@@ -110,9 +110,6 @@ class Mirror:
             self._say(f"MLflow is behind ({problem}). Nothing is lost: `autotune ui` brings it up to date.")
 
 
-mirror_of = Mirror
-
-
 def _sync_now(stored: StoredStudy, uri: str, within_s: float) -> str | None:
     try:
         return SyncProcess(stored, uri, in_background=False).finish(within_s)
