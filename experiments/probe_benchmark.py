@@ -3,6 +3,7 @@
     python -m experiments.probe_benchmark scripted
     python -m experiments.probe_benchmark benchy --llama-benchy VENV/bin/llama-benchy
     python -m experiments.probe_benchmark damage
+    python -m experiments.probe_benchmark alarms [FOLDER...]
 
 Each prints its figures, and exits with 1 if it misses its target.
 """
@@ -12,24 +13,29 @@ import contextlib
 import functools
 import http.server
 import json
-import math
 import os
+import random
 import socket
 import statistics
 import subprocess
 import sys
+import sysconfig
 import tempfile
 import threading
 import time
+from collections import Counter
 from pathlib import Path
 
-from autotune.probes import HttpProbes, text
+from autotune.cells import Cell
+from autotune.probes import HttpProbes, symptoms, text
 from autotune.probes.client import Client, run, user
 from autotune.probes.reply import total_rate
+from autotune.probes.sweep import sweep
 from autotune.records import ProbeOptions, Workload
 from tests.support.llama import running_llama
 from tests.support.scripted_server import write_shims
 
+SOUND_TEXT = (".py", ".md", ".rst", ".json", ".yaml", ".toml", ".html", ".js", ".sh")
 TOKENIZER_REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # llama-benchy reuses connections, some of which llama.cpp has closed, and leaves those requests out in silence.
 BENCHY_WITH_FRESH_CONNECTIONS = """
@@ -66,7 +72,7 @@ def scripted(_):
         with scripted_process({"decode_tps": rate, "chunk_tokens": 4, "usage": "final"}) as url:
             for streams in (1, 32):
                 options = ProbeOptions((Workload("chat", concurrency=(streams,), time_cap_s=30),))
-                (speed,) = HttpProbes(url, options).speed(within_s=60)
+                (speed,) = sweep(HttpProbes(url, options), options, say=lambda _: None)
                 error = speed.decode_tps / rate - 1
                 worst = max(worst, abs(error))
                 print(f"{rate:13}  {streams:7}  {speed.decode_tps:8.2f}  {error:+.2%}", flush=True)
@@ -100,8 +106,8 @@ def run_benchy(options, url, book, folder):
     return row["tg_throughput"]["mean"], row["pp_throughput"]["mean"]
 
 
-def run_arena(probes):
-    (speed,) = probes.speed(within_s=120)
+def run_arena(probes, options):
+    (speed,) = sweep(probes, options, say=lambda _: None)
     return speed.decode_tps, speed.prefill_tps
 
 
@@ -128,7 +134,7 @@ def benchy(options):
     ):
         probes = HttpProbes(url, arena)
         steps = [
-            ("ours", lambda: run_arena(probes)),
+            ("ours", lambda: run_arena(probes, arena)),
             ("theirs", lambda: run_benchy(options, url, book, Path(scratch))),
         ]
         for number in range(options.rounds):
@@ -145,32 +151,31 @@ def benchy(options):
     return max(map(abs, errors)) <= 0.05
 
 
-def trial(options, flags, reference=()):
-    """Speed, checks and fidelity on a fresh boot, in a study's order."""
+def trial(options, flags, reference=(), reading=None):
+    """A batch, the checks, the teacher-forced reading and fidelity on a fresh boot, in a study's order."""
     probing = ProbeOptions(quality="fidelity", quick=not options.full)
-    with (
-        running_llama("-c", "2048", "-np", "1", *flags) as url,
-        HttpProbes(url, probing, reference=reference) as probes,
-    ):
-        probes.speed(within_s=120)
-        checks = probes.checks()
+    with running_llama("-c", "2048", "-np", "1", *flags) as url:
+        probes = HttpProbes(url, probing, speculates=False, reference=reference, reference_divergence=reading)
+        flaws = probes.converse(Cell(Workload("mixed"), 1), [0], within_s=120).flaws
+        checks, divergence = probes.checks(), probes.divergence(10_000)
         suite = probes.choose_suite(checks)
-        items = [probes.item(suite, name) for name in suite.items]
-    return checks, items, suite
+        return flaws, checks, divergence, [probes.item(suite, name) for name in suite.items], suite
 
 
 def damage(options):
-    checks, reference, suite = trial(options, ())
+    _, checks, reading, reference, suite = trial(options, ())
     firm = {check.name for check in checks if check.passed and not check.shaky}
     print(f"The baseline firmly passes: {', '.join(sorted(firm))}. The limit on loss is {suite.max_loss}.")
+    print(f"Its own noise is a KL of {reading.kl:.4f}, and it read {reading.positions} positions.")
 
     def alarms(label, *flags):
         began = time.monotonic()
-        found, items, _ = trial(options, flags, reference)
+        flaws, found, divergence, items, _ = trial(options, flags, reference, reading)
         quality = suite.pool(item.score for item in items)
         raised = [check.name for check in found if check.passed is False and check.name in firm]
+        raised += [f"replies {flaw.kind}" for flaw in flaws if not flaw.natural]
         raised += ["quality"] * (100 - quality > suite.max_loss)
-        figures = f"quality {quality:6.2f}  KL {-math.log(quality / 100):.4f}  {time.monotonic() - began:3.0f} s"
+        figures = f"quality {quality:6.2f}  KL {divergence.kl:.4f}  {time.monotonic() - began:3.0f} s"
         print(f"{label:20}{figures}  alarms: {', '.join(raised) or 'none'}", flush=True)
         return raised
 
@@ -179,6 +184,25 @@ def damage(options):
     false_alarms = sum(bool(alarms(f"baseline, boot {boot + 1}")) for boot in range(options.boots))
     print(f"q8_0 keys pass and q4_0 keys fail: {separated}. False alarms: {false_alarms} in {options.boots} boots.")
     return separated and not false_alarms
+
+
+def false_alarms(options):
+    """Passages of sound files stand in for replies, each with the text before it as its prompt."""
+    chance, kinds = random.Random(0), Counter()
+    files = [path for folder in options.folders for path in sorted(folder.rglob("*")) if path.suffix in SOUND_TEXT]
+    for path in chance.choices([path for path in files if path.is_file()], k=options.passages):
+        source = path.read_text(encoding="utf-8", errors="ignore")
+        start = source.rfind("\n", 0, chance.randrange(len(source) + 1)) + 1
+        passage = source[start:].lstrip()[: chance.randrange(80, 1600)]
+        kind = symptoms.symptom(passage, source[max(0, start - 2000) : start])
+        kinds[kind] += 1
+        if kind and options.show:
+            print(f"{path}: {kind}: {passage[-200:]!r}")
+    del kinds[None]
+    unnatural = sum(count for kind, count in kinds.items() if kind not in symptoms.NATURAL)
+    print(f"Of {options.passages} passages: {dict(kinds)}")
+    print(f"{unnatural / options.passages:.2%} show a flaw that could fail a trial by itself; the target is 0.2%.")
+    return unnatural <= 0.002 * options.passages
 
 
 def main():
@@ -195,6 +219,11 @@ def main():
     command.add_argument("--boots", type=int, default=20)
     command.add_argument("--full", action="store_true", help="full probes instead of quick ones")
     command.set_defaults(run=damage)
+    command = commands.add_parser("alarms", help="how often sound code, prose and data are taken for broken replies")
+    command.add_argument("folders", nargs="*", type=Path, default=[Path(sysconfig.get_path("purelib"))])
+    command.add_argument("--passages", type=int, default=5000)
+    command.add_argument("--show", action="store_true", help="print each one")
+    command.set_defaults(run=false_alarms)
     options = parser.parse_args()
     sys.exit(0 if options.run(options) else 1)
 

@@ -116,7 +116,8 @@ class Batches:
         target, sent = self._target, self._cells[cell.key].sent
         sent[number] += 1
         is_first_cell = self._first_cells.setdefault(cell.workload.name, cell).key == cell.key
-        seen_before = bool(target.nonce) and any(prompt.turns for prompt in cell.workload.prompts)  # it was recorded
+        recorded = any(prompt.turns for prompt in cell.workload.prompts)
+        seen_before = bool(target.nonce) and (recorded or target.ignores_salt)  # on a server that is not ours
         return Script(
             cell,
             tag=f"{target.nonce}{cell.workload.name}/{cell.concurrency}/{cell.depth}/{sent[number]}",

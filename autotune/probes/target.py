@@ -54,6 +54,7 @@ class Target:
         self.speculates = speculates  # whether it drafts tokens by any method; None if nobody knows
         self.round_trip_s = 0.0
         self.thinks = False  # even when asked not to
+        self.ignores_salt = False  # llama.cpp keeps no caches apart by `cache_salt`
         self._context = context_tokens
         self.nonce = nonce
         self._shrunk: dict[int, int] = {}  # context, by number of streams
@@ -76,6 +77,7 @@ class Target:
         await self.client.fetch("/v1/models")
         self.round_trip_s = time.perf_counter() - began
         warm = await self.client.stream({"messages": user("Say hello."), "max_tokens": 2})  # loads a model on demand
+        self.ignores_salt = bool(warm.timings)
         if warm.status == 404 and names and self.client.model not in names:
             self.client.model = names[0]
         for path in _CONTEXT_PAGES:

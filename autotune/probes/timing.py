@@ -214,12 +214,13 @@ def _steps(wave: Wave, speculates: bool | None) -> list[float | None]:
     """A forward pass writes one token, and the drafted ones that it accepts."""
     replies = [turn.reply for turn in wave.turns]
     tokens = [reply.completion_tokens or 0 for reply in replies]
-    accepted = counted(wave.before, wave.after, ()).accepted_tokens
+    seen = counted(wave.before, wave.after, ())
+    accepted = seen.accepted_tokens
     steps: Sequence[float]
     if any("predicted_n" in reply.timings for reply in replies):  # llama.cpp, which tells of each reply
         steps = [count - reply.accepted_tokens for count, reply in zip(tokens, replies, strict=True)]
     elif accepted:
-        steps = _shared_out(sum(tokens) - accepted, replies)
+        steps = _shared_out(sum(tokens) - accepted, replies, len(seen.acceptance))
     elif accepted == 0 or speculates is False:
         steps = tokens
     else:
@@ -227,9 +228,11 @@ def _steps(wave: Wave, speculates: bool | None) -> list[float | None]:
     return [float(min(count, max(1, own))) if count else None for count, own in zip(tokens, steps, strict=True)]
 
 
-def _shared_out(steps: int, replies: Sequence[Reply]) -> list[float]:
+def _shared_out(steps: int, replies: Sequence[Reply], draft_length: int) -> list[float]:
     """By chunks where a chunk is a step, as it is unless a parser holds tokens back; or else by time."""
     weights: list[float] = [len(reply.arrivals) for reply in replies]
+    if 0 <= sum(weights) - steps <= draft_length * len(replies):  # the counters include drafts past a reply's limit
+        return weights
     if abs(sum(weights) - steps) > _CHUNKS_ARE_STEPS * steps:
         weights = [reply.ended - reply.arrivals[0].at if reply.arrivals else 0.0 for reply in replies]
     return [steps * weight / (sum(weights) or 1) for weight in weights]

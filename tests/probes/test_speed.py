@@ -3,6 +3,7 @@ import json
 import math
 import time
 import types
+from dataclasses import replace
 
 import pytest
 
@@ -248,7 +249,7 @@ def test_a_lost_server_is_a_fault(script, words):
 
 @pytest.mark.parametrize("listed", [True, False])
 def test_prompts_fit_a_small_context_even_if_it_is_not_listed(listed):
-    with serve(context_tokens=1024, lists_context=listed) as server:
+    with serve(context_tokens=1024, lists_context=listed, decode_tps=150) as server:
         found = speed(server)
     assert found.decode_tps and not found.errors
     assert all(sample.prompt_tokens + sample.completion_tokens <= 1024 for sample in found.samples)
@@ -298,14 +299,14 @@ def test_no_word_of_own_prompts_or_their_replies_is_kept():
 
 def test_on_real_llama_cpp_a_turn_has_its_steps_and_its_cache_hits():
     drafting = ("--spec-type", "ngram-simple", "--spec-ngram-simple-size-n", "3", "--spec-ngram-simple-size-m", "8")
-    counting = own("Repeat this line twice: 1 2 3 4 5 6 7 8 9 1 2 3 4 5 6 7 8 9")
+    counting = replace(own("Repeat this line: 1 2 3 4 5 6 7 8 9"), max_tokens=16)
     with running_llama("-np", "1", *drafting) as url:
         each = HttpProbes(url, ProbeOptions(quick=True), speculates=True)
         drafted = batch(each, counting, within_s=math.inf)
-        cold, *warm = batch(each, Workload("agent", prompt_tokens=128, max_tokens=6), within_s=math.inf).samples
+        cold, *warm = batch(each, Workload("agent", prompt_tokens=64, max_tokens=4), within_s=math.inf).samples
     (turn,) = drafted.samples
     assert turn.steps == turn.completion_tokens - (drafted.accepted_tokens or 0)
-    assert cold.cached_tokens < 16 and all(sample.cached_tokens > 100 for sample in warm)
+    assert cold.cached_tokens < 16 and all(sample.cached_tokens > 50 for sample in warm)
 
 
 def test_generated_text_seldom_repeats_itself():
