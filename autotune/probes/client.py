@@ -286,7 +286,8 @@ def _message(text: str) -> str:
     found = parse_json(text)
     for key in ("error", "message"):
         found = found.get(key, found) if isinstance(found, Mapping) else found
-    return " ".join((found if isinstance(found, str) else text).split())[:300]
+    line = " ".join((found if isinstance(found, str) else text).split())
+    return "".join(filter(str.isprintable, line[:300]))
 
 
 def _is_loopback(host: str) -> bool:

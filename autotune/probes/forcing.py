@@ -32,7 +32,7 @@ class Reader:
         self, target: Target, contexts: Sequence[Sequence[Mapping[str, Any]]], reference: Divergence | None
     ) -> None:
         self._target, self._contexts = target, contexts
-        self._reference = reference if reference and reference.packed else None
+        self._reference = reference
         self._methods: list[str] | None = None
         self._read: dict[tuple[str, str], list[Top]] = {}  # by method and text
 

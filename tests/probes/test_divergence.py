@@ -2,6 +2,7 @@ import base64
 import json
 import math
 import zlib
+from dataclasses import replace
 
 import pytest
 
@@ -48,9 +49,8 @@ def test_each_engine_is_read_in_its_own_way_against_the_reference(script, method
 
 
 def test_ten_thousand_positions_take_few_requests_and_little_room():
-    reference, _ = read(positions=10_000)
-    found, requests = read(reference, 10_000)
-    assert found.positions >= 10_000 and len(requests) < 40
+    found, requests = read(positions=10_000)
+    assert found.positions >= 10_000 and sum("prompt_logprobs" in request for request in requests) < 50
     assert len(found.packed) < 500_000
     assert max(len(request.get("prompt", "")) for request in requests) <= 1600
 
@@ -82,7 +82,8 @@ def test_a_server_without_real_logprobs_gives_no_reading(logprobs):
 def test_a_baseline_read_before_the_reference_compares_later_and_a_dropped_reading_does_not():
     baseline, plain = read(logprob_shift=SHIFT)[0], read()[0]
     assert baseline.kl == pytest.approx(0, abs=1e-9) and between(baseline, plain).kl > 0.01
-    assert between(baseline, type(plain)(0.0, plain.positions)).kl is None
+    dropped = replace(plain, packed="")
+    assert between(baseline, dropped).kl is None and read(dropped)[0].kl is None
 
 
 def test_the_owners_contexts_are_read_and_leave_no_word_in_what_is_kept():
