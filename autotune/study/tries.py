@@ -21,9 +21,14 @@ _LOOK_S = 0.2  # at a worker that had nothing to boot, and is about to leave or 
 def try_settings(stored: StoredStudy, options: Options, progress: Progress) -> StoredStudy:
     study = stored.load()
     settings = _new_settings(study, options)
+    for trial in study.trials:
+        if trial.purpose == "try" and trial.outcome != "interrupted" and key_of(trial.settings) == key_of(settings):
+            progress.say(f"That is trial {trial.number} of {study.name} already, so it is not booted again.")
+            return stored
 
     def with_try(header: Study) -> Study:
-        return header if settings in header.tries else replace(header, tries=(*header.tries, settings))
+        is_waiting = key_of(settings) in map(key_of, header.tries)
+        return header if is_waiting else replace(header, tries=(*header.tries, settings))
 
     while stored.live_workers():
         # Under this lock no worker can decide that the study is done, so one that is still at work will see the try.
