@@ -66,7 +66,7 @@ def _traffic(path: Path, records: Iterable[tuple[str, Any]]) -> Ledger:
             if recording.is_line(record):
                 recorded.read(record)
             elif len(ledger.entries) >= _MOST_SAVED:
-                ledger.left_out[f"come after the first {_MOST_SAVED:,}"] += 1
+                ledger.left_out[f"after the first {_MOST_SAVED:,}"] += 1
             elif saved.is_request(record):
                 _check_values(record, LIMIT_DEPTH)
                 ledger.add(saved.exchange(record))
@@ -74,7 +74,7 @@ def _traffic(path: Path, records: Iterable[tuple[str, Any]]) -> Ledger:
                 limit = {"max_tokens": plain.max_tokens} if plain.max_tokens else {}
                 ledger.add(Exchange(CHAT, limit, [dict(message) for message in plain.messages]))
             else:
-                ledger.left_out["hold no message from the user"] += 1
+                ledger.left_out["with no message from the user"] += 1
     if not ledger.entries:
         raise InputError(f"{path} cannot be replayed. {' '.join(describe(ledger))} Record a session that succeeds.")
     return ledger

@@ -31,7 +31,8 @@ def read_workload(spec: str | Mapping[str, Any], *, relative_to: Path, origin: s
         if not isinstance(file, str):
             raise InputError(f"{origin}: a workload's `prompts` is the path of a file. Put them in a JSONL file.")
         path = _path(file, relative_to)
-        return _sized(read_prompts(path, name or path.stem, most_streams=_MOST_STREAMS), spec, origin)
+        workload = read_prompts(path, name or path.stem, most_streams=_MOST_STREAMS)
+        return _sized(replace(workload, file=path.name), spec, origin)
     if _spelt(name) not in SHIPPED:
         raise InputError(
             f"{origin}: {name!r} is neither a shipped workload nor a file of prompts. {_choices(name, SHIPPED)}"

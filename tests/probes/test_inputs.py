@@ -37,8 +37,8 @@ def test_prompts_read_alike_however_they_were_saved(tmp_path, data):
 
 
 def test_a_mapping_sets_every_size(tmp_path):
-    spec = {"name": "Long_Context", "concurrency": [1, 32], "depth": 4096, "max_tokens": 64, "time_cap": "2m"}
-    assert workload(spec, tmp_path) == Workload("long-context", (1, 32), (4096,), None, 64, 120.0)
+    spec = {"name": "Long_Context", "concurrency": [1, 32], "depth": 4096, "max_tokens": 64, "time_cap": "1m30s"}
+    assert workload(spec, tmp_path) == Workload("long-context", (1, 32), (4096,), None, 64, 90.0)
 
 
 @pytest.mark.parametrize(

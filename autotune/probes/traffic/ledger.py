@@ -12,9 +12,9 @@ from autotune.probes.traffic import prompts
 from autotune.probes.traffic.prompts import CHARS_PER_TOKEN, Part
 from autotune.probes.traffic.protocols import Json, Protocol
 
-# Each completes "Left out: 3 requests that ...".
-UNANSWERED = "the server did not answer"
-STATEFUL = "continue a response which only the server kept"
+# Each completes "Left out: 3 requests ...".
+UNANSWERED = "that the server did not answer"
+STATEFUL = "built on a response that only the server kept"
 _STATE_KEYS = ("previous_response_id", "conversation")
 _COLD_SHARE = 0.5  # a turn is cold if a cache could serve less of it than this
 _ENDING_MESSAGES = 3  # so many, in a row, are seldom alike in two conversations
@@ -119,7 +119,7 @@ class Ledger:
         protocol, fields = exchange.protocol, exchange.fields
         unseen = [message for message in exchange.messages if id(message) not in self._parts]
         try:
-            protocol.to_chat(fields, unseen, self.unconverted)
+            protocol.to_chat(protocol.without_limit(fields), unseen, self.unconverted)
         except (LookupError, TypeError, AttributeError, ValueError):
             raise ValueError(f"it is not a request of {protocol.title}. Check its messages and tools.") from None
         pieces: list[tuple[Any, str | None]] = []

@@ -15,6 +15,7 @@ from yarl import URL
 
 from autotune.probes.traffic.protocols import at_path
 
+ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 # They concern one connection, and each side has its own. The last is answered here.
 _PER_HOP = frozenset(
     ("connection", "keep-alive", "proxy-connection", "proxy-authorization", "te", "trailer", "transfer-encoding")
@@ -49,7 +50,7 @@ class Proxy:
     async def serve(self, listener: socket.socket, on_ready: Callable[[], None]) -> None:
         """Until Ctrl-C, or a polite kill."""
         stop = asyncio.Event()
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        for number in ENDING_SIGNALS:
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
                 asyncio.get_running_loop().add_signal_handler(number, stop.set)
         app = web.Application()

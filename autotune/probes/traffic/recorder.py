@@ -6,7 +6,6 @@ delays a token. That process also outlives a kill of the proxy, for as long as i
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 import multiprocessing
 import os
@@ -16,12 +15,14 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
 from pathlib import Path
 
+import uvloop
 from yarl import URL
 
 from autotune.errors import AutotuneError, InputError
-from autotune.probes.traffic.proxy import Capture, Proxy
+from autotune.probes.traffic.proxy import ENDING_SIGNALS, Capture, Proxy
 from autotune.probes.traffic.scribe import Scribe
 from autotune.secrets import hide_password
 
@@ -57,8 +58,7 @@ def record(url: str, path: Path, *, port: int, say: Callable[[str], None], tell:
                 f"Give your client OPENAI_BASE_URL={address}/v1 or ANTHROPIC_BASE_URL={address}"
             )
 
-        writer = multiprocessing.get_context("fork").Process(target=write)
-        writer.start()
+        writer = _start_uninterruptible(write)
         inbox.close()
         scribe.close()
         try:
@@ -68,6 +68,17 @@ def record(url: str, path: Path, *, port: int, say: Callable[[str], None], tell:
             writer.join()
     if writer.exitcode:
         raise AutotuneError(_SCRIBE_GONE)
+
+
+def _start_uninterruptible(work: Callable[[], None]) -> BaseProcess:
+    """Ctrl-C reaches every process of a terminal, but this one ends only when it has written everything."""
+    process = multiprocessing.get_context("fork").Process(target=work)
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, ENDING_SIGNALS)
+    try:
+        process.start()
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+    return process
 
 
 def _serve(
@@ -83,12 +94,11 @@ def _serve(
         sender.submit(send, capture)
 
     with ThreadPoolExecutor(1) as sender:  # a pipe blocks when it is full
-        asyncio.run(Proxy(upstream, keep=keep, tell=tell).serve(listener, ready))
+        # Requests that arrive together wait for each other, and uvloop takes a fifth less time over each.
+        uvloop.run(Proxy(upstream, keep=keep, tell=tell).serve(listener, ready))
 
 
 def _write_until_closed(inbox: Connection, scribe: Scribe, tell: Callable[[str], None]) -> None:
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, signal.SIG_IGN)
     has_news, news_at = False, 0.0
     with contextlib.suppress(EOFError, OSError):  # the latter if the proxy was killed while it sent
         while True:

@@ -17,9 +17,9 @@ from autotune.probes.traffic.ledger import Entry, Exchange, Ledger
 from autotune.probes.traffic.protocols import PROTOCOLS, Json
 
 MARK, FORMAT = "autotune_record", 1  # the first key of every line, and its value
-# Each completes "Left out: 3 requests that ...".
-DAMAGED = "stand on a line which is cut short or damaged"
-ORPHANED = "repeat text from a line which is gone"
+# Each completes "Left out: 3 requests ...".
+DAMAGED = "on a line that is cut short or damaged"
+ORPHANED = "built on a line that is gone"
 _OPENING = f'{{"{MARK}"'.encode()
 _COUNTS = ("prompt_tokens", "cached_tokens", "reply_tokens")
 _INLINE_CHARS = 80  # a shorter field is written in every line, where a reader looks for it
@@ -41,9 +41,9 @@ def is_line(record: object) -> bool:
 def lines(path: Path) -> Iterator[tuple[str, Any]]:
     """Each line's place and value. One that is not JSON, as a kill leaves it, is a recorded line with nothing in it."""
     with path.open("rb") as file:
-        for number, line in enumerate(file, 1):
+        for number, line in enumerate((line for run in file for line in run.splitlines()), 1):
             try:
-                if line.strip():
+                if b"{" in line:
                     yield f"line {number}", json.loads(line)
             except (ValueError, RecursionError):
                 yield f"line {number}", {MARK: FORMAT}

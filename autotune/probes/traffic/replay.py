@@ -40,13 +40,12 @@ def requests(conversation: Conversation) -> Iterator[Recorded]:
         fields = {key: value for key, value in {**fields, **turn.fields}.items() if value is not None}
         messages = [*messages[: turn.keep], *turn.messages]
         limits = [fields[key] for key in protocol.limit_keys if isinstance(fields.get(key), int) and fields[key] > 0]
-        unlimited = {key: value for key, value in fields.items() if key not in protocol.limit_keys}
-        yield Recorded(protocol, unlimited, messages, min(limits, default=None), turn)
+        yield Recorded(protocol, protocol.without_limit(fields), messages, min(limits, default=None), turn)
 
 
 def contexts(workload: Workload) -> list[Json]:
     """For each conversation that the search sees, its last request as a chat: `messages`, and `tools` if it has any."""
-    found = []
+    found: list[Json] = []
     for conversation in workload.prompts[: max(1, len(workload.prompts) // 2)]:
         body: Json = {"messages": list(conversation.messages)}
         if conversation.turns:

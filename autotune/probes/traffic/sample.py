@@ -17,7 +17,7 @@ Window = list[Entry]  # turns of one conversation that follow each other
 _MOST_TURNS = 8
 _MOST_REPLY_TOKENS = 1200  # 30 s at the 40 tokens/s of a Spark's larger models
 _MOST_PROMPT_TOKENS = 90_000  # a minute of a dense model's prefill, for settings without a prefix cache
-_LEAST_TURNS = 2  # since filling the cache for a window costs as much as a cold turn
+_LEAST_TURNS = 3  # since filling the cache for a window costs as much as a cold turn
 _UNKNOWN_REPLY_TOKENS = 150
 # Each half is stored with the study. A night's study gets through fewer windows than this.
 _MOST_WINDOWS, _LEAST_WINDOWS = 100, 8

@@ -17,6 +17,7 @@ _SETTINGS = (
     *("tools", "tool_choice", "stop", "response_format", "reasoning_effort", "max_completion_tokens"),
     *("instructions", "max_output_tokens", "previous_response_id", "thinking", "stop_sequences"),
 )
+_NUMBERS = ("temperature", "top_p", "top_k", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty")
 _NOTES = ("id", "name", "expected", "answer", "match")  # what the user writes beside a prompt, and no server takes
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _OTHER_ROLES = {"human": "user"} | dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "bot", "model"), "assistant")
@@ -45,8 +46,7 @@ def exchange(record: Json) -> Exchange:
     protocol = at_path(str(record.get("url", "")).partition("?")[0]) or _protocol(body)
     fields, messages = protocol.split(body)
     fields |= {key: limit(key, fields[key]) for key in protocol.limit_keys if key in fields}
-    if not isinstance(fields.get("temperature", 0), int | float):
-        raise ValueError("temperature is not a number. Write it without quotes, like 0.6.")
+    fields |= {key: _number(key, fields[key]) for key in _NUMBERS if key in fields}
     messages = [one if protocol is RESPONSES and "type" in one else message(one) for one in messages]
     if protocol is CHAT and not fields.get("continue_final_message"):
         while messages and side(messages[-1]) != "user":  # logs and data sets end with the reply
@@ -77,6 +77,13 @@ def limit(key: str, given: object) -> int:
     if not re.fullmatch(r"[1-9]\d{0,6}(\.0)?", str(given)):
         raise ValueError(f"{key} is {given!r}. Use a whole number above 0.")
     return int(float(str(given)))
+
+
+def _number(key: str, given: object) -> int | float:
+    """Also one that was written in quotes, which servers refuse."""
+    if not re.fullmatch(r"-?\d*\.?\d+(e-?\d\d?)?", spelt := str(given).strip()):
+        raise ValueError(f"{key} is not a number. Write it like 0.6.")
+    return int(spelt) if spelt.lstrip("-").isdigit() else float(spelt)
 
 
 def _body(record: Json) -> Json:

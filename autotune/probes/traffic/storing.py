@@ -10,6 +10,7 @@ from autotune.probes.traffic import prompts, summary
 from autotune.probes.traffic.ledger import Entry, Exchange, Ledger
 from autotune.probes.traffic.masking import Masker
 from autotune.probes.traffic.protocols import CHAT
+from autotune.probes.traffic.protocols.base import blocks
 from autotune.probes.traffic.recording import common_length
 from autotune.probes.traffic.replay import MOST_REPLY_TOKENS
 from autotune.probes.traffic.sample import Sample, Window, draw
@@ -19,7 +20,9 @@ from autotune.records import Conversation, Turn, Workload
 _TOLERATED_SHARE, _TOLERATED_CHARS = 0.02, 32
 _PROBE_SETS = ("model", "stream", "stream_options")
 # These would ask for several replies at once, or have the server go on with a request or call others for it.
-_NOT_REPLAYED = ("n", "best_of", "background", "mcp_servers")
+# Each has the value with which it asks for nothing.
+_NOT_REPLAYED = {"n": 1, "best_of": 1, "background": False, "mcp_servers": []}
+_UNSENT = {*_PROBE_SETS, *_NOT_REPLAYED}
 
 
 def workload_of(name: str, ledger: Ledger, *, most_streams: int) -> Workload:
@@ -93,12 +96,12 @@ def _labelled(exchange: Exchange, number: int) -> Exchange:
 
 
 def _replayable(exchange: Exchange, removed: set[str]) -> Exchange:
-    fields = {key: value for key, value in exchange.fields.items() if key not in _PROBE_SETS + _NOT_REPLAYED}
-    removed.update(key for key in _NOT_REPLAYED if exchange.fields.get(key) not in (None, 1, False))
-    if isinstance(tools := fields.get("tools"), list):
-        fields["tools"] = [tool for tool in tools if not (isinstance(tool, dict) and "server_url" in tool)]
-        if len(fields["tools"]) < len(tools):
-            removed.add("tools on MCP servers")
+    fields = {key: value for key, value in exchange.fields.items() if key not in _UNSENT}
+    removed.update(key for key, harmless in _NOT_REPLAYED.items() if exchange.fields.get(key, harmless) != harmless)
+    if any("server_url" in tool for tool in blocks(fields.get("tools"))):
+        removed.add("tools on MCP servers")
+        if local := [tool for tool in blocks(fields.pop("tools")) if "server_url" not in tool]:
+            fields["tools"] = local
     return replace(exchange, fields=fields)
 
 
@@ -133,7 +136,6 @@ def _caveats(ledger: Ledger, windows: Sequence[Window], removed: set[str]) -> li
         caveats.append(f"Replies are cut at {MOST_REPLY_TOKENS[0]:,} tokens; {long:,} in the sample had more.")
     if removed:
         caveats.append(f"Not replayed: {', '.join(sorted(removed))}.")
-    if ledger.unconverted - {*_PROBE_SETS, *_NOT_REPLAYED}:
-        lost = ", ".join(sorted(ledger.unconverted - {*_PROBE_SETS, *_NOT_REPLAYED}))
+    if lost := ", ".join(sorted(ledger.unconverted - _UNSENT)):
         caveats.append(f"A server that speaks only {CHAT.title} is not sent: {lost}.")
     return caveats

@@ -15,7 +15,7 @@ def describe(ledger: Ledger) -> list[str]:
     if overlaps := _overlaps(entries):
         usual = count(statistics.median_high(overlaps), "request")
         sentences.append(f"Usual concurrency: {usual} at a time, and {max(overlaps)} at most.")
-    return sentences + [f"Left out: {count(times, 'request')} that {why}." for why, times in ledger.left_out.items()]
+    return sentences + [f"Left out: {count(times, 'request')} {why}." for why, times in ledger.left_out.items()]
 
 
 def usual_concurrency(entries: Sequence[Entry]) -> int | None:

@@ -33,12 +33,15 @@ class Protocol:
         """The fields and the messages of a body. The ValueError says what is wrong with it."""
         fields = {key: value for key, value in body.items() if value is not None}
         messages = fields.pop(self.messages_key, None)
-        if isinstance(messages, str):
+        if messages and isinstance(messages, str):
             messages = [{"role": "user", "content": messages}]
         if not messages or not isinstance(messages, list) or not all(isinstance(one, dict) for one in messages):
             example = '[{"role": "user", "content": "Hello"}]'
             raise ValueError(f'"{self.messages_key}" is not a list of messages. Write it like {example}.')
         return fields, messages
+
+    def without_limit(self, fields: Json) -> Json:
+        return {key: value for key, value in fields.items() if key not in self.limit_keys}
 
 
 def side(message: Mapping[str, Any]) -> str:

@@ -99,7 +99,7 @@ def _tools(tools: list[Json], lost: set[str]) -> list[Json]:
 
 
 def _choice(rest: Json, lost: set[str]) -> Json:
-    fields = {key: rest.pop(key) for key in ("tool_choice", "parallel_tool_calls") if key in rest}
+    fields: Json = {key: rest.pop(key) for key in ("tool_choice", "parallel_tool_calls") if key in rest}
     if isinstance(fields.get("tool_choice"), dict):
         if name := fields.pop("tool_choice").get("name"):
             fields["tool_choice"] = {"type": "function", "function": {"name": name}}

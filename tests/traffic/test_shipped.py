@@ -1,0 +1,62 @@
+import hashlib
+import json
+import os
+
+import pytest
+
+from autotune.cells import SOAK
+from autotune.records import Workload
+from tests.traffic.support import script
+
+
+def words(request):
+    """Less the label, which differs whatever the text."""
+    return " ".join(message["content"] for message in request.messages).partition("] ")[2]
+
+
+def test_a_study_of_the_first_release_keeps_its_prompts():
+    digest = hashlib.sha256()
+    for name in ("mixed", "arena"):
+        for brevity, context in enumerate((32_768, 32_768, 4096)):
+            old = script(Workload(name), context=context, brevity=brevity, first_release=True)
+            for request in (request for number in (0, 5, 13, 47) for request in old.conversation(number)):
+                digest.update(json.dumps([request.name, request.messages, request.max_tokens]).encode())
+    assert digest.hexdigest()[:16] == "7a3a295ca3b4b77c"  # from that release's own code
+
+
+@pytest.mark.parametrize("first_release", [False, True])
+def test_confirmation_gets_text_that_the_search_never_saw(first_release):
+    mixed = script(Workload("mixed"), context=4096, brevity=1, first_release=first_release)
+    search, confirmation = (
+        [words(request) for number in range(start, start + 30) for request in mixed.conversation(number)]
+        for start in (0, 100_000)
+    )
+    assert not set(search) & set(confirmation)
+    assert len(set(confirmation)) == len(confirmation)
+    assert first_release or len(set(search)) == len(search)
+    assert ("new-code" in mixed.parts) != first_release
+
+
+def test_most_of_an_agents_turn_is_shared_even_on_a_small_context():
+    first, *later = map(words, script(Workload("agent"), context=2048, brevity=2).conversation(3))
+    assert len(later) == 2 and all(turn.startswith(first) for turn in later)
+    assert len(first) > 0.75 * len(later[-1])
+
+
+def test_the_soak_shares_a_prefix_within_a_batch():
+    soak = script(SOAK, streams=4, brevity=1)
+    texts = [words(soak.conversation(number)[0]) for number in range(5)]
+    assert len(os.path.commonprefix(texts[:4])) > 0.9 * len(texts[0]) and len(set(texts)) == 5
+    assert len(os.path.commonprefix(texts)) < 100
+
+
+def test_temperature_applies_to_every_shipped_request():
+    assert {request.body["temperature"] for request in script(Workload("mixed"), temperature=0.6).conversation(0)} == {
+        0.6
+    }
+
+
+def test_spark_arenas_profile_times_what_follows_a_cached_depth():
+    primer, request = script(Workload("spark-arena"), depth=4096).conversation(0)
+    assert (primer.timed, primer.messages[0]) == (False, request.messages[0])
+    assert (request.max_tokens, request.fields) == (128, {"min_tokens": 128, "ignore_eos": True})
