@@ -33,9 +33,10 @@ def prepare_demo(*, launcher: str | None, say: Say) -> Demo:
     prefix = llama_prefix(say)
     model = model_files(prefix, say)[CONVERTED]
     if chosen == "docker":
-        recipe = recipe_text(model, program="llama-server", image=ensure_image(prefix, say))
+        program, image = "llama-server", ensure_image(prefix, say)
     else:
-        recipe = recipe_text(model, program=prefix / "bin" / "llama-server", image=None)
+        program, image = str(prefix / "bin" / "llama-server"), None
+    recipe = recipe_text(model, program=program, image=image, caches_prompts=False)
     study = resources.files("autotune.demo").joinpath("study.yaml").read_text(encoding="utf-8")
     folder = _folder_of({RECIPE_FILE: recipe, STUDY_FILE: f"{study}launcher: {chosen}\n"}, say)
     return Demo(folder / STUDY_FILE, chosen)

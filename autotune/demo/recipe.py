@@ -33,7 +33,7 @@ command: |
     --ctx-size {{ctx_size}} \\
     --threads {{threads}} \\
     --device none \\
-    --cache-ram 256 \\
+    --cache-ram 256{cache_off} \\
     --offline \\
     --no-ui
 """
@@ -46,10 +46,11 @@ executor_config:
 """
 
 
-def recipe_text(model: Path, *, program: Path | str, image: str | None) -> str:
+def recipe_text(model: Path, *, program: Path | str, image: str | None, caches_prompts: bool = True) -> str:
     volume = _scalar(f"{model.parent}:{model.parent}:ro")
     return _RECIPE.format(
         name=NAME,
+        cache_off="" if caches_prompts else " --no-cache-prompt",
         model=_scalar(str(model)),
         model_word="{model}" if shlex.quote(str(model)) == str(model) else shlex.quote(str(model)),
         container=_CONTAINER.format(image=image, volume=volume) if image else "",

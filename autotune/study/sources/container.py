@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import shlex
 from collections.abc import Iterator
 
@@ -17,7 +18,7 @@ from autotune.hosts.owners.containers import (
 )
 from autotune.hosts.owners.snapshot import changed_files, image_name, snapshot, that_matter
 from autotune.hosts.owners.twin import twin_name
-from autotune.recipes.read.secret_references import SecretRemover
+from autotune.recipes.read.secret_references import SecretRemover, without_secrets
 from autotune.records import Source
 from autotune.report.wording import count
 from autotune.secrets import is_secret_name
@@ -74,7 +75,9 @@ def _docker_run(container: OwnersContainer, server: ServerCommand, image: str) -
 
 
 def _is_secret(name: str, value: str) -> bool:
-    return bool(value) and is_secret_name(name) and name.isidentifier()
+    """As in a recipe, where HF_HUB_DISABLE_IMPLICIT_TOKEN=1 is none. The value may hold what shell would quote."""
+    unquotable = re.sub(r"\W", "x", value)
+    return is_secret_name(name) and name.isidentifier() and bool(without_secrets(f"{name}={unquotable}")[1])
 
 
 def _image(container: OwnersContainer, server: ServerCommand) -> tuple[str, list[str]]:
