@@ -13,19 +13,21 @@ from autotune.study.options import Options
 
 @with_options
 def render(
-    recipe: Annotated[str, typer.Argument(help="A path, an https URL or @registry/name.")],
+    recipe: Annotated[str, typer.Argument(help="A file, an https URL, @registry/name, container:NAME or org/model.")],
     output: Output = None,
     as_json: Json = False,
     *,
     options: Options,
 ) -> None:
-    """Print the command that a recipe would run; -o writes it as a recipe."""
+    """Print the command that a recipe would run; -o writes the file back with your changes."""
     from autotune.study.export import save_recipe
     from autotune.study.rendering import command_lines, render_recipe
+    from autotune.study.sources import notes_of
 
-    rendered = render_recipe(recipe, options.set)
+    host = options.launch_options().hosts[0]
+    rendered = render_recipe(recipe, options.set, host=host, service=options.service)
     launch = rendered.launch
-    for note in launch.notes:
+    for note in (*notes_of(rendered.source), *launch.notes):
         tell(note)
     if output:
         written = rendered.as_recipe(output.absolute().parent)

@@ -32,6 +32,8 @@ class Copy:
 
 @dataclass(frozen=True)
 class Launch:
+    """A server's command, with the image, variables and preparation that it runs with."""
+
     engine: str  # vllm, sglang, llama_cpp, or the name of another runtime
     style: Style
     image: str | None

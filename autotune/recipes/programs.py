@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import importlib
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any, Protocol
 
 PYTHON_MODULE = r"python[\d.]* (?:-\w )*-m "  # for a `command` such as `python3 -u -m sglang.launch_server`
 LONGEST_PROGRAM = 6  # words: `python3 -u -B -m vllm.entrypoints.cli.main serve`
@@ -24,35 +25,38 @@ class Program:
     likely_flags: str = ""  # the start of words that others take too, but that mostly mean this server
 
 
-_UNDECLARED = {
-    "vllm": Program(
-        rf"(?:vllm|{PYTHON_MODULE}vllm\.entrypoints\.cli\.main) serve |{PYTHON_MODULE}vllm\.entrypoints\.\S*server ",
-        entrypoint=("vllm", "serve"),
-        runtime=".*vllm.*",
-        image="vllm",
-        own_flags=r"--(gpu.memory.utilization|max.model.len|max.num.seqs|tensor.parallel.size)",
-        likely_flags=r"--(model|served.model.name)(=|$)",
-    ),
-    "sglang": Program(
-        rf"sglang serve |{PYTHON_MODULE}sglang\.launch_server ",
-        entrypoint=("python3", "-m", "sglang.launch_server"),
-        image="sglang",
-        own_flags=r"--mem-fraction-static|--model-path",
-    ),
-    "llama_cpp": Program(
-        r"llama-server ",
-        entrypoint=("llama-server",),
-        runtime=r"llama[-._]?cpp",
-        image=r"llama[-._]?cpp|llama-server",
-        own_flags=r"-hf|-ngl|--n-gpu-layers|--ctx-size|.*\.gguf",
-    ),
-}
+class Flags(Protocol):
+    """What an engine knows of its flags, as far as a file of settings needs it."""
+
+    @property
+    def aliases(self) -> Mapping[str, str]: ...
+    @property
+    def single(self) -> frozenset[str]: ...
+    @property
+    def on_off(self) -> frozenset[str]: ...
+    @property
+    def switches(self) -> Mapping[str, bool | None]: ...
+    @property
+    def variables(self) -> Mapping[str, str]: ...
+    def resolve(self, spelling: str) -> tuple[str, str, bool]:
+        """A flag's full name, its dotted key, and whether this spelling turns it off."""
+
+    def has_negative(self, name: str) -> bool: ...
+
+
+def _engines() -> Mapping[str, Any]:
+    """Engines are built on recipes, so they are found as plug-ins are: by name, when first needed."""
+    engines: Mapping[str, Any] = importlib.import_module(_PLUGINS).known_engines()
+    return engines
+
+
+def flags_of(engine: str) -> Flags:
+    syntax: Flags = _engines()[engine].syntax
+    return syntax
 
 
 def programs() -> dict[str, Program]:
-    """By engine. Engines are built on recipes, so they are found as plug-ins are: by name, when first needed."""
-    engines = importlib.import_module(_PLUGINS).known_engines()
-    return _UNDECLARED | {name: engine.program for name, engine in engines.items() if getattr(engine, "program", None)}
+    return {name: engine.program for name, engine in _engines().items() if engine.program}
 
 
 def engine_of(words: Sequence[str]) -> str | None:

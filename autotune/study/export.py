@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Literal
 
 from autotune.analysis.conclusions import conclude
-from autotune.analysis.findings import Findings
+from autotune.analysis.findings import Findings, Verdict
 from autotune.errors import AutotuneError, InputError
 from autotune.files import write_text
 from autotune.recipes import write_back
@@ -19,6 +19,7 @@ from autotune.records import Objective, Source, Study, Trial
 from autotune.report.verdict import export_comment
 from autotune.spaces.apply import placeholder_values
 from autotune.study.setup import launch_of
+from autotune.study.sources import export_lines
 
 Pick = Literal["best", "fastest", "quality"]
 Format = Literal["recipe", "docker"]
@@ -26,6 +27,8 @@ Format = Literal["recipe", "docker"]
 
 @dataclass(frozen=True)
 class Exported:
+    """A trial as the owner's own file, with what was measured of it."""
+
     text: str
     trial: int
     summary: str
@@ -47,9 +50,10 @@ def export_study(
     findings = conclude(study)
     chosen = _usable(study, _picked(study, findings, pick, workload) if trial is None else trial)
     launch = replace(launch_of(study, chosen.settings), argv=chosen.argv, env=chosen.env, image=chosen.image)
-    summary = export_comment(study, chosen.number)
+    source = study.source_of(chosen.settings)
+    summary = "\n".join([export_comment(study, chosen.number), *export_lines(source, launch)])
     written = write_back(
-        study.source_of(chosen.settings),
+        source,
         launch,
         format=format,
         comment=summary,
@@ -86,9 +90,9 @@ def _picked(study: Study, findings: Findings, pick: Pick, workload: str | None) 
         )
         lightest = min((s.concurrency, s.depth) for t in study.trials for s in t.speeds if s.workload == workload)
         is_own = winners and (winners[0].concurrency, winners[0].depth) == lightest
-        return winners[0].trial if is_own else findings.verdict.trial
+        return winners[0].trial if is_own else _recommended(study, findings, findings.verdict)
     if pick == "best":
-        return findings.verdict.trial
+        return _recommended(study, findings, findings.verdict)
     objective: Objective = "speed" if pick == "fastest" else "quality"
     candidates = [c for c in findings.candidates if c.outcome == "measured" and objective in c.objectives]
     if not candidates:
@@ -96,6 +100,17 @@ def _picked(study: Study, findings: Findings, pick: Pick, workload: str | None) 
     if pick == "fastest":
         return max(candidates, key=lambda c: c.speedup.estimate if c.speedup else 1.0).trial
     return max(candidates, key=lambda c: (c.passes >= 1, c.objectives[objective].estimate, -(c.rank or 0))).trial
+
+
+def _leads_but_is_slower(verdict: Verdict) -> bool:
+    """Settings that repair damaged answers are worth their loss of speed. A mere leader is not."""
+    is_slower = verdict.speedup is not None and verdict.speedup.estimate < 1
+    return verdict.kind == "unconfirmed" and is_slower and verdict.repair is None
+
+
+def _recommended(study: Study, findings: Findings, verdict: Verdict) -> int:
+    baselines = (c.trial for c in findings.candidates if c.settings == study.baseline and c.outcome == "measured")
+    return next(baselines, verdict.trial) if _leads_but_is_slower(verdict) else verdict.trial
 
 
 def _usable(study: Study, number: int) -> Trial:
@@ -114,6 +129,9 @@ def _cautions(study: Study, findings: Findings, trial: Trial) -> Iterator[str]:
     candidate = next((c for c in findings.candidates if trial.number in c.trials), None)
     if candidate is None:
         return
+    verdict = findings.verdict
+    if verdict and _leads_but_is_slower(verdict) and candidate.settings == study.baseline:
+        yield f"Trial {verdict.trial} has so far measured slower than the baseline, so the baseline is exported."
     if candidate.outcome != "measured":
         cause = next(filter(None, (study.trials[number].cause for number in candidate.trials)), "")
         yield f"A trial with these settings was {candidate.outcome}: {cause}."

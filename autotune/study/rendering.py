@@ -7,29 +7,36 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from autotune.recipes import Export, read_source, write_back
+from autotune.recipes import Export, write_back
 from autotune.recipes.launch import Launch
-from autotune.records import LaunchOptions, ModelFacts, Source
+from autotune.records import LOCAL, LaunchOptions, ModelFacts, Source
 from autotune.space import Settings
 from autotune.spaces.apply import apply_sets, launch_for, placeholder_values
 from autotune.study.setup import facts_for, lift_secrets
+from autotune.study.sources import export_lines, open_source
 
 
 @dataclass(frozen=True)
 class Rendered:
+    """A file, the knobs that were set on it, and what it then starts."""
+
     source: Source
     settings: Settings
     launch: Launch
 
     def as_recipe(self, folder: Path) -> Export:
         defaults = placeholder_values(self.settings)
-        return write_back(self.source, self.launch, format=None, comment="", folder=folder, defaults=defaults)
+        comment = "\n".join(export_lines(self.source, self.launch))
+        return write_back(self.source, self.launch, comment=comment, folder=folder, defaults=defaults)
 
 
-def render_recipe(reference: str, sets: Mapping[str, str]) -> Rendered:
-    source, settings = apply_sets(read_source(reference)[0], lift_secrets(sets)[0])
+def render_recipe(
+    reference: str, sets: Mapping[str, str], *, host: str = LOCAL, service: str | None = None
+) -> Rendered:
+    source, _ = open_source(reference, host=host, service=service)
+    source, settings = apply_sets(source, lift_secrets(sets)[0])
     # Only dtype depends on the checkpoint: it may pick another file, or be what `auto` already gives.
-    facts = facts_for(source, settings, LaunchOptions()) if "dtype" in settings else ModelFacts()
+    facts = facts_for(source, settings, LaunchOptions(hosts=(host,))) if "dtype" in settings else ModelFacts()
     return Rendered(source, settings, launch_for(source, settings, facts))
 
 

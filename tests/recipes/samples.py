@@ -3,6 +3,8 @@
 from dataclasses import replace
 
 from autotune.recipes import render, write_back
+from autotune.recipes.read.kinds import kind_of
+from autotune.recipes.read.tidy import tidy
 from autotune.records import Source
 
 EUGR = """\
@@ -104,8 +106,12 @@ SNIPPET_IN_SINGLE_QUOTES = "docker create vllm-node bash -lc 'LEVEL=2 vllm serve
 ALL = (EUGR, SPARKRUN, SCRIPTED, COMMANDLESS, WRAPPED, SNIPPET, SNIPPET_WITH_SCRIPT, SNIPPET_IN_SINGLE_QUOTES)
 
 
+def source_of(text, **fields):
+    return Source("r.yaml", text, form=kind_of(tidy(text)), **fields)
+
+
 def rendered(text, **values):
-    return render(Source("r.yaml", text), values)
+    return render(source_of(text), values)
 
 
 def with_command(command, defaults="{k: 3}"):
@@ -116,4 +122,4 @@ def exported(text, *, words=None, format=None, comment="", **changes):
     """The export of `text` with each of `words` replaced, and with other fields of its launch changed."""
     launch = rendered(text)
     argv = tuple(new for word in launch.argv for new in (words or {}).get(word, [word]))
-    return write_back(Source("r.yaml", text), replace(launch, argv=argv, **changes), format=format, comment=comment)
+    return write_back(source_of(text), replace(launch, argv=argv, **changes), format=format, comment=comment)

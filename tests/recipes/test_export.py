@@ -10,10 +10,11 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from autotune.recipes import render, write_back
+from autotune.recipes.conventions import conventions_of
 from autotune.recipes.read.template import as_sparkrun
 from autotune.records import Source
 from tests.recipes import samples
-from tests.recipes.samples import exported, rendered
+from tests.recipes.samples import exported, rendered, source_of
 from tests.support.images import scripted_image
 
 AWKWARD = ["on", "010", "1e3", "~", "", "a b", "it's", '"', "$(id)", "`id`", "$HOME", "{port}", "{{x}}", "}", "#x"]
@@ -86,8 +87,9 @@ def test_any_edit_survives_export_and_re_reading(text, data, format):
     env = {name: value for name, value in launch.env.items() if name in launch.secrets or data.draw(st.booleans())}
     env |= data.draw(st.dictionaries(st.sampled_from(["LEVEL", "NEW", "ON"]), VALUES, max_size=2))
     launch = replace(launch, argv=tuple(argv), env=env)
-    again = render(Source("r", write_back(Source("r", text), launch, format=format).text), cluster=True)
-    assert (again.argv, again.env, again.image) == (launch.argv, launch.env, launch.image)
+    again = render(source_of(write_back(source_of(text), launch, format=format).text), cluster=True)
+    launchers_own = conventions_of(launch).env if format == "docker" else {}
+    assert (again.argv, again.env, again.image) == (launch.argv, {**launchers_own, **launch.env}, launch.image)
     assert again.shell_words.keys() <= launch.shell_words.keys()
 
 
@@ -107,7 +109,7 @@ def test_any_value_reaches_the_server_as_text_under_each_launcher(value):
 )
 @given(value=VALUES.filter(str.strip))
 def test_a_supplied_placeholder_is_written_into_the_export(text, value):
-    source = Source("r", text, placeholders={"k": value})
+    source = source_of(text, placeholders={"k": value})
     launch = render(source)
     assert rendered(write_back(source, launch).text).argv == launch.argv
 
@@ -127,6 +129,7 @@ def test_a_docker_command_applies_mods_and_hooks_in_a_real_container(tmp_path):
     (tmp_path / "mods/fix").mkdir(parents=True)
     (tmp_path / "mods/fix/run.sh").write_text('#!/bin/bash\necho mod > "$WORKSPACE_DIR/made"\n')
     recipe = f"model: a/b\ncontainer: {scripted_image()}\nmods: [fix]\npre_exec: [echo 'hook!' >> made]\n"
+    recipe += "executor_config: {user: root}\n"
     source = Source("r", recipe + "command: cat --squeeze-blank made\n", str(tmp_path))
     command = write_back(source, render(source), format="docker").text
     command = re.sub(r"--(gpus|ulimit) \S+", "", command)  # what only a Spark's Docker is sure to grant
@@ -150,3 +153,40 @@ def test_a_recipe_without_a_command_keeps_no_default_that_contradicts_its_new_on
 def test_a_scripts_own_arguments_stay_in_its_export():
     export = samples.exported('docker run i vllm serve a --x 1 "$@"\n', words={"1": ["2"]})
     assert export.text == 'docker run i vllm serve a --x 2 "$@"\n'
+
+
+def test_a_docker_command_gives_the_container_what_sparkrun_and_so_its_trial_did():
+    text = exported(samples.SPARKRUN, format="docker").text
+    again, given = rendered(text), conventions_of(rendered(samples.SPARKRUN))
+    assert {*given.flags, ("--cap-add", "IPC_LOCK")} <= {*again.docker_flags}
+    assert again.env == given.env and again.env["CUTE_DSL_ARCH"] == "sm_121a"
+    assert text.startswith("mkdir -p ~/.cache/huggingface ~/.cache/sparkrun/")
+
+
+@pytest.mark.parametrize(
+    ("description", "stated"),
+    [
+        ("MTP with 5 draft tokens", "'MTP', '5 draft tokens'"),
+        ("heron-mtp5", "'mtp', 'mtp5'"),
+        ("Prefix caching on", "'Prefix caching'"),
+        ("Heron 3.5 on 4 cores, 15 tokens/s", None),
+    ],
+)
+def test_an_export_warns_of_a_description_that_states_an_old_value(description, stated):
+    new = {'{"method":"mtp","num_speculative_tokens":5}': ['{"method":"ngram"}'], "--enable-prefix-caching": []}
+    warnings = exported(f"description: {description}\n{samples.EUGR}", words=new).warnings
+    stale = [warning for warning in warnings if "still says" in warning]
+    assert stale == [f"The recipe's `description` still says {stated}, which this export changed. Reword it."] * bool(
+        stated
+    )
+
+
+@pytest.mark.parametrize("text", [samples.EUGR, samples.SPARKRUN, samples.SNIPPET], ids=["v1", "v2", "docker"])
+@pytest.mark.parametrize("format", ["recipe", "docker"])
+@pytest.mark.parametrize("secret", ["${API_KEY}", "s3cretValue99"])
+def test_a_secret_inside_json_is_exported_as_a_reference(text, format, secret):
+    launch = rendered(text)
+    launch = replace(launch, argv=(*launch.argv, "--plugin", f'{{"api_key":"{secret}","n":1}}'))
+    export = write_back(source_of(text), launch, format=format)
+    assert rendered(export.text).argv[-1] == '{"api_key":"${API_KEY}","n":1}'
+    assert "API_KEY" in export.warnings[-1]

@@ -135,7 +135,7 @@ def test_a_snippet_gives_a_recognisable_server_command(text, engine, argv, impli
     ("text", "cause"),
     [
         ("", "is empty"),
-        ("services: {a: {image: b}}", "Compose"),
+        ("services: {a: {image: b}}", "not in this file, but in its image"),
         ("model: a\ncommand: [vllm]", "`command` is a list"),
         ("model: a\nenv: [A=1]", "`env` is a list"),
         (with_command("vllm serve 'a"), "line 1 of `command`: a single quote"),
@@ -144,9 +144,8 @@ def test_a_snippet_gives_a_recognisable_server_command(text, engine, argv, impli
         ("MODEL=$1\ndocker run i vllm serve $MODEL", "--set MODEL=VALUE"),
         ('M="${1:?give a model}"\ndocker run i vllm serve $M', "--set M=VALUE"),
         ("docker run i vllm serve $1", "--set 1=VALUE"),
-        ("$DOCKER run i vllm serve a", "Start its line with `docker run`"),
-        ("""vllm serve a \\\n  --x '{"model": "b"}'""", "a server's command with no container"),
-        ("./launch-cluster.sh --solo exec vllm serve a", "a server's command with no container"),
+        ("$DOCKER run i vllm serve a --x", "line 1: .* container:NAME"),
+        ("./launch-cluster.sh --solo exec vllm serve a", "by way of `launch-cluster.sh`"),
         ("recipe: a.yaml", "is a study file"),
         ("model: a\ncommand: vllm serve a: b", "line 2 is not valid YAML"),
         ("docker run i vllm serve <model>", "<model> is still to be filled in"),
@@ -160,14 +159,6 @@ def test_a_snippet_gives_a_recognisable_server_command(text, engine, argv, impli
 def test_bad_input_is_refused_with_its_cause(text, cause):
     with pytest.raises(InputError, match=cause):
         rendered(text)
-
-
-def test_a_variable_that_depends_on_a_branch_is_pointed_out():
-    text = 'M=a\nif [ "$1" ]; then\n  M=b\nfi\nX=--x\nX="$X 1"\ndocker run i vllm serve $M $X'
-    assert rendered(text).notes == (
-        "The file sets M more than once, and the last is taken. Choose with --set M=VALUE.",
-    )
-    assert rendered(text, M="a").notes == ()
 
 
 def test_a_misspelled_key_does_not_quietly_give_another_command_or_image():

@@ -168,8 +168,8 @@ def test_a_recipe_is_read_over_https_only(tmp_path, monkeypatch):
         server.shutdown()
 
 
-def test_a_secret_is_lifted_from_a_variable_with_a_short_name(tmp_path):
+def test_a_secret_is_taken_from_a_variable_with_a_short_name(tmp_path):
     (path := tmp_path / "r.sh").write_text("K=abcd1234xyz\ndocker run i vllm serve a --api-key $K\n")
-    source, lifted = read_source(str(path))
-    assert lifted == {"API_KEY": "abcd1234xyz"}
+    source, secrets = read_source(str(path))
+    assert secrets == {"API_KEY": "abcd1234xyz"}
     assert "abcd1234xyz" not in source.text

@@ -41,11 +41,11 @@ def parse(text: str, origin: str) -> Document:
     try:
         data = load_yaml(text, origin)
     except InputError:
-        if re.search(r"(?m)^\s*(command|model|include|container|name|services):", text) or not _as_shell(text):
+        if re.search(r"(?m)^\s*[\w-]+:( |$)", text):
             raise
         data = text
     if not isinstance(data, dict) or not data.keys() & {"command", "model", "include"}:
-        raise InputError(f"{origin} {_what_it_is(text, data)}")
+        raise InputError(f"{origin} {_what_it_is(data)}")
     _check_kinds(data, origin)
     for index, layer in enumerate(data.get("overrides") or ()):
         if not isinstance(layer, dict) or not isinstance(layer.get("when"), dict):
@@ -54,27 +54,13 @@ def parse(text: str, origin: str) -> Document:
     return data
 
 
-def _what_it_is(text: str, data: object) -> str:
-    fix = "Give a recipe with `model`, `container` and `command`, or a saved `docker run` command."
+def _what_it_is(data: object) -> str:
+    fix = "Give a recipe, a Compose file, a script or a server's command; or start the server and give container:NAME."
     if data is None:
         return f"is empty. {fix}"
-    if isinstance(data, dict) and "services" in data:
-        return f"is a Compose file, which autotune does not read. {fix}"
     if isinstance(data, dict) and "recipe" in data:
         return "is a study file. Give the recipe that it names, or use `autotune study plan`."
-    return _as_shell(text) or f"is not a recipe: it has no `command` or `model` key. {fix}"
-
-
-def _as_shell(text: str) -> str | None:
-    """What is wrong with text that holds a command, but is neither a recipe nor a docker command that can be read."""
-    if re.search(r"(?im)^[^#\n]*docker\b.{0,80} (run|create)\s", text):
-        return "has a docker command in a form that autotune does not read. Start its line with `docker run`."
-    if re.search(r"(?m)^[^#\n]*(vllm serve|sglang serve|launch_server|api_server|llama-server)\s", text):
-        return (
-            "is a server's command with no container. Indent it under a line `command: |`, and name its image in a "
-            "line `container: IMAGE`; without that line, give --launcher process to run it on the host."
-        )
-    return None
+    return f"is not a recipe: it has no `command` or `model` key, and starts no server that autotune knows. {fix}"
 
 
 def _check_kinds(data: Document, origin: str) -> None:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 import yaml
 
@@ -15,6 +17,7 @@ _VALUE = r"""(?P<value>"(?:\\.|[^"\\\n])*"|'[^'\n]*'|\\"[^"\\\n]*\\"|<[\w -]+>|(
 # After `${`, a colon or an equals sign is the shell's operator, as in `${HF_TOKEN:+...}`.
 _NAME = r"(?<![\w.-])(?<!\$\{)(?P<name>[\w.-]{1,80})"
 _ASSIGNED = re.compile(rf"{_NAME}=(?={_VALUE})")
+_SETTING = re.compile(rf"(?m)^[ \t]*{_NAME}(?:[ \t]+=[ \t]*|=[ \t]+)(?={_VALUE})")  # as in an INI file
 _FLAG = re.compile(rf"(?<![\w-])(?P<name>--[\w-]{{3,80}})(?:[ \t]|\\?\n)+(?={_VALUE})")
 _KEYED = re.compile(rf"""{_NAME}\\?["']?:[ \t]*(?={_VALUE})""")
 _FALLBACK = re.compile(r"\$\{(?P<name>\w+):?[-=](?P<value>[^{}$\s]+)\}")
@@ -27,15 +30,16 @@ _HARMLESS_NAME = re.compile(
     r"(^|_)(PER|EOS|BOS|PAD|UNK|SEP|MASK|STOP|START|END|FIRST|NEXT|LAST|IMAGE|VIDEO|AUDIO|SPECIAL|THINK)_TOKEN$"
     r"|(FUSION|FUSE|GRAD|FORWARD|FIRST|SECOND|SINGLE|ONE|TWO|MULTI)_PASS$|^PASS$"
 )
+# A lone quote is the shell's own, in `'{"key":"'"$KEY"'"}'`.
 _HARMLESS_VALUE = re.compile(
-    r"\d{1,3}|true|false|yes|no|on|off|null|none|~|[|>][-+]?|(-|\{|\$[{(A-Z_]|\$\d$|<[|/]).*|", re.I
+    r"\d{1,3}|true|false|yes|no|on|off|null|none|~|'|[|>][-+]?|(-|\{|\$[{(A-Z_]|\$\d$|\$\$\{|<[|/]).*|", re.I
 )
 _SHORTEST_ELSEWHERE = 6
 
 
-def _variable(name: str) -> str | None:
+def secret_variable(name: str) -> str | None:
     """The variable that stands for the secret which a key or flag of this name holds, if it holds one."""
-    variable = re.sub(r"\W", "_", name.lstrip("-")).upper()
+    variable = re.sub(r"\W|(?<=[a-z])(?=[A-Z])", "_", name.lstrip("-")).upper()
     return variable if is_secret_name(variable) and not _HARMLESS_NAME.search(variable) else None
 
 
@@ -48,13 +52,16 @@ class SecretRemover:
     """Puts references in place of secrets. `values` gathers the secrets, over a recipe and the files that it uses."""
 
     values: dict[str, str] = field(default_factory=dict)
+    everywhere: bool = True  # False keeps a plain word such as "postgres" where it is not given as a secret
     _carriers: dict[str, str] = field(default_factory=dict)  # `key` in `--api-key {key}`, and its variable
 
     def remove(self, text: str, *, is_yaml: bool) -> str:
         """`text` without its secrets. If `is_yaml`, it must be well formed, and stays so."""
         for match in (match for pattern in (_ASSIGNED, _FLAG, _KEYED) for match in pattern.finditer(text)):
-            carrier = re.fullmatch(r"""["']?(?:\$?\{(?:config\.)?(\w+)\}|\$(\w+))["']?""", match["value"])
-            if carrier and (variable := _variable(match["name"])):
+            carrier = re.fullmatch(
+                r"""["']?(?:\$?\{(?:config\.)?(\w+)(?::?[-?][^{}]*)?\}|\$(\w+))["']?""", match["value"]
+            )
+            if carrier and (variable := secret_variable(match["name"])):
                 self._carriers[carrier[1] or carrier[2]] = variable
         if not is_yaml:
             return self._from_text(text)
@@ -64,8 +71,15 @@ class SecretRemover:
         changed = [node for node in bare if self._from_text(node.event.value) != node.event.value]
         return self._from_text(apply(text, [Edit(n.start, n.end, f"'{text[n.start : n.end]}'") for n in changed]))
 
+    def value_of(self, name: str, value: str) -> str:
+        """A variable's value, without its secrets."""
+        variable = self._secret_of(name)
+        if variable and not _HARMLESS_VALUE.fullmatch(value):
+            return self._reference(variable, value)
+        return self._from_text(value)
+
     def _secret_of(self, name: str) -> str | None:
-        return _variable(name) or self._carriers.get(name)
+        return secret_variable(name) or self._carriers.get(name)
 
     def _reference(self, variable: str, value: str) -> str:
         if re.fullmatch(r"<[\w -]+>", value):  # "<your token>" asks for the user's own
@@ -80,8 +94,8 @@ class SecretRemover:
         root = tree(text)
         anchors = {node.event.anchor: node for node in root.walk() if isinstance(node.event, yaml.ScalarEvent)}
         edits = {}
-        for mapping in root.walk():
-            for name, (_, node) in mapping.entries().items():
+        for parent in root.walk():
+            for name, node in _named_values(parent):
                 node = anchors.get(node.event.anchor, node) if isinstance(node.event, yaml.AliasEvent) else node
                 value, variable = str(getattr(node.event, "value", "")).strip(), self._secret_of(name)
                 if variable and not _HARMLESS_VALUE.fullmatch(value):
@@ -92,14 +106,14 @@ class SecretRemover:
 
     def _from_text(self, text: str) -> str:
         text = _FALLBACK.sub(self._fallback, text)
-        for pattern in (_ASSIGNED, _FLAG, _KEYED):
+        for pattern in (_ASSIGNED, _SETTING, _FLAG, _KEYED):
             text = apply(text, [edit for match in pattern.finditer(text) for edit in self._named(match)])
         for variable, pattern in _NAMED_BY_PLACE:
             found = pattern.finditer(text)
             text = apply(text, [Edit(*m.span("value"), self._reference(variable, m["value"])) for m in found])
         text = TOKEN_SHAPE.sub(self._shaped, text)
         for name, value in self.values.items():
-            if len(value) >= _SHORTEST_ELSEWHERE:
+            if len(value) >= _SHORTEST_ELSEWHERE and (self.everywhere or _looks_random(value)):
                 edge = r"[A-Za-z0-9]" if _looks_random(value) else r"[\w/{}-]"
                 text = re.sub(rf"(?<!{edge}){re.escape(value)}(?!{edge})", f"${{{name}}}", text)
         return text
@@ -144,13 +158,26 @@ def _is_meant(match: re.Match[str], value: str, is_quoted: bool) -> bool:
     text = match.string
     if value.startswith("<") and " " not in value and match.re is _KEYED:
         return False
-    if match.re is _ASSIGNED or is_quoted or _looks_random(value):
+    if match.re in (_ASSIGNED, _SETTING) or is_quoted or _looks_random(value):
         return True
     ends_there = re.compile(r"""[ \t]*($|[\\;&|#"']|-)""", re.MULTILINE).match(text, match.end("value"))
     if match.re is _KEYED:
         return bool(ends_there) and "_" in match["name"] and value not in ("required", "optional")
     in_comment = "#" in text[text.rfind("\n", 0, match.start()) + 1 : match.start()]
     return bool(ends_there) or (not in_comment and len(value) > 4)
+
+
+def _named_values(parent: Node) -> Iterator[tuple[str, Node]]:
+    """Values with the names that they go by: their key, their list's key, or the flag before them in a list."""
+    for name, (_, node) in parent.entries().items():
+        yield name, node
+        if isinstance(node.event, yaml.SequenceStartEvent) and re.fullmatch(r"api[-_]?keys?", name, re.IGNORECASE):
+            yield from (("API_KEY", item) for item in node.children)
+    if isinstance(parent.event, yaml.SequenceStartEvent):
+        for before, item in pairwise(parent.children):
+            flag = str(getattr(before.event, "value", ""))
+            if re.fullmatch(r"--[\w-]+", flag):
+                yield flag, item
 
 
 def _is_plain(node: Node) -> bool:

@@ -93,9 +93,7 @@ def find_server(text: str, depth: int = 0) -> ServerCommand:
 
 def _program_at(command: Command) -> int | None:
     texts = [word.text for word in command.words]
-    if _NAMES_A_PROGRAM.fullmatch(texts[0]):
-        return None
-    if _only_asks(texts):
+    if only_names(texts[0]) or only_asks(texts):
         return None
     for at, text in enumerate(texts):
         if not ASSIGNMENT.match(text) and engine_of(texts[at : at + LONGEST_PROGRAM]):
@@ -103,7 +101,12 @@ def _program_at(command: Command) -> int | None:
     return None
 
 
-def _only_asks(words: Sequence[str]) -> bool:
+def only_names(program: str) -> bool:
+    """Whether a program takes its arguments as text or as files, and runs none of them."""
+    return bool(_NAMES_A_PROGRAM.fullmatch(program))
+
+
+def only_asks(words: Sequence[str]) -> bool:
     """Whether a command only looks a program up, or has it print something and exit."""
     looks_up = words[0] == "command" and list(words[1:2]) in (["-v"], ["-V"])
     return looks_up or any(re.fullmatch(r"--(help(=.*)?|version|list-devices)", word) for word in words)
@@ -112,6 +115,9 @@ def _only_asks(words: Sequence[str]) -> bool:
 def _server(text: str, found: list[Command], index: int, first: int) -> ServerCommand:
     words = found[index].words[first:]
     check_continuations(text, words)
+    if re.search(r"\w\+?=\(\s*\Z", text[: words[0].start]):
+        problem = "the server's command is kept in an array. Write it as a plain command, or give container:NAME."
+        raise ShellError(problem, words[0].start)
     if any(word.text in ("docker", "podman") for word in found[index].words[:first]):
         problem = "this runs inside a container, so it cannot call docker. Save the docker command as a file by itself."
         raise ShellError(problem, found[index].words[0].start)

@@ -5,15 +5,18 @@ from __future__ import annotations
 import os
 import re
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from autotune.errors import InputError
-from autotune.files import LIMIT_BYTES, decode, read_text
+from autotune.files import LIMIT_BYTES, decode, load_yaml, read_text
+from autotune.recipes.forms import FORMS
+from autotune.recipes.read.companions import Companions
 from autotune.recipes.read.document import LIMIT_INCLUDES, parse
+from autotune.recipes.read.kinds import kind_of
 from autotune.recipes.read.registries import SUFFIXES, find_recipe
 from autotune.recipes.read.secret_references import SecretRemover
-from autotune.recipes.read.tidy import is_snippet, tidy, with_line_ends
+from autotune.recipes.read.tidy import tidy, with_line_ends
 from autotune.records import Source
 from autotune.secrets import TOKEN_SHAPE, hide_password
 
@@ -41,22 +44,39 @@ class _File:
 def read_source(
     reference: str, *, relative_to: Path | None = None, service: str | None = None
 ) -> tuple[Source, dict[str, str]]:
-    """The recipe with `${NAME}` in place of each literal secret, and those secrets by name."""
-    files = {"": _open(reference, relative_to or Path.cwd())}
-    top = last = files[""]
-    while not is_snippet(text := tidy(last.text)) and (include := parse(text, last.origin).get("include")):
+    """The file with `${NAME}` in place of each literal secret, and those secrets by name."""
+    top = _open(reference, relative_to or Path.cwd())
+    text = tidy(top.text)
+    kind = kind_of(text, top.origin)
+    source = Source(top.origin, text, str(top.folder) if top.folder else None, form=kind, service=service)
+    remover = SecretRemover(everywhere=kind in ("recipe", "script"))
+    if kind == "recipe":
+        source = _with_includes(source, top, remover)
+    else:
+        is_yaml = FORMS[kind].is_yaml
+        if is_yaml:
+            load_yaml(text, top.origin)
+        source = replace(source, text=remover.remove(text, is_yaml=is_yaml))
+        companions = Companions({}, top.folder, remover)
+        form = FORMS[kind](source, {}, companions)
+        source = replace(source, includes=companions.kept, service=form.service)
+    return replace(source, text=with_line_ends(source.text, top.text)), remover.values
+
+
+def _with_includes(source: Source, top: _File, remover: SecretRemover) -> Source:
+    files = {"": top}
+    last = top
+    while include := parse(tidy(last.text), last.origin).get("include"):
         if include in files or len(files) > LIMIT_INCLUDES:
             raise InputError(
                 f"{top.origin}: `include: {include}` leads in a circle, or through more than {LIMIT_INCLUDES} recipes. "
                 "Remove one `include`."
             )
         files[include] = last = _included(include, last)
-    remover = SecretRemover()
     texts = {name: tidy(file.text) for name, file in files.items()}
     for _ in files:  # one file may name a secret that another holds
-        texts = {name: remover.remove(text, is_yaml=not is_snippet(text)) for name, text in texts.items()}
-    text = with_line_ends(texts.pop(""), top.text)
-    return Source(top.origin, text, str(top.folder) if top.folder else None, texts), remover.values
+        texts = {name: remover.remove(text, is_yaml=True) for name, text in texts.items()}
+    return replace(source, text=texts.pop(""), includes=texts, service=None)
 
 
 def raw_url(reference: str) -> str:
@@ -72,7 +92,7 @@ def _open(reference: str, relative_to: Path) -> _File:
     if not os.path.exists(path):  # noqa: PTH110  (Path's forms raise for an unknown user or a long name)
         if found := find_recipe(reference):
             return _File(found[0], read_text(found[1], keep_line_ends=True), found[1].parent.resolve())
-        if reference.startswith("@") or path.suffix not in (*SUFFIXES, ".txt", ".sh"):
+        if reference.startswith("@") or path.suffix not in (*SUFFIXES, ".txt", ".sh", ".md", ".ini", ".service"):
             raise InputError(
                 f"{reference} does not exist as a file, or as a recipe in sparkrun's registries on this machine. "
                 "Check the path, or run `sparkrun registry update` and `sparkrun list`."

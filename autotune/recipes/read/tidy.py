@@ -6,21 +6,15 @@ import re
 from difflib import SequenceMatcher
 
 from autotune.files import FENCE, repair_paste, repair_yaml, unix_lines
-from autotune.recipes.read.snippet import DOCKER_RUN
+from autotune.recipes.read.kinds import RECIPE_KEY, holds_a_server, kind_of
 from autotune.recipes.text.shell import ShellError, commands
 
-_RECIPE_KEY = re.compile(
-    r"""^["']?(command|model|include|recipe_version|container|services)["']?[ \t]*:""", re.MULTILINE
-)
 _SSH = re.compile(r"""(?m)^[ \t]*+ssh [^\n]{1,200}?[ \t](?=["'](?:sudo )?docker (?:run|create)\s)""")
+# A line of an earlier block that the server's command may depend on, and that does nothing else.
+_PREPARES = re.compile(r"""\s*((export )?\w+=("[^"`(]*"|'[^']*'|[^\s`('"]*)|(source|\.|cd) [^\s;&|`(]+)\s*(#.*)?""")
 _PROMPT = re.compile(
     r"^[ \t]*+(?:\(\w+\) )?(?:[\w.-]+@[\w.-]+[: ][^\s$#]* ?[$#%]|[$%\u276f])[ \t]+(?=\S)", re.MULTILINE
 )
-
-
-def is_snippet(text: str) -> bool:
-    """Whether tidied text is a saved docker command. A recipe may mention one in a hook or a note."""
-    return bool(DOCKER_RUN.search(text)) and not _RECIPE_KEY.search(text)
 
 
 def tidy(text: str) -> str:
@@ -28,7 +22,7 @@ def tidy(text: str) -> str:
     text = _without_prose(unix_lines(text).lstrip("\ufeff"))
     as_shell = _without_ssh(_without_prompts(_mend_continuations(repair_paste(text))))
     as_shell = re.sub(r"(?m)(?<= )[`^][ \t]{0,80}$", r"\\", as_shell)  # how PowerShell and cmd continue a line
-    return as_shell if is_snippet(as_shell) else _mend_continuations(repair_yaml(text))
+    return as_shell if kind_of(as_shell) == "script" else _mend_continuations(repair_yaml(text))
 
 
 def _mend_continuations(text: str) -> str:
@@ -36,15 +30,22 @@ def _mend_continuations(text: str) -> str:
 
 
 def _without_prose(text: str) -> str:
-    """With code fences, what lies outside them becomes comments."""
+    """With code fences, what lies outside them becomes comments, and so do a guide's other commands."""
     lines = text.split("\n")
-    if sum(bool(FENCE.match(line)) for line in lines) < 2:
+    may_be_indented = not RECIPE_KEY.search(text) and not text.startswith("#!")  # a file's own text may hold fences
+    fences = [at for at, line in enumerate(lines) if FENCE.match(line.lstrip() if may_be_indented else line)]
+    if len(fences) < 2 or text.startswith("#!"):
         return text
-    inside = False
+    blocks = [range(start + 1, end) for start, end in zip(fences[::2], [*fences[1::2], len(lines)], strict=False)]
+    live = {at for block in blocks for at in block}
+    serving = [block for block in blocks if holds_a_server("\n".join(lines[at] for at in block))]
+    if serving and not RECIPE_KEY.search(text):
+        earlier = {at for at in live if at < serving[0].start}
+        live = {*serving[0], *(at for at in earlier if _PREPARES.fullmatch(lines[at]))}
     for at, line in enumerate(lines):
-        if FENCE.match(line):
-            inside = not inside
-        elif not inside and line.strip() and not line.startswith("#"):
+        if at in fences:
+            lines[at] = ""
+        elif at not in live and line.strip() and not line.startswith("#"):
             lines[at] = f"# {line}"
     return "\n".join(lines)
 

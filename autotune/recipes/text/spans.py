@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from difflib import SequenceMatcher
 from functools import cached_property
+from itertools import accumulate
 
 
 @dataclass(frozen=True, order=True)
 class Edit:
+    """New text for a stretch of the old."""
+
     start: int
     end: int
     text: str
@@ -16,6 +21,8 @@ class Edit:
 
 @dataclass(frozen=True)
 class Piece:
+    """A stretch of a template, and what it became."""
+
     source: str  # as the template spells it
     text: str  # what it became
     name: str | None = None  # the placeholder, if it is one
@@ -28,6 +35,8 @@ def apply(text: str, edits: Iterable[Edit]) -> str:
 
 @dataclass(frozen=True)
 class Filled:
+    """A template with its placeholders filled in, piece by piece."""
+
     pieces: tuple[Piece, ...]
 
     @cached_property
@@ -43,6 +52,17 @@ class Filled:
     def within(self, start: int, end: int) -> list[tuple[int, int, Piece]]:
         """The pieces that make up a stretch of the text, each with its place."""
         return [(low, high, piece) for low, high, piece in self.placed() if low < end and high > start]
+
+    def rewritten(self, text: str, escape: Callable[[str], str]) -> str:
+        """The template that gives `text`. Only the words that differ are written anew, through `escape`."""
+        old, new = (re.findall(r"\s+|[\w./-]+|.", each) for each in (self.text, text))
+        places = [0, *accumulate(map(len, old))]
+        edits = [
+            Edit(places[low], places[high], escape("".join(new[first:last])))
+            for tag, low, high, first, last in SequenceMatcher(None, old, new, autojunk=False).get_opcodes()
+            if tag != "equal"
+        ]
+        return self.edit(edits, escape)
 
     def edit(self, edits: Iterable[Edit], escape: Callable[[str], str] = str) -> str:
         """The template with `edits` made. They are placed in the text, and spelled for the template.

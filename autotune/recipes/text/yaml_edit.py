@@ -12,6 +12,7 @@ from typing import Any
 import yaml
 
 from autotune.errors import AutotuneError
+from autotune.files import load_yaml
 from autotune.recipes.text.spans import Edit, apply
 
 KeyPath = tuple[str | int, ...]
@@ -59,6 +60,20 @@ def tree(text: str) -> Node:
             if isinstance(event, yaml.CollectionStartEvent):
                 stack.append(node)
     return stack[0].children[0]
+
+
+class _TextLoader(yaml.SafeLoader):
+    """Keeps `on`, `0.90` and `010` as they are written, as the programs written in Go do."""
+
+
+for _kind in ("bool", "int", "float", "timestamp"):
+    _TextLoader.add_constructor(f"tag:yaml.org,2002:{_kind}", lambda _, node: node.value)
+
+
+def load_as_text(text: str, origin: str) -> Any:
+    """A document in which every value but null is text."""
+    load_yaml(text, origin)  # for its caps and its advice
+    return yaml.load(text, _TextLoader)
 
 
 def put(text: str, path: KeyPath, value: object) -> str:
@@ -132,11 +147,46 @@ def _edits(text: str, path: KeyPath, value: Any) -> Iterator[str]:
         column = _column(text, (key or node).start)
         if isinstance(value, str) and isinstance(node.event, yaml.ScalarEvent):
             yield from _reworded(text, node, value)
+        if isinstance(value, list) and isinstance(node.event, yaml.SequenceStartEvent) and node.children:
+            yield from _spliced(text, node, _at(yaml.safe_load(text), path), value)
         if key and not parent.is_flow and not node.is_flow and _is_block(value):
             yield apply(text, [Edit(key.start, node.end, _entry(key.event.value, value, column))])
         gap = " " if node.start == node.end else ""
         yield apply(text, [Edit(node.start, node.end, gap + _flow(value, getattr(node.event, "style", None)))])
         yield apply(text, [Edit(node.start, node.end, gap + _flow(value, '"'))])
+
+
+def _at(data: Any, path: KeyPath) -> Any:
+    return _at(data[path[0]], path[1:]) if path else data
+
+
+def _spliced(text: str, node: Node, old: list[Any], new: list[Any]) -> Iterator[str]:
+    """A list with only the items that differ rewritten, so its comments and its layout stay."""
+    items = node.children
+    for item, was, now in zip(items, old, new, strict=False):
+        if was != now and isinstance(now, str) and isinstance(item.event, yaml.ScalarEvent):
+            yield from _reworded(text, item, now)
+    styles = {getattr(item.event, "style", None) for item in items}
+    style = next(iter(styles)) if len(styles) == 1 else '"' if node.is_flow else None
+    dash = "\n" + " " * _column(text, text.rfind("-", 0, items[0].start)) + "- "
+    edits = []
+    for tag, low, high, first, last in SequenceMatcher(None, [*map(repr, old)], [*map(repr, new)]).get_opcodes():
+        shared = min(high - low, last - first)
+        for item, value in zip(items[low : low + shared], new[first:last], strict=False) if tag != "equal" else ():
+            edits.append(Edit(item.start, item.end, _flow(value, getattr(item.event, "style", None) or style)))
+        added, at = [_flow(value, style) for value in new[first + shared : last]], low + shared
+        gap = ", " if node.is_flow else dash
+        if added and at:
+            end = items[at - 1].end if node.is_flow else _line_end(text, items[at - 1].end)
+            edits.append(Edit(end, end, "".join(gap + item for item in added)))
+        elif added:
+            edits.append(Edit(items[0].start, items[0].start, "".join(item + gap for item in added)))
+        for at in range(low + shared, high):
+            if not node.is_flow:
+                edits.append(Edit(text.rfind("\n", 0, items[at].start), _line_end(text, items[at].end), ""))
+            elif at:
+                edits.append(Edit(items[at - 1].end, items[at].end, ""))
+    yield apply(text, edits)
 
 
 def _added(text: str, mapping: Node, name: str, value: object, *, is_root: bool) -> str:

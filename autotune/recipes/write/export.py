@@ -3,19 +3,28 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
 from autotune.errors import AutotuneError, InputError
+from autotune.recipes.conventions import conventions_of
+from autotune.recipes.forms import FORMS
 from autotune.recipes.launch import Copy, Launch
-from autotune.recipes.read.rendering import NO_VALUES, render, tidied
+from autotune.recipes.read.companions import files_in
+from autotune.recipes.read.rendering import NO_VALUES, form_name, form_of, placeholders, render, tidied
 from autotune.recipes.read.secret_references import SecretRemover
-from autotune.recipes.read.tidy import is_snippet, with_line_ends
-from autotune.recipes.write.docker import edit_snippet, new_command
+from autotune.recipes.read.server import flag_name, is_flag
+from autotune.recipes.read.tidy import with_line_ends
+from autotune.recipes.text.shell import quote
+from autotune.recipes.write.docker import new_command
 from autotune.recipes.write.recipe import RecipeEditor, new_recipe
+from autotune.recipes.write.stale import stale_words
+from autotune.recipes.write.variables import with_values_in_place
+from autotune.recipes.write.word_edits import groups
 from autotune.records import Source
+from autotune.secrets import REFERENCE, is_secret_name
 from autotune.space import Value
 
 Format = Literal["recipe", "docker"]
@@ -24,6 +33,8 @@ _MARK = "# autotune:"
 
 @dataclass(frozen=True)
 class Export:
+    """A file's new text, and what its user should know before running it."""
+
     text: str
     warnings: tuple[str, ...] = ()
 
@@ -44,46 +55,91 @@ def write_back(
     """
     clean = tidied(source)
     supplied = {**source.placeholders, **defaults}
-    own: Format = "docker" if is_snippet(clean.text) else "recipe"
-    format = format or own
+    own = form_name(clean)
+    form = _form_asked_for(clean, launch, format)
     warnings: list[str] = []
-    if format != own:
-        text, warnings = (new_command if format == "docker" else new_recipe)(launch, source.origin)
-    elif format == "docker":
-        text = edit_snippet(clean, launch, supplied)
+    if form != own or (form == "script" and _gains_an_image(clean, launch)):
+        text, warnings = (new_recipe if form == "recipe" else new_command)(launch, source.origin)
+        written, own = Source(source.origin, text, source.folder, form=form if source.form else None), ""
+    elif form == "recipe":
+        written = replace(clean, text=RecipeEditor(clean, launch, supplied).edit(folder))
     else:
-        text = RecipeEditor(clean, launch, supplied).edit(folder)
-    written = replace(clean, text=text, folder=str(folder.absolute()) if folder else source.folder, placeholders={})
-    again = _verified(written, launch, format, compare_model=format == own == "recipe")
-    # read_source removed the recipe's own secrets, but one can also arrive as the value of a knob.
-    cleaned = replace(written, text=SecretRemover().remove(text, is_yaml=format == "recipe"))
-    if cleaned.text != text and (without := render(cleaned, cluster=True)).secrets != again.secrets:
+        written = form_of(*with_values_in_place(clean, supplied, launch)).edited(launch)
+    written = replace(written, placeholders={})
+    if form == "recipe" and folder:
+        written = replace(written, folder=str(folder.absolute()))
+    again = _verified(written, launch, is_new=not own)
+    # read_source removed the file's own secrets, but one can also arrive as the value of a knob.
+    is_yaml = form == "recipe" or FORMS[form].is_yaml
+    cleaned = replace(written, text=SecretRemover(everywhere=False).remove(written.text, is_yaml=is_yaml))
+    if cleaned.text != written.text and (without := render(cleaned, cluster=True)).secrets != again.secrets:
         safe = write_back(cleaned, without, comment=comment, folder=folder)
         return replace(safe, warnings=tuple(dict.fromkeys((*warnings, *safe.warnings))))
-    warnings += _lost_files(launch, again) if format == "recipe" else ()
-    warnings += _secret_advice(again, format)
-    text = _commented(text, comment)
-    return Export(with_line_ends(text, source.text) if format == own else text, tuple(warnings))
+    warnings += _lost_files(launch, again) if form == "recipe" else _left_behind(written, launch, again, folder)
+    if own:
+        warnings += (
+            stale_words(written.text, render(clean, _own_or_given(clean, supplied)), launch) if form == "recipe" else ()
+        )
+    warnings += _secret_advice(written, again)
+    text = _commented(written.text, comment)
+    return Export(with_line_ends(text, source.text) if own else text, tuple(warnings))
 
 
-def _verified(written: Source, launch: Launch, format: Format, *, compare_model: bool) -> Launch:
-    other = "docker" if format == "recipe" else "recipe"
+def _own_or_given(source: Source, supplied: Mapping[str, Value]) -> dict[str, Value]:
+    """The file's own values, and the user's only where it has none."""
+    return {**supplied, **{name: value for name, value in placeholders(source).items() if value is not None}}
+
+
+def _form_asked_for(source: Source, launch: Launch, format: Format | None) -> str:
+    if format is not None:
+        return "recipe" if format == "recipe" else "script"
+    return "script" if _gains_an_image(source, launch) else form_name(source)
+
+
+def _gains_an_image(source: Source, launch: Launch) -> bool:
+    """Whether a knob gave an image to a file that has no place for one."""
+    if launch.image is None or launch.style == "docker":
+        return False
+    return form_name(source) != "recipe"
+
+
+def _verified(written: Source, launch: Launch, *, is_new: bool) -> Launch:
+    form = form_name(written)
+    format, other = ("recipe", "docker") if form == "recipe" else ("docker" if form == "script" else form, "recipe")
     failure = f"{written.origin} cannot be exported in the {format} format"
     try:
         again = render(written, cluster=True)
     except InputError as error:
         raise AutotuneError(f"{failure}: the result does not read back ({error}) Try --format {other}.") from None
-    # A docker command has to hand on the secrets that its script refers to.
-    handed_on = {name: f"${{{name}}}" for name in launch.secrets if name in again.env}
+    # A docker command has to hand on the secrets that its script refers to, and a new one the launcher's variables.
+    given = {name: f"${{{name}}}" for name in launch.secrets if name in again.env}
+    given |= conventions_of(launch).env if is_new and form == "script" else {}
+    only_flags = form != "recipe" and not FORMS[form].holds_env
     differences = {
-        "arguments": again.argv != launch.argv,
-        "environment": again.env != {**handed_on, **launch.env},
+        "arguments": _by_flag(again.argv) != _by_flag(launch.argv) if only_flags else again.argv != launch.argv,
+        "environment": not only_flags and again.env != {**given, **launch.env},
         "image": launch.image is not None and again.image != launch.image,
-        "model": compare_model and launch.model is not None and again.model != launch.model,
+        "model": form == "recipe" and not is_new and launch.model is not None and again.model != launch.model,
     }
     if wrong := [name for name, differs in differences.items() if differs]:
         raise AutotuneError(f"{failure}: its {' and '.join(wrong)} would not be the same. Try --format {other}.")
     return again
+
+
+def _by_flag(argv: Sequence[str]) -> list[list[str]]:
+    """The command's settings, whatever their order and however a flag is joined to its value."""
+    words = [part for word in argv for part in (word.split("=", 1) if is_flag(word) else [word])]
+    return sorted([flag_name(words[group.start]), *words[group.start + 1 : group.stop]] for group in groups(words))
+
+
+def _left_behind(written: Source, launch: Launch, again: Launch, folder: Path | None) -> Iterator[str]:
+    if lost := [f"{name}={quote(value)}" for name, value in launch.env.items() if name not in again.env]:
+        yield f"This kind of file has no place for variables. Start the server with {' '.join(lost)}."
+    if folder is None or written.folder is None or folder.resolve() == Path(written.folder).resolve():
+        return
+    uses = [name for name in files_in(written.includes) if not name.startswith("~") and not Path(name).is_absolute()]
+    if uses or re.search(rf"{re.escape(written.folder)}\b", f"{written.includes} {again}".replace(written.origin, "")):
+        yield f"The file refers to others in {written.folder}. Keep it in that folder, or correct those paths."
 
 
 def _lost_files(launch: Launch, again: Launch) -> Iterator[str]:
@@ -96,14 +152,16 @@ def _lost_files(launch: Launch, again: Launch) -> Iterator[str]:
             yield f"`pre_exec` will not find {after.source}. Copy {before.source} there."
 
 
-def _secret_advice(launch: Launch, format: Format) -> list[str]:
-    if not launch.secrets:
-        return []
-    names = ", ".join(launch.secrets)
-    if format == "docker":
-        return [f"Secrets were left out of the file. Export {names} in the shell that runs it."]
-    options = " ".join(f'-e {name}="${name}"' for name in launch.secrets)
-    return [f"Secrets were left out of the file. Give the launcher {options}."]
+def _secret_advice(written: Source, launch: Launch) -> Iterator[str]:
+    form = form_name(written)
+    if elsewhere := sorted({*filter(is_secret_name, REFERENCE.findall(written.text))} - {*launch.secrets}):
+        references = ", ".join(f"${{{name}}}" for name in elsewhere)
+        yield f"Outside the server's command, the file has {references} in place of any secret. Check those lines."
+    if launch.secrets and form == "recipe":
+        options = " ".join(f'-e {name}="${name}"' for name in launch.secrets)
+        yield f"Secrets were left out of the file. Give the launcher {options}."
+    elif launch.secrets:
+        yield "Secrets were left out of the file. " + FORMS[form].secret_advice.format(names=", ".join(launch.secrets))
 
 
 def _commented(text: str, comment: str) -> str:
@@ -113,5 +171,5 @@ def _commented(text: str, comment: str) -> str:
     lines = [
         "".join(char if char.isprintable() else " " for char in line).rstrip("\\ ") for line in comment.splitlines()
     ]
-    stripped = (re.sub(r"^[# ]*(autotune: ?)?", "", line) for line in lines)
+    stripped = (re.sub(r"^(#+ *)?(autotune: ?)?", "", line) for line in lines)
     return first_line + "".join(f"{_MARK} {line}\n" for line in stripped if line) + rest

@@ -30,6 +30,8 @@ _LAUNCHERS_OWN = ("--name", "--detach", "--interactive", "--tty", "--rm", "--ent
 
 
 class RecipeEditor:
+    """Turns a recipe's text into one that renders to a launch, by one small edit after another."""
+
     def __init__(self, source: Source, launch: Launch, supplied: Mapping[str, Value]) -> None:
         self._source, self._launch, self._supplied = source, launch, dict(supplied)
 
@@ -188,6 +190,8 @@ def new_recipe(launch: Launch, origin: str) -> tuple[str, list[str]]:
     data |= {"model": launch.model or "unknown", "runtime": launch.engine.replace("_", "-")}
     data |= {"container": launch.image, "min_nodes" if launch.nodes > 1 else "max_nodes": launch.nodes}
     data |= {"executor_config": config, "command": "serve"}
+    if launch.image is None:  # with no runtime that sparkrun has an image for, it stays a command for the host
+        data = {key: data[key] for key in ("name", "model", "command")} | {"recipe_version": "1"}
     text = RecipeEditor(Source(origin, document(data)), launch, {}).edit(None, anew=True)
     for name in ("port", "host"):  # sparkrun waits for the server on the port in `defaults`
         command = parse(text, origin)["command"]

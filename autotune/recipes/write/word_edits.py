@@ -87,3 +87,11 @@ def runs(words: Sequence[Word], chosen: Sequence[Word]) -> Iterator[list[Word]]:
 def laid_out(argv: Sequence[str], spell: Callable[[int], str]) -> str:
     """A new command, with one flag to a line."""
     return " \\\n  ".join(" ".join(map(spell, group)) for group in groups(argv))
+
+
+def paired(old: Sequence[str], new: Sequence[str]) -> list[int | None]:
+    """For each new word, the index of the old word that it is or replaces."""
+    pairs: list[int | None] = []
+    for _, low, high, first, last in SequenceMatcher(None, old, new, autojunk=False).get_opcodes():
+        pairs += [low + at if low + at < high else None for at in range(last - first)]
+    return pairs

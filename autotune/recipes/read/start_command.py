@@ -1,0 +1,118 @@
+"""One command that starts a server: a `docker run`, or the server's own on the host."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from autotune.recipes.programs import engine_of, engine_of_flags, engine_of_image, programs
+from autotune.recipes.read.docker_flags import Option, read_options
+from autotune.recipes.read.server import ServerCommand, check_continuations, find_server, is_flag, script_of
+from autotune.recipes.script.starts import Start, is_docker_run, program_at, why_unread
+from autotune.recipes.text.shell import ASSIGNMENT, ShellError, Word, commands, quote
+from autotune.recipes.text.spans import Filled
+
+_IDLE = re.compile(r"sleep |tail -f|(/bin/)?(ba)?sh$")
+
+
+@dataclass(frozen=True)
+class StartCommand:
+    """Every position is in `filled.text`, the script with this command's variables filled in."""
+
+    start: Start
+    wrappers: tuple[Word, ...]  # what comes before `docker` or the server, such as `sudo` or `NAME=value`
+    words: tuple[Word, ...]  # from there on
+    arguments: tuple[Word, ...]  # what follows the image; on the host, all the words
+    script: Word | None  # under `bash -c`
+    server: ServerCommand
+    image: Word | None = None  # None on the host
+    options: tuple[Option, ...] = ()
+    lead: tuple[str, ...] = ()  # the words of the container's command that come before `arguments`
+    is_lead_implied: bool = False  # by the image, where --entrypoint does not state it
+
+    @property
+    def filled(self) -> Filled:
+        return self.start.filled
+
+    @property
+    def assignments(self) -> list[Word]:
+        return [word for word in self.wrappers if ASSIGNMENT.match(word.text)]
+
+    def option(self, name: str) -> str | None:
+        return next((option.value for option in reversed(self.options) if option.name == name), None)
+
+
+def read_start(start: Start) -> StartCommand:
+    text = start.filled.text
+    command = next(commands(text, start.position))
+    texts = [word.text for word in command.words]
+    first = program_at(texts)
+    if first is None:
+        raise ShellError(why_unread(texts), start.position)
+    wrappers, words = command.words[:first], command.words[first:]
+    _check_end(text, words, command.end)
+    if is_docker_run(texts[first:]):
+        return _in_container(start, wrappers, words)
+    script = None if engine_of(texts[first:]) else script_of(words)
+    server = _server(script.text if script else text[words[0].start : words[-1].end], script or words[0])
+    return StartCommand(start, wrappers, words, words, script, server)
+
+
+def _in_container(start: Start, wrappers: tuple[Word, ...], words: tuple[Word, ...]) -> StartCommand:
+    rest = words[3 if words[1].text == "container" else 2 :]
+    options, at = read_options(rest)
+    if at >= len(rest):
+        raise ShellError("the docker command names no image. Add it after docker's own options.", start.position)
+    image = rest[at]
+    arguments = tuple(_at_home(word, start.filled.text) for word in rest[at + 1 :])
+    texts = [word.text for word in arguments]
+    stated = [option.value for option in options if option.name == "--entrypoint"]
+    lead = tuple(filter(None, stated[-1:])) if stated else implied_words(image.text, texts)
+    script = script_of([*(Word(word, 0, 0) for word in lead), *arguments])
+    inner = script.text if script else " ".join(map(quote, (*lead, *texts)))
+    if not inner or _IDLE.match(inner):
+        raise ShellError("the container starts no server. Put the server's command after the image.", image.start)
+    server = _server(inner, script or image)
+    return StartCommand(start, wrappers, words, arguments, script, server, image, (*options,), lead, not stated)
+
+
+def _at_home(word: Word, text: str) -> Word:
+    """The host's shell expands a `~`, so it must not be left to the container's."""
+    return replace(word, text="${HOME}" + word.text[1:]) if text.startswith("~/", word.start) else word
+
+
+def _server(text: str, place: Word) -> ServerCommand:
+    try:
+        return find_server(text)
+    except ShellError as error:
+        raise ShellError(str(error), place.start) from None
+
+
+def _check_end(text: str, words: Sequence[Word], end: int) -> None:
+    """Refuse a command that was cut short: its remaining flags would be dropped without a word."""
+    check_continuations(text, words)
+    following = re.compile(r"(?:[ \t]*(?:#.*)?\n)*[ \t]*(\S+)").match(text, end)
+    if following and is_flag(following[1]):
+        raise ShellError(
+            f"{following[1].partition('=')[0]} is cut off from the command. "
+            "End the line before it with a backslash, and remove any blank line or comment between them.",
+            following.start(1),
+        )
+
+
+def implied_words(image: str, arguments: Sequence[str]) -> tuple[str, ...]:
+    """The words that the image's entrypoint must be supplying, given what follows the image."""
+    first = arguments[0] if arguments else "-"
+    if first in ("-c", "-lc"):
+        return ("bash",)
+    is_model = re.fullmatch(r"[\w.-]+/[\w.:-]+|/\S*", first) and not re.search(r"bin/|\.(sh|py)$", first)
+    by_name = engine_of_image(image)
+    # vLLM alone takes its model as the first word.
+    is_vllm = by_name == "vllm" or (not first.startswith("/") and engine_of_flags(arguments) == "vllm")
+    if engine_of(arguments) or not (first.startswith("-") or first == "serve" or (is_model and is_vllm)):
+        return ()
+    engine = by_name or engine_of_flags(arguments, or_likely=True)
+    named_after = re.split("[:@]", image.rpartition("/")[2])[0]
+    words = (programs()[engine].entrypoint if engine else ()) or (named_after,)
+    return words[:1] if first == "serve" else words
