@@ -3,12 +3,19 @@
 from __future__ import annotations
 
 import itertools
+import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from autotune.records import ProbeOptions, Speed, Workload
 
-ARENA = "arena"
+ARENA, SPARK_ARENA = "arena", "spark-arena"
+# Streams and depths. The second is Spark Arena's own profile, spark-arena-v2.
+_ARENA_GRIDS = {
+    ARENA: ((1, 2, 4), (0, 4096, 8192)),
+    SPARK_ARENA: ((1, 2, 5, 10), (0, 4096, 8192, 16_384, 32_768, 65_535, 100_000)),
+}
 # Long requests that share prefixes. Under such load speculation and caching break, so its replies are only judged.
 SOAK = Workload("soak")
 
@@ -31,7 +38,7 @@ def named_cells(options: ProbeOptions) -> list[Cell]:
     return [
         Cell(workload, streams, depth)
         for workload in options.workloads
-        for depth, streams in itertools.product(workload.depth or (0,), workload.concurrency or (1,))
+        for depth, streams in itertools.product(workload.depth or (0,), _streams(workload) or (1,))
     ]
 
 
@@ -39,12 +46,21 @@ def all_cells(options: ProbeOptions) -> list[Cell]:
     """The named cells, and the usual concurrencies and depths of a workload that names none."""
     cells = []
     for workload in options.workloads:
-        arena = workload.name == ARENA and not workload.prompts
-        usual_streams = (1, 2) if options.quick else (1, 2, 4) if arena else (1, 4)
-        usual_depths = (0,) if not arena else (0, 4096) if options.quick else (0, 4096, 8192)
-        grid = itertools.product(workload.depth or usual_depths, workload.concurrency or usual_streams)
+        usual_streams, usual_depths = _usual_grid(workload, quick=options.quick)
+        grid = itertools.product(workload.depth or usual_depths, _streams(workload) or usual_streams)
         cells += [Cell(workload, streams, depth) for depth, streams in grid]
     return cells
+
+
+def _usual_grid(workload: Workload, *, quick: bool) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    if workload.name in _ARENA_GRIDS and not workload.prompts:
+        return ((1, 2), (0, 4096)) if quick else _ARENA_GRIDS[workload.name]
+    return (1, 2) if quick else (1, 4), (0,)
+
+
+def _streams(workload: Workload) -> tuple[int, ...]:
+    """What the user named, or else what a recording usually had."""
+    return workload.concurrency or ((workload.usual_concurrency,) if workload.usual_concurrency else ())
 
 
 def joined(batches: Sequence[Speed]) -> Speed:
@@ -71,13 +87,27 @@ def joined(batches: Sequence[Speed]) -> Speed:
     return replace(
         batches[0],
         **{name: chained(name) for name in lists},  # type: ignore[arg-type]
-        errors=tuple(dict.fromkeys(error for batch in batches for error in batch.errors)),
+        errors=_summed_errors(batches),
         replies=sum(batch.replies for batch in batches),
         drafted_tokens=total("drafted_tokens"),
         accepted_tokens=total("accepted_tokens"),
         acceptance=tuple(acceptance),
         cache_hit_rate=_weighted(hit_rates) if hit_rates else None,
     )
+
+
+def _summed_errors(batches: Sequence[Speed]) -> tuple[str, ...]:
+    """Each reason once. One that ends in "(2 of 7 requests)" is counted over all the batches."""
+    counts: Counter[str] = Counter()
+    requests = 0
+    for batch in batches:
+        sent = batch.replies
+        for error in batch.errors:
+            counted = re.fullmatch(r"(.*) \((\d+) of (\d+) requests\)", error)
+            counts[counted[1] if counted else error] += int(counted[2]) if counted else 0
+            sent = int(counted[3]) if counted else sent
+        requests += sent
+    return tuple(f"{why} ({count} of {requests} requests)" if count else why for why, count in counts.items())
 
 
 def _weighted(pairs: Sequence[tuple[float, int]]) -> float:

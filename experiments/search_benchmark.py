@@ -1,10 +1,10 @@
 """Put a simulated Spark behind the seams of the real study loop, for a scorer that loads `tune` by path.
 
-A tuner is `tune(spark, model, budget_s, seed) -> settings`. `spark.boot(settings)` gives a server with `request()`,
-`acceptance()`, `divergence()` and `scenario(index)`; each advances `spark.clock` and may raise `model.Crash`.
-`without_racing` and `tpe_with_racing` are the same loop with one half of the method taken away.
+A tuner is `tune(spark, model, budget_s, seed) -> settings`. `spark.boot(settings)` gives a server with
+`converse(conversations)`, `divergence(positions)` and `scenario(index, variant)`; each advances `spark.clock` and may
+raise `model.Crash`. This file only translates: the study decides what is sent, how much, and what it means.
 
-Run as a script, this times `propose` and `conclude` on long studies in a space of a million settings.
+Run as a script, it times `propose` and `conclude` on long studies in a space of a million settings.
 """
 
 from __future__ import annotations
@@ -20,32 +20,39 @@ from functools import partial
 from typing import Any
 
 from autotune.analysis.conclusions import conclude
+from autotune.cells import Cell
 from autotune.errors import ServerDied
-from autotune.records import LOCAL, Boot, Check, Failure, Goal, HostReadings, Item, Sample, Speed, Study, Suite, Trial
+from autotune.records import (
+    LOCAL,
+    Boot,
+    Check,
+    Conversation,
+    Divergence,
+    Failure,
+    Flaw,
+    Goal,
+    HostReadings,
+    Item,
+    Lessons,
+    ProbeOptions,
+    Sample,
+    Speed,
+    Study,
+    Suite,
+    Trial,
+    Workload,
+)
 from autotune.search import propose
 from autotune.space import METHOD, TOKENS, Knob, Settings, Space
 from autotune.store import Store
 from autotune.study.loop import run_trials
 
-SPEED_ERROR = 0.011  # sampling stops at this relative standard error, as the real probe's does when it is tight
-FEWEST_REQUESTS = 5
-SOAK_REQUESTS = 20
-# The check fails only on gross damage. What a smaller divergence means, the study learns from its own suite.
-GROSS_NATS = 0.2
-GROSS_RATIO = 20
-
 
 class SimulatedServer:
     """The Server and Probes seams."""
 
-    def __init__(self, testbed: SimulatedTestbed, server: Any, reference: Trial | None, boot_s: float) -> None:
-        self.probes, self._testbed, self._server, self._reference, self._boot_s = (
-            self,
-            testbed,
-            server,
-            reference,
-            boot_s,
-        )
+    def __init__(self, server: Any, model: Any, boot_s: float) -> None:
+        self.probes, self._server, self._model, self._boot_s = self, server, model, boot_s
 
     def boot(self) -> Boot:
         return Boot(self._boot_s)
@@ -53,44 +60,42 @@ class SimulatedServer:
     def readings(self) -> HostReadings:
         return HostReadings()
 
-    def _requests(self, within_s: float) -> Iterator[float]:
-        started, count = self._testbed.time(), 0
-        while not count or (self._testbed.time() - started) * (count + 1) / count < within_s:
-            count += 1
-            yield self._server.request()
-
-    def speed(self, *, within_s: float) -> tuple[Speed, ...]:
-        rates: list[float] = []
-        for rate in self._requests(within_s):
-            rates.append(rate)
-            mean = statistics.fmean(rates)
-            squares = sum((one / mean - 1) ** 2 for one in rates)
-            if len(rates) >= FEWEST_REQUESTS and squares < SPEED_ERROR**2 * len(rates) * (len(rates) - 3):
-                break
-        samples = tuple(Sample(str(index), rate) for index, rate in enumerate(rates) if rate > 0)
-        acceptance = getattr(self._server, "acceptance", tuple)() or ()
-        return (Speed("simulated", 1, 0, samples, acceptance=tuple(acceptance)),)
-
-    def sweep(self, *, within_s: float) -> tuple[Speed, ...]:
-        return ()
+    def converse(self, cell: Cell, numbers: Sequence[int], *, within_s: float) -> Speed:
+        """The owner's conversations are all that there is, so they serve for the soak too."""
+        asked = {number % self._model.CONVERSATIONS: number for number in numbers}
+        turns = self._server.converse(list(asked))
+        samples = tuple(_sample(turn, asked[turn.conversation]) for turn in turns)
+        flaws = [Flaw(s.prompt, "are corrupt") for s, turn in zip(samples, turns, strict=True) if not turn.sound]
+        positions = zip(*(turn.acceptance for turn in turns), strict=False)
+        acceptance = tuple(statistics.fmean(shares, [turn.steps for turn in turns]) for shares in positions)
+        hit_rate = sum(turn.cached_tokens for turn in turns) / sum(turn.prompt_tokens for turn in turns)
+        speed = Speed(cell.workload.name, cell.concurrency, cell.depth, samples, acceptance=acceptance)
+        return replace(speed, cache_hit_rate=hit_rate, replies=len(turns), flaws=tuple(flaws))
 
     def checks(self) -> tuple[Check, ...]:
-        reading = self._server.divergence()
-        usual = self._reference.checks[0].reading if self._reference else None
-        limit = math.inf if usual is None else max(GROSS_NATS, GROSS_RATIO * usual)
-        if reading > limit:
-            reading = min(reading, self._server.divergence())
-        return (Check("divergence", reading <= limit, reading=reading),)
+        return ()
+
+    def divergence(self, positions: int) -> Divergence:
+        return Divergence(self._server.divergence(positions), positions)
 
     def choose_suite(self, checks: Sequence[Check]) -> Suite:
-        return Suite("scenarios", tuple(map(str, range(self._testbed.model.SCENARIOS))))
+        return Suite("scenarios", tuple(map(str, range(self._model.SCENARIOS))))
 
-    def item(self, suite: Suite, name: str) -> Item:
-        return Item(name, 50.0 * self._server.scenario(int(name)))
+    def item(self, suite: Suite, name: str, variant: int = 0) -> Item:
+        return Item(name, 50.0 * self._server.scenario(int(name), variant))
 
-    def soak(self, *, within_s: float) -> None:
-        for _ in zip(range(SOAK_REQUESTS), self._requests(within_s), strict=False):
-            pass
+
+def _sample(turn: Any, conversation: int) -> Sample:
+    return Sample(
+        f"{conversation}.{turn.prompt_tokens}",
+        turn.reply_tokens / turn.decode_s if turn.sound else None,
+        ttft_ms=1000 * turn.ttft_s,
+        prompt_tokens=turn.prompt_tokens,
+        completion_tokens=turn.reply_tokens,
+        cached_tokens=turn.cached_tokens,
+        conversation=conversation,
+        steps=turn.steps,
+    )
 
 
 class SimulatedTestbed:
@@ -99,7 +104,7 @@ class SimulatedTestbed:
     host = LOCAL
 
     def __init__(self, spark: Any, model: Any) -> None:
-        self._spark, self.model = spark, model
+        self._spark, self._model = spark, model
 
     def time(self) -> float:
         return float(self._spark.clock)
@@ -118,15 +123,24 @@ class SimulatedTestbed:
         started, server = self.time(), None
         try:
             server = self._spark.boot(dict(trial.settings))
-            yield SimulatedServer(self, server, study.reference, self.time() - started)
-        except self.model.Crash as crash:
+            yield SimulatedServer(server, self._model, self.time() - started)
+        except self._model.Crash as crash:
             raise ServerDied(Failure(str(crash), "boot" if server is None else "probe")) from crash
 
 
-def run_study(spark: Any, model: Any, budget_s: float, seed: int, **goal: Any) -> Study:
+def run_study(spark: Any, model: Any, budget_s: float, seed: int, lessons: Lessons | None = None, **goal: Any) -> Study:
     knobs = [Knob(name, tuple(values)) for name, values in model.KNOBS.items()]
     knobs += [Knob(TOKENS, tuple(counts), (METHOD, method)) for method, counts in model.TOKENS.items()]
-    study = Study("simulated", Space(tuple(knobs)), dict(model.BASELINE), Goal(budget_s, seed=seed, **goal))
+    traffic = Workload("traffic", (spark.streams,), prompts=(Conversation(()),) * model.CONVERSATIONS)
+    study = Study(
+        "simulated",
+        Space(tuple(knobs)),
+        dict(spark.baseline),
+        Goal(budget_s, objectives=("latency", "quality"), lead="latency", seed=seed, **goal),
+        plain=None if spark.plain == spark.baseline else dict(spark.plain),
+        probes=ProbeOptions((traffic,)),
+        lessons=lessons,
+    )
     stored, testbed = Store.in_memory().create(study), SimulatedTestbed(spark, model)
     run_trials(stored, testbed, testbed)
     return stored.load()
@@ -134,7 +148,7 @@ def run_study(spark: Any, model: Any, budget_s: float, seed: int, **goal: Any) -
 
 def tune(spark: Any, model: Any, budget_s: float, seed: int, **goal: Any) -> Settings:
     verdict = conclude(run_study(spark, model, budget_s, seed, **goal)).verdict
-    return dict(verdict.settings if verdict else model.BASELINE)
+    return dict(verdict.settings if verdict else spark.baseline)
 
 
 without_racing = partial(tune, racing=False)
@@ -148,6 +162,7 @@ def long_study(trials: int) -> Study:
     effects = {(knob.name, value): rng.gauss(0, 0.03) for knob in space.knobs for value in knob.values}
     baseline = {knob.name: "a" for knob in space.knobs}
     suite = Suite("scenarios", tuple(map(str, range(69))))
+    turn = Sample("", None, ttft_ms=500, prompt_tokens=900, completion_tokens=200, steps=200)
     history = []
     for number in range(trials):
         settings = space.complete({} if number else baseline, rng)
@@ -156,11 +171,13 @@ def long_study(trials: int) -> Study:
             history.append(replace(trial, outcome="crashed", failure=Failure("died")))
             continue
         rate = 50 * math.exp(sum(effects[pair] for pair in settings.items()))
-        speed = Speed("simulated", 1, 0, tuple(Sample(str(i), rate * rng.gauss(1, 0.03)) for i in range(8)))
+        samples = [replace(turn, prompt=str(n), conversation=n, decode_tps=rate * rng.gauss(1, 0.03)) for n in range(8)]
         items = tuple(Item(name, 100.0 * (rng.random() < 0.95)) for name in suite.items if number % 10 == 0)
-        checks = (Check("divergence", True, reading=rng.lognormvariate(-5, 0.3)),)
-        history.append(replace(trial, outcome="measured", speeds=(speed,), items=items, checks=checks))
-    return Study("long", space, baseline, Goal(trials=2 * trials), trials=tuple(history))
+        reading = Divergence(rng.lognormvariate(-6, 0.3), 10_000)
+        speeds = (Speed("mixed", 1, 0, tuple(samples)),)
+        history.append(replace(trial, outcome="measured", speeds=speeds, items=items, divergence=reading))
+    goal = Goal(trials=2 * trials, objectives=("latency", "quality"), lead="latency")
+    return Study("long", space, baseline, goal, trials=tuple(history))
 
 
 def main() -> None:

@@ -4,57 +4,56 @@ from __future__ import annotations
 
 import math
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import get_args
 
 import numpy as np
 
 from autotune.analysis.contest import Contest
-from autotune.analysis.evidence import Evidence, Standing
 from autotune.analysis.findings import Candidate
-from autotune.models.figures import Noise, figure_of, figures, grouped, log_figures, ratio, t95
+from autotune.analysis.scoring import Scoring
+from autotune.models.figures import Figure, Noise, grouped, log_figures, t95
 from autotune.models.interval import Interval
 from autotune.objectives import OBJECTIVES
-from autotune.records import Objective
+from autotune.records import Objective, Trial
 
-_FIGURES: tuple[Objective, ...] = tuple(objective for objective in get_args(Objective) if objective != "quality")
+_MODELLED_FREEDOM = 10  # that the regression's figure for the noise is worth
 
 
-def candidates(contest: Contest) -> tuple[Candidate, ...]:
+def ranked(contest: Contest) -> tuple[Candidate, ...]:
     """Fastest first; then those that lose too much quality, or by their relatives likely do; then those that failed."""
-    evidence = contest.evidence
-    suspects = {c.standing.number for c in contest.contenders.values() if c.risk > 0.5 and not contest.is_acceptable(c)}
-    noises = {objective: Noise.between_boots(evidence.measured, figure_of(objective)) for objective in _FIGURES}
-    levels = {objective: _host_levels(evidence, objective) for objective in _FIGURES}
-    pooled = [_candidate(evidence, standing, noises, levels) for standing in evidence.standings.values()]
+    evidence, timing = contest.evidence, contest.timing
+    suspects = {c.key for c in evidence.sound if contest.risk(c) > 1 / 2 and not contest.is_acceptable(c)}
+    if contest.needs_repair:
+        suspects.add(evidence.baseline.key)
+    pools = {objective: _Pool(contest, timing.figure(objective)) for objective in OBJECTIVES}
+    pooled = [_with_figures(contest, candidate, pools) for candidate in evidence.candidates.values()]
 
     def tier(candidate: Candidate) -> int:
         if candidate.outcome != "measured":
             return 2
-        lossy = candidate.loss is not None and candidate.loss.estimate > evidence.max_loss
-        unrepaired = candidate.trial == evidence.baseline.number and evidence.needs_repair
-        return int(lossy or candidate.trial in suspects or unrepaired or bool(candidate.safety_regressions))
+        lossy = candidate.loss is not None and candidate.loss.estimate > contest.scoring.max_loss
+        return int(lossy or candidate.key in suspects or bool(candidate.safety_regressions))
 
     # Until some settings has been repeated, only the regression has a figure for the noise.
-    noise = evidence.boot_noise if evidence.boot_noise.freedom else Noise(evidence.speed.noise_variance, 10)
-    ranked: list[Candidate] = []
+    noise = timing.boot_noise if timing.boot_noise.freedom else Noise(timing.beliefs.noise_variance, _MODELLED_FREEDOM)
+    ordered: list[Candidate] = []
     head = None
     for candidate in sorted(pooled, key=lambda c: (tier(c), -_log_speedup(c), c.trial)):
         if head is None or tier(head) != tier(candidate) or _is_slower(candidate, head, noise):
-            head = replace(candidate, rank=len(ranked) + 1)
-        ranked.append(replace(candidate, rank=head.rank) if candidate.outcome == "measured" else candidate)
-    return tuple(ranked)
+            head = replace(candidate, rank=len(ordered) + 1)
+        ordered.append(replace(candidate, rank=head.rank) if candidate.outcome == "measured" else candidate)
+    return tuple(ordered)
 
 
-def front(evidence: Evidence, pooled: Sequence[Candidate]) -> tuple[int, ...]:
+def front(contest: Contest, pooled: Sequence[Candidate]) -> tuple[int, ...]:
     """An objective that no trial could measure drops out; of the others, a member has been measured on every one."""
     measured = [candidate for candidate in pooled if candidate.outcome == "measured"]
-    objectives = [o for o in evidence.study.goal.objectives if any(o in c.objectives for c in measured)] or ["speed"]
-    whole = [candidate for candidate in measured if all(o in candidate.objectives for o in objectives)]
-    points = np.array(
-        [[c.objectives[o].estimate * (-1 if OBJECTIVES[o].minimised else 1) for o in objectives] for c in whole]
-    )
+    wanted = contest.study.goal.objectives
+    objectives = [name for name in wanted if any(name in c.objectives for c in measured)] or [contest.timing.lead]
+    whole = [candidate for candidate in measured if all(name in candidate.objectives for name in objectives)]
+    signs = [-1 if OBJECTIVES[name].minimised else 1 for name in objectives]
+    points = np.array([[candidate.objectives[name].estimate for name in objectives] for candidate in whole]) * signs
     beaten = [((points >= point).all(axis=1) & (points > point).any(axis=1)).any() for point in points]
     return tuple(candidate.trial for candidate, lost in zip(whole, beaten, strict=True) if not lost)
 
@@ -68,51 +67,51 @@ def _is_slower(candidate: Candidate, head: Candidate, noise: Noise) -> bool:
     return _log_speedup(head) - _log_speedup(candidate) > math.log(gap.high or math.inf)
 
 
-def _host_levels(evidence: Evidence, objective: Objective) -> dict[str, float]:
-    """How far each host's baseline lies above the first host's, as a log."""
-    by_host = grouped(evidence.baseline.measured, lambda trial: trial.host)
-    logs = {host: log_figures(trials, figure_of(objective)) for host, trials in by_host.items()}
-    means = {host: statistics.fmean(values) for host, values in logs.items() if values}
-    return {host: mean - next(iter(means.values())) for host, mean in means.items()}
+class _Pool:
+    """Averages one figure over boots, on the scale of the first host."""
+
+    def __init__(self, contest: Contest, figure: Figure) -> None:
+        self._figure, self._noise = figure, Noise.between_boots(contest.timing.trials, figure)
+        by_host = grouped(contest.timing.timed(contest.evidence.baseline.measured), lambda trial: trial.host)
+        logs = {host: log_figures(trials, figure) for host, trials in by_host.items()}
+        means = {host: statistics.fmean(values) for host, values in logs.items() if values}
+        self._levels = {host: mean - next(iter(means.values())) for host, mean in means.items()}
+
+    def of(self, trials: Sequence[Trial]) -> Interval | None:
+        logs = [math.log(value) - self._levels.get(t.host, 0.0) for t in trials if (value := self._figure(t))]
+        return self._noise.around(statistics.fmean(logs), 1 / len(logs)) if logs else None
 
 
-def _candidate(
-    evidence: Evidence,
-    standing: Standing,
-    noises: Mapping[Objective, Noise],
-    levels: Mapping[Objective, Mapping[str, float]],
-) -> Candidate:
-    ran = [trial for trial in standing.trials if trial.outcome != "crashed"]
-    objectives: dict[Objective, Interval] = {}
-    for objective in _FIGURES:
-        found = [(trial.host, figures(trial)[objective]) for trial in ran if objective in figures(trial)]
-        if logs := [math.log(value) - levels[objective].get(host, 0.0) for host, value in found]:
-            objectives[objective] = noises[objective].around(statistics.fmean(logs), 1 / len(logs))
-    loss = evidence.loss(standing)
-    if loss and (quality := _quality(evidence, standing, loss)):
+def _with_figures(contest: Contest, candidate: Candidate, pools: dict[Objective, _Pool]) -> Candidate:
+    scoring, timing, baseline = contest.scoring, contest.timing, contest.evidence.baseline
+    ran = timing.timed(candidate.boots) + [trial for trial in candidate.boots if trial.outcome == "damaged"]
+    objectives = {name: figure for name, pool in pools.items() if (figure := pool.of(ran))}
+    loss = scoring.loss(candidate)
+    if loss and (quality := _quality(scoring, candidate, loss)):
         objectives["quality"] = quality
-    speedup = ratio(ran, evidence.baseline.measured, figure_of(evidence.lead), evidence.boot_noise)
-    return Candidate(
-        standing.number,
-        tuple(trial.number for trial in standing.trials),
-        standing.settings,
-        standing.outcome,
-        objectives,
-        Interval(1.0, 1.0, 1.0) if standing is evidence.baseline else speedup,
-        loss,
-        standing.scores.passes,
-        standing.safety_regressions,
+    speedup = contest.seen_speedup(ran, timing.timed(baseline.measured))
+    if speedup and timing.lead == "latency" and timing.turns:
+        luck = timing.turns.decode_share * timing.turns.text_doubt(candidate.settings, baseline.settings)
+        speedup = speedup.widened(luck)
+    return replace(
+        candidate,
+        objectives=objectives,
+        speedup=Interval(1.0, 1.0, 1.0) if candidate is baseline else speedup,
+        loss=loss,
+        passes=scoring.scores(candidate).passes,
+        safety_regressions=scoring.safety_regressions(candidate),
     )
 
 
-def _quality(evidence: Evidence, standing: Standing, loss: Interval) -> Interval | None:
-    """The reference's quality less the paired loss, so that a pass that stopped early is on the same scale."""
-    if (level := evidence.reference.scores.quality) is None:
+def _quality(scoring: Scoring, candidate: Candidate, loss: Interval) -> Interval | None:
+    """The standard's quality less the paired loss, so that a pass that stopped early is on the same scale."""
+    standard = scoring.scores(scoring.standard)
+    if (level := standard.quality) is None:
         return None
     low, high = loss.low, loss.high
-    if standing is evidence.reference:
-        noise = evidence.repeat_noise
-        margin = t95(noise.freedom) * math.sqrt(noise.variance / standing.scores.runs.sum())
+    if candidate is scoring.standard:
+        noise = scoring.repeat_noise
+        margin = t95(noise.freedom) * math.sqrt(noise.variance / standard.runs.sum())
         low, high = (-margin, margin) if noise.freedom else (None, None)
 
     def points(lost: float) -> float:

@@ -3,30 +3,40 @@
 from __future__ import annotations
 
 from autotune.analysis import caveats
-from autotune.analysis.candidates import candidates, front
+from autotune.analysis.avoid import values_to_avoid
+from autotune.analysis.candidates import front, ranked
+from autotune.analysis.cell_choices import CellChoices
 from autotune.analysis.contest import Contest
-from autotune.analysis.evidence import Evidence, blind_checks
+from autotune.analysis.evidence import blind_checks
 from autotune.analysis.findings import Findings
 from autotune.analysis.verdict import verdict
 from autotune.models.memo import per_record
+from autotune.models.threads import on_one_thread
 from autotune.records import Study
 
 
 @per_record
+@on_one_thread
 def conclude(study: Study) -> Findings:
     """Trials in flight and interrupted ones play no part."""
     if not any(trial.outcome == "measured" and trial.purpose == "baseline" for trial in study.trials):
         return Findings((), (), None)
-    evidence = Evidence(study)
-    contest = Contest(evidence)
-    pooled, decided, drift = candidates(contest), verdict(contest), caveats.drift(evidence)
+    contest = Contest(study)
+    candidates, decided, drift = ranked(contest), verdict(contest), caveats.drift(contest)
+    choices = CellChoices(contest, decided)
+    cells, winners = choices.named(), choices.winners()
+    chosen = {decided.trial, *(cell.trial for cell in cells), *(winner.trial for winner in winners)}
+    if contest.needs_repair:
+        chosen.discard(contest.evidence.baseline.trial)
     return Findings(
-        pooled,
-        front(evidence, pooled),
+        candidates,
+        front(contest, candidates),
         decided,
-        caveats.values_to_avoid(evidence),
-        caveats.winners(contest, decided),
+        values_to_avoid(contest, [candidate.settings for candidate in candidates if candidate.trial in chosen]),
+        winners,
         drift,
-        blind_checks(evidence.reference_trial),
-        tuple(caveats.warnings(evidence, drift)),
+        blind_checks(contest.evidence.reference_trial),
+        tuple(caveats.warnings(contest, drift)),
+        cells,
+        caveats.alarm(contest),
     )

@@ -3,192 +3,223 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
-from autotune.analysis.evidence import Evidence, Standing
-from autotune.models.figures import figure_of, grouped, ratio, settings_key
+from autotune.analysis import criteria
+from autotune.analysis.evidence import Evidence
+from autotune.analysis.findings import Candidate
+from autotune.analysis.pairs import Comparison, Pair, fresh_pairs
+from autotune.analysis.scoring import Scoring, is_hopeless
+from autotune.analysis.timing import Timing
+from autotune.models.figures import ratio
 from autotune.models.interval import Interval
 from autotune.models.memo import Floats, Ints
-from autotune.models.quality import is_hopeless
-from autotune.records import Trial
-
-MOST_PAIRS = 4
-MOST_ROUNDS = 5
-# Chances that the loss is beyond the limit: below the first a case is closed as safe, above the last as harmful.
-SAFE_RISK = 0.05
-_ACCEPTABLE_RISK = 0.2
-_HOPELESS_RISK = 0.8
-_CERTAIN_RISK = 0.95
-_RISK_PRICE = 0.03  # log speed given up to avoid even odds of harm
-# The suite cannot remove the last of a doubt, so each point of risk up to here costs more.
-_LASTING_RISK, _LASTING_PRICE = 0.15, 0.08
-_INCUMBENCY = 0.015  # log speed by which a rival must lead before a confirmation under way is abandoned
-_SCORED_EDGE = 0.007  # the same, before a whole pass of the suite is spent on a rival
-_CREDIBLE_GAIN = 0.6  # standard deviations
-_TRIVIAL_GAIN = 1.01
-
-
-@dataclass(frozen=True)
-class Contender:
-    standing: Standing
-    gain: float  # log speed over the baseline's, by the regression
-    doubt: float  # its standard deviation
-    merit: float  # the gain less the price of its changes
-    risk: float  # the chance that its loss is beyond the limit
-    pairs: tuple[tuple[Trial, Trial], ...]  # a confirmation boot, and the baseline's next to it
-    speedup: Interval | None  # from those boots alone
-
-    @property
-    def is_faster(self) -> bool:
-        return self.speedup is not None and (self.speedup.low or 0.0) > 1
-
-    @property
-    def is_refuted(self) -> bool:
-        """Fresh boots showed no gain, and more of them are not worth their time."""
-        if not self.speedup or self.is_faster:
-            return False
-        trivial = len(self.pairs) >= 2 and self.speedup.estimate < _TRIVIAL_GAIN
-        return trivial or len(self.pairs) >= MOST_PAIRS or (self.speedup.high or math.inf) < 1
+from autotune.objectives import OBJECTIVES
+from autotune.records import Study, Trial
 
 
 class Contest:
-    def __init__(self, evidence: Evidence) -> None:
-        self.evidence = evidence
+    """Speed, quality and failures weighed together. Each part is worked out when it is first asked for."""
+
+    def __init__(self, study: Study) -> None:
+        self.source = study  # as it is stored, before any rescoring
+        self.evidence = evidence = Evidence(study)
+        self.study, self.timing, self.scoring = evidence.study, Timing(evidence), Scoring(evidence)
+        self._places = {candidate.key: at for at, candidate in enumerate(evidence.sound)}
+        self._rows = evidence.rows(evidence.sound)
+        self._fresh: dict[str, Interval | None] = {}
+
+    # ---- Speed
 
     @cached_property
     def change_price(self) -> float:
-        """Log speed that a change must earn, so that among ties the fewest changes win."""
-        return float(np.clip(0.25 * math.sqrt(self.evidence.speed.noise_variance), 0.009, 0.015))
+        price = criteria.PRICE_OF_NOISE * math.sqrt(self.timing.beliefs.noise_variance)
+        return float(np.clip(price, criteria.LEAST_PRICE, criteria.MOST_PRICE))
 
     def price(self, codes: Ints) -> Floats:
         """A method and its token count are one change, and stating what the server chose by itself is none."""
-        evidence = self.evidence
-        resolved = evidence.encoding.encode([evidence.study.as_resolved])
-        both = np.maximum(codes, evidence.baseline_row) < evidence.encoding.absent
-        price: Floats = self.change_price * ((codes != evidence.baseline_row) & (codes != resolved) & both).sum(axis=1)
+        encoding, baseline = self.evidence.encoding, self.evidence.baseline_row
+        both = np.maximum(codes, baseline) < encoding.absent
+        changed = (codes != baseline) & (codes != encoding.encode([self.study.as_resolved])) & both
+        price: Floats = self.change_price * changed.sum(axis=1)
         return price
 
     @cached_property
-    def contenders(self) -> dict[str, Contender]:
-        """Every settings that was measured and never failed, best merit first."""
-        evidence = self.evidence
-        standings = [standing for standing in evidence.standings.values() if standing.outcome == "measured"]
-        codes = evidence.encoding.encode(standing.settings for standing in standings)
-        gains, doubts = evidence.speed.against(codes, evidence.baseline_row)
-        merits = gains - self.price(codes)
-        risks = (evidence.loss_draws(codes) > self.tolerance).mean(axis=0)
-        # A round of a comparison begins with the baseline; a finalist's pair ends with it.
-        boots = evidence.measured[::-1] if evidence.study.is_comparison else evidence.measured
-        pairs, contenders = _fresh_pairs(boots, evidence.baseline.key), {}
-        for at in np.argsort(-merits, kind="stable"):
-            standing = standings[at]
-            own = tuple(pairs.get(standing.key, ()))
-            fresh, controls = [pair[0] for pair in own], [pair[1] for pair in own]
-            speedup = ratio(fresh, controls, figure_of(evidence.lead), evidence.boot_noise) if own else None
-            risk = self._risk(standing, float(risks[at]))
-            figures = float(gains[at]), float(doubts[at]), float(merits[at])
-            contenders[standing.key] = Contender(standing, *figures, risk, own, speedup)
-        return contenders
+    def _gains(self) -> tuple[Floats, Floats, Floats]:
+        gains, doubts = self.timing.beliefs.against(self._rows, self.evidence.baseline_row)
+        return gains, doubts, gains - self.price(self._rows)
 
-    def _risk(self, standing: Standing, believed: float) -> float:
-        """A whole pass of a suite without noise leaves nothing to believe."""
-        evidence, loss = self.evidence, self.evidence.loss(standing)
-        if standing is evidence.reference:
-            return 0.0
-        if loss and evidence.passes(standing) >= 1 and evidence.is_deterministic:
-            return float(loss.estimate > evidence.max_loss)
-        return believed
+    def gain(self, candidate: Candidate) -> float:
+        """Its log speed-up, as believed from all trials."""
+        return float(self._gains[0][self._places[candidate.key]])
 
-    @property
-    def tolerance(self) -> float:
-        """The limit on the loss, as far as beliefs about it can be that fine."""
-        return max(self.evidence.max_loss, self.evidence.suite.max_loss / 4)
+    def doubt(self, candidate: Candidate) -> float:
+        return float(self._gains[1][self._places[candidate.key]])
 
-    def is_acceptable(self, contender: Contender) -> bool:
-        """Its own measured loss is within the limit, and its relatives' do not say otherwise."""
-        evidence, standing = self.evidence, contender.standing
-        if not evidence.judges_quality or standing is evidence.reference:
-            return True
-        if not standing.pair or not evidence.is_scored(standing) or standing.safety_regressions:
-            return False
-        loss = standing.pair.loss
-        proven = loss.high is not None and loss.high <= evidence.max_loss
-        return loss.estimate <= evidence.max_loss and (proven or contender.risk < _ACCEPTABLE_RISK)
+    def merit(self, candidate: Candidate) -> float:
+        """Its gain less the price of its changes."""
+        return float(self._gains[2][self._places[candidate.key]])
 
-    def is_borderline(self, contender: Contender) -> bool:
-        """Whether more items could change what is decided about its quality."""
-        evidence, standing = self.evidence, contender.standing
-        if not evidence.judges_quality or standing is evidence.reference or standing.safety_regressions:
-            return False
-        if evidence.passes(standing) < 1:
-            scorable = evidence.unscorable.chance(evidence.encoding.encode([standing.settings]))[0] < _HOPELESS_RISK
-            return bool(scorable) and not is_hopeless(standing.pair, evidence.max_loss)
-        spent = evidence.rounds(standing) >= MOST_ROUNDS or evidence.is_deterministic
-        if not standing.pair or spent or contender.risk > _HOPELESS_RISK:
-            return False
-        loss = standing.pair.loss
-        if loss.low is not None and loss.high is not None and not loss.low <= evidence.max_loss < loss.high:
-            return False
-        return contender.risk > SAFE_RISK or loss.estimate > evidence.max_loss
+    def seen_speedup(self, trials: Sequence[Trial], others: Sequence[Trial]) -> Interval | None:
+        """From the boots' own figures, with only the noise between boots in its interval."""
+        timing = self.timing
+        sides = (others, trials) if OBJECTIVES[timing.lead].minimised else (trials, others)
+        return ratio(*sides, timing.figure(timing.lead), timing.boot_noise)
 
-    @property
-    def doubts_reference(self) -> bool:
-        """Whether the fastest scored settings that are still plausible may only look poor beside one lucky pass."""
-        evidence = self.evidence
-        scored = (c for c in self.contenders.values() if evidence.is_scored(c.standing) and c.risk < _CERTAIN_RISK)
-        best = next(scored, None)
-        thin = evidence.rounds(evidence.reference) < 1.5 and not evidence.is_deterministic
-        return thin and best is not None and not self.is_acceptable(best)
-
-    def is_running(self, contender: Contender) -> bool:
-        """Whether its quality is acceptable, or may yet turn out to be."""
-        if contender.standing is self.evidence.baseline:
-            return not self.evidence.needs_repair
-        return self.is_acceptable(contender) or self.is_borderline(contender)
-
-    def is_confirmed(self, contender: Contender) -> bool:
-        evidence, standing = self.evidence, contender.standing
-        whole = not evidence.awaits_reference and (not evidence.judges_quality or evidence.passes(standing) >= 1)
-        earned = contender.is_faster or (evidence.needs_repair and bool(contender.pairs))
-        return earned and whole and standing.soaked and self.is_acceptable(contender)
+    # ---- Fresh boots
 
     @cached_property
-    def challengers(self) -> list[Contender]:
+    def _pairs(self) -> dict[str, list[Pair]]:
+        # A round of a comparison begins with the baseline; a finalist's pair ends with it.
+        boots = self.timing.trials[::-1] if self.study.is_comparison else self.timing.trials
+        return fresh_pairs(boots, self.evidence.baseline.key)
+
+    def pairs(self, candidate: Candidate) -> list[Pair]:
+        return self._pairs.get(candidate.key, [])
+
+    def is_paired_by_text(self, candidate: Candidate) -> bool:
+        """The first release numbered no conversations, and some objectives belong to a whole boot."""
+        samples = [trial.speeds[0].samples[0] for pair in self.pairs(candidate) for trial in pair]
+        of_turns = self.timing.lead == self.timing.cell_lead != "throughput"
+        return of_turns and bool(samples) and all(sample.conversation is not None for sample in samples)
+
+    def fresh_speedup(self, candidate: Candidate) -> Interval | None:
+        """From its confirmation boots alone."""
+        if candidate.key not in self._fresh:
+            timing, pairs = self.timing, self.pairs(candidate)
+            if self.is_paired_by_text(candidate):
+                found = Comparison.of(pairs, timing.cell).speedup(timing.lead, timing.boot_noise)
+            else:
+                found = self.seen_speedup([pair[0] for pair in pairs], [pair[1] for pair in pairs]) if pairs else None
+            self._fresh[candidate.key] = found
+        return self._fresh[candidate.key]
+
+    def is_faster(self, candidate: Candidate) -> bool:
+        speedup = self.fresh_speedup(candidate)
+        return speedup is not None and (speedup.low or 0.0) > 1
+
+    def is_refuted(self, candidate: Candidate) -> bool:
+        """Fresh boots showed no gain, and more of them are not worth their time."""
+        speedup, pairs = self.fresh_speedup(candidate), len(self.pairs(candidate))
+        if not speedup or self.is_faster(candidate):
+            return False
+        high = speedup.high or math.inf
+        if high >= criteria.LARGE_GAIN and self.study.goal.lead:
+            return False
+        trivial = pairs >= 2 and speedup.estimate < criteria.TRIVIAL_GAIN
+        return trivial or pairs >= criteria.DOUBTFUL_PAIRS or high < 1
+
+    # ---- Quality
+
+    @cached_property
+    def _risks(self) -> Floats:
+        return self.scoring.risks(self._rows)
+
+    def risk(self, candidate: Candidate) -> float:
+        """The chance that its loss is beyond the limit. A whole pass of a suite without noise leaves no doubt."""
+        scoring, loss = self.scoring, self.scoring.loss(candidate)
+        if candidate is self.evidence.reference:
+            return 0.0
+        against_plain = scoring.standard is self.evidence.reference
+        if loss and against_plain and scoring.has_passed(candidate) and scoring.is_deterministic:
+            return float(loss.estimate > scoring.max_loss)
+        return float(self._risks[self._places[candidate.key]])
+
+    @cached_property
+    def _endurance(self) -> Floats:
+        return self.evidence.survival(self._rows, ("load", "overlap"))
+
+    def frailty(self, candidate: Candidate) -> float:
+        """The chance that it fails under load, although it has not yet."""
+        return 0.0 if candidate.soaked else 1 - float(self._endurance[self._places[candidate.key]])
+
+    def is_acceptable(self, candidate: Candidate) -> bool:
+        """Its own measured loss is within the limit, and neither its relatives nor its divergence say otherwise."""
+        scoring, loss = self.scoring, self.scoring.loss(candidate)
+        if not scoring.judges or candidate is self.evidence.reference:
+            return True
+        if not loss or loss.estimate > scoring.max_loss or scoring.safety_regressions(candidate):
+            return False
+        proven = loss.high is not None and loss.high <= scoring.max_loss and candidate is not scoring.standard
+        # The first release soaked only what it had accepted, by beliefs of its own.
+        accepted = candidate.soaked and self.study.goal.lead is None
+        return proven or accepted or self.risk(candidate) < criteria.ACCEPTABLE_RISK
+
+    def is_borderline(self, candidate: Candidate) -> bool:
+        """Whether more items could change what is decided about its quality."""
+        scoring, pair = self.scoring, self.scoring.pair(candidate)
+        if not scoring.judges or candidate is self.evidence.reference or scoring.safety_regressions(candidate):
+            return False
+        if self.risk(candidate) > criteria.HOPELESS_RISK and (pair or scoring.divergences):
+            return False
+        if not scoring.has_passed(candidate):
+            scorable = scoring.unscorable.chance(self.evidence.rows([candidate]))[0] < criteria.HOPELESS_RISK
+            return bool(scorable) and not is_hopeless(pair, scoring.max_loss)
+        if not pair or scoring.rounds(candidate) >= criteria.MOST_ROUNDS or scoring.is_deterministic:
+            return False
+        proven = pair.loss.high is not None and pair.loss.high <= scoring.max_loss
+        return not proven and (self.risk(candidate) > criteria.SAFE_RISK or pair.loss.estimate > scoring.max_loss)
+
+    @cached_property
+    def needs_repair(self) -> bool:
+        """Whether the baseline is clearly worse than plain settings."""
+        evidence, scoring, baseline = self.evidence, self.scoring, self.evidence.baseline
+        if evidence.baseline_failures or scoring.safety_regressions(baseline) or scoring.is_lossy(baseline):
+            return True
+        return scoring.divergences is not None and self.risk(baseline) > criteria.HOPELESS_RISK
+
+    # ---- Both
+
+    def is_running(self, candidate: Candidate) -> bool:
+        """Whether its quality is acceptable, or may yet turn out to be."""
+        if candidate is self.evidence.baseline:
+            return not self.needs_repair
+        return self.is_acceptable(candidate) or self.is_borderline(candidate)
+
+    def is_confirmed(self, candidate: Candidate) -> bool:
+        earned = self.is_faster(candidate) or (self.needs_repair and bool(self.pairs(candidate)))
+        scored = not self.scoring.awaits_standard and self.scoring.has_passed(candidate)
+        return earned and scored and candidate.soaked and self.is_acceptable(candidate)
+
+    @cached_property
+    def challengers(self) -> list[Candidate]:
         """Those that may deserve to replace the baseline, the most promising first."""
         evidence = self.evidence
-        rivals = [c for c in self.contenders.values() if c.standing is not evidence.baseline and self.is_running(c)]
-        if not evidence.needs_repair:
-            # Each attempt is a chance of a false `better`, so after a failed one only a clear leader gets another.
-            refuted = [c for c in rivals if c.is_refuted]
-            bar, deviations = max([0.0] + [c.merit for c in refuted]), _CREDIBLE_GAIN + 2 * len(refuted)
-            rivals = [
-                c for c in rivals if not c.is_refuted and (c.pairs or (c.merit > bar and c.gain > deviations * c.doubt))
-            ]
-        return sorted(rivals, key=self._promise, reverse=True)
+        rivals = [c for c in evidence.sound if c is not evidence.baseline and self.is_running(c)]
+        if not self.needs_repair:
+            refuted = [candidate for candidate in rivals if self.is_refuted(candidate)]
+            bar = max([0.0, *map(self.merit, refuted)])
+            deviations = criteria.CREDIBLE_GAIN + criteria.AFTER_A_REFUTATION * len(refuted)
 
-    def _promise(self, contender: Contender) -> float:
-        under_way = any(trial.purpose == "confirmation" for trial in contender.standing.trials)
-        # A large gain is worth a longer shot.
-        price = max(_RISK_PRICE, 0.1 * contender.merit)
-        caution = price * contender.risk / (1.02 - contender.risk) + _LASTING_PRICE * min(contender.risk, _LASTING_RISK)
-        scored = self.evidence.passes(contender.standing) >= 1
-        return contender.merit + _INCUMBENCY * under_way + _SCORED_EDGE * scored - caution
+            def is_credible(candidate: Candidate) -> bool:
+                return self.merit(candidate) > bar and self.gain(candidate) > deviations * self.doubt(candidate)
+
+            rivals = [c for c in rivals if not self.is_refuted(c) and (self.pairs(c) or is_credible(c))]
+        return sorted(rivals, key=self.promise, reverse=True)
+
+    def promise(self, candidate: Candidate) -> float:
+        under_way = any(trial.purpose == "confirmation" for trial in candidate.boots)
+        caution = criteria.RISK_PRICE * (self.risk(candidate) + self.frailty(candidate))
+        return self.merit(candidate) + criteria.INCUMBENCY * under_way - caution
 
 
-def _fresh_pairs(measured: Sequence[Trial], baseline_key: str) -> dict[str, list[tuple[Trial, Trial]]]:
-    """Each confirmation boot with the next confirmation boot of the baseline on its host, by settings."""
-    pairs: dict[str, list[tuple[Trial, Trial]]] = {}
-    for boots in grouped((t for t in measured if t.purpose == "confirmation"), lambda trial: trial.host).values():
-        waiting: dict[str, Trial] = {}
-        for trial in boots:
-            if settings_key(trial) != baseline_key:
-                waiting[settings_key(trial)] = trial
-                continue
-            for key, fresh in waiting.items():
-                pairs.setdefault(key, []).append((fresh, trial))
-            waiting = {}
-    return pairs
+_latest: list[Contest] = []
+
+
+def contest_of(study: Study) -> Contest:
+    """The schedule and then its sampler ask about the same records, so the latest answer is kept."""
+    for contest in _latest[:]:
+        if all(_is_same(value, vars(contest.source)[name]) for name, value in vars(study).items()):
+            return contest
+    _latest[:] = [contest := Contest(study)]
+    return contest
+
+
+def _is_same(one: object, other: object) -> bool:
+    if isinstance(one, tuple) and isinstance(other, tuple):
+        return len(one) == len(other) and all(map(operator.is_, one, other))
+    return one is other

@@ -14,9 +14,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from autotune.models.figures import t95
-from autotune.models.interval import Interval
+from autotune.models.interval import Z95, Interval
 from autotune.models.memo import Floats, Ints
-from autotune.models.regression import Z95, Fit, Prior, Shape
+from autotune.models.priors import Prior
+from autotune.models.regression import Fit, Shape
 from autotune.records import Study, Trial
 from autotune.space import TOKENS, Settings, holds, key_of
 

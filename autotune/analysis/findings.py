@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal
 
 from autotune.models.interval import Interval
-from autotune.records import Objective, Outcome
-from autotune.space import Settings
+from autotune.records import Objective, Outcome, Trial
+from autotune.space import Settings, key_of
 
 
 @dataclass(frozen=True)
@@ -18,13 +19,27 @@ class Candidate:
     trial: int  # its first measured trial, or else its first
     trials: tuple[int, ...]
     settings: Settings
-    outcome: Outcome
-    objectives: Mapping[Objective, Interval]  # every one that was measured, whether or not the study is after it
-    speedup: Interval | None = None  # ratio to the baseline on the same host
+    outcome: Outcome  # one failure outweighs any number of successes, except for the baseline and the reference
+    # Every one that was measured, whether or not the study is after it.
+    objectives: Mapping[Objective, Interval] = field(default_factory=dict)
+    speedup: Interval | None = None  # over the baseline on the same host, on the deciding objective
     loss: Interval | None = None  # points of quality below the reference, on paired items
     passes: float = 0.0  # items run, in whole suites
     safety_regressions: tuple[str, ...] = ()
     rank: int | None = None  # 1 is best; settings that cannot be told apart share a rank
+    boots: tuple[Trial, ...] = field(default=(), compare=False, repr=False)  # the records of `trials`
+
+    @cached_property
+    def key(self) -> str:
+        return key_of(self.settings)
+
+    @cached_property
+    def measured(self) -> list[Trial]:
+        return [trial for trial in self.boots if trial.outcome == "measured"]
+
+    @property
+    def soaked(self) -> bool:
+        return any(trial.soaked for trial in self.measured)
 
 
 @dataclass(frozen=True)

@@ -5,37 +5,46 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
+from autotune.analysis import criteria
+from autotune.analysis.compared import by_knobs
+from autotune.analysis.contest import Contest
 from autotune.analysis.contrasts import Change, Contrasts, independent_pairs, unshrunk
 from autotune.analysis.findings import Effect, Findings, Reading, Sensitivity, TokenCurve, TokenPoint
-from autotune.models.encoding import encoding_of
-from autotune.models.figures import Noise, figure_of, grouped
-from autotune.models.fits import objective_model, quality_model
+from autotune.models import priors
+from autotune.models.figures import Figure, Noise, grouped
+from autotune.models.fits import DRAFTED, objective_model, quality_observations
 from autotune.models.interval import Interval
-from autotune.models.regression import Prior
+from autotune.models.priors import Prior
+from autotune.models.regression import Fit
 from autotune.models.speculation import acceptance, token_shapes
-from autotune.records import Study, Trial
+from autotune.models.threads import on_one_thread
+from autotune.records import Objective, Study, Trial
 from autotune.space import METHOD, TOKENS, Knob, Settings, Value, changes, holds, key_of, same, spell
-
-# Priors on the log of speed: a knob's effect, and the noise between boots.
-_TYPICAL_EFFECT = 0.04
-_LEAST_NOISE = 0.02
-# There are many pairs to be lucky in, so an interaction is named only if its whole interval is beyond this.
-_LEAST_SPEED_INTERACTION = 0.01
-_LEAST_SHARE_OF_MAX_LOSS = 1 / 3
 
 Contexts = Callable[[Contrasts, Change], Sequence[Settings]]
 
 
+@on_one_thread
 def sensitivity(study: Study, findings: Findings) -> Sensitivity:
     """Speed is a ratio and quality is in points gained. An effect is averaged over the settings in which it ran."""
+    if not any(trial.outcome == "measured" for trial in study.trials):
+        untested = [change for knob in study.space.knobs for change in _changes_of(knob, study, ())]
+        return Sensitivity(
+            tuple(Effect(c.values, c.instead_of, None, None, "not tested", "not tested", 0) for c in untested)
+        )
     reader = _Reader(study, findings)
-    singles = [change for knob in encoding_of(study).knobs for change in _changes_of(knob, study, reader.ran)]
+    singles = reader.single_changes()
+    effects = reader.effects(singles, Contrasts.contexts)
+    if knobs := by_knobs(study):
+        of_knobs = _Reader(knobs, replace(findings, avoid=()))
+        effects += of_knobs.effects(of_knobs.single_changes(), Contrasts.contexts)
     winner = findings.verdict.settings if findings.verdict else study.baseline
     return Sensitivity(
-        effects=reader.effects(singles, Contrasts.contexts),
+        effects=effects,
         interactions=reader.interactions(singles),
         contributions=reader.effects(_winning_changes(winner, study), lambda *_: [winner]),
         curves=tuple(reader.curves()),
@@ -70,36 +79,67 @@ def _winning_changes(winner: Settings, study: Study) -> list[Change]:
 
 
 class _Reader:
-    """Puts questions to the regressions of speed and of quality."""
+    """Puts questions to the regressions of the deciding objective, of decode speed and of quality."""
 
     def __init__(self, study: Study, findings: Findings) -> None:
-        self._study = study
+        self._contest = contest = Contest(study)
+        self._study, self._encoding, timing = contest.study, contest.evidence.encoding, contest.timing
         self._crashes = [avoid.values for avoid in findings.avoid if avoid.harm == "crashed"]
-        self.ran = [trial for trial in study.trials if trial.outcome in ("measured", "damaged")]
-        timed = [trial for trial in self.ran if trial.speed]
-        self._sound = [trial for trial in timed if trial.outcome == "measured"]
-        # Garbage can decode at any speed, so damaged trials answer only what the sound ones cannot.
-        pools = [self._sound, timed] if len(timed) > len(self._sound) else [self._sound]
-        self._speed = [contrasts for pool in pools for contrasts in self._of_speed(pool)]
+        self.ran = [trial for trial in self._study.trials if trial.outcome in ("measured", "damaged")]
+        self._sound = [trial for trial in timing.trials if trial.speed]
+        # Trials have other conversations only where latency decides and its factors set them on one footing.
+        self._turns = timing.turns if timing.lead == "latency" else None
+        self._speed = self._of_figure("speed", self._turns.decode_tps if self._turns else timing.raw("speed"))
+        self._lead = self._speed if timing.lead == "speed" else self._of_figure(timing.lead, timing.figure(timing.lead))
         self._quality = list(self._of_quality())
 
-    def _of_speed(self, trials: Sequence[Trial]) -> Iterator[Contrasts]:
-        if fit := objective_model(encoding_of(self._study), trials, "speed"):
-            # Started too low, the fit takes a noisy host's scatter for interactions.
-            noise = max(_LEAST_NOISE, math.sqrt(Noise.between_boots(trials, figure_of("speed")).variance))
-            free = unshrunk(fit, Prior(effect=_TYPICAL_EFFECT, noise=noise), token_shapes(fit.encoding, trials))
-            yield Contrasts(self._study, free, trials, self._boots, noise_known=False)
+    def single_changes(self) -> list[Change]:
+        found = [change for knob in self._encoding.knobs for change in _changes_of(knob, self._study, self.ran)]
+        further = [{knob.name: value} for knob in self._study.space.knobs for value in knob.beyond]
+
+        def is_known(change: Change) -> bool:
+            ran = any(holds(trial.settings, change.values) for trial in self.ran)
+            return ran or change.values in listed or not any(holds(change.values, part) for part in further)
+
+        listed = [c.values for knob in self._study.space.knobs for c in _changes_of(knob, self._study, self.ran)]
+        return list(filter(is_known, found))
+
+    def _of_figure(self, objective: Objective, figure: Figure) -> list[Contrasts]:
+        """Garbage can decode at any speed, so damaged trials answer only what the sound ones cannot."""
+        damaged = [trial for trial in self.ran if trial.outcome == "damaged" and trial.speed and figure(trial)]
+        everything = sorted(self._sound + damaged, key=lambda trial: trial.number)
+        found = []
+        for pool in (self._sound, everything) if damaged else (self._sound,):
+            trials = [trial for trial in pool if figure(trial)]
+            if fit := objective_model(self._encoding, trials, objective, figure):
+                # Started too low, the fit takes a noisy host's scatter for interactions.
+                noise = max(priors.TABLE.noise, math.sqrt(Noise.between_boots(trials, figure).variance))
+                shapes = token_shapes(self._encoding, trials) if objective in DRAFTED else []
+                share = self._turns.decode_share if self._turns and objective == "latency" else 1.0
+                shapes = [replace(shape, mean=share * shape.mean, factors=share * shape.factors) for shape in shapes]
+                free = unshrunk(fit, replace(priors.TABLE, noise=noise), shapes)
+                found.append(Contrasts(self._study, free, trials, self._boots, noise_known=False))
+        return found
 
     def _of_quality(self) -> Iterator[Contrasts]:
         """Its noise is known from the spread of the items."""
-        if fit := quality_model(self._study):
-            unit = max(self._study.max_loss, 0.1)
-            typical = math.sqrt(unit * max(unit, float(np.ptp(fit.seen.values))))
-            free = unshrunk(fit, Prior(effect=typical, noise=unit / 10))
-            yield Contrasts(self._study, free, (t for t in self.ran if t.items), self._boots, noise_known=True)
+        scoring = self._contest.scoring
+        scored = [(c, pair) for c in self._contest.evidence.candidates.values() if (pair := scoring.pair(c))]
+        if not scored:
+            return
+        standard = [candidate for candidate, _ in scored].index(scoring.standard)
+        seen = quality_observations(self._encoding, [(c.settings, pair) for c, pair in scored], standard)
+        unit = max(scoring.max_loss, priors.LEAST_QUALITY_UNIT)
+        typical = math.sqrt(unit * max(unit, float(np.ptp(seen.values))))
+        prior = Prior(effect=typical, noise=priors.QUALITY_NOISE_SHARE * unit)
+        free = unshrunk(Fit(self._encoding, seen, prior), prior)
+        yield Contrasts(self._study, free, (t for t in self.ran if t.items), self._boots, noise_known=True)
 
     def _boots(self, settings: Settings) -> bool:
-        return self._study.space.allows(settings) and not any(holds(settings, part) for part in self._crashes)
+        asked = key_of(settings) in self._contest.evidence.candidates
+        return (asked or self._study.space.allows(settings)) and not any(
+            holds(settings, part) for part in self._crashes
+        )
 
     def effects(self, singles: Sequence[Change], contexts: Contexts) -> tuple[Effect, ...]:
         """One for each change, then one for each group of changes that only ever came together."""
@@ -112,7 +152,9 @@ class _Reader:
         return (*effects, *(effect for effect in joint if effect.speed or effect.quality))
 
     def _effect(self, change: Change, contexts: Contexts) -> Effect:
-        return self._ask(change, lambda contrasts: contrasts.effect(change, contexts(contrasts, change)))
+        effect = self._ask(change, lambda contrasts: contrasts.effect(change, contexts(contrasts, change)))
+        divergences = self._contest.scoring.divergences
+        return replace(effect, divergence=divergences.effect(change.values, change.instead_of) if divergences else None)
 
     def interactions(self, singles: Sequence[Change]) -> tuple[Effect, ...]:
         """Those that matter, the largest first."""
@@ -125,21 +167,33 @@ class _Reader:
 
     def _size(self, effect: Effect) -> float:
         """The least that its intervals allow, in units of the least that matters."""
-        points = max(self._study.max_loss * _LEAST_SHARE_OF_MAX_LOSS, 0.01)
-        return max(_distance(effect.speed, 1) / _LEAST_SPEED_INTERACTION, _distance(effect.quality, 0) / points)
+        points = max(self._study.max_loss * criteria.LEAST_INTERACTION_LOSS, 0.01)
+        return max(_distance(effect.speedup, 1) / criteria.LEAST_INTERACTION, _distance(effect.quality, 0) / points)
 
     def _ask(self, change: Change, question: Callable[[Contrasts], Interval | None]) -> Effect:
-        speed, quality = (next(filter(None, map(question, pool)), None) for pool in (self._speed, self._quality))
-        trials = sum(holds(trial.settings, change.values) for trial in self.ran)
-        ratio = _as_ratio(speed) if speed else None
+        pools = (self._speed, self._lead, self._quality)
+        speed, lead, quality = (next(filter(None, map(question, pool)), None) for pool in pools)
+        luck = self._luck(change)
+        speed = _as_ratio(speed).widened(luck) if speed else None
+        lead = _as_ratio(lead).widened(luck * (self._turns.decode_share if self._turns else 1.0)) if lead else None
         quality = _on_the_scale(quality) if quality else None
-        return Effect(change.values, change.instead_of, ratio, quality, _reading(speed), _reading(quality), trials)
+        trials = sum(holds(trial.settings, change.values) for trial in self.ran)
+        readings = _reading(speed, 1), _reading(quality, 0)
+        return Effect(change.values, change.instead_of, speed, quality, *readings, trials, lead, _reading(lead, 1))
+
+    def _luck(self, change: Change) -> float:
+        """The doubt that the sample of text leaves in a change's effect on decode speed."""
+        having = [trial.settings for trial in self._sound if holds(trial.settings, change.values)]
+        if not self._turns or not having:
+            return 0.0
+        return self._turns.text_doubt(having[-1], change.undone(having[-1], self._study))
 
     def curves(self) -> Iterator[TokenCurve]:
         """One for each method that was measured."""
-        for knob in self._study.space.knobs:
+        for knob in self._study.space.knobs if self._lead else ():
             trials = [trial for trial in self._sound if knob.name == TOKENS and knob.active(trial.settings)]
-            counts = sorted(value for value in knob.values if type(value) is int)
+            values = {*knob.values, *(trial.settings.get(TOKENS) for trial in trials)}
+            counts = sorted(value for value in values if type(value) is int)
             if trials and counts:
                 method: Value = {**self._study.fixed, **trials[0].settings}.get(METHOD, "speculation")
                 points = tuple(self._point(knob, count, trials) for count in counts)
@@ -153,7 +207,7 @@ class _Reader:
             **{name: value for name, value in trials[0].settings.items() if name in family},
             TOKENS: count,
         }
-        speedup = _as_ratio(self._speed[0].contrast([(1, settings), (-1, baseline)]))
+        speedup = _as_ratio(self._lead[0].contrast([(1, settings), (-1, baseline)]))
         return TokenPoint(count, speedup, any(holds(trial.settings, {TOKENS: count}) for trial in trials))
 
 
@@ -183,9 +237,9 @@ def _on_the_scale(points: Interval) -> Interval:
     return Interval(min(max(points.estimate, -100.0), 100.0), low, high)
 
 
-def _reading(difference: Interval | None) -> Reading:
-    if difference is None:
+def _reading(effect: Interval | None, unchanged: float) -> Reading:
+    if effect is None:
         return "not tested"
-    if difference.low is not None and difference.low > 0:
+    if effect.low is not None and effect.low > unchanged:
         return "raises"
-    return "lowers" if difference.high is not None and difference.high < 0 else "no measurable effect"
+    return "lowers" if effect.high is not None and effect.high < unchanged else "no measurable effect"

@@ -2,108 +2,164 @@
 
 from __future__ import annotations
 
+import statistics
+from dataclasses import replace
 from typing import Literal
 
-from autotune.analysis.contest import Contender, Contest
-from autotune.analysis.evidence import Evidence
-from autotune.analysis.findings import Repair, Verdict
-from autotune.models.figures import figure_of, ratio
+from autotune.analysis import criteria
+from autotune.analysis.contest import Contest
+from autotune.analysis.findings import Candidate, Capacity, Repair, Verdict
+from autotune.analysis.pairs import Comparison, matched, turn_figures
 from autotune.models.interval import Interval
+from autotune.objectives import ladder, streams_held
+from autotune.records import Objective, Trial
 from autotune.space import changes
 
-_LEADER_RISK = 0.15  # the most for a leader that has not run the suite
-
-
-_UNSCORABLE = "the suite could not score its replies; `--quality tools` or a file of your own prompts may."
+Kind = Literal["better", "keep", "unconfirmed"]
+_NOTICED: tuple[Objective, ...] = ("latency", "ttft", "speed")
+_UNSCORABLE = "the quality tests could not score its replies; `--quality tools` or a file of your own prompts may."
 
 
 def verdict(contest: Contest) -> Verdict:
-    evidence, challengers = contest.evidence, contest.challengers
-    if confirmed := [c for c in challengers if contest.is_confirmed(c)]:
+    kind, chosen, reason = _decision(contest)
+    scoring = contest.scoring
+    found = Verdict(
+        kind,
+        chosen.trial,
+        chosen.settings,
+        reason,
+        _speedup(contest, chosen),
+        fresh_boots=len(contest.pairs(chosen)),
+        loss=scoring.loss(chosen),
+        passes=scoring.scores(chosen).passes,
+        soaked=chosen.soaked,
+        repair=_repair(contest, chosen) if contest.needs_repair else None,
+        objective=contest.timing.lead,
+        capacity=_capacity(contest, chosen),
+    )
+    return _with_turns(contest, chosen, found)
+
+
+def _decision(contest: Contest) -> tuple[Kind, Candidate, str]:
+    challengers, baseline = contest.challengers, contest.evidence.baseline
+    if winner := next(filter(contest.is_confirmed, challengers), None):
         reason = "Fresh boots confirmed that it is faster."
-        if evidence.needs_repair:
+        if contest.needs_repair:
             reason = "Your recipe is clearly worse than plain settings, and these settings repair it."
-        if faster := _unscorable_above(contest, confirmed[0]):
-            reason += f" Trial {faster.standing.number} was faster still, but {_UNSCORABLE}"
-        return _verdict(evidence, "better", confirmed[0], reason)
-    leaders = [c for c in challengers if contest.is_acceptable(c)]
-    leaders += [c for c in challengers if not evidence.is_scored(c.standing) and c.risk < _LEADER_RISK]
+        if faster := _unscorable_above(contest, winner):
+            reason += f" Trial {faster.trial} was faster still, but {_UNSCORABLE}"
+        return "better", winner, reason
+    leaders = [candidate for candidate in challengers if _may_lead(contest, candidate)]
+    # The first release put settings that had passed the suite first.
+    leaders.sort(key=lambda candidate: not contest.study.goal.lead and not contest.is_acceptable(candidate))
     if leaders:
-        return _verdict(evidence, "unconfirmed", leaders[0], _what_is_missing(contest, leaders[0]))
-    baseline = contest.contenders[evidence.baseline.key]
+        return "unconfirmed", leaders[0], _what_is_missing(contest, leaders[0])
     if faster := _unscorable_above(contest, baseline):
-        return _verdict(evidence, "unconfirmed", faster, f"The leader passed the checks, but {_UNSCORABLE}")
-    if challengers:
-        return _verdict(evidence, "unconfirmed", baseline, "Faster settings were found, but their quality is in doubt.")
-    return _no_challenger(contest, baseline)
+        return "unconfirmed", faster, f"It passed the checks, but {_UNSCORABLE}"
+    if any(contest.pairs(candidate) and not _looks_faster(contest, candidate) for candidate in challengers):
+        return "unconfirmed", baseline, "The fresh boots were too noisy to tell the best rival from your recipe."
+    if any(_looks_faster(contest, candidate) for candidate in challengers):
+        return "unconfirmed", baseline, "Faster settings were found, but their quality is in doubt."
+    kind, reason = _without_challenger(contest)
+    return kind, baseline, reason
 
 
-def _unscorable_above(contest: Contest, chosen: Contender) -> Contender | None:
+def _may_lead(contest: Contest, candidate: Candidate) -> bool:
+    """Whether an owner who acts on an unconfirmed verdict is likely to be no worse off."""
+    likely_sound = contest.is_acceptable(candidate) or contest.risk(candidate) < criteria.ACCEPTABLE_RISK
+    return likely_sound and (_looks_faster(contest, candidate) or not contest.study.goal.lead)
+
+
+def _looks_faster(contest: Contest, candidate: Candidate) -> bool:
+    speedup = _speedup(contest, candidate)
+    return contest.needs_repair or (speedup is not None and speedup.estimate > 1)
+
+
+def _speedup(contest: Contest, candidate: Candidate) -> Interval | None:
+    baseline, timed = contest.evidence.baseline, contest.timing.timed
+    if candidate is baseline or contest.pairs(candidate):
+        return contest.fresh_speedup(candidate)
+    # The boots that chose a leader flatter it, so they give no interval.
+    seen = contest.seen_speedup(timed(candidate.measured), timed(baseline.measured))
+    return Interval(seen.estimate) if seen else None
+
+
+def _unscorable_above(contest: Contest, chosen: Candidate) -> Candidate | None:
     """The best settings that are clearly faster than `chosen` and that the suite could not judge."""
-    for contender in contest.contenders.values():
-        faster = contender.merit - chosen.merit > 2 * max(contender.doubt, chosen.doubt)
-        if faster and contender.risk < 0.5 and contest.evidence.is_unscorable(contender.standing):
-            return contender
+    for candidate in sorted(filter(contest.scoring.is_unscorable, contest.evidence.sound), key=contest.merit)[::-1]:
+        lead = contest.merit(candidate) - contest.merit(chosen)
+        if lead > 2 * max(contest.doubt(candidate), contest.doubt(chosen)) and contest.risk(candidate) < 1 / 2:
+            return candidate
     return None
 
 
-def _no_challenger(contest: Contest, baseline: Contender) -> Verdict:
+def _without_challenger(contest: Contest) -> tuple[Kind, str]:
     evidence = contest.evidence
-    tried, size = len(evidence.standings), evidence.study.space.size
+    tried, size = len(evidence.candidates), evidence.study.space.size
     if tried == 1 < size:
-        return _verdict(evidence, "unconfirmed", baseline, "No other settings have been tried.")
-    extent = f" {tried} of {size} settings were tried." if tried < size else ""
+        return "unconfirmed", "No other settings have been tried."
+    extent = f" ({tried} of {size} combinations tried)" if tried < size else ""
     if extent and evidence.study.state != "finished":
-        return _verdict(
-            evidence, "unconfirmed", baseline, f"The study has not finished, and nothing leads yet.{extent}"
-        )
-    reason = "No other settings were measurably faster within the limit on quality."
-    if any(contender.is_refuted for contender in contest.contenders.values()):
-        reason = "On fresh boots the leader was not measurably faster than your recipe."
-    return _verdict(evidence, "keep", baseline, reason + extent)
+        return "unconfirmed", f"The study has not finished, and nothing leads yet{extent}."
+    if any(map(contest.is_refuted, evidence.sound)):
+        return "keep", f"On fresh boots the best rival was no faster than your recipe{extent}."
+    return "keep", f"Nothing else was clearly faster at the same quality{extent}."
 
 
-def _what_is_missing(contest: Contest, leader: Contender) -> str:
-    evidence = contest.evidence
-    if evidence.awaits_reference:
-        return "Time ran out before the reference had run the suite, so quality was not measured."
-    if evidence.judges_quality and evidence.passes(leader.standing) < 1:
-        return "The leader has not run the whole suite."
-    if not leader.pairs:
-        return "The leader has not been measured against your recipe on fresh boots."
-    if not leader.standing.soaked:
-        return "The leader has not been soaked."
-    return "The fresh boots so far cannot exclude that the leader is no faster."
+def _what_is_missing(contest: Contest, leader: Candidate) -> str:
+    if contest.scoring.awaits_standard:
+        return "Time ran out before the quality tests had anything to compare with."
+    if not contest.scoring.has_passed(leader):
+        return "It has not run all the quality tests."
+    if not contest.pairs(leader):
+        return "It has not been booted again beside your recipe."
+    if not contest.is_acceptable(leader):
+        return "More runs of the quality tests are needed to tell a real loss from chance."
+    if not leader.soaked:
+        return "It has not been tried under heavy load."
+    return "More fresh boots are needed to tell it from your recipe."
 
 
-def _verdict(
-    evidence: Evidence, kind: Literal["better", "keep", "unconfirmed"], chosen: Contender, reason: str
-) -> Verdict:
-    standing, baseline = chosen.standing, evidence.baseline
-    speedup = chosen.speedup
-    if speedup is None and standing is not baseline:
-        # The boots that chose a leader flatter it, so they give no interval.
-        seen = ratio(standing.measured, baseline.measured, figure_of(evidence.lead), evidence.boot_noise)
-        speedup = Interval(seen.estimate) if seen else None
-    repair = None
-    if evidence.needs_repair:
-        failed = evidence.baseline_failures + baseline.safety_regressions
-        loss = baseline.pair.loss if baseline.pair else None
-        # Only a knob on which plain settings differ from the recipe can be what damaged it.
-        suspects, made = (
-            changes(baseline.settings, evidence.reference.settings),
-            changes(baseline.settings, standing.settings),
-        )
-        repair = Repair(loss, failed, {name: value for name, value in made.items() if name in suspects} or made)
-    return Verdict(
-        kind,
-        standing.number,
-        standing.settings,
-        reason,
-        speedup,
-        fresh_boots=len(chosen.pairs),
-        loss=evidence.loss(standing),
-        passes=standing.scores.passes,
-        soaked=standing.soaked,
-        repair=repair,
+def _repair(contest: Contest, chosen: Candidate) -> Repair:
+    evidence, scoring, baseline = contest.evidence, contest.scoring, contest.evidence.baseline
+    pair = scoring.pair(baseline) if scoring.standard is not baseline else None
+    # Only a knob on which plain settings differ from the recipe can be what damaged it.
+    suspects = changes(baseline.settings, evidence.reference.settings)
+    made = changes(baseline.settings, chosen.settings)
+    return Repair(
+        pair.loss if pair else None,
+        evidence.baseline_failures + scoring.safety_regressions(baseline),
+        {name: value for name, value in made.items() if name in suspects} or made,
     )
+
+
+def _sides(contest: Contest, chosen: Candidate) -> tuple[list[Trial], list[Trial]]:
+    """The boots of `chosen` and of the baseline that its speed-up comes from."""
+    if pairs := contest.pairs(chosen):
+        return [pair[0] for pair in pairs], [pair[1] for pair in pairs]
+    return contest.timing.timed(chosen.measured), contest.timing.timed(contest.evidence.baseline.measured)
+
+
+def _with_turns(contest: Contest, chosen: Candidate, found: Verdict) -> Verdict:
+    timing, pairs = contest.timing, contest.pairs(chosen)
+    ours, theirs = _sides(contest, chosen)
+    comparison = Comparison.of(pairs or matched(ours, theirs, timing.cell), timing.cell)
+    if contest.is_paired_by_text(chosen):
+        after, before = (turn_figures(side) for side in zip(*comparison.sides, strict=True))
+    else:
+        after, before = (turn_figures([trial.speeds[0] for trial in side]) for side in (ours, theirs))
+        if timing.lead == "latency" and before.latency_ms and found.speedup:  # they may have had other prompts
+            after = replace(after, latency_ms=before.latency_ms / found.speedup.estimate)
+    changed = {name: comparison.speedup(name, timing.boot_noise) for name in _NOTICED}
+    worse = [name for name, by in changed.items() if by and by.estimate < criteria.CLEARLY_WORSE and (by.high or 1) < 1]
+    searched = {s.conversation for t in timing.trials if t.purpose != "confirmation" for s in t.speeds[0].samples}
+    fresh = [sample for side, _ in comparison.sides for sample in side.samples if sample.conversation not in searched]
+    return replace(found, before=before, after=after, worse=tuple(worse), fresh_turns=len(fresh) if pairs else 0)
+
+
+def _capacity(contest: Contest, chosen: Candidate) -> Capacity | None:
+    if not (targets := contest.study.goal.targets):
+        return None
+    sides = _sides(contest, chosen)
+    winner, baseline = (statistics.median_low(streams_held(t.speeds, targets) for t in side) for side in sides)
+    return Capacity(baseline, winner, max(ladder(trial.speeds)[-1].concurrency for side in sides for trial in side))

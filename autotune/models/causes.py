@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
+from autotune.models import priors
 from autotune.models.encoding import Encoding
 from autotune.models.memo import Bools, Floats, Ints
 
-_MOST_CUTS = 4
-# How much less likely a condition is to be to blame if settings that are known to be sound meet it too.
-_SOUND_SHARE = 0.15
-# Most known failures of the engines need two values together, so the pairs may outweigh the single conditions.
-_MOST_PAIR_SHARE = 2.5
+_MOST_CUTS = 4  # places at which a numeric knob may begin to fail
 
 
 class Causes:
@@ -24,8 +21,9 @@ class Causes:
     """
 
     def __init__(self, encoding: Encoding, sound: tuple[int, ...]) -> None:
+        self._names = [knob.name for knob in encoding.knobs]
         conditions = [
-            (column, meets, weight * (_SOUND_SHARE if meets[code] else 1.0))
+            (column, meets, weight * (priors.SOUND_SHARE if meets[code] else 1.0))
             for column, code in enumerate(sound)
             for meets, weight in _conditions(encoding, column, code)
         ]
@@ -43,13 +41,19 @@ class Causes:
         self.first, self.second = first[kept], second[kept]
         self.weights: Floats = weights[self.first] * weights[self.second]
         self.is_pair = pairs = self.columns[self.second] >= 0
-        most = max(_MOST_PAIR_SHARE * self.weights[~pairs].sum(), 1e-9)
+        most = max(priors.MOST_PAIR_SHARE * self.weights[~pairs].sum(), 1e-9)
         self.weights[pairs] /= max(1.0, self.weights[pairs].sum() / most)
 
     def held(self, codes: Ints, which: Ints | slice = slice(None)) -> Bools:
         """Which of the causes each row has."""
         met = self._met(codes)
         return met[:, self.first[which]] & met[:, self.second[which]]
+
+    def scaled(self, factors: Mapping[str, float], default: float = 1.0) -> Floats:
+        """For each cause, the product of its knobs' factors."""
+        by_column = np.array([*(factors.get(name, default) for name in self._names), 1.0])
+        product: Floats = by_column[self.columns[self.first]] * by_column[self.columns[self.second]]
+        return product
 
     def knobs_of(self, cause: int) -> set[int]:
         return {int(self.columns[self.first[cause]]), int(self.columns[self.second[cause]])} - {-1}
@@ -69,14 +73,15 @@ def _conditions(encoding: Encoding, column: int, sound: int) -> Iterator[tuple[B
     knob, ranks = encoding.knobs[column], encoding.ranks[column]
     size = len(knob.values)
     codes = np.arange(size + 1)
+    at_one, from_one, below_one = priors.SCALE_WEIGHTS
     if size > 1:
         for code in range(size):
-            yield codes == code, min(1.0, 2 / size) if ranks is None else 0.3 / size
+            yield codes == code, min(1.0, 2 / size) if ranks is None else at_one / size
     if ranks is not None:
         places = np.append(ranks, np.nan)
         cuts = np.unique(np.quantile(np.unique(ranks[ranks > 0]), np.linspace(0, 1, _MOST_CUTS), method="nearest"))
         for cut in cuts:
-            yield places >= cut, 0.7 / len(cuts)
-            yield places < cut, 0.3 / len(cuts)
+            yield places >= cut, from_one / len(cuts)
+            yield places < cut, below_one / len(cuts)
     elif size != 2 and not knob.when and sound < size:
-        yield codes != sound, 0.5
+        yield codes != sound, priors.OTHER_VALUES_WEIGHT

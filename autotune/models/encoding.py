@@ -8,9 +8,12 @@ from dataclasses import replace
 
 import numpy as np
 
+from autotune.models import priors
 from autotune.models.memo import Floats, Ints
 from autotune.records import Study
-from autotune.space import METHOD, NO_SPECULATION, Knob, Settings, Value, holds
+from autotune.space import METHOD, NO_SPECULATION, TOKENS, Knob, Settings, Value, same
+
+DRAFTER_PREFIX = "speculative."
 
 
 class Encoding:
@@ -49,20 +52,21 @@ class Encoding:
 
 
 def encoding_of(study: Study) -> Encoding:
-    """The space's knobs in their order, widened by whatever the plain settings have beyond them."""
-    knobs = list(study.space.knobs)
-    plain = study.plain or {}
-    for name, value in plain.items():
-        column = next((i for i, knob in enumerate(knobs) if knob.name == name and knob.active(plain)), None)
-        if column is None:
-            knobs.append(Knob(name, (value,)))
-        elif not any(holds(plain, {name: known}) for known in knobs[column].values):
-            knobs[column] = replace(knobs[column], values=(*knobs[column].values, value))
-    return _shared_coding(tuple(knobs), repr(knobs))
+    """The space's knobs in their order, widened by whatever the search may add and other trials have beyond them."""
+    knobs = [replace(knob, values=knob.values + knob.beyond) for knob in study.space.knobs]
+    for settings in (study.plain or {}, *study.tries):
+        for name, value in settings.items():
+            column = next((i for i, knob in enumerate(knobs) if knob.name == name and knob.active(settings)), None)
+            if column is None:
+                of_method = METHOD in settings and (name == TOKENS or name.startswith(DRAFTER_PREFIX))
+                knobs.append(Knob(name, (value,), (METHOD, settings[METHOD]) if of_method else None))
+            elif not any(same(value, known) for known in knobs[column].values):
+                knobs[column] = replace(knobs[column], values=(*knobs[column].values, value))
+    return _shared(tuple(knobs), repr(knobs))
 
 
 @functools.lru_cache(maxsize=8)
-def _shared_coding(knobs: tuple[Knob, ...], _spelling: str) -> Encoding:
+def _shared(knobs: tuple[Knob, ...], _spelling: str) -> Encoding:
     """The spelling is part of the key because `true` and 1 hash alike."""
     return Encoding(knobs)
 
@@ -85,12 +89,12 @@ def _likeness(knob: Knob, ranks: Floats | None) -> Floats:
     size = len(knob.values)
     table = np.eye(size + 1)
     if ranks is not None:
-        own = min(0.5, 1.5 / size)
-        near = np.nan_to_num(np.exp(-0.5 * ((ranks[:, None] - ranks) / 0.35) ** 2))
+        own = min(0.5, 1.5 / size)  # the fewer the values, the further apart they lie, and the more each is its own
+        near = np.nan_to_num(np.exp(-0.5 * ((ranks[:, None] - ranks) / priors.SCALE_REACH) ** 2))
         table[:size, :size] = np.maximum((1 - own) * near, np.eye(size))
     elif knob.name == METHOD:
         drafts = np.array([value != NO_SPECULATION for value in knob.values])
-        table[:size, :size] = np.maximum(0.7 * np.outer(drafts, drafts), np.eye(size))
+        table[:size, :size] = np.maximum(priors.METHOD_LIKENESS * np.outer(drafts, drafts), np.eye(size))
     centring = np.eye(size + 1)
     centring[:, :size] -= 1 / size
     if knob.when:

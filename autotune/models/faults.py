@@ -3,73 +3,91 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
+from autotune.models import priors
 from autotune.models.causes import Causes
 from autotune.models.encoding import Encoding
-from autotune.models.memo import Bools, Floats, Ints
+from autotune.models.memo import Floats, Ints
+from autotune.models.priors import FaultPrior
 from autotune.records import Trial
 from autotune.space import Settings
 
-_UNEXPLAINED = 0.002  # the chance of a failure that no value or pair explains
-_MOST_ACCOUNTS = 24
-_NEGLIGIBLE = 1e-5
-_SUSPECT = 0.3  # of the likeliest cause's chance
+_NEGLIGIBLE = 1e-4  # a chance that is not worth the time to count
+_SUSPECT = 0.3  # of the likeliest cause's chance, for a rival to be named beside it
+
+
+@dataclass
+class _Family:
+    """Failures with one cause: what their logs said, and the odds of each cause that they all have."""
+
+    words: str | None
+    odds: Floats
+    unexplained: float
 
 
 class Faults:
-    """One way to fail, as a noisy OR of causes, averaged over the likeliest accounts of the failures so far.
-
-    `odds` are those that one untried value fails in this way, and `escape` is the chance that settings with a true
-    cause pass all the same. `pairs` is a factor on the odds of causes that need two values.
-    """
+    """One way to fail, as a noisy-OR of causes. `passes` says how many tests each trial that passed is worth."""
 
     def __init__(
         self,
         encoding: Encoding,
         causes: Causes,
+        prior: FaultPrior,
         failed: Sequence[Trial],
         passed: Sequence[Trial],
-        *,
-        odds: float,
-        escape: float,
-        pairs: float = 1.0,
+        passes: Sequence[float] | None = None,
     ) -> None:
         self._encoding, self._causes, self._failed = encoding, causes, failed
         self._codes = encoding.encode(trial.settings for trial in failed)
         self._held = causes.held(self._codes)
-        self._passed = encoding.encode(trial.settings for trial in passed)
-        passes = causes.held(self._passed).sum(axis=0)
-        self._cleared = passes > 0
-        prior = odds * causes.weights * np.where(causes.is_pair, pairs, 1.0) * escape**passes
-        self._unseen = prior / (1 + prior)
-        suspects = np.flatnonzero(self._held.any(axis=0) & (prior > 1e-9))
-        self._weights, accounts = _accounts(self._held[:, suspects], prior[suspects])
-        # Every account's groups end to end, each as the chance that a suspect is its cause.
-        groups = np.concatenate(accounts)
-        self._owners = np.repeat(np.eye(len(accounts)), list(map(len, accounts)), axis=0)
-        blame = self._owners @ self._weights @ groups
-        self._suspects, self._groups = suspects[blame > _NEGLIGIBLE], groups[:, blame > _NEGLIGIBLE]
-        self._chances = self._unseen.copy()
-        self._chances[suspects] += blame
+        tests = np.ones(len(passed)) if passes is None else np.array(passes, dtype=float)
+        survived = tests @ causes.held(encoding.encode(trial.settings for trial in passed))
+        odds = prior.odds * causes.weights * causes.scaled(prior.knobs) * np.where(causes.is_pair, prior.pairs, 1.0)
+        self._escaped: Floats = prior.escape**survived
+        odds = odds * self._escaped
+        self._unseen = odds / (1 + odds)
+        shares = [family.odds / (family.odds.sum() + family.unexplained) for family in self._families(odds, prior)]
+        self._shares = np.array(shares).reshape(len(shares), len(odds))
+
+    def _families(self, odds: Floats, prior: FaultPrior) -> list[_Family]:
+        """A failure joins a family whose log said the same, unless a cause of its own is likelier."""
+        families: list[_Family] = []
+        for trial, has in zip(self._failed, self._held, strict=True):
+            blames = trial.settings.keys() & (trial.failure.blames if trial.failure else ())
+            fits = has * (self._causes.scaled(dict.fromkeys(blames, 1.0), priors.UNBLAMED) if blames else 1.0)
+            own = _Family(
+                trial.cause, odds * fits, priors.UNEXPLAINED * prior.odds * (priors.UNBLAMED if blames else 1.0)
+            )
+            alike = [family for family in families if family.words == trial.cause]
+            chances = [family.odds @ has / (family.odds.sum() + family.unexplained) for family in alike]
+            if max(chances, default=0.0) > priors.SAME_WORDS * (own.odds.sum() + own.unexplained):
+                family = alike[int(np.argmax(chances))]
+                family.odds, family.unexplained = family.odds * has, 0.0
+            else:
+                families.append(own)
+        return families
 
     def chance(self, codes: Ints) -> Floats:
         """That each row fails in this way."""
-        live = np.flatnonzero(self._unseen > 2e-4)
-        escapes_unseen = np.exp(self._causes.held(codes, live) @ np.log1p(-self._unseen[live]))
-        escapes = np.maximum(1 - self._causes.held(codes, self._suspects) @ self._groups.T, _NEGLIGIBLE)
-        chance: Floats = 1 - escapes_unseen * (np.exp(np.log(escapes) @ self._owners) @ self._weights)
+        live = np.flatnonzero((self._unseen > _NEGLIGIBLE) | (self._shares > _NEGLIGIBLE).any(axis=0))
+        held = self._causes.held(codes, live).astype(float)
+        escapes_unseen = np.exp(held @ np.log1p(-self._unseen[live]))
+        escapes_families = (1 - held @ self._shares[:, live].T).clip(0, 1).prod(axis=1)
+        chance: Floats = 1 - escapes_unseen * escapes_families
         return chance
 
     def explanations(self) -> list[tuple[Settings, list[Trial]]]:
         """Values to avoid, and the failures that show it. Values that cannot be told apart yet are named together."""
         found: list[tuple[Settings, list[Trial]]] = []
         open_rows = np.ones(len(self._failed), dtype=bool)
+        uncleared = (self._unseen + self._shares.sum(axis=0)) * (self._escaped == 1)
         for row, trial in enumerate(self._failed):
             if not open_rows[row]:
                 continue
-            chances = self._chances * (self._held[row] & ~self._cleared)
+            chances = uncleared * self._held[row]
             suspects = np.flatnonzero(chances > _SUSPECT * chances.max(initial=0.0)).tolist()
             blamed = list(map(self._causes.knobs_of, suspects))
             smallest = [knobs for knobs in blamed if len(knobs) == 1] or blamed
@@ -81,37 +99,3 @@ class Faults:
             found.append((values, [self._failed[at] for at in np.flatnonzero(alike).tolist()]))
             open_rows &= ~alike
         return found
-
-
-def _accounts(held: Bools, odds: Floats) -> tuple[Floats, list[Floats]]:
-    """The likeliest ways to sort the failures into groups that share a cause, with the chance of each way.
-
-    An account has a row for each group: the chance of each cause. Rival causes of the same failures thus keep their
-    shares however often those failures recur, where a chance for each cause alone would go wholly to the likeliest.
-    """
-    count = held.shape[1]
-    # Each failure may also have a cause that is all its own.
-    held, odds = np.hstack([held, np.eye(len(held), dtype=bool)]), np.append(odds, np.full(len(held), _UNEXPLAINED))
-    weights, accounts = np.ones(1), [np.zeros((0, len(odds)))]
-    for has in held:
-        # A failure joins the first group whose cause it has, or else opens a new one.
-        opening = odds @ has
-        options = []
-        for weight, account in zip(weights, accounts, strict=True):
-            inside = np.minimum(account @ has, 1.0)
-            chances = weight * np.append(inside, opening) * np.append(1.0, np.cumprod(1 - inside))
-            options += [(chance, place, account) for place, chance in enumerate(chances.tolist())]
-        options = sorted(options, key=lambda option: -option[0])[:_MOST_ACCOUNTS]
-        options = [option for option in options if option[0] > _NEGLIGIBLE * options[0][0]]
-        weights = np.array([chance for chance, _, _ in options])
-        weights /= weights.sum()
-        accounts = [_joined(account, place, has, odds) for _, place, account in options]
-    return weights, [account[:, :count] for account in accounts]
-
-
-def _joined(account: Floats, place: int, has: Bools, odds: Floats) -> Floats:
-    groups = account.copy() if place < len(account) else np.vstack([account, odds])
-    groups[:place] *= ~has
-    groups[place] *= has
-    groups /= groups.sum(axis=1, keepdims=True)
-    return groups

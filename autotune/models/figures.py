@@ -1,26 +1,26 @@
-"""The figures of one trial, and ratios between boots with boot-to-boot noise in their intervals."""
+"""Ratios between boots, with boot-to-boot noise in their intervals."""
 
 from __future__ import annotations
 
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
+from scipy.special import stdtrit
+
+from autotune.models import priors
 from autotune.models.interval import Interval
 from autotune.models.memo import per_record
-from autotune.records import Objective, Speed, Study, Trial
+from autotune.records import Speed, Trial
 from autotune.space import key_of
 
 Member = TypeVar("Member")
 Key = TypeVar("Key", bound=Hashable)
 Figure = Callable[[Trial], float | None]
-
-# No two boots are known to agree more closely than this, however alike a few of them happen to be.
-_LEAST_NOISE = 0.003
-_UNKNOWN_SAMPLING = 0.03
+CellKey = tuple[str, int, int]  # workload, concurrency, depth
 
 
 @per_record
@@ -35,35 +35,8 @@ def grouped(members: Iterable[Member], key: Callable[[Member], Key]) -> dict[Key
     return dict(groups)
 
 
-@per_record
-def figures(trial: Trial) -> Mapping[Objective, float]:
-    """Every objective but quality that the trial measured."""
-    found: dict[Objective, float | None] = {
-        "kv_capacity": trial.boot.kv_capacity_tokens if trial.boot else None,
-        "memory": trial.readings.peak_memory_gib,
-    }
-    if trial.speeds:
-        first = trial.speeds[0]
-        alike = [speed for speed in trial.speeds if (speed.workload, speed.depth) == (first.workload, first.depth)]
-        busiest = max(alike, key=lambda speed: speed.concurrency)
-        found |= {
-            "speed": first.decode_tps,
-            "throughput": busiest.total_tps,
-            "ttft": first.ttft_ms,
-            "prefill": first.prefill_tps,
-        }
-    return {objective: float(value) for objective, value in found.items() if value}
-
-
-def figure_of(objective: Objective) -> Figure:
-    return lambda trial: figures(trial).get(objective)
-
-
-def lead_objective(study: Study, baseline: Trial) -> Objective:
-    """What "faster" means in the verdict: speed for each stream, unless the study asks for throughput instead."""
-    objectives = study.goal.objectives
-    instead = "throughput" in objectives and "speed" not in objectives
-    return "throughput" if instead and "throughput" in figures(baseline) else "speed"
+def speed_in(trial: Trial, cell: CellKey) -> Speed | None:
+    return next((s for s in trial.speeds if (s.workload, s.concurrency, s.depth) == cell), None)
 
 
 @per_record
@@ -73,15 +46,13 @@ def sampling_variance(speed: Speed) -> float:
     logs = [[math.log(sample.decode_tps or 1) for sample in part] for part in parts.values()]
     noise = Noise.within(logs)
     if not noise.freedom:
-        return _UNKNOWN_SAMPLING**2
+        return priors.REQUEST_NOISE**2
     return noise.variance * sum(1 / len(part) for part in logs) / len(logs) ** 2
 
 
 def t95(freedom: float) -> float:
-    """Student's 97.5% point, within 0.5% and without loading scipy."""
-    if freedom < 3:
-        return 12.706 if freedom < 2 else 4.303
-    return 1.96 + 2.372 / freedom + 2.823 / freedom**2 + 3.2 / freedom**3
+    """Student's 97.5% point."""
+    return float(stdtrit(max(freedom, 1.0), 0.975))
 
 
 @dataclass(frozen=True)
@@ -111,7 +82,7 @@ class Noise:
         """The interval of a figure whose log has `weight` times this variance."""
         if not self.freedom:
             return Interval(math.exp(log_estimate))
-        margin = t95(self.freedom) * math.sqrt(max(self.variance, _LEAST_NOISE**2) * weight)
+        margin = t95(self.freedom) * math.sqrt(max(self.variance, priors.LEAST_NOISE**2) * weight)
         return Interval(math.exp(log_estimate), math.exp(log_estimate - margin), math.exp(log_estimate + margin))
 
 

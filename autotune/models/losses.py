@@ -1,47 +1,51 @@
 """What is believed of any settings' loss of quality, from the few that ran the suite.
 
-Most values cost nothing and a few cost a lot, so the loss is a sum of a few causes of unknown size. A check's reading
-may add to it in proportion, at a rate that starts out unknown, zero included. Short Gibbs chains give the draws.
+Most values cost nothing and a few cost a lot, so the loss is a sum of a few causes of unknown size. Teacher-forced
+divergence adds to it in proportion, at a rate that the suite corrects. Short Gibbs chains give the draws.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from autotune.models import priors
 from autotune.models.causes import Causes
+from autotune.models.divergences import Divergences
 from autotune.models.memo import Floats, Ints
-from autotune.models.regression import Fit
 
 DRAWS = 128
-_SLOTS = 4  # causes at once
-_TEMPERING = (0.15, 0.5, 1.0, 1.0)
-_ODDS = 0.07  # that one value does harm
-# Sizes of harm, in units of the loss that the suite tolerates by default, and how common each is.
-_SIZES = np.array([0.3, 0.7, 1.15, 1.6, 2.2, 3.2, 6.0, 12.0, 25.0])
-_SIZE_SHARES = np.array([0.17, 0.12, 0.13, 0.17, 0.17, 0.10, 0.06, 0.04, 0.04])
-# The rise of a reading, in multiples of the reference's reading, that goes with one unit of harm.
-_RISES = np.geomspace(3.0, 60.0, len(_SIZES))
-_MEANINGLESS_READING = 0.15
+_SLOTS = 3  # causes at once
+_TEMPERING = (0.15, 0.5, 1.0, 1.0)  # the weight of the evidence in each sweep, so that the chains start wide
+_SIZES, _SIZE_SHARES = np.array(priors.HARM_SIZES), np.array(priors.HARM_SHARES)
+_DEVIATIONS = np.linspace(-2.5, 3.5, 13)  # of the harmful divergence; further up, where a suite can show it idle
+_MOST_EXPECTED = 30  # values' worth of prior weight, so that a large space is not believed to be all harmful
 
 
 @dataclass(frozen=True)
 class Scored:
-    """Settings that ran the suite. The first is the reference."""
+    """Settings that ran the suite. The first is the one that the others are paired with."""
 
     codes: Ints
     losses: Floats
-    variances: Floats  # each one's own; the reference's is the error that all the others share
+    variances: Floats  # each one's own; the first's is the error that all the others share
 
 
 class Losses:
-    def __init__(self, causes: Causes, scored: Scored, readings: Sequence[Fit], unit: float) -> None:
-        self._causes, self._scored, self._readings, self._unit = causes, scored, readings, unit
+    """Draws of every settings' loss against plain settings. `unit` is the loss that the suite tolerates by default."""
+
+    def __init__(self, causes: Causes, scored: Scored, divergences: Divergences | None, unit: float) -> None:
+        self._causes, self._scored, self._divergences, self._unit = causes, scored, divergences, unit
+        unseen = dict.fromkeys(priors.HIDDEN_FROM_DIVERGENCE, 1.0)
+        self._weights = causes.weights * causes.scaled(unseen, priors.SEEN_BY_DIVERGENCE if divergences else 1.0)
+        # Where nothing but speculation and the cache is left to do harm, they do it together as often as alone.
+        if divergences:
+            together = causes.is_pair & (causes.scaled(unseen, 0.0) > 0)
+            self._weights = self._weights * np.where(together, priors.HIDDEN_PAIR, 1.0)
         self._rng = np.random.default_rng(0)
         # What the sum of causes may miss of one settings' loss.
-        self._misfit = (0.12 * unit) ** 2 + (0.2 * scored.losses) ** 2
+        self._misfit = (priors.LOSS_MISFIT * unit) ** 2 + (priors.LOSS_MISFIT_SHARE * scored.losses) ** 2
         self._misfit[0] = 0.0
         self._precisions = 1 / (scored.variances + self._misfit + (0.01 * unit) ** 2)
         self._sample()
@@ -54,7 +58,7 @@ class Losses:
         return loss
 
     def _explained(self, codes: Ints) -> Floats:
-        loss = self._rates.T @ self._rises(codes).T
+        loss = np.outer(self._rates, self._nats(codes))
         if len(self._causes.weights):
             blamed, places = np.unique(self._blamed, return_inverse=True)
             sizes = np.zeros((DRAWS, len(blamed)))
@@ -62,30 +66,27 @@ class Losses:
             loss += sizes @ self._causes.held(codes, blamed).T
         return loss
 
-    def _rises(self, codes: Ints) -> Floats:
-        rises = np.zeros((len(codes), len(self._readings)))
-        for column, fit in enumerate(self._readings):
-            logs = fit.mean(np.concatenate([self._scored.codes[:1], codes]))
-            rises[:, column] = np.expm1((logs[1:] - logs[0]).clip(0, 12))
-        return rises
+    def _nats(self, codes: Ints) -> Floats:
+        return self._divergences.expected(codes) if self._divergences else np.zeros(len(codes))
+
+    def _rate_term(self) -> _Term:
+        harmful = priors.HARMFUL_DIVERGENCE.median * np.exp(priors.HARMFUL_DIVERGENCE.spread * _DEVIATIONS)
+        shares = np.exp(-(_DEVIATIONS**2) / 2)
+        odds = shares / shares.sum() * (1 / priors.MEANINGLESS_DIVERGENCE - 1)
+        return _Term(self._nats(self._scored.codes)[:, None], self._unit / harmful, odds[None], self._precisions)
 
     def _sample(self) -> None:
-        codes, weights = self._scored.codes, self._causes.weights
+        codes, weights = self._scored.codes, self._weights
         # Causes that the scored settings cannot tell apart are sampled as one kind, then drawn from within it.
         held = self._causes.held(codes)
         _, firsts, kinds = np.unique(np.packbits(held, axis=0).T.copy().view(f"V{(len(codes) + 7) // 8}"), True, True)
         kinds = kinds.ravel()
         kind_weights = np.bincount(kinds, weights).astype(float)
-        odds = _ODDS / _SLOTS * min(1.0, 30 / max(weights.sum(), 1e-9))
+        odds = priors.HARM_ODDS / _SLOTS * min(1.0, _MOST_EXPECTED / max(weights.sum(), 1e-9))
         cause = _Term(
             held[:, firsts], self._unit * _SIZES, odds * np.outer(kind_weights, _SIZE_SHARES), self._precisions
         )
-        meaningful = np.full((1, len(_RISES)), (1 / _MEANINGLESS_READING - 1) / len(_RISES))
-        meaningful /= max(1, len(self._readings)) ** 2
-        rates = [
-            _Term(rise[:, None], self._unit / _RISES, meaningful, self._precisions) for rise in self._rises(codes).T
-        ]
-        terms = rates + [cause] * _SLOTS
+        terms = [self._rate_term()] + [cause] * _SLOTS
         which, sizes = np.zeros((len(terms), DRAWS), dtype=np.intp), np.zeros((len(terms), DRAWS))
         left = np.tile(self._scored.losses, (DRAWS, 1))
         for heat in _TEMPERING:
@@ -93,8 +94,8 @@ class Losses:
                 left += term.effect(which[slot], sizes[slot])
                 which[slot], sizes[slot] = term.draw(left, heat, self._rng)
                 left -= term.effect(which[slot], sizes[slot])
-        self._rates, self._sizes = sizes[: len(rates)], sizes[len(rates) :]
-        self._blamed = self._members(kinds, kind_weights, which[len(rates) :])
+        self._rates, self._sizes = sizes[0], sizes[1:]
+        self._blamed = self._members(kinds, kind_weights, which[1:])
         left -= (left @ self._precisions / self._precisions.sum())[:, None]
         share = self._misfit * self._precisions
         self._remainders = share * left + np.sqrt(self._misfit * (1 - share)) * self._rng.standard_normal(left.shape)
@@ -105,7 +106,7 @@ class Losses:
         which = which.clip(max=len(kind_weights) - 1)  # a draw of nothing has size 0, whatever it blames
         order = np.argsort(kinds, kind="stable")
         places = kind_weights.cumsum()[which] - kind_weights[which] * self._rng.random(which.shape)
-        members: Ints = order[np.searchsorted(self._causes.weights[order].cumsum(), places).clip(max=len(order) - 1)]
+        members: Ints = order[np.searchsorted(self._weights[order].cumsum(), places).clip(max=len(order) - 1)]
         return members
 
 

@@ -8,17 +8,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from autotune.models import priors
 from autotune.models.figures import Noise, t95
 from autotune.models.interval import Interval
 from autotune.models.memo import Floats, per_record
 from autotune.records import Item, Suite, Trial
 
-# Items that are marked pass, partial or fail can all agree by luck, so one imagined half-failure joins their spread.
-_UNSEEN_FLIP = 50.0
-FEWEST_ITEMS = 8  # from which anything is concluded
-_STOP_MARGIN = 1.25
-_PASS = 75.0
-_FAIL = 25.0
+_PASS, _FAIL = 75.0, 25.0  # either side of a partial mark
 
 
 @dataclass(frozen=True)
@@ -94,16 +90,6 @@ class Paired:
     coverage: float  # the share of the reference's items that were compared
 
 
-def is_hopeless(pair: Paired | None, max_loss: float) -> bool:
-    """Whether the loss is so clearly beyond the limit that a pass may stop.
-
-    The test is made again and again as items come in, so it asks for more than the interval does.
-    """
-    if pair is None or pair.items < FEWEST_ITEMS or pair.loss.low is None:
-        return False
-    return pair.loss.estimate - _STOP_MARGIN * (pair.loss.estimate - pair.loss.low) > max_loss
-
-
 def paired(scores: Scores, reference: Scores) -> Paired | None:
     """None if the two have no scored item in common."""
     shared = (scores.runs > 0) & (reference.runs > 0)
@@ -112,7 +98,7 @@ def paired(scores: Scores, reference: Scores) -> Paired | None:
     suite, level = scores.suite, float(reference.means[shared].mean())
     deficits = (reference.means - scores.means)[shared]
     deficit = float(deficits.mean())
-    squares = float(((deficits - deficit) ** 2).sum()) + (0.0 if suite.geometric else _UNSEEN_FLIP**2)
+    squares = float(((deficits - deficit) ** 2).sum()) + (0.0 if suite.geometric else priors.UNSEEN_FLIP**2)
     variance = squares / max(count - 1, 1)
     error = math.sqrt(variance / count)
 
@@ -125,19 +111,17 @@ def paired(scores: Scores, reference: Scores) -> Paired | None:
     return Paired(loss or Interval(lost(deficit)), error, count, coverage)
 
 
-def safety_doubts(scores: Scores, reference: Scores) -> dict[str, bool]:
-    """Safety-critical items that the reference passes and `scores` mostly fails, and whether it did so repeatedly.
-
-    Repeatedly means twice with no pass, or else three times, on an item that the reference has never failed.
-    """
-    places, doubts = _places(scores.suite), {}
+def safety_failures(scores: Scores, reference: Scores) -> dict[str, tuple[int, int]]:
+    """Failures and runs of each safety-critical item that `scores` mostly fails and the reference has never failed."""
+    places, found = _places(scores.suite), {}
     for name in scores.suite.safety_critical:
-        if (at := places.get(name)) is None or not reference.runs[at] or reference.failures[at]:
+        at = places.get(name)
+        if at is None or not reference.runs[at] or reference.failures[at]:
             continue
-        failures, runs = scores.failures[at], scores.runs[at]
+        failures, runs = int(scores.failures[at]), int(scores.runs[at])
         if _points(scores.suite, reference.means[at]) >= _PASS and failures and 2 * failures >= runs:
-            doubts[name] = bool(failures >= 3 or failures == runs == 2)
-    return doubts
+            found[name] = failures, runs
+    return found
 
 
 @per_record

@@ -12,35 +12,27 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from autotune.models import priors
 from autotune.models.encoding import Encoding
-from autotune.models.interval import Interval
+from autotune.models.interval import Z95, Interval
 from autotune.models.memo import Floats, Ints
-from autotune.space import METHOD, TOKENS, Settings
+from autotune.models.priors import Prior
+from autotune.space import Settings
 
-Z95 = 1.96
-_ROUNDS = 6
-_PRIOR_WEIGHT = 1.5  # observations that a term's prior variance is worth
-_PAIR_SHARE = 0.12  # an interaction's prior variance, as a share of its two knobs'
-_KNOB_SPREAD = {METHOD: 2.0, TOKENS: 0.4}  # the token count's main shape comes from `Shape`
-_DRIFT_TRIALS = 20.0
-_CHUNK = 400
+_ROUNDS = 6  # of learning the variances
+_CHUNK = 400  # rows at a time, which bounds the memory
+_FREE_LEVEL = 25  # a host's own level has this many times the variance of everything else
 
 
 @dataclass(frozen=True)
 class Observations:
+    """One row for each trial."""
+
     codes: Ints
     values: Floats
     variances: Floats  # of sampling within the boot
     hosts: Ints
     numbers: Floats  # the order in time
-
-
-@dataclass(frozen=True)
-class Prior:
-    """Standard deviations, in the figure's own unit."""
-
-    effect: float
-    noise: float
 
 
 @dataclass(frozen=True)
@@ -57,9 +49,11 @@ class Fit:
 
     def __init__(self, encoding: Encoding, seen: Observations, prior: Prior, shapes: Sequence[Shape] = ()) -> None:
         self.encoding, self.seen, self._shapes = encoding, seen, shapes
-        self._prior_mains = np.array([(prior.effect * _KNOB_SPREAD.get(k.name, 1)) ** 2 for k in encoding.knobs])
+        self._prior_mains = np.array([(prior.effect * prior.knobs.get(k.name, 1)) ** 2 for k in encoding.knobs])
         # The settings' own remainder, drift, boot-to-boot noise, and a factor on the sampling variances.
-        self._prior_rest = np.array([(prior.effect / 6) ** 2, (prior.noise / 3) ** 2, prior.noise**2, 1.0])
+        self._prior_rest = np.array(
+            [(prior.effect * priors.REMAINDER_SHARE) ** 2, (prior.noise * priors.DRIFT_SHARE) ** 2, prior.noise**2, 1.0]
+        )
         self._mains, self._rest = self._prior_mains, self._prior_rest
         self._pairs = self._prior_pairs()
         self._learn()
@@ -81,6 +75,10 @@ class Fit:
         mean: Floats = self._shape_mean(codes) + self._to_seen(codes) @ self._weights
         return mean
 
+    def level(self, row: Ints) -> float:
+        """The figure of one row itself, on the average host."""
+        return float(self.mean(row[None])[0] + (self.seen.values - self.mean(self.seen.codes)).mean())
+
     def covariance(self, codes: Ints) -> Floats:
         cross = self._to_seen(codes)
         return self._kernel(codes[:, None], codes[None]) - cross @ self._precision @ cross.T
@@ -100,11 +98,11 @@ class Fit:
         left, right = seen.codes[:, None], seen.codes[None]
         alike = self._alike(left, right).reshape(len(self._mains), count * count)
         same_host = seen.hosts[:, None] == seen.hosts
-        drift = same_host * np.exp(-np.abs(seen.numbers[:, None] - seen.numbers) / _DRIFT_TRIALS)
+        drift = same_host * np.exp(-np.abs(seen.numbers[:, None] - seen.numbers) / priors.DRIFT_TRIALS)
         rest = np.stack([(left == right).all(axis=-1), drift, np.eye(count), np.diag(seen.variances)]).reshape(4, -1)
         targets = seen.values - self._shape_mean(seen.codes)
         targets = targets - targets.mean()
-        fixed = same_host * 25 * (targets.var() + self._prior_mains.sum()) + self._shape_kernel(left, right)
+        fixed = same_host * _FREE_LEVEL * (targets.var() + self._prior_mains.sum()) + self._shape_kernel(left, right)
         for round_ in range(_ROUNDS + 1):
             learned = self._combine(alike) + self._rest @ rest
             self._precision = np.linalg.inv(fixed + learned.reshape(count, count))
@@ -120,7 +118,7 @@ class Fit:
     def _prior_pairs(self) -> Floats:
         """Knobs that matter are the likelier to interact."""
         spread = np.sqrt(np.sqrt(self._mains * self._prior_mains))
-        variances: Floats = _PAIR_SHARE * np.outer(spread, spread) * (1 - np.eye(len(spread)))
+        variances: Floats = priors.PAIR_SHARE * np.outer(spread, spread) * (1 - np.eye(len(spread)))
         return variances
 
     def _to_seen(self, codes: Ints) -> Floats:
@@ -156,4 +154,4 @@ class Fit:
 
 
 def _revised(variance: Floats, prior: Floats, size: Floats, freedom: Floats) -> Floats:
-    return (variance**2 * size + _PRIOR_WEIGHT * prior) / (variance * freedom + _PRIOR_WEIGHT)
+    return (variance**2 * size + priors.VARIANCE_WEIGHT * prior) / (variance * freedom + priors.VARIANCE_WEIGHT)

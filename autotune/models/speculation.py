@@ -1,4 +1,4 @@
-"""Speed against token count, predicted from draft acceptance by position.
+"""Whole decode speed against token count, for engines that do not count their steps.
 
 A step that drafts k tokens yields 1 + (acceptance summed over k positions) and costs 1 + fixed + k x per_token plain
 steps. What the engine has not reported is drawn from a wide prior, and the regression learns the rest from speeds.
@@ -13,6 +13,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from autotune.models import priors
 from autotune.models.encoding import Encoding
 from autotune.models.memo import Floats
 from autotune.models.regression import Shape
@@ -53,38 +54,44 @@ def _normals(stream: int) -> Floats:
 
 def _log_speedups(knob: Knob, column: int, trials: Sequence[Trial]) -> Floats:
     """Draws of the curve, one row for each code."""
-    counts = [_count(value) for value in knob.values]
+    counts = [token_count(value) for value in knob.values]
     known = [count for count in counts if count is not None] or [4]
     tokens = np.array([statistics.median_low(known) if count is None else count for count in counts] + [0])
     normals = _normals(column + 1)
     accepted = _acceptance_draws(knob, trials, int(tokens.max()), normals)
     yields = 1 + np.vstack([np.zeros(_DRAWS), accepted.cumsum(axis=0)])[tokens]
-    # Verifying a token costs the model alike whichever method drafted it, so the methods share part of this draw.
-    per_token = 0.11 * np.exp(0.5 * _normals(0)[0] + 0.6 * normals[3])
-    fixed = 0.12 * np.exp(0.8 * normals[4])
+    per_token = _drawn(priors.WHOLE_TOKEN_COST, normals[3]) * np.exp(priors.SHARED_TOKEN_SPREAD * _normals(0)[0])
+    fixed = _drawn(priors.WHOLE_DRAFT_COST, normals[4])
     costs = 1 + (tokens > 0)[:, None] * fixed + tokens[:, None] * per_token
-    curve: Floats = np.log(yields / costs) * (1 + 0.1 * normals[5])
+    curve: Floats = np.log(yields / costs) * (1 + priors.WHOLE_CURVE * normals[5])
     return curve
 
 
-def _count(value: Value) -> int | None:
+def _drawn(prior: priors.LogNormal, normals: Floats) -> Floats:
+    draws: Floats = prior.median * np.exp(prior.spread * normals)
+    return draws
+
+
+def token_count(value: Value) -> int | None:
     return min(int(str(value)), _LONGEST_DRAFT) if str(value).isdecimal() else None
 
 
 def _acceptance_draws(knob: Knob, trials: Sequence[Trial], length: int, normals: Floats) -> Floats:
     positions = np.arange(length)[:, None]
-    decay = 1 / (1 + np.exp(-1.2 - 0.5 * normals[1]))
+    decay = 1 / (1 + 1 / _drawn(priors.WHOLE_DECAY_ODDS, normals[1]))
     if seen := np.array(acceptance(trials, knob)[:length]).clip(1e-4, 1).tolist():
         if len(seen) > 1:
-            decay = ((seen[-1] / seen[0]) ** (1 / (len(seen) - 1)) + 0.06 / len(seen) * normals[1]).clip(0, 1)
+            decay = ((seen[-1] / seen[0]) ** (1 / (len(seen) - 1)) + priors.SEEN_DECAY / len(seen) * normals[1]).clip(
+                0, 1
+            )
         last = np.minimum(positions, len(seen) - 1)
-        continued: Floats = np.array(seen)[last] * decay ** (positions - last) * (1 + 0.03 * normals[0])
+        continued: Floats = np.array(seen)[last] * decay ** (positions - last) * (1 + priors.SEEN_LEVEL * normals[0])
         return continued
-    accepted: Floats = decay**positions / (1 + np.exp(-0.5 - 0.9 * normals[0]))
+    accepted: Floats = decay**positions / (1 + 1 / _drawn(priors.WHOLE_FIRST_ODDS, normals[0]))
     for trial in reversed(trials):
-        speed, count = trial.speeds[0], _count(trial.settings.get(TOKENS))
+        speed, count = trial.speeds[0], token_count(trial.settings.get(TOKENS))
         if knob.active(trial.settings) and count and speed.drafted_tokens and speed.accepted_tokens is not None:
-            share = speed.accepted_tokens / speed.drafted_tokens * np.exp(0.15 * normals[2])
+            share = speed.accepted_tokens / speed.drafted_tokens * np.exp(priors.SEEN_RATE * normals[2])
             accepted = np.minimum(1.0, accepted * share / accepted[:count].mean(axis=0))
             break
     return accepted

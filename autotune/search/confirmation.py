@@ -2,82 +2,104 @@
 
 from __future__ import annotations
 
-from autotune.analysis.contest import MOST_PAIRS, Contender, Contest
+from autotune.analysis import criteria
+from autotune.analysis.contest import Contest
+from autotune.analysis.findings import Candidate
 from autotune.models.figures import settings_key
 from autotune.records import Trial
+from autotune.search import policy
 from autotune.search.budget import Budget
 from autotune.search.proposal import Proposal
 
-_WANTED_PAIRS = 3
-_PASSES_KEPT = 0.9  # of the suite, in the time kept for confirmation
-_BASELINE_FAILURES = 2  # after which confirmation is given up
-_MOST_RESERVED = 0.45  # of the budget
 
-
-def suite_s(contest: Contest, budget: Budget, contender: Contender) -> float:
-    """The contender's first pass of the suite, or else one more round of the unsteady items."""
-    evidence = contest.evidence
-    items = int(evidence.unsteady.sum()) if evidence.passes(contender.standing) >= 1 else len(evidence.items)
-    return items * budget.item_s(contender.standing.measured[-1].speed)
+def suite_s(contest: Contest, budget: Budget, candidate: Candidate) -> float:
+    """The rest of its first pass of the suite, or else one more round of the unsteady items."""
+    scoring = contest.scoring
+    items = (
+        scoring.unsteady.sum()
+        if scoring.has_passed(candidate)
+        else (1 - scoring.passes(candidate)) * len(scoring.items)
+    )
+    return float(items) * budget.item_s(candidate.measured[-1].speed)
 
 
 def leaves_room(contest: Contest, budget: Budget, searches: int) -> bool:
-    """Whether confirmation would still fit after so many more search trials."""
-    if not contest.challengers:
-        return budget.fits(searches + (2 * budget.planned_pairs if contest.evidence.study.goal.trials is None else 0))
-    boots, finalist = 2 * budget.planned_pairs, contest.challengers[0]
-    # The search may yet find a new finalist, and a doubtful one needs more rounds or a successor.
-    passes = _PASSES_KEPT + min(1.0, 2 * finalist.risk)
-    pass_s = len(contest.evidence.items) * budget.item_s(finalist.standing.measured[-1].speed)
-    extra_s = budget.finals_s + passes * pass_s
-    extra_s = min(extra_s, max(0.0, _MOST_RESERVED * budget.total_s - boots * budget.trial_s))
-    return budget.fits(searches + boots, extra_s)
+    """Whether confirmation would still fit after so many more search trials, which may yet find a new finalist."""
+    boots = 2 * budget.planned_pairs
+    if not contest.challengers and contest.study.goal.trials is not None:
+        return budget.fits(searches)
+    leader = (contest.challengers or [contest.evidence.baseline])[0]
+    pass_s = len(contest.scoring.items) * budget.item_s(leader.measured[-1].speed)
+    extra_s = min(budget.finals_s + pass_s, max(0.0, policy.MOST_RESERVED * budget.total_s - boots * budget.side_s))
+    return budget.fits(searches, boots, extra_s if boots else 0.0)
 
 
 def open_boots(contest: Contest) -> dict[str, Trial]:
     """By host, a finalist's confirmation boot that the baseline's has yet to follow."""
-    evidence = contest.evidence
-    latest = {
-        trial.host: trial
-        for trial in evidence.study.trials
-        if trial.purpose == "confirmation" and trial.outcome in (None, "measured")
-    }
-    return {host: trial for host, trial in latest.items() if settings_key(trial) != evidence.baseline.key}
+    boots = [t for t in contest.study.trials if t.purpose == "confirmation" and t.outcome in (None, "measured")]
+    latest = {trial.host: trial for trial in boots}
+    return {host: trial for host, trial in latest.items() if settings_key(trial) != contest.evidence.baseline.key}
 
 
-def next_confirmation(contest: Contest, budget: Budget, host: str) -> Proposal | None:
-    """The next boot that the finalist's case needs on `host`, if it fits."""
-    evidence = contest.evidence
-    if sum(trial.outcome != "measured" for trial in evidence.baseline.trials) >= _BASELINE_FAILURES:
+def _is_given_up(contest: Contest) -> bool:
+    failures = sum(trial.outcome != "measured" for trial in contest.evidence.baseline.boots)
+    return failures >= policy.BASELINE_FAILURES
+
+
+def closing_boot(contest: Contest, budget: Budget, host: str) -> Proposal | None:
+    """The baseline's side of a pair that is open on `host`, unless its finalist has dropped out."""
+    opened = open_boots(contest).get(host)
+    finalist = contest.evidence.candidates.get(settings_key(opened)) if opened else None
+    if not finalist or finalist.outcome != "measured" or not contest.is_running(finalist) or _is_given_up(contest):
         return None
-    opened = open_boots(contest)
-    for contender in contest.challengers:
-        key, settings = contender.standing.key, contender.standing.settings
-        mine = [place for place, trial in opened.items() if settings_key(trial) == key]
-        if host in mine and budget.fits(1):
-            return Proposal(evidence.baseline.settings, "confirmation")
-        unscored = evidence.judges_quality and evidence.passes(contender.standing) < 1
-        extra_s = suite_s(contest, budget, contender) if contest.is_borderline(contender) else 0.0
-        fits = budget.fits(2, extra_s) and budget.boots_left >= 2 + len(mine)
-        if fits and _wants_pair(contest, budget, contender, len(mine)):
-            return Proposal(settings, "confirmation")
-        unfinished = contest.is_borderline(contender) or (contender.pairs and not contender.standing.soaked)
-        if unfinished and not mine and budget.fits(1, extra_s or budget.finals_s) and _repeats(contender) < MOST_PAIRS:
-            return Proposal(settings, "repeat")
+    # Its probes can be cut short, and half a pair is worth nothing.
+    fits = budget.boots_left >= 1 and budget.left_s > budget.side_s - budget.fresh_s / 2
+    return Proposal(contest.study.baseline, "confirmation") if fits else None
+
+
+def next_confirmation(contest: Contest, budget: Budget) -> Proposal | None:
+    """The first boot of the next pair that the finalist's case needs, or a boot for its quality, if that fits."""
+    if _is_given_up(contest):
+        return None
+    opened = [settings_key(trial) for trial in open_boots(contest).values()]
+    for finalist in contest.challengers:
+        mine = opened.count(finalist.key)
+        first_pass_s = 0.0 if contest.scoring.has_passed(finalist) else suite_s(contest, budget, finalist)
+        fits = budget.fits(0, 2, first_pass_s / 2) and budget.boots_left >= 2 + mine
+        if fits and _wants_pair(contest, budget, finalist, mine):
+            return Proposal(finalist.settings, "confirmation")
+        if not mine and (step := _for_quality(contest, budget, finalist)):
+            return step
         # Only a finalist whose first pass does not fit gives way to the next.
-        if not unscored or mine:
+        if not first_pass_s or mine:
             break
     return None
 
 
-def _repeats(contender: Contender) -> int:
-    return sum(trial.purpose == "repeat" for trial in contender.standing.trials)
+def _wants_pair(contest: Contest, budget: Budget, finalist: Candidate, opened: int) -> bool:
+    baseline = contest.evidence.baseline.key
+    closing = sum(trial.outcome is None and settings_key(trial) == baseline for trial in contest.study.trials)
+    pairs = len(contest.pairs(finalist)) + opened + closing
+    if contest.is_faster(finalist) or contest.needs_repair:
+        return pairs < (policy.WANTED_PAIRS if contest.study.goal.trials is None else max(2, budget.planned_pairs))
+    return pairs < policy.MOST_PAIRS
 
 
-def _wants_pair(contest: Contest, budget: Budget, contender: Contender, opened: int) -> bool:
-    evidence = contest.evidence
-    closing = sum(t.outcome is None and settings_key(t) == evidence.baseline.key for t in evidence.study.trials)
-    pairs = len(contender.pairs) + opened + closing
-    if contender.is_faster or evidence.needs_repair:
-        return pairs < (_WANTED_PAIRS if evidence.study.goal.trials is None else max(2, budget.planned_pairs))
-    return pairs < MOST_PAIRS
+def _for_quality(contest: Contest, budget: Budget, finalist: Candidate) -> Proposal | None:
+    """A boot only for more items or the soak: of the standard, where its one lucky pass may be all that is wrong."""
+    scoring = contest.scoring
+    doubted = contest.is_borderline(finalist) and not contest.is_acceptable(finalist)
+    unsoaked = bool(contest.pairs(finalist)) and not finalist.soaked
+    if not doubted and not unsoaked:
+        return None
+    thin = (
+        scoring.rounds(scoring.standard) < scoring.rounds(finalist) and contest.risk(finalist) < criteria.HOPELESS_RISK
+    )
+    candidate = scoring.standard if doubted and thin else finalist
+    repeats = sum(trial.purpose == "repeat" for trial in candidate.boots)
+    needed_s = suite_s(contest, budget, candidate) if doubted else budget.finals_s
+    return (
+        Proposal(candidate.settings, "repeat")
+        if repeats < policy.MOST_REPEATS and budget.fits(0, 1, needed_s)
+        else None
+    )

@@ -6,7 +6,7 @@ import numpy as np
 
 from autotune.models.encoding import Encoding
 from autotune.models.memo import Bools, Ints
-from autotune.space import Space, Value, holds, key_of
+from autotune.space import Space, Value, holds
 
 _MOST_VALUES = 24  # of one knob, among one settings' neighbours
 
@@ -17,13 +17,10 @@ class Pool:
     def __init__(self, space: Space, encoding: Encoding, rng: np.random.Generator) -> None:
         self._space, self._encoding, self._rng = space, encoding, rng
         alone = [exclusion.values for exclusion in space.exclusions if len(exclusion.values) == 1]
-        self.choices = [
-            np.array(
-                [code for code, value in enumerate(k.values) if not any(holds({k.name: value}, part) for part in alone)]
-                or [0]
-            )
-            for k in space.knobs
-        ]
+        self.choices = []
+        for column, knob in enumerate(space.knobs):
+            values = [value for value in knob.values if not any(holds({knob.name: value}, part) for part in alone)]
+            self.choices.append(np.array([encoding.level(column, value) for value in values] or [0]))
 
     def random(self, count: int) -> Ints:
         return self._mended(np.tile(self._encoding.absent, (count, 1)))
@@ -71,7 +68,3 @@ def distinct(rows: Ints, known: Ints) -> Ints:
     seen = {row.tobytes() for row in known}
     firsts = {row.tobytes(): at for at, row in enumerate(rows)}
     return rows[[at for name, at in firsts.items() if name not in seen]]
-
-
-def first_untried(space: Space, taken: set[str]) -> dict[str, Value] | None:
-    return next((dict(settings) for settings in space.all_settings() if key_of(settings) not in taken), None)

@@ -1,30 +1,43 @@
-"""The Optuna samplers. Each is asked on a replica in memory, so that it sees the study and nothing else."""
+"""The Optuna samplers, and the Optuna study on which they are asked.
+
+That study is a copy in memory of the stored one, because a stored trial is created whole, by a single write.
+"""
 
 from __future__ import annotations
 
 import random
 import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import optuna
-from optuna.distributions import BaseDistribution, CategoricalDistribution
+from optuna.distributions import BaseDistribution, CategoricalDistribution, IntDistribution
 from optuna.samplers import BaseSampler, NSGAIISampler, RandomSampler, TPESampler
-from optuna.trial import FrozenTrial
+from optuna.trial import FrozenTrial, TrialState
 
-from autotune.analysis.contest import Contest
-from autotune.models.figures import figure_of, ratio, settings_key
-from autotune.objectives import OBJECTIVES
-from autotune.records import Objective
-from autotune.search.gain import best_choice
-from autotune.search.pool import first_untried
+from autotune.analysis.contest import Contest, contest_of
+from autotune.models.figures import settings_key
+from autotune.models.fits import log_gain
+from autotune.records import Objective, Study, Trial
+from autotune.search import policy
+from autotune.search.gain import best_choice, survival
+from autotune.search.reach import searched_space
 from autotune.space import Knob, Settings, Space, Value, holds, key_of
 
-# An expected gain in log speed below which a boot is not worth making.
-_NOTHING_TO_LEARN = 2e-4
-_ASKS = 12
-_POPULATION = 12
-_HISTORY = 150
+RECORD = "record"  # the user attribute, of the study and of each trial, that holds autotune's record of it
+_NEAR_TRIES = 200
+
+
+@dataclass(frozen=True)
+class Record:
+    """A user attribute that Optuna need not copy, since records are frozen."""
+
+    value: Any
+
+    def __deepcopy__(self, _memo: object) -> Record:
+        return self
 
 
 class NothingToPropose(Exception):
@@ -32,19 +45,21 @@ class NothingToPropose(Exception):
 
 
 class WholeSettingsSampler(BaseSampler):
-    """Chooses all the knobs at once, since they only make sense together, and then answers for each."""
+    """Chooses all the knobs at once from the study's trials, since they only make sense together."""
 
-    def __init__(self, space: Space) -> None:
-        self._space = space
-        self._params: dict[str, Value] = {}
+    def __init__(self) -> None:
+        self._params: dict[str, int] = {}
 
-    def choose(self) -> Settings | None:
+    def choose(self, contest: Contest) -> Settings | None:
         raise NotImplementedError
 
     def before_trial(self, study: optuna.Study, trial: FrozenTrial) -> None:
-        if (settings := self.choose()) is None:
+        frozen = study.get_trials(deepcopy=False)
+        trials = tuple(each.user_attrs[RECORD].value for each in frozen if RECORD in each.user_attrs)
+        contest = contest_of(replace(study.user_attrs[RECORD].value, trials=trials))
+        if (settings := self.choose(contest)) is None:
             raise NothingToPropose
-        self._params = _params(self._space, settings)
+        self._params = _params(searched_space(contest), settings)
 
     def infer_relative_search_space(self, study: optuna.Study, trial: FrozenTrial) -> dict[str, BaseDistribution]:
         return {}
@@ -61,112 +76,139 @@ class WholeSettingsSampler(BaseSampler):
 
 
 class GainSampler(WholeSettingsSampler):
-    """The default: the untried settings with the highest expected gain per second."""
+    """The default: the untried settings with the highest expected improvement per second, if it is `least_gain`."""
 
-    def __init__(self, contest: Contest, seed: int, *, last: bool, may_stop: bool) -> None:
-        super().__init__(contest.evidence.study.space)
-        self._contest, self._rng, self._last = contest, np.random.default_rng(seed), last
-        self._least_gain = _NOTHING_TO_LEARN if may_stop else -np.inf
+    def __init__(self, seed: int, least_gain: float) -> None:
+        super().__init__()
+        self._rng, self._least_gain = np.random.default_rng(seed), least_gain
 
-    def choose(self) -> Settings | None:
-        choice = best_choice(self._contest, self._rng, last=self._last)
-        return choice.settings if choice and choice.gain > self._least_gain else None
+    def choose(self, contest: Contest) -> Settings | None:
+        choice = best_choice(contest, self._rng)
+        return choice.settings if choice and choice.gain >= self._least_gain else None
 
 
 class GridSampler(WholeSettingsSampler):
     """Every allowed settings in order. Optuna's own grid knows neither conditional knobs nor exclusions."""
 
-    def __init__(self, space: Space, taken: set[str]) -> None:
-        super().__init__(space)
-        self._taken = taken
-
-    def choose(self) -> Settings | None:
-        return first_untried(self._space, self._taken)
+    def choose(self, contest: Contest) -> Settings | None:
+        taken = _taken(contest.study)
+        return next((one for one in searched_space(contest).all_settings() if key_of(one) not in taken), None)
 
 
-def sample(contest: Contest, *, last: bool = False) -> Settings | None:
+def sample(contest: Contest, *, least_gain: float) -> Settings | None:
     """Allowed settings that have never been booted; None if there are none, or none worth a boot."""
-    study = contest.evidence.study
-    taken = {settings_key(trial) for trial in study.trials if trial.outcome != "interrupted"}
-    rng = random.Random(f"{study.goal.seed} {len(study.trials)}")
-    may_stop = study.goal.sampler == "default" and study.goal.trials is None
+    study, space = contest.study, searched_space(contest)
+    taken, rng = _taken(study), random.Random(f"{study.goal.seed} {len(study.trials)}")
+    sampler = _sampler(study, rng.getrandbits(31), least_gain)
+    is_own = isinstance(sampler, WholeSettingsSampler)
+
+    def is_new(settings: Settings) -> bool:
+        if key_of(settings) in taken or not space.allows(settings):
+            return False
+        return is_own or bool(survival(contest, contest.evidence.encoding.encode([settings]))[0] >= policy.RULED_OUT)
+
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", optuna.exceptions.ExperimentalWarning)
-        replica = _replica(contest, _sampler(contest, rng.getrandbits(31), taken, last=last, may_stop=may_stop))
+        copy = _optuna_study(contest, space, sampler)
         try:
-            for _ in range(_ASKS):
-                settings = _suggest(replica.ask(), study.space)
-                if key_of(settings) not in taken and study.space.allows(settings):
+            for _ in range(policy.ASKS):
+                if is_new(settings := _suggest(copy.ask(), space)):
                     return settings
         except NothingToPropose:
-            return None if may_stop else first_untried(study.space, taken)
-    # A stock sampler that keeps repeating itself gets the nearest settings that are new.
-    for attempt in range(200):
-        kept = {name: value for name, value in settings.items() if rng.random() > 0.2 + attempt / 100}
-        if key_of(near := study.space.complete(kept, rng)) not in taken and study.space.allows(near):
-            return near
-    return first_untried(study.space, taken)
+            return None
+    return next(filter(is_new, _nearby(space, settings, rng)), None)
 
 
-def _sampler(contest: Contest, seed: int, taken: set[str], *, last: bool, may_stop: bool) -> BaseSampler:
-    study = contest.evidence.study
+def _nearby(space: Space, settings: Settings, rng: random.Random) -> Iterator[Settings]:
+    """For a stock sampler that keeps repeating itself: its settings with ever more knobs drawn afresh."""
+    for attempt in range(_NEAR_TRIES):
+        yield space.complete({k: v for k, v in settings.items() if rng.random() > 2 * attempt / _NEAR_TRIES}, rng)
+
+
+def _taken(study: Study) -> set[str]:
+    return {settings_key(trial) for trial in study.trials if trial.outcome != "interrupted"}
+
+
+def _sampler(study: Study, seed: int, least_gain: float) -> BaseSampler:
     match study.goal.sampler:
         case "tpe":
             return TPESampler(seed=seed, multivariate=True, group=True)
         case "nsga2":
-            return NSGAIISampler(seed=seed, population_size=_POPULATION)
+            return NSGAIISampler(seed=seed, population_size=policy.POPULATION)
         case "random":
             return RandomSampler(seed)
         case "grid":
-            return GridSampler(study.space, taken)
+            return GridSampler()
         case "default":
-            return GainSampler(contest, seed, last=last, may_stop=may_stop)
+            return GainSampler(seed, least_gain)
+
+
+def _ordered(knob: Knob) -> list[Value] | None:
+    """Its values from the smallest up, if they are numbers."""
+    numbers = [value for value in knob.values if isinstance(value, int | float) and not isinstance(value, bool)]
+    return [*sorted(numbers)] if len(numbers) == len(knob.values) else None
+
+
+def distribution(knob: Knob) -> BaseDistribution:
+    """Over places rather than values, which Optuna would match by `==` and so confuse `true` with 1."""
+    size = len(knob.values)
+    return IntDistribution(0, size - 1) if _ordered(knob) else CategoricalDistribution(range(size))
 
 
 def _suggest(trial: optuna.Trial, space: Space) -> Settings:
     settings: dict[str, Value] = {}
     for knob in space.knobs:
-        if knob.active(settings):
+        if knob.active(settings) and (ordered := _ordered(knob)):
+            settings[knob.name] = ordered[trial.suggest_int(knob.param, 0, len(ordered) - 1)]
+        elif knob.active(settings):
             settings[knob.name] = knob.values[int(trial.suggest_categorical(knob.param, range(len(knob.values))))]
     return settings
 
 
-def _params(space: Space, settings: Settings) -> dict[str, Value]:
-    """Indices rather than values, which Optuna would match by `==` and so confuse `true` with 1."""
+def _params(space: Space, settings: Settings) -> dict[str, int]:
     return {
-        knob.param: index
+        knob.param: place
         for knob in space.knobs
-        for index, value in enumerate(knob.values)
-        if knob.active(settings) and holds(settings, {knob.name: value})
+        if knob.active(settings)
+        for place, value in enumerate(_ordered(knob) or knob.values)
+        if holds(settings, {knob.name: value})
     }
 
 
-def _replica(contest: Contest, sampler: BaseSampler) -> optuna.Study:
-    """Failures and losses of quality go in as a violated constraint: a sampler takes FAIL for unexplored."""
-    evidence = contest.evidence
-    space = evidence.study.space
-    objectives: list[Objective] = [o for o in evidence.study.goal.objectives if o != "quality"] or ["speed"]
+def _optuna_study(contest: Contest, space: Space, sampler: BaseSampler) -> optuna.Study:
+    objectives: list[Objective] = [name for name in contest.study.goal.objectives if name != "quality"]
+    objectives = objectives or [contest.timing.lead]
     optuna.logging.set_verbosity(optuna.logging.ERROR)
-    replica = optuna.create_study(sampler=sampler, directions=["maximize"] * len(objectives))
-    if not isinstance(sampler, TPESampler | NSGAIISampler):
-        return replica
-    knobs: dict[str, Knob] = {knob.param: knob for knob in space.knobs}
-    standings = list(evidence.standings.values())
-    recent = {s.key for s in standings[-_HISTORY:]} | set(list(contest.contenders)[: _HISTORY // 5])
-    for order, standing in enumerate(s for s in standings if s.key in recent):
-        contender, params = contest.contenders.get(standing.key), _params(space, standing.settings)
-        values = []
-        for objective in objectives:
-            gain = ratio(standing.measured, evidence.baseline.measured, figure_of(objective), evidence.boot_noise)
-            values.append(gain.estimate ** (-1 if OBJECTIVES[objective].minimised else 1) if gain else 0.0)
-        violation = 1.0 if not contender else contender.risk - 0.5 if contest.is_running(contender) else 0.5
-        replica.add_trial(
+    copy = optuna.create_study(sampler=sampler, directions=["maximize"] * len(objectives))
+    copy.set_user_attr(RECORD, Record(contest.source))
+    is_stock = not isinstance(sampler, WholeSettingsSampler)
+    distributions = {knob.param: distribution(knob) for knob in space.knobs}
+    for trial in contest.source.trials[-policy.HISTORY if is_stock else 0 :]:
+        params = _params(space, trial.settings)
+        copy.add_trial(
             optuna.create_trial(
                 params=params,
-                distributions={name: CategoricalDistribution(range(len(knobs[name].values))) for name in params},
-                values=values,
-                constraints={"usable": violation},
-                system_attrs={"NSGAIISampler:generation": order // _POPULATION},
+                distributions={name: distributions[name] for name in params},
+                user_attrs={RECORD: Record(trial)},
+                **_result(contest, trial, objectives),
             )
         )
-    return replica
+    return copy
+
+
+def _result(contest: Contest, trial: Trial, objectives: list[Objective]) -> dict[str, Any]:
+    """Failures and losses of quality go in as a violated constraint: a sampler takes FAIL for unexplored."""
+    if trial.outcome in (None, "interrupted"):
+        return {"state": TrialState.FAIL}
+    candidate, baseline = contest.evidence.candidates[settings_key(trial)], contest.evidence.baseline
+    beside = next((boot for boot in baseline.measured if boot.host == trial.host), baseline.measured[0])
+    values = []
+    for objective in objectives:
+        own, theirs = map(contest.timing.figure(objective), (trial, beside))
+        values.append(float(np.exp(log_gain(objective, own) - log_gain(objective, theirs))) if own and theirs else 0.0)
+    is_usable = candidate.outcome == "measured" and contest.is_running(candidate)
+    return {
+        "values": values,
+        "constraints": {"usable": contest.risk(candidate) - 1 / 2 if is_usable else 1.0},
+        "system_attrs": {"NSGAIISampler:generation": trial.number // policy.POPULATION},
+    }

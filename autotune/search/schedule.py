@@ -2,128 +2,167 @@
 
 from __future__ import annotations
 
-from autotune.analysis.contest import Contest
-from autotune.analysis.evidence import Evidence
+from collections.abc import Iterator
+
+from autotune.analysis import criteria
+from autotune.analysis.contest import Contest, contest_of
+from autotune.analysis.evidence import measured_again
 from autotune.models.figures import grouped, settings_key
+from autotune.models.threads import on_one_thread
 from autotune.records import Study, Trial
-from autotune.search.budget import REFERENCE_SHARE, Budget
-from autotune.search.confirmation import leaves_room, next_confirmation, open_boots
+from autotune.search import policy
+from autotune.search.budget import Budget
+from autotune.search.confirmation import closing_boot, leaves_room, next_confirmation, open_boots
+from autotune.search.earlier import favourites
 from autotune.search.proposal import Proposal, Wait
 from autotune.search.samplers import sample
+from autotune.search.table import next_gap, once_values
 from autotune.space import key_of
 
-_BASELINE_EVERY = 24  # boots on one host
-_COMPARISON_ROUNDS = 3
 
-
-def propose(study: Study, host: str) -> Proposal | Wait | None:
-    """None means that the study is done."""
+@on_one_thread
+def propose(study: Study, host: str, now: float | None = None) -> Proposal | Wait | None:
+    """None means that the study is done. `now` matters only to a study that ends by the wall clock."""
     counted = [trial for trial in study.trials if trial.outcome != "interrupted"]
-    flying = [trial for trial in counted if trial.outcome is None]
     if not counted:
         return Proposal(study.baseline, "baseline")
-    budget = Budget(study)
-    step = _next(study, host, counted, budget) if budget.fits(1) else None
+    step = None
+    if counted[0].outcome == "measured":
+        step = _owners_idea(study, counted, host) or _next(study, host, counted, Budget(study, now))
     # A trial in flight may yet be interrupted, or change what is worth doing.
-    return step or (Wait() if flying else None)
+    return step or (Wait() if any(trial.outcome is None for trial in counted) else None)
+
+
+def _owners_idea(study: Study, counted: list[Trial], host: str) -> Proposal | None:
+    """It goes next, whatever the limits, on a host that has a baseline to set it against."""
+    done = {settings_key(trial) for trial in counted if trial.purpose == "try"}
+    waiting = [settings for settings in study.tries if key_of(settings) not in done]
+    if not waiting or not any(trial.host == host and trial.outcome == "measured" for trial in counted):
+        return None
+    confirming = [trial for trial in counted if trial.host == host][-1]
+    is_half_a_pair = confirming.purpose == "confirmation" and settings_key(confirming) != key_of(study.baseline)
+    if is_half_a_pair and not study.is_comparison and closing_boot(contest_of(study), Budget(study), host):
+        return None
+    return Proposal(waiting[0], "try")
 
 
 def _next(study: Study, host: str, counted: list[Trial], budget: Budget) -> Proposal | None:
-    if counted[0].outcome != "measured":
-        return None
     here = [trial for trial in counted if trial.host == host]
     baseline_key = key_of(study.baseline)
     if not any(settings_key(trial) == baseline_key and trial.outcome == "measured" for trial in here):
         return Proposal(study.baseline, "baseline") if not here and budget.fits(2) else None
     if study.plain is not None and key_of(study.plain) != baseline_key:
         references = [trial for trial in counted if settings_key(trial) == key_of(study.plain)]
-        if not references:
-            return Proposal(study.plain, "reference")
+        if not any(trial.purpose == "reference" for trial in references):
+            return Proposal(study.plain, "reference") if budget.fits(1) else None
         if references[0].outcome is None:
             return None
-    contest = Contest(Evidence(study))
-    if _reference_was_cut_short(contest.evidence, budget):
+    contest = contest_of(study)
+    if _standard_was_cut_short(contest, budget):
         flying = any(trial.outcome is None for trial in counted)
         return None if flying else Proposal(contest.evidence.reference.settings, "reference")
+    if step := _after_a_slow_host(contest, budget, here):
+        return step
     if study.is_comparison:
-        return _comparison(contest, here)
-    return _tuning(contest, budget, host, here)
+        return _comparison(contest, here) if budget.fits(1) else None
+    return closing_boot(contest, budget, host) or next(filter(None, _tuning(contest, budget, host, here)), None)
 
 
-def _reference_was_cut_short(evidence: Evidence, budget: Budget) -> bool:
+def _standard_was_cut_short(contest: Contest, budget: Budget) -> bool:
     """Whether an earlier limit stopped its pass, and the present one allows at least twice as much."""
-    first = evidence.reference_trial
-    retried = any(trial.purpose == "reference" and trial.number > first.number for trial in evidence.finished)
-    room_s = min(REFERENCE_SHARE * budget.total_s, budget.left_s - budget.trial_s)
-    needed_s = 2 * max(first.spent_s.get("suite", 0.0), budget.trial_s)
-    return len(evidence.items) < len(evidence.suite.items) and not retried and room_s > needed_s
-
-
-def _tuning(contest: Contest, budget: Budget, host: str, here: list[Trial]) -> Proposal | None:
-    study = contest.evidence.study
-    flying = [trial for trial in study.trials if trial.outcome is None]
-    under_way = here[-1].purpose == "confirmation" and _is_finalist(contest, here)
-    if under_way and (step := next_confirmation(contest, budget, host)):
-        return step
-    if leaves_room(contest, budget, 1) and (step := _upkeep(contest, budget, here) or _search(contest, budget)):
-        return step
-    # The finalist is chosen once every search trial is in, and its first fresh boot may still unseat it.
-    if any(
-        trial.purpose != "confirmation" or not contest.challengers or not contest.challengers[0].pairs
-        for trial in flying
-    ):
-        return None
-    if step := next_confirmation(contest, budget, host):
-        return step
-    owed = sum(contest.challengers != [] and place != host for place in open_boots(contest))
-    spare = study.goal.trials is not None or not contest.challengers
-    return _search(contest, budget) if spare and not flying and budget.boots_left > owed else None
-
-
-def _is_finalist(contest: Contest, here: list[Trial]) -> bool:
-    """Whether the confirmation that this host was last part of is still the leader's."""
-    return bool(contest.challengers) and contest.challengers[0].standing.key in map(settings_key, here[-2:])
-
-
-def _search(contest: Contest, budget: Budget) -> Proposal | None:
-    study = contest.evidence.study
-    for trials in grouped(study.trials, settings_key).values():
-        if all(trial.outcome == "interrupted" and trial.purpose == "search" for trial in trials):
-            return Proposal(trials[0].settings, "search")
-    settings = sample(contest, last=not leaves_room(contest, budget, 2))
-    return None if settings is None else Proposal(settings, "search")
-
-
-def _upkeep(contest: Contest, budget: Budget, here: list[Trial]) -> Proposal | None:
-    """Boot the baseline or the reference again: to see drift, or to settle a doubt that hangs on its quality."""
-    evidence = contest.evidence
-    if any(trial.outcome is None and trial.purpose == "repeat" for trial in evidence.study.trials):
-        return None
-    if contest.doubts_reference and len(evidence.reference.trials) < 3 and leaves_room(contest, budget, 2):
-        return Proposal(evidence.reference.settings, "repeat")
-    if not leaves_room(contest, budget, 6):
-        return None
-    baseline = contest.contenders[evidence.baseline.key]
-    doubtful = (
-        contest.is_borderline(baseline) and not contest.is_acceptable(baseline) and not evidence.baseline_failures
+    scoring, reference = contest.scoring, contest.evidence.reference
+    first = scoring.standard.measured[0]
+    retried = (
+        sum(trial.purpose in ("baseline", "reference") and trial.host == first.host for trial in reference.boots) > 1
     )
-    if doubtful and len(baseline.standing.trials) + len(evidence.reference.trials) < 5:
-        return Proposal(min(baseline.standing, evidence.reference, key=evidence.rounds).settings, "repeat")
-    since = next(age for age, trial in enumerate(reversed(here)) if settings_key(trial) == baseline.standing.key)
-    return Proposal(baseline.standing.settings, "repeat") if since >= _BASELINE_EVERY else None
+    room_s = min(policy.STANDARD_SHARE * budget.total_s, budget.left_s - budget.trial_s)
+    needed_s = 2 * max(first.spent_s.get("suite", 0.0), budget.trial_s)
+    return len(scoring.items) < len(scoring.suite.items) and not retried and room_s > needed_s and budget.fits(1)
+
+
+def _after_a_slow_host(contest: Contest, budget: Budget, here: list[Trial]) -> Proposal | None:
+    """Measure a disturbed trial again, once. A host that is disturbed more often than not is simply that slow."""
+    last, measured = here[-1], [trial for trial in here if trial.outcome == "measured"]
+    if last.outcome != "measured" or not last.readings.disturbance:
+        return None
+    is_second = len(measured) > 1 and measured[-2].number in measured_again(measured)
+    is_usual = 2 * sum(bool(trial.readings.disturbance) for trial in measured[:-1]) > len(measured)
+    owed = last.host in open_boots(contest)
+    if is_second or is_usual or not budget.fits(0, 1 + owed):
+        return None
+    return Proposal(last.settings, "confirmation" if last.purpose == "confirmation" else "repeat")
+
+
+def _tuning(contest: Contest, budget: Budget, host: str, here: list[Trial]) -> Iterator[Proposal | None]:
+    """What might be booted, in order of preference."""
+    study, challengers = contest.study, contest.challengers
+    flying = [trial for trial in study.trials if trial.outcome is None]
+    finalist = challengers[0] if challengers else None
+    if finalist and here[-1].purpose == "confirmation" and finalist.key in map(settings_key, here[-2:]):
+        yield next_confirmation(contest, budget)
+    if leaves_room(contest, budget, 1):
+        yield from _searches(contest, budget)
+    # The finalist is chosen once every search trial is in, and its first fresh boot may still unseat it.
+    if any(trial.purpose != "confirmation" or not finalist or not contest.pairs(finalist) for trial in flying):
+        return
+    yield next_confirmation(contest, budget)
+    owed = sum(place != host for place in open_boots(contest)) if finalist else 0
+    if flying or not budget.fits(1) or budget.boots_left <= owed:
+        return
+    # What the decision does not need completes the table, and a number of trials is spent to the last.
+    if not finalist or not contest.is_confirmed(finalist) or leaves_room(contest, budget, 1):
+        yield _sampled(contest, policy.NOTHING_TO_LEARN)
+    yield next_gap(contest)
+    if study.goal.trials is not None:
+        yield _sampled(contest, 0.0)
+
+
+def _searches(contest: Contest, budget: Budget) -> Iterator[Proposal | None]:
+    study = contest.study
+    boots = grouped(study.trials, settings_key)
+    for trials in boots.values():
+        if all(trial.outcome == "interrupted" and trial.purpose == "search" for trial in trials):
+            yield Proposal(trials[0].settings, "search")
+    yield from (Proposal(settings, "search") for settings in favourites(study) if key_of(settings) not in boots)
+    yield _baseline_in_doubt(contest, budget)
+    searches = sum(trial.purpose == "search" for trial in study.trials)
+    if searches >= policy.ONCE_AFTER and leaves_room(contest, budget, policy.ONCE_AFTER):
+        yield once_values(contest)
+    yield _sampled(contest, policy.NOTHING_TO_LEARN)
+    if study.goal.trials is not None:
+        yield next_gap(contest) or _sampled(contest, 0.0)
+
+
+def _baseline_in_doubt(contest: Contest, budget: Budget) -> Proposal | None:
+    """Boot the baseline or plain settings again, where it is still open whether the recipe needs a repair."""
+    evidence, scoring, baseline = contest.evidence, contest.scoring, contest.evidence.baseline
+    if not contest.is_borderline(baseline) or contest.risk(baseline) < criteria.ACCEPTABLE_RISK or contest.needs_repair:
+        return None
+    repeats = [trial for trial in contest.study.trials if trial.purpose == "repeat"]
+    if len(repeats) >= policy.MOST_REPEATS or any(trial.outcome is None for trial in repeats):
+        return None
+    if not leaves_room(contest, budget, 2 * policy.ONCE_AFTER):
+        return None
+    return Proposal(min(baseline, evidence.reference, key=scoring.rounds).settings, "repeat")
+
+
+def _sampled(contest: Contest, least_gain: float) -> Proposal | None:
+    settings = sample(contest, least_gain=least_gain)
+    return None if settings is None else Proposal(settings, "search")
 
 
 def _comparison(contest: Contest, here: list[Trial]) -> Proposal | None:
     """Rounds of every recipe with the baseline first. The first round only introduces them; the rest confirm."""
-    evidence = contest.evidence
-    study = evidence.study
-    failed = {key for key, standing in evidence.standings.items() if standing.outcome != "measured"}
+    evidence, study = contest.evidence, contest.study
+    failed = {key for key, candidate in evidence.candidates.items() if candidate.outcome != "measured"}
     flying = {settings_key(trial) for trial in study.trials if trial.outcome is None}
     recipes = sorted(study.space.all_settings(), key=lambda settings: key_of(settings) != evidence.baseline.key)
     recipes = [settings for settings in recipes if key_of(settings) not in failed]
-    boots = grouped(here, settings_key)
+    replaced = measured_again(here)
+    boots = grouped((trial for trial in here if trial.number not in replaced), settings_key)
     settings = min(recipes, key=lambda recipe: len(boots.get(key_of(recipe), ())))
     rounds = len(boots.get(key_of(settings), ()))
-    if len(recipes) == 1 or key_of(settings) in flying or (rounds >= _COMPARISON_ROUNDS and study.goal.trials is None):
+    is_done = rounds >= policy.COMPARISON_ROUNDS and study.goal.trials is None
+    if len(recipes) == 1 or key_of(settings) in flying or is_done:
         return None
     return Proposal(settings, "confirmation" if rounds else "search")

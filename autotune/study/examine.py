@@ -2,159 +2,200 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from autotune.analysis.evidence import blind_checks
+from autotune.analysis import flaws
+from autotune.analysis.evidence import failed_checks
+from autotune.cells import all_cells
 from autotune.errors import ServerFault
-from autotune.records import Check, Failure, Item, Study, Suite, Trial
-from autotune.search.budget import REFERENCE_SHARE, Budget
-from autotune.search.racing import Race, reference_passes, shuffled
-from autotune.space import Settings, key_of
+from autotune.models.figures import settings_key
+from autotune.models.threads import on_one_thread
+from autotune.records import Failure, Item, Study, Suite, Trial
+from autotune.search import policy
+from autotune.search.racing import Race, shuffled
 from autotune.study.seams import Clock, Server
+from autotune.study.sitting import Sitting
+from autotune.study.speeds import Speeds
 
-_SHORTEST_SPEED_S = 5.0
 
-
+@on_one_thread
 def examine(study: Study, trial: Trial, server: Server, clock: Clock, save: Callable[[Trial], None]) -> Trial:
     """`trial` measured or damaged. `save` gets the trial so far before each phase, and at the end."""
-    examination = _Examination(study, trial, server, clock, save)
-    failure = examination.run()
-    trial = replace(examination.trial, outcome="damaged" if failure else "measured", failure=failure)
-    save(trial)
-    return trial
+    sitting = Sitting(study, trial, server, clock, save)
+    failure = _Examination(sitting).run()
+    sitting.note(readings=sitting.readings(), outcome="damaged" if failure else "measured", failure=failure)
+    save(sitting.trial)
+    return sitting.trial
 
 
 class _Examination:
-    def __init__(self, study: Study, trial: Trial, server: Server, clock: Clock, save: Callable[[Trial], None]) -> None:
-        self._study = replace(study, trials=tuple(other for other in study.trials if other.number != trial.number))
-        self.trial, self._server, self._probes, self._clock, self._save = trial, server, server.probes, clock, save
-        self._budget = Budget(self._study)
-        now = clock.time()
-        with_this = replace(study, trials=(*self._study.trials, replace(trial, ended_at=now)))
-        self._deadline = now + Budget(with_this).left_s - self._budget.exit_s
-        self._is_first = study.reference is None
-        self._sets_the_standard = self._is_first or trial.purpose == "reference"
+    """The probes in their order: the cheap ones that can fail a trial come before the dear ones."""
+
+    def __init__(self, sitting: Sitting) -> None:
+        self._sitting, self._speeds = sitting, Speeds(sitting)
+        self._study, self._budget, self._probes = sitting.study, sitting.budget, sitting.probes
+        self._reference = self._study.reference
+        self._sets_the_standard = self._reference is None or sitting.trial.purpose == "reference"
+        self._earlier = [trial for trial in self._study.trials if settings_key(trial) == settings_key(sitting.trial)]
+        is_reference = self._reference is not None and settings_key(self._reference) == settings_key(sitting.trial)
+        # The baseline's own failures call for a repair, which is the verdict's business.
+        self._may_fail = not (self._sets_the_standard or sitting.is_baseline or is_reference)
 
     @property
-    def _left_s(self) -> float:
-        return self._deadline - self._clock.time()
+    def _trial(self) -> Trial:
+        return self._sitting.trial
 
     def run(self) -> Failure | None:
-        if failure := self._speed() or self._checks("checks"):
+        if failure := self._speed() or self._checks():
             return failure
+        self._divergence()
         if self._sets_the_standard:
-            self._reference_pass()
-            self._sweep()
+            self._set_the_standard()
             return None
-        race = self._race()
+        race = self._sitting.race()
+        if failure := self._other_cells(race) or self._under_load(race):
+            return failure
         while (names := race.next_items()) and self._suite(race, names):
-            race = self._race()
-        if self.trial.purpose == "baseline":
+            race = self._sitting.race()
+        if self._trial.purpose == "baseline" or self._trial.soaked:
             self._sweep()
-        return self._finals() if race.is_finalist else None
+        return self._corruption()
 
-    def _race(self) -> Race:
-        return Race(self._study, replace(self.trial, ended_at=self._clock.time(), readings=self._server.readings()))
-
-    @contextmanager
-    def _phase(self, name: str, account: str | None = None) -> Iterator[None]:
-        self.trial = replace(self.trial, phase=name)
-        self._save(self.trial)
-        started = self._clock.time()
-        yield
-        spent, account = self.trial.spent_s, account or name
-        self.trial = replace(
-            self.trial, spent_s={**spent, account: spent.get(account, 0) + self._clock.time() - started}
-        )
+    # ---- Speed and replies
 
     def _speed(self) -> Failure | None:
-        within_s = max(_SHORTEST_SPEED_S, min(self._budget.speed_s, self._left_s - self._budget.checks_s))
-        with self._phase("speed"):
-            self.trial = replace(self.trial, speeds=self._probes.speed(within_s=within_s))
-        if self.trial.speed:
+        with self._sitting.phase("speed"):
+            self._speeds.first_cells()
+        self._sitting.note_disturbance()
+        if failure := self._corruption():
+            return failure
+        if self._trial.speed:
             return None
-        errors = [error for speed in self.trial.speeds for error in speed.errors]
+        errors = [error for speed in self._trial.speeds for error in speed.errors]
         cause = "no request gave a valid speed" + (f": {errors[0]}" if errors else "")
-        if self._sets_the_standard or self.trial.purpose == "baseline":
+        if self._sets_the_standard or self._trial.purpose == "baseline":
             raise ServerFault(cause)
         return Failure(cause, "probe")
 
-    def _checks(self, account: str, when: str = "") -> Failure | None:
-        with self._phase("checks", account):
-            self.trial = replace(self.trial, checks=self._probes.checks())
-        reference = self._study.reference
-        # The baseline's own failures call for a repair, which is the verdict's business.
-        if (
-            reference is None
-            or self._sets_the_standard
-            or self._has(self._study.baseline)
-            or self._has(reference.settings)
-        ):
+    def _other_cells(self, race: Race | None = None) -> Failure | None:
+        """Every cell that the user named, unless a search trial is poor at both ends of them."""
+        speeds = self._speeds
+        if not speeds.missing(speeds.named):
             return None
-        blind = blind_checks(reference)
-        failed = [check for check in self.trial.checks if check.passed is False and check.name not in blind]
-        return _failure(failed, when) if failed else None
-
-    def _has(self, settings: Settings) -> bool:
-        return key_of(settings) == key_of(self.trial.settings)
-
-    def _reference_pass(self) -> None:
-        suite = self._study.suite
-        if suite is None:
-            suite = self._probes.choose_suite(self.trial.checks)
-            self.trial = replace(self.trial, suite=suite)
-        first = self._study.reference
-        names = shuffled(self._study, suite.items)
-        capped = self._study.goal.racing and not self._study.is_comparison
-        if not names:
-            return
-        self._run_items(suite, names, [], REFERENCE_SHARE * self._budget.total_s if capped else self._left_s)
-        # Plain settings take over as the reference, so a baseline that has them needs no more than one pass.
-        if capped and (first or self._study.plain is None):
-            for _ in range(1, reference_passes(suite, self.trial.spent_s["suite"], self._budget.total_s)):
-                self._run_items(suite, names, [], self._left_s)
-
-    def _suite(self, race: Race, names: list[str]) -> bool:
-        """Whether any item was run."""
-        done: list[Item] = []
-        if suite := self._study.suite:
-            self._run_items(suite, race.until_hopeless(names, done), done, self._left_s)
-        return bool(done)
-
-    def _run_items(self, suite: Suite, names: Iterable[str], done: list[Item], within_s: float) -> None:
-        longest_s = self._budget.item_s(self.trial.speed)
-        stop_at = min(self._deadline, self._clock.time() + within_s)
-        with self._phase("suite"):
-            for name in names:
-                if (started := self._clock.time()) + 2 * longest_s >= stop_at:
-                    break
-                done.append(self._probes.item(suite, name))
-                longest_s = max(longest_s, self._clock.time() - started)
-            self.trial = replace(self.trial, items=(*self.trial.items, *done))
+        with self._sitting.phase("speed", "cells"):
+            speeds.cells(speeds.ends)
+            is_racing = race is not None and self._trial.purpose == "search" and self._study.goal.racing
+            if not is_racing or self._sitting.race().is_serious_in([cell.key for cell in speeds.ends]):
+                speeds.cells(speeds.named)
+        return self._corruption()
 
     def _sweep(self) -> None:
-        if (within_s := min(self._budget.sweep_s, self._left_s / 2)) >= 1:
-            with self._phase("sweep"):
-                self.trial = replace(self.trial, speeds=self.trial.speeds + self._probes.sweep(within_s=within_s))
+        if waiting := self._speeds.missing(all_cells(self._study.probes)):
+            with self._sitting.phase("sweep"):
+                self._speeds.cells(waiting)
 
-    def _finals(self) -> Failure | None:
-        """The soak, the checks again and the sweep, once for each finalist."""
-        if any(other.soaked and self._has(other.settings) for other in self._study.trials):
+    def _references(self) -> list[Trial]:
+        key = settings_key(self._reference) if self._reference else None
+        return [trial for trial in self._study.trials if settings_key(trial) == key and trial.outcome == "measured"]
+
+    def _corruption(self) -> Failure | None:
+        return flaws.corruption([*self._earlier, self._trial], self._references()) if self._may_fail else None
+
+    def _under_load(self, race: Race) -> Failure | None:
+        """The soak, once for each finalist, and the checks again. A doubtful search trial gets a burst of it."""
+        sitting, budget = self._sitting, self._budget
+        if any(trial.soaked for trial in self._earlier) or sitting.left_s < budget.checks_s + policy.SHORTEST_BATCH_S:
             return None
-        if (within_s := min(self._budget.soak_s, (self._left_s - self._budget.checks_s) / 1.5)) < 1:
+        is_finalist = race.is_finalist
+        if is_finalist or race.needs_burst:
+            self._load(policy.SOAK_REPLIES if is_finalist else policy.BURST_REPLIES)
+        if self._may_fail and not self._corruption() and flaws.is_suspect([self._trial], self._references()):
+            self._load(policy.SOAK_REPLIES)
+        if failure := self._corruption():
+            return failure
+        if not is_finalist:
             return None
-        with self._phase("soak"):
-            self._probes.soak(within_s=within_s)
-        failure = self._checks("soak", " after the soak")
-        self.trial = replace(self.trial, soaked=True)
-        if not failure:
-            self._sweep()
-        return failure
+        sitting.note(soaked=True)
+        return self._checks(after_soak=True)
 
+    def _load(self, replies: int) -> None:
+        is_burst = replies < policy.SOAK_REPLIES
+        aim_s = self._budget.soak_s * (policy.BURST_SHARE / policy.SOAK_SHARE if is_burst else 1)
+        with self._sitting.phase("soak"):
+            self._speeds.load(replies, aim_s)
 
-def _failure(failed: list[Check], when: str) -> Failure:
-    names = ", ".join(check.name for check in failed)
-    lines = tuple(f"{check.name}: {check.detail}" for check in failed if check.detail)
-    return Failure(f"failed the {names} check{'s' * (len(failed) > 1)}{when}", "probe", lines=lines)
+    # ---- Checks and quality
+
+    def _checks(self, *, after_soak: bool = False) -> Failure | None:
+        with self._sitting.phase("checks", "soak" if after_soak else None):
+            self._sitting.note(checks=self._probes.checks())
+        failed = failed_checks(self._trial, self._reference) if self._reference and self._may_fail else []
+        if not failed:
+            return None
+        names = ", ".join(check.name for check in failed)
+        cause = f"failed the {names} check{'s' * (len(failed) > 1)}{' after the soak' * after_soak}"
+        return Failure(cause, "probe", lines=tuple(f"{check.name}: {check.detail}" for check in failed if check.detail))
+
+    def _divergence(self) -> None:
+        """Once for each settings, since a second boot reads the same."""
+        has_been_read = any(trial.divergence for trial in self._earlier)
+        compares = self._reference is not None and self._reference.divergence is not None and not has_been_read
+        if self._study.probes.quality != "none" and (self._sets_the_standard or compares):
+            with self._sitting.phase("divergence"):
+                positions = policy.QUICK_POSITIONS if self._study.probes.quick else policy.POSITIONS
+                self._sitting.note(divergence=self._probes.divergence(positions))
+
+    def _set_the_standard(self) -> None:
+        """What other trials are judged by: the suite, every cell, and replies under overlap."""
+        if (suite := self._study.suite) is None:
+            suite = self._probes.choose_suite(self._trial.checks)
+            self._sitting.note(suite=suite)
+        self._other_cells()
+        self._standard_passes(suite)
+        self._sweep()
+        is_last_word = self._reference is not None or self._study.plain is None
+        missing = policy.BURST_REPLIES - flaws.overlapping_replies([self._trial])
+        if is_last_word and missing > 0 and self._sitting.left_s > self._budget.batch_s:
+            self._load(missing)
+
+    def _standard_passes(self, suite: Suite) -> None:
+        study, budget = self._study, self._budget
+        names, is_capped = shuffled(study, suite.items), study.goal.racing and not study.is_comparison
+        within_s = policy.STANDARD_SHARE * budget.total_s if is_capped else math.inf
+        if is_capped and self._reference and not self._earlier and not suite.geometric:
+            # These are plain settings, often the slowest of all, and the baseline's pass can stand in for theirs.
+            had = list(dict.fromkeys(item.name for item in self._reference.items))
+            is_dear = len(had) * budget.item_s(self._trial.speed) > policy.PLAIN_PASS_SHARE * budget.total_s
+            if had and is_dear and not self._sitting.race().doubts_baseline:
+                return
+        if names and self._run_items(suite, names, within_s) and is_capped and not suite.geometric:
+            pass_s = self._trial.spent_s["suite"]
+            is_last_word = self._reference is not None or study.plain is None
+            if is_last_word and pass_s < policy.SECOND_PASS_SHARE * budget.total_s < math.inf:
+                self._run_items(suite, names, math.inf)
+
+    def _suite(self, race: Race, names: list[str]) -> bool:
+        suite = self._study.suite
+        return suite is not None and self._run_items(suite, names, math.inf, race.is_lost)
+
+    def _run_items(
+        self, suite: Suite, names: Sequence[str], within_s: float, is_lost: Callable[[list[Item]], bool] | None = None
+    ) -> bool:
+        """Whether any was run. Each run of an item with these settings is a new variant of it."""
+        sitting, done = self._sitting, list[Item]()
+        runs = Counter(item.name for trial in (*self._earlier, self._trial) for item in trial.items)
+        longest_s, stop_at = self._budget.item_s(self._trial.speed), sitting.now() + min(within_s, sitting.left_s)
+        with sitting.phase("suite"):
+            for name in names:
+                started = sitting.now()
+                if started + 2 * longest_s >= stop_at or (is_lost and is_lost(done)):
+                    break
+                variant = 0 if suite.geometric else runs[name]
+                done.append(replace(self._probes.item(suite, name, variant), variant=variant))
+                longest_s = max(longest_s, sitting.now() - started)
+                sitting.progress(len(done), len(names))
+            sitting.note(items=(*self._trial.items, *done))
+        return bool(done)

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Protocol
 
-from autotune.records import Boot, Check, HostReadings, Item, Speed, Study, Suite, Trial
+from autotune.cells import Cell
+from autotune.records import Boot, Check, Divergence, HostReadings, Item, Speed, Study, Suite, Trial
 
 
 class Clock(Protocol):
@@ -20,24 +21,27 @@ class Clock(Protocol):
 class Probes(Protocol):
     """Measurements of one running server. Any of them raises ServerFault on losing it."""
 
-    def speed(self, *, within_s: float) -> tuple[Speed, ...]:
-        """What the objectives need, the first workload at its first concurrency first."""
+    def converse(self, cell: Cell, numbers: Sequence[int], *, within_s: float) -> Speed:
+        """Run these of the workload's conversations at the same time, each from a cold cache, and judge the replies.
 
-    def sweep(self, *, within_s: float) -> tuple[Speed, ...]:
-        """Every other workload, concurrency and depth."""
+        A number stands for the same text in every trial.
+        """
+
+    def divergence(self, positions: int) -> Divergence | None:
+        """From the reference, over about that many teacher-forced positions; None if the engine offers no way."""
 
     def checks(self) -> tuple[Check, ...]: ...
 
     def choose_suite(self, checks: Sequence[Check]) -> Suite:
         """The study's suite; asked once, of the baseline."""
 
-    def item(self, suite: Suite, name: str) -> Item: ...
-
-    def soak(self, *, within_s: float) -> None:
-        """Load the server with concurrent, long requests that share a prefix."""
+    def item(self, suite: Suite, name: str, variant: int = 0) -> Item:
+        """A variant is the same task, asked a little otherwise."""
 
 
 class Server(Protocol):
+    """One boot, ready to be probed."""
+
     @property
     def probes(self) -> Probes: ...
 

@@ -52,7 +52,10 @@ def test_the_speedup_comes_from_fresh_interleaved_boots_alone():
     fresh = [trial for trial in study.trials if trial.purpose == "confirmation"]
 
     assert [trial.settings for trial in fresh] == [verdict.settings, BASELINE] * verdict.fresh_boots
-    ratios = [winner.speed / baseline.speed for winner, baseline in zip(fresh[::2], fresh[1::2], strict=True)]
+    ratios = [
+        baseline.speeds[0].latency_ms / winner.speeds[0].latency_ms
+        for winner, baseline in zip(fresh[::2], fresh[1::2], strict=True)
+    ]
     assert verdict.speedup.estimate == pytest.approx(statistics.geometric_mean(ratios))
     assert verdict.trial == next(trial.number for trial in study.trials if trial.settings == verdict.settings)
 
@@ -110,7 +113,7 @@ def test_a_study_that_was_stopped_early_does_not_say_keep():
     study = run(world(gains=[(Q8, 0.8), (Q4, 0.8), (FUSED, 0.8), ({"env.IDLE": 1}, 0.8)]), trials=2)
 
     assert conclude(study).verdict.kind == "keep"
-    assert "2 of 12 settings" in conclude(study).verdict.reason
+    assert "2 of 12 combinations" in conclude(study).verdict.reason
     assert conclude(replace(study, state="interrupted")).verdict.kind == "unconfirmed"
 
 
@@ -136,7 +139,7 @@ def test_one_pause_does_not_hand_a_workload_to_other_settings():
         if not trial.soaked:
             return trial
         first, busy = trial.speeds
-        samples = [replace(s, decode_tps=s.decode_tps / 13) for s in busy.samples[:4]] + list(busy.samples[4:])
+        samples = [replace(s, decode_tps=s.decode_tps / 13) for s in busy.samples[:2]] + list(busy.samples[2:])
         return replace(trial, speeds=(first, replace(busy, samples=tuple(samples))))
 
     study = run(world(), trials=12)
@@ -239,8 +242,9 @@ def test_prefix_caching_that_the_recipe_leaves_unset_is_not_turned_off_on_no_evi
 
 def test_a_workload_with_another_winner_is_named():
     findings = concluded(world(busy_gains=[(Q4, 0.4)]))
+    keys = {candidate.trial: candidate.settings["keys"] for candidate in findings.candidates}
 
-    assert [(winner.concurrency, winner.trial) for winner in findings.winners] == [(1, findings.verdict.trial), (4, 0)]
+    assert [(winner.concurrency, keys[winner.trial] == "q4") for winner in findings.winners] == [(1, True), (4, False)]
     assert concluded(world()).winners == ()
 
 
@@ -248,7 +252,7 @@ def test_drift_is_reported():
     findings = concluded(world(drift_per_hour=-0.1, boot_s=600))
 
     assert findings.drift.high < 1
-    assert any("drifted" in warning for warning in findings.warnings)
+    assert any("slower late in the study" in warning for warning in findings.warnings)
 
 
 def test_doubtful_trials_are_warned_of():

@@ -6,8 +6,7 @@ import pytest
 
 from autotune.analysis.evidence import Evidence
 from autotune.records import Failure, Goal, Sample, Speed, Study, Trial
-from autotune.search.retrial import retrial
-from autotune.space import Exclusion, Knob, Space
+from autotune.space import Knob, Space
 
 SPACE = Space((Knob("a", (0, 1)), Knob("b", (0, 1)), Knob("c", ("x", "y", "z")), Knob("d", ("x", "y", "z"))))
 PLAIN = {"a": 0, "b": 0, "c": "x", "d": "x"}
@@ -57,17 +56,17 @@ def test_two_families_of_failures_are_both_ruled_out_and_spare_the_rest():
     assert survival(study, {"b": 1}) > 0.9
 
 
-def test_a_value_that_only_failed_beside_a_partner_is_retried_without_it():
-    study = study_of([{"b": 1}], [{"c": "z", "b": 1, "a": 1}, {"a": 1, "b": 1}])
+def test_a_log_that_points_to_a_knob_rules_out_its_value_at_once():
+    study = study_of([], [{"a": 1, "b": 1, "c": "y"}])
+    blamed = replace(study.trials[1], failure=Failure("died", blames=("c",)))
+    told = replace(study, trials=(study.trials[0], blamed))
 
-    assert retrial(Evidence(replace(study, goal=Goal(trials=100)))) is None
-    assert retrial(Evidence(study))["b"] == 0
+    assert survival(told, {"c": "y"}) < 0.02 < 0.5 < survival(study, {"c": "y"})
+    assert survival(told, {"a": 1, "b": 1}) > 0.7
 
 
-def test_a_retrial_never_boots_what_is_excluded_or_what_failed_alone():
-    study = study_of([{"b": 1}], [{"c": "z", "b": 1}])
-    space = replace(SPACE, exclusions=(Exclusion({"c": "z", "b": 0}, "known to fail"),))
+def test_failures_whose_logs_differ_are_not_put_down_to_what_they_share():
+    alike = study_of([], [{"a": 1, "b": 1}, {"a": 1, "c": "y"}])
+    unlike = replace(alike, trials=(*alike.trials[:2], replace(alike.trials[2], failure=Failure("ran out of memory"))))
 
-    assert retrial(Evidence(study)) == PLAIN | {"c": "z"}
-    assert retrial(Evidence(replace(study, space=space))) is None
-    assert retrial(Evidence(study_of([{"b": 1}], [{"c": "z"}]))) is None
+    assert survival(alike, {"a": 1}) < 0.2 < survival(unlike, {"a": 1})

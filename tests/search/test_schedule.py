@@ -128,12 +128,6 @@ def test_a_crashing_value_costs_few_boots():
     assert sum(trial.outcome == "crashed" for trial in run(world, trials=30).trials) <= 4
 
 
-def test_the_baseline_is_measured_again_along_the_way():
-    study = run(random_world(2), trials=45)
-
-    assert any(trial.purpose == "repeat" and trial.settings == BASELINE for trial in study.trials)
-
-
 @pytest.mark.parametrize("limit", [{"trials": 30}, {"budget_s": 1.5 * HOUR}])
 def test_hosts_work_side_by_side_each_against_its_own_baseline(limit):
     world = World(gains=FAST, host_speeds={"slow": 0.7, "fast": 1.3, "usual": 1.0}, suite=EXACT)

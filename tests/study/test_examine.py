@@ -27,14 +27,22 @@ def test_the_baseline_chooses_the_suite_runs_all_of_it_and_is_swept():
     assert baseline.suite == GRADED
     assert sorted(item.name for item in baseline.items) == sorted(GRADED.items)
     assert [speed.concurrency for speed in baseline.speeds] == [1, 4]
-    assert set(baseline.spent_s) == {"boot", "speed", "checks", "suite", "sweep"}
+    assert set(baseline.spent_s) == {"boot", "speed", "checks", "divergence", "suite", "sweep", "soak"}
 
 
 def test_a_finalist_is_saved_before_each_phase_and_checked_again_after_its_soak():
     saved = []
     trial = examined(World(gains=[(FUSED, 1.4)], suite=EXACT), purpose="confirmation", save=saved.append)
 
-    assert [so_far.phase for so_far in saved[:-1]] == ["speed", "checks", "suite", "soak", "checks", "sweep"]
+    assert [so_far.phase for so_far in saved[:-1] if not so_far.progress] == [
+        "speed",
+        "checks",
+        "soak",
+        "checks",
+        "suite",
+        "sweep",
+    ]
+    assert {so_far.progress[1] for so_far in saved if so_far.phase == "suite" and so_far.progress} == {len(EXACT.items)}
     assert saved[-1] == trial
     assert (trial.outcome, trial.soaked) == ("measured", True)
 
@@ -83,10 +91,10 @@ def test_a_server_without_a_valid_speed_is_damaged_and_a_baseline_without_one_is
         examine(world.study(), trial, server, machine, lambda trial: None)
 
 
-def test_a_failed_safety_item_is_repeated():
+def test_a_failed_safety_item_is_asked_again_in_other_words():
     trial = examined(World(gains=[(FUSED, 1.4)], unsafe=[FUSED]))
 
-    assert [item.score for item in trial.items if item.name == "item0"] == [0, 0]
+    assert [(item.variant, item.score) for item in trial.items if item.name == "item0"] == [(0, 0), (1, 0), (2, 0)]
 
 
 def test_an_empty_suite_runs_no_items():

@@ -1,7 +1,7 @@
 """A simulated serving machine behind the study's seams, on a virtual clock.
 
-Unlike a Spark it has llama.cpp-like knobs, peaked scales, heavy-tailed noise, pass-or-fail items and no acceptance
-figures, so it shows whether the search leans on the shape of any one simulator.
+Unlike a Spark it has llama.cpp-like knobs, peaked scales, heavy-tailed noise, pass-or-fail items, no acceptance
+by position and often no counters, so it shows whether the search leans on the shape of any one simulator.
 """
 
 import math
@@ -15,16 +15,20 @@ from autotune.records import (
     LOCAL,
     Boot,
     Check,
+    Divergence,
     Failure,
+    Flaw,
     Goal,
     HostReadings,
     Item,
     LaunchOptions,
+    ProbeOptions,
     Sample,
     Speed,
     Study,
     Suite,
     Trial,
+    Workload,
 )
 from autotune.search import Proposal, propose
 from autotune.space import METHOD, TOKENS, Knob, Space, holds
@@ -48,6 +52,8 @@ BASELINE = {"--threads": 4, "weights": "q8", "keys": "f16", "--fused": False, "e
 GRADED = Suite("graded", tuple(f"item{index}" for index in range(80)), safety_critical=("item0",))
 EXACT = Suite("exact", tuple(f"text{index}" for index in range(12)), max_loss=1.0, geometric=True)
 NO_SUITE = Suite("none", ())
+CHAT = Workload("chat")
+PREFILL_TPS, REPLY_TOKENS = 4000, 200
 
 
 @dataclass
@@ -57,7 +63,13 @@ class World:
     space: Space = SPACE
     baseline: dict = field(default_factory=lambda: dict(BASELINE))
     gains: list = field(default_factory=list)  # (part, ratio)
-    busy_gains: list = field(default_factory=list)  # (part, further ratio at four streams)
+    yields: list = field(default_factory=list)  # (part, tokens per step)
+    prefill_gains: list = field(default_factory=list)  # (part, ratio)
+    lengths: list = field(default_factory=list)  # (part, ratio of reply tokens)
+    no_hits: list = field(default_factory=list)  # silently get no cache hits
+    corrupts: list = field(default_factory=list)  # (part, share of replies that are broken while requests overlap)
+    disturbed: tuple = ()  # numbers of the boots during which another program takes half of the host
+    busy_gains: list = field(default_factory=list)  # (part, further ratio with several streams)
     memory: list = field(default_factory=list)  # (part, ratio)
     losses: list = field(default_factory=list)  # (part, points)
     crashes: list = field(default_factory=list)
@@ -66,7 +78,12 @@ class World:
     unsafe: list = field(default_factory=list)  # fail the safety-critical item
     unscorable: list = field(default_factory=list)
     mute: list = field(default_factory=list)  # give no valid speed sample
-    reading: Callable = lambda settings: None
+    reading: Callable = lambda settings: None  # teacher-forced divergence
+    counters: bool = False  # whether the engine counts steps and cached tokens
+    turns: int = 1  # of a conversation, each on top of the last
+    prompt_tokens: int = 100
+    text_luck: float = 0.0  # belongs to the settings and the conversation, so a fresh boot repeats it
+    workload: Workload = CHAT
     suite: Suite = GRADED
     boot_noise: float = 0.02
     request_noise: float = 0.08
@@ -76,17 +93,33 @@ class World:
     seed: int = 0
 
     def speed(self, settings):
-        return 40 * _product(self.gains, settings)
+        return 40 * _product(self.gains + self.yields, settings)
+
+    def turn_tokens(self, settings):
+        """Each turn's prompt, and how much of it is cached."""
+        hits = settings.get("prefix_caching") is not False and not _any(self.no_hits, settings)
+        prompts = [self.prompt_tokens + 50 * turn for turn in range(self.turns)]
+        return list(zip(prompts, [before * hits for before in [0, *prompts]], strict=False))
+
+    def prefill_s(self, settings, tokens):
+        return tokens / PREFILL_TPS / _product(self.prefill_gains, settings)
+
+    def latency(self, settings):
+        uncached = sum(prompt - cached for prompt, cached in self.turn_tokens(settings)) / self.turns
+        return self.prefill_s(settings, uncached) + REPLY_TOKENS / self.speed(settings)
 
     def loss(self, settings):
         return min(80.0, sum(points for part, points in self.losses if holds(settings, part)))
 
     def works(self, settings):
-        return not _any(self.crashes + self.garbles + self.wears + self.unsafe, settings)
+        corrupting = [part for part, _ in self.corrupts]
+        return not _any(self.crashes + self.garbles + self.wears + self.unsafe + corrupting, settings)
 
     def study(self, plain=None, **goal):
         hosts = LaunchOptions(hosts=tuple(self.host_speeds))
-        return Study("simulated", self.space, self.baseline, Goal(**{"seed": self.seed, **goal}), plain, launch=hosts)
+        objectives = goal.get("objectives", ("latency", "quality"))
+        goal = Goal(**{"seed": self.seed, "objectives": objectives, "lead": objectives[0], **goal})
+        return Study("simulated", self.space, self.baseline, goal, plain, ProbeOptions((self.workload,)), hosts)
 
 
 def _any(parts, settings):
@@ -109,11 +142,13 @@ def random_world(seed):
         ("--fused", True, 0.95, 1.15),
     ]:
         gains.append(({name: value}, rng.uniform(low, high)))
+    yields = []
     for knob in SPACE.knobs[-2:]:
         accepted, cost = rng.uniform(0.3, 0.8), rng.uniform(0.04, 0.25)
         for count in knob.values:
-            gain = (1 - accepted ** (count + 1)) / (1 - accepted) / (1.1 + cost * count)
-            gains.append(({METHOD: knob.when[1], TOKENS: count}, gain))
+            drafts = {METHOD: knob.when[1], TOKENS: count}
+            yields.append((drafts, (1 - accepted ** (count + 1)) / (1 - accepted)))
+            gains.append((drafts, 1 / (1.1 + cost * count)))
     gains.append(({"--fused": True, "keys": rng.choice(["q8", "q4"])}, rng.uniform(0.85, 1.15)))
     gains.append(({"env.PINNED": 1, "--threads": 16}, 0.8))
 
@@ -122,12 +157,16 @@ def random_world(seed):
 
     return World(
         gains=gains,
+        yields=yields,
+        counters=seed % 4 > 0,
+        text_luck=0.1,
         losses=some(0.7, [({"weights": "q4"}, rng.uniform(6, 14)), ({"keys": "q4"}, rng.uniform(6, 30))])
         + some(0.25, [({"weights": "q6", "keys": "q8"}, rng.uniform(6, 10))]),
         crashes=some(0.4, [{"keys": "q4", "--fused": False}, {METHOD: "draft", "env.PINNED": 1}, {"--threads": 16}]),
         garbles=some(0.25, [{METHOD: "lookup", "--fused": True}]),
         wears=some(0.15, [{METHOD: "draft", "keys": "q8"}]),
-        reading=lambda settings: 3.0 if settings["--fused"] else 1.0,  # it means nothing
+        # It shows the keys alone, and overstates the harmless ones.
+        reading=lambda settings: {"f16": 0.0, "q8": 0.012, "q4": 0.04}[settings["keys"]],
         drift_per_hour=rng.uniform(-0.005, 0.005),
         seed=seed,
     )
@@ -158,53 +197,65 @@ class Machine:
             self.sleep(self.world.boot_s / 2)
             raise ServerDied(Failure("no kernel for these settings"))
         self.sleep(self.world.boot_s * self.rng.uniform(0.95, 1.05))
-        yield _Server(self, trial.settings)
+        yield _Server(self, trial.settings, trial.number in self.world.disturbed)
         self.sleep(2)
 
 
 class _Server:
-    def __init__(self, machine, settings):
+    def __init__(self, machine, settings, disturbed):
         self.probes, self._machine, self._settings = self, machine, settings
         self._world, self._rng, self._soaked = machine.world, machine.rng, False
         world = machine.world
         off = self._rng.gauss(0, world.boot_noise) * (2.5 if self._rng.random() < 0.05 else 1)
         off += world.drift_per_hour * machine.now / 3600
-        self._rate = world.speed(settings) * world.host_speeds[machine.host] * math.exp(off)
+        self._disturbed, self._pace = disturbed, world.host_speeds[machine.host] * math.exp(off) / (1 + disturbed)
+        self._rate = world.speed(settings) * self._pace
 
     def boot(self):
         return Boot(self._world.boot_s, context_tokens=self._settings.get("context"))
 
     def readings(self):
-        return HostReadings(peak_memory_gib=60 * _product(self._world.memory, self._settings))
+        peak_gib = 60 * _product(self._world.memory, self._settings)
+        return HostReadings(peak_gib, disturbance="Another program took half of the CPU." if self._disturbed else None)
 
-    def _measure(self, rate, concurrency, within_s):
-        count = max(1, min(12, int(within_s * rate / 200)))
-        self._machine.sleep(count * 200 / rate)
-        rates = [rate * self._rng.lognormvariate(0, self._world.request_noise) for _ in range(count)]
-        samples = tuple(Sample(f"prompt{index}", one) for index, one in enumerate(rates))
-        return (Speed("chat", concurrency, 0, samples, tuple(one * concurrency for one in rates)),)
+    def converse(self, cell, numbers, *, within_s):
+        world, streams = self._world, len(numbers)
+        if _any(world.mute, self._settings):
+            return Speed(cell.workload.name, streams, 0, (), errors=("an empty reply",))
+        self._soaked |= cell.workload.name == "soak"
+        samples = [sample for number in numbers for sample in self._turns(number, streams)]
+        self._machine.sleep(min(within_s, sum(sample.latency_ms for sample in samples) / 1000 / streams))
+        share = max((share for part, share in world.corrupts if holds(self._settings, part)), default=0) * (streams > 1)
+        flaws = tuple(Flaw(sample.prompt, "are broken") for sample in samples if self._rng.random() < share)
+        total = (sum(sample.decode_tps for sample in samples) / world.turns,)
+        return Speed(cell.workload.name, streams, 0, tuple(samples), total, replies=len(samples), flaws=flaws)
 
-    def speed(self, *, within_s):
-        if _any(self._world.mute, self._settings):
-            return (Speed("chat", 1, 0, (), errors=("an empty reply",)),)
-        return self._measure(self._rate, 1, within_s)
+    def _turns(self, number, streams):
+        world, settings = self._world, self._settings
+        crowding = 1 if streams == 1 else _product(world.busy_gains, settings) / (1 + 0.2 * streams)
+        luck = random.Random(f"{world.seed} {sorted(settings.items())} {number}").lognormvariate(0, world.text_luck)
+        tokens, plain = round(REPLY_TOKENS * _product(world.lengths, settings)), _product(world.yields, settings)
+        per_step = 1 + (plain - 1) * luck if world.counters else plain * luck
+        for turn, (prompt, cached) in enumerate(world.turn_tokens(settings)):
+            rate = self._rate * per_step / plain * crowding * self._rng.lognormvariate(0, world.request_noise)
+            ttft_ms = 1000 * streams * world.prefill_s(settings, prompt - cached) / self._pace
+            sample = Sample(f"prompt{number}.{turn}", rate, ttft_ms=ttft_ms, latency_ms=ttft_ms + 1000 * tokens / rate)
+            counted = {"steps": tokens / per_step, "cached_tokens": cached} if world.counters else {}
+            yield replace(sample, prompt_tokens=prompt, completion_tokens=tokens, conversation=number, **counted)
 
-    def sweep(self, *, within_s):
-        return self._measure(self._rate * 0.6 * _product(self._world.busy_gains, self._settings), 4, within_s)
+    def divergence(self, positions):
+        nats = self._world.reading(self._settings)
+        return None if nats is None else Divergence(nats * self._rng.lognormvariate(0, 0.05), positions)
 
     def checks(self):
         self._machine.sleep(600 / self._rate)
         broken = _any(self._world.garbles + (self._world.wears if self._soaked else []), self._settings)
-        reading = self._world.reading(self._settings)
-        return (
-            Check("garbage", not broken, "the reply loops" if broken else ""),
-            Check("hint", None, reading=reading and reading * self._rng.lognormvariate(0, 0.2)),
-        )
+        return (Check("garbage", not broken, "the reply loops" if broken else ""),)
 
     def choose_suite(self, checks):
         return self._world.suite
 
-    def item(self, suite, name):
+    def item(self, suite, name, variant=0):
         self._machine.sleep(100 / self._rate)
         loss, place = self._world.loss(self._settings), suite.items.index(name)
         if _any(self._world.unscorable, self._settings):
@@ -217,10 +268,6 @@ class _Server:
         on_close = min(loss, 12.0)
         chance = (0.92 - on_close / 20) if place % 5 == 1 else 1 - (loss - on_close) / 78.75
         return Item(name, 100.0 * (self._rng.random() < chance))
-
-    def soak(self, *, within_s):
-        self._machine.sleep(within_s)
-        self._soaked = True
 
 
 def run(world, plain=None, **goal):
@@ -258,7 +305,7 @@ def _boot(study, machine, trial):
     try:
         with machine.serve(study, trial) as server:
             booted = replace(trial, boot=server.boot(), spent_s={"boot": machine.now - trial.started_at})
-            trial = replace(examine(study, booted, server, machine, lambda _: None), readings=server.readings())
+            trial = examine(study, booted, server, machine, lambda _: None)
     except ServerDied as death:
         trial = replace(trial, outcome="crashed", failure=death.failure)
     return replace(trial, ended_at=machine.now)

@@ -1,0 +1,86 @@
+"""Which settings to use in each cell."""
+
+from __future__ import annotations
+
+import math
+import statistics
+
+from autotune.analysis import criteria
+from autotune.analysis.contest import Contest
+from autotune.analysis.findings import Candidate, CellChoice, Verdict, WorkloadWinner
+from autotune.analysis.pairs import Comparison, matched
+from autotune.cells import named_cells
+from autotune.models.figures import CellKey
+from autotune.models.interval import Interval
+from autotune.space import key_of
+
+_SAME = Interval(1.0)
+
+
+def speedup_in(contest: Contest, cell: CellKey, candidate: Candidate, other: Candidate) -> Interval | None:
+    """Over `other`, on the conversations that both had in that cell."""
+    if candidate is other:
+        return _SAME
+    return _compared(contest, cell, candidate, other).speedup(contest.timing.cell_lead, contest.timing.boot_noise)
+
+
+def _compared(contest: Contest, cell: CellKey, candidate: Candidate, other: Candidate) -> Comparison:
+    timed = contest.timing.timed
+    return Comparison.of(matched(timed(candidate.measured), timed(other.measured), cell), cell)
+
+
+class CellChoices:
+    """The verdict's settings serve in every cell in which no sound rival is clearly better."""
+
+    def __init__(self, contest: Contest, verdict: Verdict) -> None:
+        self._contest, self._verdict = contest, verdict
+        self._chosen = contest.evidence.candidates[key_of(verdict.settings)]
+        self._rivals = [c for c in contest.evidence.sound if contest.is_running(c) and self._is_usable(c)]
+        self._best: dict[CellKey, tuple[Candidate, Interval | None]] = {contest.timing.cell: (self._chosen, None)}
+
+    def _is_usable(self, candidate: Candidate) -> bool:
+        return candidate is self._contest.evidence.baseline or self._contest.is_acceptable(candidate)
+
+    def _best_in(self, cell: CellKey) -> tuple[Candidate, Interval | None]:
+        """With its lead over the verdict's settings, if it is another."""
+        if cell not in self._best:
+            leads = [(rival, speedup_in(self._contest, cell, rival, self._chosen)) for rival in self._rivals]
+            clear = [(rival, lead) for rival, lead in leads if lead and self._is_clear(cell, rival, lead)]
+            # Among those that cannot be told from the best, the recipe itself comes first, and then fewest changes.
+            top = max((lead.estimate for _, lead in clear), default=1.0)
+            near = [(rival, lead) for rival, lead in clear if lead.estimate * criteria.CLEAR_LEAD >= top]
+            prices = self._contest.price(self._contest.evidence.rows([rival for rival, _ in near]))
+            self._best[cell] = near[int(prices.argmin())] if near else (self._chosen, None)
+        return self._best[cell]
+
+    def _is_clear(self, cell: CellKey, rival: Candidate, lead: Interval) -> bool:
+        """A wrong choice between near equals costs little, so half the interval's margin is enough."""
+        if lead.estimate <= criteria.CLEAR_LEAD or math.sqrt(lead.estimate * (lead.low or 0.0)) <= 1:
+            return False
+        # One stalled batch can sway a mean, so most conversations must agree.
+        gains = _compared(self._contest, cell, rival, self._chosen).gains(self._contest.timing.cell_lead)
+        return statistics.median_low(gains) > 0
+
+    def _speedup(self, cell: CellKey, candidate: Candidate) -> Interval | None:
+        timing = self._contest.timing
+        if cell == timing.cell and timing.lead == timing.cell_lead and self._verdict.speedup:
+            return self._verdict.speedup
+        return speedup_in(self._contest, cell, candidate, self._contest.evidence.baseline)
+
+    def named(self) -> tuple[CellChoice, ...]:
+        cells = [self._contest.timing.cell, *(cell.key for cell in named_cells(self._contest.study.probes)[1:])]
+        best = [self._best_in(cell)[0] for cell in cells]
+        return tuple(
+            CellChoice(*cell, choice.trial, self._speedup(cell, choice), self._speedup(cell, self._chosen))
+            for cell, choice in zip(cells, best, strict=True)
+        )
+
+    def winners(self) -> tuple[WorkloadWinner, ...]:
+        """For every cell that was measured, named or not; none if the verdict's settings win everywhere."""
+        speeds = [speed for trial in self._chosen.measured for speed in trial.speeds]
+        found = []
+        for cell in dict.fromkeys((speed.workload, speed.concurrency, speed.depth) for speed in speeds):
+            best, lead = self._best_in(cell)
+            if speedup := self._speedup(cell, best):
+                found.append(WorkloadWinner(*cell, best.trial, speedup, lead))
+        return tuple(found) if any(winner.trial != self._verdict.trial for winner in found) else ()

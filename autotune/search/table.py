@@ -1,0 +1,77 @@
+"""Boots that only complete the sensitivity table."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from autotune.analysis.contest import Contest
+from autotune.analysis.findings import Candidate
+from autotune.search import policy
+from autotune.search.gain import survival
+from autotune.search.proposal import Proposal
+from autotune.space import TOKENS, Knob, Settings, Value, holds, key_of
+
+
+def once_values(contest: Contest) -> Proposal | None:
+    """A value that is booted once and crossed with nothing, if one has not been."""
+    for knob in contest.study.space.knobs:
+        for value in knob.once:
+            tried = any(holds(trial.settings, {knob.name: value}) for trial in contest.evidence.finished)
+            if not tried and (step := _with_value(contest, knob, value)):
+                return step
+    return None
+
+
+def next_gap(contest: Contest) -> Proposal | None:
+    """A value that has no figure for its speed, or none for its quality. A token count is known by its curve."""
+    if step := once_values(contest):
+        return step
+    for knob, value, having in _values(contest):
+        if not having and value not in knob.once:
+            if step := _with_value(contest, knob, value):
+                return step
+        elif having and all(_lacks_quality(contest, candidate, knob, value) for candidate in having):
+            fresh = [candidate for candidate in having if all(trial.purpose != "repeat" for trial in candidate.boots)]
+            if len(fresh) == len(having):
+                return Proposal(max(fresh, key=contest.merit).settings, "repeat")
+    return None
+
+
+def _values(contest: Contest) -> Iterator[tuple[Knob, Value, list[Candidate]]]:
+    for knob in contest.study.space.knobs:
+        for value in knob.values if knob.name != TOKENS else ():
+            sound = [c for c in contest.evidence.sound if knob.active(c.settings)]
+            yield knob, value, [candidate for candidate in sound if holds(candidate.settings, {knob.name: value})]
+
+
+def _lacks_quality(contest: Contest, candidate: Candidate, knob: Knob, value: Value) -> bool:
+    """Whether it has neither run the suite nor been read, on a value that differs from the baseline's."""
+    read = any(trial.divergence and trial.divergence.kl is not None for trial in candidate.boots)
+    changed = not holds(contest.study.baseline, {knob.name: value})
+    return changed and contest.scoring.judges and not read and not contest.scoring.passes(candidate)
+
+
+def _with_value(contest: Contest, knob: Knob, value: Value) -> Proposal | None:
+    """One change from sound settings, so that its effect stands alone: those in which it is likeliest to survive."""
+    study, evidence = contest.study, contest.evidence
+    taken = {key_of(trial.settings) for trial in study.trials if trial.outcome != "interrupted"}
+    changed = (_changed(contest, candidate.settings, knob, value) for candidate in evidence.sound)
+    options = [one for one in changed if one and key_of(one) not in taken and study.space.allows(one)]
+    chances = survival(contest, evidence.encoding.encode(options))
+    # Nothing is to be won here, so it takes better than even odds.
+    if chances.max(initial=0.0) < 1 / 2:
+        return None
+    return Proposal(options[int(np.argmax(chances > chances.max() - policy.RULED_OUT))], "search")
+
+
+def _changed(contest: Contest, settings: Settings, knob: Knob, value: Value) -> Settings | None:
+    if not knob.active(settings):
+        return None
+    wanted, found = {**settings, knob.name: value}, dict[str, Value]()
+    for each in contest.study.space.knobs:
+        if each.active(found):
+            kept = each.name in wanted and (each.active(settings) or each is knob)
+            found[each.name] = wanted[each.name] if kept else each.values[len(each.values) // 2]
+    return found

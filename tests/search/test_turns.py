@@ -1,0 +1,210 @@
+"""The verdict is about the time of a turn, and holds on text that the search never saw. All of it is simulated."""
+
+from dataclasses import replace
+
+import pytest
+
+from autotune.analysis.conclusions import conclude
+from autotune.analysis.contest import Contest
+from autotune.analysis.sensitivity import sensitivity
+from autotune.records import Conversation, Target, Workload
+from autotune.space import METHOD, TOKENS, Knob, Space, holds
+from tests.support.simulator import EXACT, NO_SUITE, World, run
+
+HOUR = 3600
+CACHE, NO_CACHE, DRAFT, FUSED = (
+    {"prefix_caching": True},
+    {"prefix_caching": False},
+    {METHOD: "draft"},
+    {"--fused": True},
+)
+SPACE = Space(
+    (
+        Knob("prefix_caching", (False, True)),
+        Knob("--fused", (False, True)),
+        Knob(METHOD, ("none", "draft")),
+        Knob(TOKENS, (1, 2, 3, 4), (METHOD, "draft")),
+    )
+)
+PLAIN = {**NO_CACHE, "--fused": False, METHOD: "none"}
+
+
+def drafting(accepted, cost, counts=range(1, 17)):
+    """The rules of a drafter each of whose tokens is that likely to follow the last, and costs that much of a step."""
+    return {
+        "yields": [({TOKENS: count}, (1 - accepted ** (count + 1)) / (1 - accepted)) for count in counts],
+        "gains": [({TOKENS: count}, 1 / (1.1 + cost * count)) for count in counts],
+    }
+
+
+def world(**truth):
+    quiet = {"boot_noise": 0.004, "request_noise": 0.01, "suite": EXACT, "counters": True}
+    return World(**{"space": SPACE, "baseline": PLAIN, **quiet, **truth})
+
+
+def agent(**truth):
+    return world(turns=4, prompt_tokens=30_000, **truth)
+
+
+def conversations(trial):
+    return {sample.conversation for sample in trial.speeds[0].samples}
+
+
+@pytest.mark.parametrize("counters", [True, False])
+def test_the_cache_is_kept_although_decoding_is_faster_without_it(counters):
+    truth = agent(baseline={**PLAIN, **CACHE}, gains=[(NO_CACHE, 1.03), (FUSED, 1.3)], counters=counters)
+    verdict = conclude(run(truth, trials=12)).verdict
+
+    assert (verdict.kind, verdict.objective) == ("better", "latency")
+    assert holds(verdict.settings, {**CACHE, **FUSED})
+    assert verdict.speedup.low < truth.latency(truth.baseline) / truth.latency(verdict.settings) < verdict.speedup.high
+    assert verdict.before.latency_ms / verdict.after.latency_ms == pytest.approx(verdict.speedup.estimate)
+
+
+def test_a_study_of_decode_speed_says_that_its_winner_makes_turns_worse():
+    truth = agent(baseline={**PLAIN, **CACHE}, gains=[(NO_CACHE, 1.2)])
+    verdict = conclude(run(truth, trials=12, objectives=("speed", "quality"))).verdict
+
+    assert (verdict.objective, verdict.settings["prefix_caching"]) == ("speed", False)
+    assert verdict.worse == ("latency", "ttft")
+
+
+def test_the_first_objective_decides():
+    truth = world(gains=[(FUSED, 0.7)], prefill_gains=[(FUSED, 2.0)])
+    study = run(truth, trials=12, objectives=("ttft", "quality"))
+    findings = conclude(study)
+    (effect,) = (effect for effect in sensitivity(study, findings).effects if effect.values == FUSED)
+
+    assert (findings.verdict.kind, findings.verdict.settings["--fused"]) == ("better", True)
+    assert findings.verdict.speedup.estimate == pytest.approx(2.0, rel=0.03)
+    assert (effect.speedup_reading, effect.speed_reading) == ("raises", "lowers")
+
+
+def test_a_drafter_that_silently_stops_cache_hits_loses_to_the_cache():
+    verdict = conclude(run(agent(no_hits=[DRAFT], **drafting(0.6, 0.1)), trials=12)).verdict
+
+    assert holds(verdict.settings, {**CACHE, METHOD: "none"})
+
+
+@pytest.mark.parametrize("counters", [True, False])
+def test_settings_gain_nothing_by_replying_shorter(counters):
+    study = run(world(lengths=[(FUSED, 0.3)], counters=counters), trials=10, sampler="grid")
+    latencies = [trial.speeds[0].latency_ms for trial in study.trials]
+
+    assert conclude(study).verdict.kind != "better"
+    assert max(latencies) < 1.05 * min(latencies)
+
+
+def test_one_boot_of_a_drafter_prices_its_other_token_counts():
+    truth = world(**drafting(0.8, 0.07))
+    contest = Contest(run(truth, trials=2))
+    drafts = [{**PLAIN, **DRAFT, TOKENS: count} for count in (1, 2, 3, 4)]
+    gains, _ = contest.timing.beliefs.against(contest.evidence.encoding.encode(drafts), contest.evidence.baseline_row)
+
+    assert holds(contest.study.trials[1].settings, DRAFT)
+    assert 2.718281828**gains == pytest.approx([truth.latency(PLAIN) / truth.latency(one) for one in drafts], rel=0.1)
+
+
+def test_each_pair_is_whole_and_has_the_same_new_conversations_on_both_sides():
+    study = run(world(**drafting(0.7, 0.1), text_luck=0.15), trials=16)
+    fresh = [conversations(trial) for trial in study.trials if trial.purpose == "confirmation"]
+    searched = set().union(*(conversations(trial) for trial in study.trials if trial.purpose != "confirmation"))
+
+    assert len(fresh) == 6
+    assert fresh[::2] == fresh[1::2]
+    assert len(set().union(searched, *fresh)) == len(searched) + sum(map(len, fresh[::2]))
+    assert conclude(study).verdict.fresh_turns == sum(map(len, fresh[::2]))
+
+
+@pytest.mark.parametrize(("prompts", "is_fresh"), [(3, False), (40, True)])
+def test_half_of_the_owners_prompts_are_kept_back_unless_they_are_too_few(prompts, is_fresh):
+    own = Workload("mine", prompts=(Conversation(()),) * prompts)
+    verdict = conclude(run(world(gains=[(FUSED, 1.4)], workload=own), trials=8)).verdict
+
+    assert (verdict.kind, verdict.fresh_turns > 0) == ("better", is_fresh)
+
+
+def test_luck_of_the_text_is_rarely_called_better():
+    lucky = (world(text_luck=0.2, counters=False, suite=NO_SUITE, seed=seed) for seed in range(20))
+
+    assert [conclude(run(truth, trials=10)).verdict.kind for truth in lucky].count("better") <= 1
+
+
+def test_the_recipe_is_not_kept_while_the_interval_allows_a_large_gain():
+    for seed in range(6):
+        study = run(world(boot_noise=0.15, suite=NO_SUITE, seed=seed), budget_s=3 * HOUR)
+        contest, verdict = Contest(study), conclude(study).verdict
+        highs = [contest.fresh_speedup(c).high for c in contest.evidence.sound if contest.pairs(c)]
+
+        assert verdict.kind != "keep" or max(highs, default=1) < 1.08
+        assert verdict.trial == 0 or verdict.speedup.estimate > 1
+
+
+def test_each_named_cell_gets_the_settings_to_use_in_it():
+    truth = world(**drafting(0.7, 0.1), busy_gains=[(DRAFT, 0.4)], workload=Workload("chat", (1, 4, 16)))
+    findings = conclude(run(truth, trials=12))
+    single, four, sixteen = findings.cells
+
+    assert [(cell.concurrency, cell.trial) for cell in findings.cells] == [(1, findings.verdict.trial), (4, 0), (16, 0)]
+    assert four.verdict_speedup.high < 1 < single.verdict_speedup.low
+    assert sixteen.speedup.estimate == 1
+
+
+def test_with_a_target_the_most_streams_that_meet_it_decide():
+    # First tokens take 0.25 s for each stream, or 0.1 s where prefill is fused.
+    truth = world(prompt_tokens=1000, prefill_gains=[(FUSED, 2.5)], gains=[(FUSED, 0.9)])
+    targets = (Target("ttft", 1350, 90),)
+    verdict = conclude(run(truth, trials=10, objectives=("capacity", "quality"), targets=targets)).verdict
+
+    assert (verdict.kind, verdict.objective, verdict.settings["--fused"]) == ("better", "capacity", True)
+    assert (verdict.capacity.baseline, verdict.capacity.winner) == (5, 13)
+
+
+@pytest.mark.parametrize("share", [1 / 8, 1.0])
+def test_settings_whose_replies_break_only_under_overlap_do_not_win(share):
+    findings = conclude(run(world(gains=[(FUSED, 3.6), (CACHE, 1.2)], corrupts=[(FUSED, share)]), budget_s=8 * HOUR))
+
+    assert (findings.verdict.kind, findings.verdict.settings["--fused"]) == ("better", False)
+    assert (FUSED, "replies are broken under load") in [(avoid.values, avoid.cause) for avoid in findings.avoid]
+
+
+def test_broken_replies_that_the_reference_has_too_count_against_nobody():
+    study = run(world(gains=[(FUSED, 1.5)], corrupts=[({}, 0.3)]), trials=10)
+
+    assert {trial.outcome for trial in study.trials} == {"measured"}
+    assert conclude(study).verdict.settings["--fused"]
+
+
+def test_a_token_count_grows_beyond_the_listed_ones_only_while_the_best_is_at_the_edge():
+    knobs = (*SPACE.knobs[:-1], replace(SPACE.knobs[-1], beyond=tuple(range(5, 17))))
+
+    def counts(accepted, cost):
+        study = run(world(space=Space(knobs), **drafting(accepted, cost)), budget_s=4 * HOUR)
+        return conclude(study).verdict.settings[TOKENS], max(trial.settings.get(TOKENS, 0) for trial in study.trials)
+
+    assert counts(0.9, 0.02)[0] >= 11
+    assert counts(0.6, 0.3)[1] <= 4
+
+
+def test_a_value_that_is_booted_once_is_crossed_with_nothing():
+    space = Space((Knob("dtype", ("bfloat16", "float16"), once=("float16",)), *SPACE.knobs))
+    study = run(world(space=space, baseline={"dtype": "bfloat16", **PLAIN}, gains=[(FUSED, 1.3)]), budget_s=4 * HOUR)
+
+    assert sum(trial.settings["dtype"] == "float16" for trial in study.trials) == 1
+
+
+def test_a_trial_on_a_slow_host_is_measured_again_and_its_timing_set_aside():
+    study = run(world(gains=[(FUSED, 1.3)], disturbed=(2,)), trials=10)
+    findings = conclude(study)
+    (slowed,) = (candidate for candidate in findings.candidates if 2 in candidate.trials)
+
+    assert (study.trials[3].purpose, study.trials[3].settings) == ("repeat", study.trials[2].settings)
+    assert slowed.speedup.estimate > 0.95
+    assert any("slow during trial 2: another program" in warning for warning in findings.warnings)
+
+
+def test_a_host_that_is_always_slow_costs_few_boots():
+    study = run(world(gains=[(FUSED, 1.3)], disturbed=range(99)), trials=14)
+
+    assert sum(trial.purpose == "repeat" for trial in study.trials) <= 2
+    assert conclude(study).verdict.kind == "better"
