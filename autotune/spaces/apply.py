@@ -32,7 +32,7 @@ def engine_in(image: Value, name: str, usages: Mapping[str, Usage]) -> Engine:
 
 
 @dataclass
-class RecipeEditor:
+class LaunchMaker:
     """Gives one recipe many settings, and renders it only once for each set of placeholders."""
 
     source: Source
@@ -69,7 +69,7 @@ class RecipeEditor:
 
 
 def launch_for(source: Source, settings: Settings, facts: ModelFacts, *, cluster: bool = False) -> Launch:
-    return RecipeEditor(source, facts, cluster).launch(settings)
+    return LaunchMaker(source, facts, cluster).launch(settings)
 
 
 def check_placeholder(name: str, known: Mapping[str, Value], where: str) -> None:

@@ -12,7 +12,7 @@ from autotune.recipes import placeholders
 from autotune.recipes.launch import Launch
 from autotune.records import ModelFacts, Source, Usage
 from autotune.space import METHOD, NAMED_KNOBS, Exclusion, Knob, Settings, Space, Value, describe, key_of, same, spell
-from autotune.spaces.apply import RecipeEditor, check_placeholder, engine_in, launch_for
+from autotune.spaces.apply import LaunchMaker, check_placeholder, engine_in, launch_for
 from autotune.spaces.file import Choices
 from autotune.spaces.knobs import DEFAULTS
 
@@ -30,7 +30,7 @@ class SpaceBuilder:
         self, source: Source, sets: Settings, facts: ModelFacts, *, cluster: bool, usages: Mapping[str, Usage]
     ) -> None:
         self.sets, self.facts, self.usages = sets, facts, usages
-        self._source, self._editor = source, RecipeEditor(source, facts, cluster, usages)
+        self._source, self._maker = source, LaunchMaker(source, facts, cluster, usages)
         self._launches: dict[str, Launch] = {}
         self.launch = self.launch_of(sets)
         self.engine = engine_in(self.launch.image, self.launch.engine, usages)
@@ -48,12 +48,12 @@ class SpaceBuilder:
 
     def launch_of(self, settings: Settings) -> Launch:
         if (key := key_of(settings)) not in self._launches:
-            self._launches[key] = self._editor.launch(settings)
+            self._launches[key] = self._maker.launch(settings)
         return self._launches[key]
 
     def respelled(self) -> str:
         """The baseline's words that the program knows by another name."""
-        as_written = launch_for(self._source, self.sets, self.facts, cluster=self._editor.cluster)
+        as_written = launch_for(self._source, self.sets, self.facts, cluster=self._maker.cluster)
         return " ".join(word for word in as_written.argv if word not in self.launch.argv)
 
     def changed(self, knob: Knob, value: Value) -> Settings:

@@ -21,7 +21,7 @@ from autotune.recipes.launch import Launch
 from autotune.records import LaunchOptions, ModelFacts, Source, Study, Usage, Workload
 from autotune.secrets import Secrets, hide_password
 from autotune.space import RECIPE, Knob, Settings, Space, Value
-from autotune.spaces.apply import RecipeEditor, apply_sets, knob_values, launch_for
+from autotune.spaces.apply import LaunchMaker, apply_sets, knob_values, launch_for
 from autotune.spaces.changes import with_changes
 from autotune.spaces.differences import differences
 from autotune.spaces.file import read_space
@@ -64,11 +64,11 @@ def is_cluster(options: LaunchOptions) -> bool:
 
 
 def launch_of(study: Study, settings: Settings) -> Launch:
-    return _editor(study, settings).launch({**study.fixed, **settings})
+    return _maker(study, settings).launch({**study.fixed, **settings})
 
 
-def _editor(study: Study, settings: Settings) -> RecipeEditor:
-    return RecipeEditor(study.source_of(settings), study.facts, is_cluster(study.launch), study.usages)
+def _maker(study: Study, settings: Settings) -> LaunchMaker:
+    return LaunchMaker(study.source_of(settings), study.facts, is_cluster(study.launch), study.usages)
 
 
 def settings_for_try(study: Study, sets: Mapping[str, str]) -> Settings:
@@ -86,10 +86,10 @@ def settings_for_try(study: Study, sets: Mapping[str, str]) -> Settings:
 def distinct_launches(study: Study) -> list[Launch]:
     """The baseline, then a launch for each other recipe, image, node count and weights that the study may need."""
     launches: dict[object, Launch] = {}
-    editors: dict[Value, RecipeEditor] = {}
+    makers: dict[Value, LaunchMaker] = {}
     for settings in _each_value_once(study):
-        editor = editors.setdefault(settings.get(RECIPE), _editor(study, settings))
-        launch = editor.launch({**study.fixed, **settings})
+        maker = makers.setdefault(settings.get(RECIPE), _maker(study, settings))
+        launch = maker.launch({**study.fixed, **settings})
         weights = engine_for(launch.engine).weights(launch)
         launches.setdefault((settings.get(RECIPE), launch.image, launch.nodes, weights), launch)
     return list(launches.values())
@@ -240,7 +240,9 @@ def _on_the_host(launch: Launch, options: LaunchOptions) -> tuple[ModelFacts, Ma
 
 
 def facts_for(source: Source, sets: Settings, options: LaunchOptions) -> ModelFacts:
-    return _on_the_host(_with_its_model(source, sets, options), options)[0]
+    with suppress(HostUnavailable), open_host(options.hosts[0]) as host:
+        return model_facts(host, _with_its_model(source, sets, options))
+    return ModelFacts()
 
 
 def _comparison(study: Study, sets: Settings) -> Study:

@@ -107,6 +107,53 @@ def test_each_engine_writes_a_named_knob_with_the_flags_coupled_to_it(start, bef
     assert edited(f"{start} {before}", settings) == f"{start} {after}".strip()
 
 
+MARLIN = "--moe-backend marlin"
+
+
+@pytest.mark.parametrize(
+    ("before", "settings", "after"),
+    [
+        (MARLIN, {METHOD: "mtp"}, f"""{MARLIN} --speculative-config '{{"method":"mtp","{TOKENS}":2,"moe_backend":"triton"}}'"""),
+        ("-sc.method mtp", {"--moe-backend": "b12x"}, "-sc.method mtp --moe-backend b12x --speculative-config.moe_backend triton"),
+        ("--async-scheduling", {METHOD: "ngram"}, f"""--speculative-config '{{"method":"ngram","{TOKENS}":4}}'"""),
+        ("--revision v2", {METHOD: "mtp"}, f"""--revision v2 --speculative-config '{{"method":"mtp","{TOKENS}":2,"revision":"v2"}}'"""),
+        ("--kv-cache-dtype fp8", {"dtype": "float16", "kv_cache_dtype": "bfloat16"}, "--kv-cache-dtype float16 --dtype float16"),
+        ("--dtype half --kv-cache-dtype float16", {"dtype": "auto"}, "--dtype auto --kv-cache-dtype bfloat16"),
+        # The owner runs these pairs, so this image takes them.
+        (f"{MARLIN} -sc.method mtp", {"--seed": 1}, f"{MARLIN} -sc.method mtp --seed 1"),
+        ("--async-scheduling -sc.method ngram", {"--seed": 1}, "--async-scheduling -sc.method ngram --seed 1"),
+    ],
+)
+def test_an_edit_brings_what_vllm_needs_to_boot_with_it(before, settings, after):
+    assert edited(f"{VLLM} {before}", settings, DENSE) == f"{VLLM} {after}"
+
+
+@pytest.mark.parametrize(
+    ("before", "settings", "after"),
+    [
+        ("--disable-prefix-caching", {"prefix_caching": True}, "--enable-prefix-caching"),
+        ("--disable-prefix-caching", {"prefix_caching": False}, "--disable-prefix-caching"),
+        ("--disable_chunked_prefill", {"--enable-chunked-prefill": True}, "--enable-chunked-prefill"),
+        ("--disable-anything", {"--enable-anything": True}, "--enable-anything"),
+        ("--disable-sliding-window", {"--disable-sliding-window": False}, "--no-disable-sliding-window"),
+        ("", {"--disable-sliding-window": True}, "--disable-sliding-window"),
+    ],
+)
+def test_vllms_disable_flags_undo_its_enable_flags(before, settings, after):
+    assert edited(f"{VLLM} {before}", settings, DENSE) == f"{VLLM} {after}"
+
+
+def test_llama_cpps_draft_length_is_always_written_since_its_default_differs_between_builds():
+    command = f"{LLAMA} --spec-type draft-mtp"
+    assert read(command, TOKENS) is None
+    assert edited(command, {TOKENS: 16}) == f"{command} --spec-draft-n-max 16"
+
+
+def test_llama_cpp_names_and_detects_block_drafters():
+    assert "--spec-type draft-dspark" in edited(LLAMA, {METHOD: "dspark", DRAFTER: "d.gguf"})
+    assert read(f"{LLAMA} -md /dflash/tiny-DSpark-Q8_0.gguf", METHOD) == "dspark"
+
+
 def test_sglang_0_5_is_told_the_strategy_that_a_speculating_hybrid_needs():
     settings = {METHOD: "mtp"}
     assert "--mamba-scheduler-strategy extra_buffer" in edited(SGLANG, settings, HYBRID, image="acme/sglang:v0.5.12")

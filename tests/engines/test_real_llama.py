@@ -10,7 +10,7 @@ import httpx
 from autotune.engines import engine_for
 from autotune.records import ModelFacts
 from autotune.space import METHOD, TOKENS
-from tests.support.commands import applied
+from tests.support.commands import applied, launch
 from tests.support.llama import llama_server, model_file
 
 ENGINE = engine_for("llama_cpp")
@@ -41,6 +41,17 @@ def test_every_flag_and_variable_in_the_table_is_one_that_llama_server_knows():
     syntax = ENGINE.syntax
     ours = {*syntax.single, *syntax.on_off, *syntax.switches, *syntax.aliases, *syntax.negatives}
     assert {*ours, *syntax.variables.values()} <= set(re.findall(r"[\w-]+", usage))
+
+
+def test_what_llama_server_says_of_itself_is_read_and_held_against_a_command():
+    asked = launch(f"{llama_server()} -m m.gguf")
+    answer = subprocess.run(ENGINE.question(asked), capture_output=True, text=True, check=True).stdout
+    engine = ENGINE.knowing(ENGINE.read_answer(answer))
+    taken = launch("llama-server -m m.gguf -fa 1 --no-mmap -ctk q8_0 --spec-type ngram-mod,draft-mtp --draft-p-min 0.5")
+    assert not list(engine.refusals(taken))
+    refused = launch("llama-server -m m.gguf -ctk fp8 --spec-type draft-dflash --draft-max 4 --load-mode none")
+    assert len(list(engine.refusals(refused))) == 4
+    assert engine.speculation(launch("llama-server --spec-type draft-mtp")).tokens == 16
 
 
 def test_all_five_knobs_take_effect_even_with_a_short_draft(tmp_path):

@@ -87,6 +87,46 @@ def test_vllm_reports_what_it_resolved_and_the_knobs_that_it_ignored():
     assert found.no_effect.keys() == {"prefix_caching", "env.VLLM_OLD"}
 
 
+PINNED = "INFO [cuda.py:446] Using AttentionBackendEnum.FLASHINFER backend.\n"
+CHOSEN = "INFO [cuda.py:506] Using FLASH_ATTN attention backend out of potential backends: ['FLASH_ATTN'].\n"
+VISION = "INFO [cuda.py:415] Using backend AttentionBackendEnum.TORCH_SDPA for vit attention\n"
+TABLE = "INFO [utils.py:415]   attention |    30 | FLASHINFER              | model.layers.[0-29].self_attn.attn\n"
+
+
+@pytest.mark.parametrize(
+    ("log", "backend"), [(VISION + PINNED + CHOSEN, "FLASHINFER"), (TABLE, "FLASHINFER"), (CHOSEN, "FLASH_ATTN")]
+)
+def test_the_attention_backend_is_the_models_and_not_its_drafters(log, backend):
+    found = boot(f"{VLLM} --attention-backend flashinfer", log)
+    assert found.resolved["--attention-backend"] == backend
+    assert ("--attention-backend" in found.no_effect) is (backend != "FLASHINFER")
+
+
+def test_a_quiet_vllm_still_tells_its_kv_capacity_and_a_joint_compile_phase_is_read():
+    metrics = 'vllm:cache_config_info{cache_dtype="auto",kv_cache_size_tokens="11648"} 1.0'
+    found = boot(VLLM, "torch.compile and initial profiling/warmup run together took 41.50 s in total", {"/metrics": metrics})
+    assert (found.kv_capacity_tokens, found.phases_s) == (11648, {"compile": 41.5})
+
+
+@pytest.mark.parametrize(
+    ("command", "added"),
+    [
+        (f"{VLLM} --tokenizer acme/words", "--tokenizer-revision main --revision abc"),
+        (f"{VLLM} -sc.method mtp", "--revision abc --speculative-config.revision abc"),
+        (f"{VLLM} -sc.method ngram", "--revision abc"),
+        (f"{VLLM} --hf-config-path acme/other", ""),
+        (f"{SGLANG} --tokenizer-path acme/words", ""),
+    ],
+)
+def test_the_models_commit_reaches_its_mtp_head_and_no_other_repository(command, added):
+    engine = engine_for(launch(command).engine)
+    unpinned, pinned = (
+        engine.for_trial(launch(command), host="::1", port=9, revisions=revisions).argv
+        for revisions in ({}, {"acme/tiny": "abc"})
+    )
+    assert pinned == (*unpinned, *added.split())
+
+
 def test_sglang_reports_a_radix_cache_that_it_turned_off():
     info = {
         "disable_radix_cache": True,

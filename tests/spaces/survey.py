@@ -21,7 +21,7 @@ from autotune.engines import engine_for
 from autotune.errors import InputError
 from autotune.recipes import read_source, render
 from autotune.records import ModelFacts
-from autotune.spaces.apply import RecipeEditor
+from autotune.spaces.apply import LaunchMaker
 from autotune.spaces.fit import fit_space
 from autotune.spaces.relatives import find_relatives
 from autotune.spaces.widen import Prospects
@@ -119,7 +119,7 @@ def default_commands(source, usage):
     wide = replace(wide, knobs=tuple(replace(knob, values=knob.values + knob.beyond) for knob in wide.knobs))
     rng = random.Random(0)
     sample = filter(wide.allows, (wide.complete({}, rng) for _ in range(SAMPLE)))
-    return map(RecipeEditor(source, facts, usages=usages).launch, (*space_for().all_settings(), *sample))
+    return map(LaunchMaker(source, facts, usages=usages).launch, (*space_for().all_settings(), *sample))
 
 
 def stock_words(launch, foreign):
