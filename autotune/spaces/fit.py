@@ -70,6 +70,9 @@ def fit_space(
         reason = "they need a drafter, and none that fits is on the host's disk; --drafter NAME adds one"
         builder.ruled_out[f"{METHOD}=dflash, eagle3 or draft_model"] = reason
     finished = builder.space()
+    for drafter in prospects.drafters if asked.shipped else ():
+        if any(drafter.name in knob.values for knob in finished.knobs):
+            builder.notes.append(f"The drafter {drafter.name} is on the host's disk, so it is tried too.")
     if finished.size == 1:
         builder.notes.append("Nothing is left to vary, so the study can only measure the recipe. Try another --space.")
     notes = (*dict.fromkeys(builder.notes), *engine.cautions(launch))

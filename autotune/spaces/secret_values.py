@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from autotune.engines.values import truth
 from autotune.recipes.launch import Launch
+from autotune.recipes.read.secret_references import secret_variable
 from autotune.recipes.text.shell import quote
 from autotune.secrets import REFERENCE, TOKEN_SHAPE, hide_password, is_secret_name
 
@@ -16,21 +17,16 @@ _MEMBER = re.compile(
     r"""(?P<key>[\w.-]+)(?:["']\s*:\s*\[?\s*(?P<quote>["'])|=)(?P<value>(?(quote).*?(?<!\\)|[^\s,;&"']*))"""
     r"""(?(quote)(?P=quote))"""
 )
-# A tokenizer's special tokens are named like secrets, and are none.
-_SPECIAL_TOKEN = re.compile(r"(.*_)?(BOS|EOS|PAD|UNK|SEP|CLS|MASK|STOP|START|END|THINK|IMAGE|VIDEO|AUDIO)_TOKEN")
 
 
-def _variable(name: str) -> str:
-    words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name.rpartition(".")[2].lstrip("-"))
-    return re.sub(r"\W", "_", words).upper()
+def _variable(key: str) -> str | None:
+    """The variable that stands for the value of this key or knob, if its name says that it is a secret."""
+    name = key.rpartition(".")[2]
+    return "AUTHORIZATION_SECRET" if name.lower().endswith("authorization") else secret_variable(name)
 
 
 def _is_secret(key: str, value: str) -> bool:
-    variable = _variable(key)
-    is_named_so = (is_secret_name(variable) or variable.endswith("AUTHORIZATION")) and not _SPECIAL_TOKEN.fullmatch(
-        variable
-    )
-    return is_named_so and bool(value) and not REFERENCE.search(value) and truth(value) is None
+    return bool(_variable(key) and value) and not REFERENCE.search(value) and truth(value) is None
 
 
 def holds_secret(name: str, text: str) -> bool:
@@ -46,9 +42,7 @@ def lift_secrets(sets: Mapping[str, str]) -> tuple[dict[str, str], dict[str, str
     lifted: dict[str, str] = {}
 
     def reference(key: str, secret: str) -> str:
-        variable = _variable(key)
-        if not is_secret_name(variable):
-            variable += "_SECRET"  # only a reference under such a name is filled in for the server
+        variable = _variable(key) or "KNOB_SECRET"  # only a reference under such a name is filled in for the server
         while lifted.setdefault(variable, secret) != secret:
             variable = f"OTHER_{variable}"
         return f"${{{variable}}}"

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from autotune.engines.checkpoint import Checkpoint
 from autotune.engines.named import DTYPE, KV_DTYPE, drafts_with_weights, method_name
 from autotune.errors import InputError
+from autotune.records import Goal, ProbeOptions, Workload
 from autotune.space import DRAFTER, METHOD, NO_SPECULATION, TOKENS, Value
 from autotune.spaces.builder import SpaceBuilder
 from autotune.spaces.file import Choices, SpaceFile
@@ -18,10 +19,15 @@ from autotune.spaces.relatives import Relative
 _COUNTS = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64, 96, 128)
 # An MTP or EAGLE token costs 0.1-0.2 of a step, so more than this cannot pay. A block's tokens cost a tenth of that.
 _MOST_STEPWISE, _MOST_IN_A_BLOCK = 16, 32
+_SAMPLED = "probabilistic"
 _STEPWISE = ("mtp", "eagle", "eagle3", "draft_model")
 _SHORTEST_DFLASH = 8  # the smallest block that its drafters are trained for
 _LONG_PROMPT_TOKENS = 4096  # twice vLLM's smallest default batch, so that the batch's size changes how it is read
-_FEWEST_SEQUENCES = 4
+_FEWEST_SEQUENCES = 4  # the soak and the usual sweep send as many at once
+# Capacity is sought up to about this many streams, where a target names no concurrency.
+_STREAMS_OF_A_TARGET = 32
+_PROMPT_TOKENS = {"agent": 8000, "long-context": 10_000}  # of the shipped workloads whose prompts are all long
+_CHARS_PER_TOKEN = 4  # of English and code
 
 
 @dataclass(frozen=True)
@@ -35,6 +41,28 @@ class Prospects:
     added: tuple[Relative, ...] = ()  # by the user, so they join any space
 
 
+def prospects_of(probes: ProbeOptions, goal: Goal) -> Prospects:
+    """What the workloads that the user named ask of the server."""
+    workloads, temperature = probes.workloads, probes.temperature
+    unnamed = _STREAMS_OF_A_TARGET if goal.targets else 1
+    streams = max(max(workload.concurrency or (workload.usual_concurrency or 1, unnamed)) for workload in workloads)
+    if "throughput" in goal.objectives:
+        streams = max(streams, _FEWEST_SEQUENCES)  # it is measured with several
+    turns = [turn for workload in workloads for conversation in workload.prompts for turn in conversation.turns]
+    recorded = any(turn.fields.get("temperature") for turn in turns)
+    return Prospects(streams, max(map(_prompt_tokens, workloads)), recorded if temperature is None else temperature > 0)
+
+
+def _prompt_tokens(workload: Workload) -> int:
+    """Roughly, of the longer quarter of its prompts."""
+    if workload.prompts:
+        lengths = sorted(len(str((talk.messages, talk.turns))) for talk in workload.prompts)
+        own = lengths[len(lengths) * 3 // 4] // _CHARS_PER_TOKEN
+    else:
+        own = workload.prompt_tokens or _PROMPT_TOKENS.get(workload.name, 0)
+    return own + max(workload.depth, default=0)
+
+
 def widened(asked: SpaceFile, builder: SpaceBuilder, prospects: Prospects) -> SpaceFile:
     """A shipped space, with what only the recipe, the host and the workload can tell."""
     knobs = dict(asked.knobs)
@@ -46,23 +74,27 @@ def widened(asked: SpaceFile, builder: SpaceBuilder, prospects: Prospects) -> Sp
     if asked.shipped == "default":
         knobs |= _batching(builder, prospects)
     asked = replace(asked, knobs=knobs)
-    if METHOD not in knobs:
-        return asked
+    return _with_speculation(asked, builder, prospects) if METHOD in knobs else asked
+
+
+def _with_speculation(asked: SpaceFile, builder: SpaceBuilder, prospects: Prospects) -> SpaceFile:
     own = builder.engine.speculation(builder.launch)
     if own and own.method not in asked.under_method and (own.tokens or own.has_draft_model):
         asked = _with_details(asked, own.method, {TOKENS: _counts_around(own.method, own.tokens)})
     for drafter in (*prospects.drafters, *prospects.added):
         if drafter.method:
             asked = _with_drafter(asked, builder, drafter)
+    sampling = builder.engine.draft_sampling() if prospects.samples else None
     for method, details in asked.under_method.items():
-        own_count = own.tokens if own and own.method == method else None
-        more = {TOKENS: _extensible(method, details[TOKENS], own_count)} if TOKENS in details else {}
-        knob, sampling = builder.engine.draft_sampling(), "probabilistic"
-        if knob and prospects.samples and drafts_with_weights(method):
+        if TOKENS in details:
+            own_count = own.tokens if own and own.method == method else None
+            asked = _with_details(asked, method, {TOKENS: _extensible(method, details[TOKENS], own_count)})
+        if sampling and drafts_with_weights(method):
             # Left out, the knob is greedy; where the recipe states that, its own value joins instead.
-            is_stated = builder.own(knob, method) not in (None, sampling)
-            more[knob] = Choices((sampling,) if is_stated else (None, sampling))
-        asked = _with_details(asked, method, more)
+            states_greedy = builder.own(sampling, method) not in (None, _SAMPLED)
+            asked = _with_details(
+                asked, method, {sampling: Choices((_SAMPLED,) if states_greedy else (None, _SAMPLED))}
+            )
     return asked
 
 
@@ -120,8 +152,8 @@ def _extensible(method: str, counts: Choices, own: int | None) -> Choices:
     listed = [count for count in (*counts.values, own) if isinstance(count, int)]
     low, high = min(listed), max(listed)
     if method == "dspark":
-        return replace(counts, beyond=(high + low,))
-    most = max(_MOST_STEPWISE if method in _STEPWISE else _MOST_IN_A_BLOCK, 2 * high if high > 16 else 0)
+        return replace(counts, beyond=(high + low,))  # one block more
+    most = _MOST_STEPWISE if method in _STEPWISE else max(_MOST_IN_A_BLOCK, 2 * high)
     beyond = tuple(count for count in _COUNTS if low / 4 <= count < low or high < count <= most)
     return replace(counts, beyond=beyond)
 

@@ -18,7 +18,7 @@ from autotune.hosts.host import open_host
 from autotune.launchers import ask, cached_models, model_facts
 from autotune.mlflow import anchored
 from autotune.recipes.launch import Launch
-from autotune.records import LaunchOptions, ModelFacts, Source, Study, Usage, Workload
+from autotune.records import LaunchOptions, ModelFacts, Source, Study, Usage
 from autotune.secrets import Secrets, hide_password
 from autotune.space import RECIPE, Knob, Settings, Space, Value
 from autotune.spaces.apply import LaunchMaker, apply_sets, knob_values, launch_for
@@ -29,17 +29,22 @@ from autotune.spaces.fit import fit_space
 from autotune.spaces.knobs import DEFAULTS
 from autotune.spaces.relatives import Relative, find_relatives, named_relatives
 from autotune.spaces.secret_values import lift_secrets as lift_secrets
-from autotune.spaces.widen import Prospects
+from autotune.spaces.widen import Prospects, prospects_of
 from autotune.study.confounders import confounders
 from autotune.study.machine import this_machine
 from autotune.study.options import COMMAND_LINE, Options
 from autotune.study.sources import notes_of, open_source
 from autotune.study.study_file import Request
 
-# Capacity is sought up to about this many streams, where a target names no concurrency.
-_STREAMS_OF_A_TARGET = 32
-_PROMPT_TOKENS = {"agent": 8000, "long-context": 10_000}  # of the shipped workloads whose prompts are all long
-_CHARS_PER_TOKEN = 4
+
+@dataclass(frozen=True)
+class _Tuning:
+    """What a space is fitted from. It is fitted for the plan, and again once the engine has been asked."""
+
+    request: Request
+    sets: Settings
+    prospects: Prospects
+    relatives: tuple[Relative, ...]
 
 
 @dataclass(frozen=True)
@@ -51,7 +56,7 @@ class NewStudy:
     lifted: Mapping[str, str]  # the secrets that the recipes and --set gave literally
     ruled_out: tuple[tuple[str, str], ...] = ()
     offers: tuple[Relative, ...] = ()  # drafters and checkpoints that the user could add
-    refit: Callable[[Mapping[str, Usage]], NewStudy] | None = None  # to what its images' programs answer
+    tuning: _Tuning | None = None  # None for a comparison
 
     @property
     def secrets(self) -> Secrets:
@@ -134,94 +139,74 @@ def set_up_study(request: Request) -> NewStudy:
     )
     if len(sources) > 1:
         return NewStudy(_described(_comparison(study, knobs), options), options, lifted)
-    return _tuning(study, knobs, request, lifted)
+    return _tuning(NewStudy(study, options, lifted), knobs, request)
 
 
 def ask_engines(new: NewStudy, say: Callable[[str], None]) -> NewStudy:
     """The study without what its engine would refuse. Each image is asked once for its flags, and loads no weights."""
-    if new.refit is None:
+    if new.tuning is None:
         return new
     options = new.study.launch
+    by_image: dict[str, Launch] = {}
+    for launch in distinct_launches(new.study):
+        by_image.setdefault(launch.image or "", launch)
     usages: dict[str, Usage] = {}
     with open_host(options.hosts[0]) as host:
-        for image, launch in {launch.image or "": launch for launch in distinct_launches(new.study)[::-1]}.items():
+        for image, launch in by_image.items():
             engine = engine_for(launch.engine)
-            if question := engine.question(launch):
-                say(f"Asking {engine.name} which flags it takes.")
-                usages[image] = engine.read_answer(ask(host, launch, question, options, new.secrets, say))
-    answered = {image: usage for image, usage in usages.items() if usage.flags}
-    return new.refit(answered) if answered else new
+            if not (question := engine.question(launch)):
+                continue
+            say(f"Asking {engine.name} which flags it takes.")
+            usage = engine.read_answer(ask(host, launch, question, options, new.secrets, say))
+            if usage.flags:
+                usages[image] = usage
+    return _fitted(replace(new, study=replace(new.study, usages=usages)), new.tuning) if usages else new
 
 
-def _tuning(study: Study, sets: Settings, request: Request, lifted: Mapping[str, str]) -> NewStudy:
-    options, source, cluster = request.options, study.source_of({}), is_cluster(study.launch)
-    launch = _with_its_model(source, sets, study.launch)
+def _tuning(new: NewStudy, sets: Settings, request: Request) -> NewStudy:
+    study, options = new.study, new.options
+    launch = _with_its_model(study.source_of({}), sets, study.launch)
     read_space(options.space, launch.engine, request.origin)  # so that a bad one is refused before the host is asked
     facts, cache = _on_the_host(launch, study.launch)
-    added = named_relatives(options.drafters or (), options.checkpoints or (), cache)
-    relatives = find_relatives(engine_for(launch.engine), launch, facts, cache)
-    drafters = tuple(found for found in relatives if found.method and found.on_disk and found.is_certain)
-    prospects = replace(_demand(study), drafters=drafters, added=added)
-
-    def fit(usages: Mapping[str, Usage]) -> NewStudy:
-        fitted = fit_space(
-            source,
-            options.space,
-            sets,
-            facts,
-            origin=request.origin,
-            cluster=cluster,
-            prospects=prospects,
-            usages=usages,
-        )
-        asked = {
-            "space": fitted.shipped,
-            "drafters": list(options.drafters or ()),
-            "checkpoints": list(options.checkpoints or ()),
-            "service": options.service,
-        }
-        tuning = replace(
-            study,
-            space=fitted.space,
-            baseline=fitted.baseline,
-            fixed=fitted.fixed,
-            plain=fitted.plain,
-            facts=facts,
-            notes=fitted.notes,
-            usages=usages,
-            asked={key: value for key, value in asked.items() if value},
-        )
-        in_the_space = {value for knob in fitted.space.knobs for value in knob.values} | set(sets.values())
-        joined = [
-            f"{found.name} is on the host's disk, so it is tried." for found in drafters if found.name in in_the_space
-        ]
-        tuning = replace(tuning, notes=(*tuning.notes, *joined) if fitted.shipped else tuning.notes)
-        offers = tuple(found for found in relatives if found.name not in in_the_space)
-        return NewStudy(_described(tuning, options), options, lifted, fitted.ruled_out, offers, fit)
-
-    return fit({})
+    relatives = tuple(find_relatives(engine_for(launch.engine), launch, facts, cache))
+    prospects = replace(
+        prospects_of(study.probes, study.goal),
+        drafters=tuple(found for found in relatives if found.method and found.on_disk and found.is_certain),
+        added=named_relatives(options.drafters or (), options.checkpoints or (), cache),
+    )
+    return _fitted(replace(new, study=replace(study, facts=facts)), _Tuning(request, sets, prospects, relatives))
 
 
-def _demand(study: Study) -> Prospects:
-    """What the workloads that the user named ask of the server."""
-    workloads, temperature = study.probes.workloads, study.probes.temperature
-    unnamed = _STREAMS_OF_A_TARGET if study.goal.targets else 1
-    streams = max(max(workload.concurrency or (workload.usual_concurrency or 1, unnamed)) for workload in workloads)
-    if "throughput" in study.goal.objectives:
-        streams = max(streams, 2)
-    turns = [turn for workload in workloads for conversation in workload.prompts for turn in conversation.turns]
-    recorded = any(turn.fields.get("temperature") for turn in turns)
-    return Prospects(streams, max(map(_prompt_tokens, workloads)), recorded if temperature is None else temperature > 0)
-
-
-def _prompt_tokens(workload: Workload) -> int:
-    """Roughly, of the longer quarter of its prompts."""
-    if workload.prompts:
-        lengths = sorted(len(str((talk.messages, talk.turns))) for talk in workload.prompts)
-        own = lengths[len(lengths) * 3 // 4] // _CHARS_PER_TOKEN
-    else:
-        own = workload.prompt_tokens or _PROMPT_TOKENS.get(workload.name, 0)
-    return own + max(workload.depth, default=0)
+def _fitted(new: NewStudy, tuning: _Tuning) -> NewStudy:
+    study, options = new.study, new.options
+    fitted = fit_space(
+        next(iter(study.sources.values())),
+        options.space,
+        tuning.sets,
+        study.facts,
+        origin=tuning.request.origin,
+        cluster=is_cluster(study.launch),
+        prospects=tuning.prospects,
+        usages=study.usages,
+    )
+    asked = {
+        "space": fitted.shipped,
+        "drafters": list(options.drafters or ()),
+        "checkpoints": list(options.checkpoints or ()),
+        "service": options.service,
+    }
+    study = replace(
+        study,
+        space=fitted.space,
+        baseline=fitted.baseline,
+        fixed=fitted.fixed,
+        plain=fitted.plain,
+        notes=fitted.notes,
+        asked={key: value for key, value in asked.items() if value},
+    )
+    tried = {*tuning.sets.values(), *(value for knob in fitted.space.knobs for value in knob.values)}
+    offers = tuple(found for found in tuning.relatives if found.name not in tried)
+    return replace(new, study=_described(study, options), ruled_out=fitted.ruled_out, offers=offers, tuning=tuning)
 
 
 def _with_its_model(source: Source, sets: Settings, options: LaunchOptions) -> Launch:
