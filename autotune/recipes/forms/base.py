@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
 from dataclasses import replace
@@ -15,6 +16,8 @@ from autotune.space import Value
 from autotune.spelling import did_you_mean
 
 WAY_IN = "Or start the server and give container:NAME."
+# A word that names a file by where the server is started. A model's name, `org/model`, looks too alike to count.
+RELATIVE_PATH = re.compile(r"(.*=)?(\.\.?/.*|[\w.-][\w./-]*\.(gguf|ya?ml|jinja|json))")
 
 
 class Form(ABC):

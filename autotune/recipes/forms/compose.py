@@ -19,10 +19,10 @@ from autotune.errors import InputError
 from autotune.recipes.forms.commands import CommandForm, PlainCommand, reworded, split_words
 from autotune.recipes.forms.compose_options import docker_options
 from autotune.recipes.forms.compose_program import override_of, resolved
-from autotune.recipes.forms.compose_variables import DOT_ENV, Variables, escape
+from autotune.recipes.forms.compose_variables import DOT_ENV, Variables, escape, keep_only_those_of
 from autotune.recipes.launch import Launch
 from autotune.recipes.programs import engine_of_flags, engine_of_image
-from autotune.recipes.read.companions import ANSWER, Companions, variables_in
+from autotune.recipes.read.companions import ANSWER, Companions, files_in, variables_in
 from autotune.recipes.read.document import listed
 from autotune.recipes.read.generated import is_true
 from autotune.recipes.read.server import is_flag
@@ -46,7 +46,7 @@ class Compose(CommandForm):
     def __init__(self, source: Source, supplied: Mapping[str, Value], companions: Companions) -> None:
         super().__init__(source, supplied, companions)
         self._data = load_as_text(source.text, source.origin)
-        self._variables = Variables(source.text, supplied, companions)
+        self._variables = Variables(supplied, companions)
         self._absent: list[str] = []  # files that the service needs
         try:
             self._name = self._choose()
@@ -57,6 +57,10 @@ class Compose(CommandForm):
                 f"{source.origin} is not a valid Compose file. `docker compose config` says why."
             ) from None
         self._answer: Service = json.loads(companions.kept.get(ANSWER, "{}"))
+        if companions.is_looking:
+            env_files = [companions.kept[name] for name in files_in(companions.kept) if name != DOT_ENV]
+            own = [self._written.get(self._name), self._data.get("name"), self._data.get("volumes"), *env_files]
+            keep_only_those_of(" ".join(map(str, own)).replace("\\n", " "), companions)
 
     @property
     def _written(self) -> dict[str, Any]:
@@ -183,7 +187,7 @@ class Compose(CommandForm):
         return self._variables.used
 
     def others(self) -> object:
-        variables = Variables(self.source.text, {}, self.companions)
+        variables = Variables({}, self.companions)
         return {name: variables.filled(service) for name, service in self._written.items() if name != self._name}
 
     def launch(self) -> Launch:

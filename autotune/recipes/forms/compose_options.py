@@ -55,7 +55,7 @@ def _mount(volume: Any, volumes: Mapping[str, str], folder: str) -> Flag:
     elif volume.get("type") == "tmpfs":
         return "--tmpfs", str(volume["target"])
     else:
-        source, rest = volume.get("source"), [volume["target"], *["ro"] * is_true(volume.get("read_only"))]
+        source, rest = volume.get("source", ""), [volume["target"], *["ro"] * is_true(volume.get("read_only"))]
     if not source or not rest:
         return "--volume", source or rest[0]
     if source.startswith("."):

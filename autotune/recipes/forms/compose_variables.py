@@ -24,14 +24,14 @@ _USE = re.compile(rf"\$(?:\$|([A-Za-z_]\w*)|\{{([A-Za-z_]\w*)(?:(:?)([-+?])({_NE
 class Variables:
     """`used` gathers the variables that were met, `unset` those with no value, and `required` those that need one."""
 
-    def __init__(self, text: str, supplied: Mapping[str, Value], companions: Companions) -> None:
+    def __init__(self, supplied: Mapping[str, Value], companions: Companions) -> None:
         self._supplied = {name: spell(value) for name, value in supplied.items() if value is not None}
         self._companions = companions
         self._dot_env: dict[str, str] = {}
         self.used: dict[str, Value] = {}
         self.unset: list[str] = []
         self.required: list[str] = []
-        dot_env = companions.file(DOT_ENV, lambda whole: _lines_for(text, whole))
+        dot_env = companions.file(DOT_ENV)
         self.has_dot_env = dot_env is not None
         self.read_file(dot_env or "", self._dot_env)
         self.forget()
@@ -98,13 +98,14 @@ def escape(text: str) -> str:
     return re.sub(r"\$(?:\{(\w+)\})?", lambda use: use[0] if is_secret_name(use[1] or "") else "$" + use[0], text)
 
 
-def _lines_for(compose: str, dot_env: str) -> str:
-    """The lines of `.env` that the Compose file can depend on. A study stores no others."""
-    lines = [line for line in parse_stream(io.StringIO(dot_env)) if line.key]
-    wanted = {"COMPOSE_PROJECT_NAME", *re.findall(r"\w+", compose)}
+def keep_only_those_of(text: str, companions: Companions) -> None:
+    """Forget the variables that `text` cannot depend on. Other services' passwords are not for a study to store."""
+    wanted = {"COMPOSE_PROJECT_NAME", *re.findall(r"\w+", text)}
     kept: list[str] = []
-    for line in reversed(lines):
+    for line in reversed([*parse_stream(io.StringIO(companions.kept.get(DOT_ENV, "")))]):
         if line.key in wanted:
             wanted.update(re.findall(r"\$\{?(\w+)", line.value or ""))
-            kept.insert(0, line.original.string.strip())
-    return "\n".join(kept) + "\n"
+            kept.insert(0, line.original.string.strip() + "\n")
+    if DOT_ENV in companions.kept:
+        companions.kept[DOT_ENV] = "".join(kept)
+    companions.forget_variables(but=wanted)

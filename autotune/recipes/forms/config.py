@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from autotune.files import load_yaml
-from autotune.recipes.forms.base import Form
+from autotune.recipes.forms.base import RELATIVE_PATH, Form
 from autotune.recipes.launch import Launch
 from autotune.recipes.programs import engine_of_flags, flags_of, programs
 from autotune.recipes.read.companions import Companions
@@ -21,9 +21,19 @@ from autotune.records import Source
 from autotune.space import Value
 
 
-def launch_on_the_host(engine: str, argv: Sequence[str], notes: Sequence[str] = ()) -> Launch:
-    secrets = {word: quote(word) for word in argv if secrets_in(word)}
-    return Launch(engine, "sparkrun", None, tuple(argv), model=model_of(argv), shell_words=secrets, notes=tuple(notes))
+def launch_on_the_host(engine: str, argv: Sequence[str], folder: str | None, notes: Sequence[str] = ()) -> Launch:
+    """Relative paths start at `folder`."""
+    is_relative = folder and any(map(RELATIVE_PATH.fullmatch, argv))
+    return Launch(
+        engine,
+        "sparkrun",
+        None,
+        tuple(argv),
+        model=model_of(argv),
+        shell_before=f"cd {quote(str(folder))} && exec " if is_relative else "",
+        shell_words={word: quote(word) for word in argv if secrets_in(word)},
+        notes=tuple(notes),
+    )
 
 
 class Config(Form):
@@ -70,7 +80,7 @@ class Config(Form):
             argv += words
             if value is False and words:
                 notes.append(f"`{key}: false` is taken as {words[0]}. vLLM 0.23 ignores it: write `no-{key}: true`.")
-        return launch_on_the_host(self._engine, argv, notes)
+        return launch_on_the_host(self._engine, argv, self.source.folder, notes)
 
     def edited(self, launch: Launch) -> Source:
         argv, text = launch.argv[len(self._program) :], self.source.text

@@ -11,7 +11,6 @@ import yaml
 from autotune.recipes.forms.commands import CommandForm, PlainCommand, reworded, split_words
 from autotune.recipes.launch import Launch
 from autotune.recipes.read.companions import Companions
-from autotune.recipes.script.starts import program_at
 from autotune.recipes.text.shell import Word
 from autotune.recipes.text.spans import Filled, Piece
 from autotune.recipes.text.yaml_edit import ABSENT, load_as_text, put
@@ -37,9 +36,7 @@ class LlamaSwap(CommandForm):
         self._models = {str(name): model for name, model in models if isinstance(model, dict) and model.get("cmd")}
         self._used: dict[str, Value] = {}
         self._missing: list[str] = []
-        servers = [name for name in self._models if program_at(self._fill(name, "cmd").text.split()) is not None]
-        self._name = self.choose(servers, self._models, "model")
-        self._used, self._missing = {}, []
+        self._name = self.choose(self._models, self._models, "model")
         self._filled = self._fill(self._name, "cmd")
         self._env = self._variables(self._name)
 

@@ -24,7 +24,7 @@ _LINE = re.compile(
     r"[ \t]*(?:\[\s*(?P<section>[^\]]+?)\s*\]|(?P<key>[\w.-]+)[ \t]*=[ \t]*(?P<value>[^#;]*?))?\s*([#;].*)?"
 )
 _ROUTERS_OWN = ("version", "load-on-startup", "stop-timeout")
-_ON, _OFF = ("on", "enabled", "true", "1"), ("off", "disabled", "false", "0")
+_OFF = ("off", "disabled", "false", "0")
 _LONG_IN_FEW_LETTERS = ("api", "dry", "fit", "rpc", "ui")  # any other key of up to three letters is a short flag
 
 
@@ -102,7 +102,8 @@ class Preset(Form):
 
     def launch(self) -> Launch:
         words = [word for entry in self._entries().values() for word in self._words(entry)]
-        return launch_on_the_host(_ENGINE, [*programs()[_ENGINE].entrypoint, *self._implied(), *words])
+        argv = [*programs()[_ENGINE].entrypoint, *self._implied(), *words]
+        return launch_on_the_host(_ENGINE, argv, self.source.folder)
 
     def edited(self, launch: Launch) -> Source:
         grouped = [[launch.argv[at] for at in group] for group in groups(launch.argv)[1:]]

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import PurePosixPath
 
 from autotune.errors import InputError
-from autotune.recipes.forms.base import WAY_IN, Form
+from autotune.recipes.forms.base import RELATIVE_PATH, WAY_IN, Form
 from autotune.recipes.launch import Launch
 from autotune.recipes.programs import engine_of_flags
 from autotune.recipes.read.companions import Companions, variables_in
@@ -31,7 +31,6 @@ from autotune.space import Value
 
 # A trial has its own name, port, labels, log and lifetime, so these need not be known.
 _NOT_FOR_TRIALS = re.compile(r"--(name|publish|label|hostname|restart|cidfile|log-\w+|health-[\w-]+)")
-_RELATIVE_PATH = re.compile(r"(.*=)?(\.\.?/.*|[\w.-][\w./-]*\.(gguf|ya?ml|jinja|json))")
 
 
 class Script(Form):
@@ -50,6 +49,17 @@ class Script(Form):
             self.run = self._chosen()
         except ShellError as error:
             raise self._located(error, source.text) from None
+        self._variables = self._env()
+        if companions.is_looking:
+            self._check_config_file()
+
+    def _check_config_file(self) -> None:
+        """An absolute path may be on another host, and is left for the trial to find."""
+        config = flag_value(self.run.server.argv, ("--config",)) or ""
+        is_beside = self.run.image is None and self.run.start.folder is None and RELATIVE_PATH.fullmatch(config)
+        if is_beside and not self.companions.exists(config):
+            problem = f"the server's settings are in {config}, which is missing. Put it beside this file."
+            raise self._located(ShellError(problem, self.run.start.position), self.source.text)
 
     def _new_expander(self) -> Expander:
         path = self.source.origin if self.source.folder else ""
@@ -133,9 +143,11 @@ class Script(Form):
         unused = {word for option in run.options if _NOT_FOR_TRIALS.fullmatch(option.name) for word in option.words}
         unused |= {word for option in run.options if option.name == "--env" for word in option.words}
         words = [word for word in (*run.wrappers, *run.words) if word not in unused and word not in run.assignments]
-        texts = [*(word.text for word in words), *self._env().values()]
+        texts = [*(word.text for word in words), *self._variables.values()]
         if run.image is None:
-            texts += [*run.start.steps, run.start.unknown or "" if not run.start.steps else ""]
+            # A shell profile that is read in is one of the steps, so it sets for a trial what it sets here.
+            has_profile = any(step.startswith("source") and "activate" not in step for step in run.start.steps)
+            texts += [*run.start.steps, "" if has_profile else run.start.unknown or ""]
         elif any(value != self._anchored(name, value) for name, value in self._stated_flags()):
             texts.append(run.start.folder or "")
         for text in texts:
@@ -151,7 +163,7 @@ class Script(Form):
     def _check_inner_script(self) -> None:
         """Under `bash -c`, a variable that stands for several words would hide flags from the knobs."""
         server = self.run.server
-        known = {**self._env(), **server.variables}
+        known = {**self._variables, **server.variables}
         for word in server.words if self.run.script else ():
             spelled = server.text[word.start : word.end]
             bare = re.fullmatch(r"\$\{?(\w+)\}?", spelled)
@@ -161,20 +173,29 @@ class Script(Form):
 
     def _env(self) -> dict[str, str]:
         run = self.run
-        outer = {name: unescaped(value) for name, value in run.start.env}
-        outer |= dict(word.text.split("=", 1) for word in run.assignments)
-        if run.image is None:
-            env = outer
-        else:
-            is_passed_on = not any(word.text == "sudo" for word in run.wrappers) or "-E" in _words(run)
-            env = {}
-            for name, equals, value in (str(o.value).partition("=") for o in run.options if o.name == "--env"):
-                is_unknown = run.start.unknown and not is_secret_name(name)
-                inherited = str(run.start.unknown) if is_unknown else f"${{{name}}}"
-                env[name] = value if equals else outer.get(name, inherited) if is_passed_on else f"${{{name}}}"
+        exported = {name: unescaped(value) for name, value in run.start.env}
+        exported |= dict(word.text.split("=", 1) for word in run.assignments)
+        env = exported if run.image is None else dict(self._container_env(exported))
         # However the script comes by a secret, a trial takes it from the environment.
         secrets = {name: f"${{{name}}}" for name in env if is_secret_name(name) and DOUBT.search(env[name])}
         return env | secrets | run.server.env
+
+    def _container_env(self, exported: Mapping[str, str]) -> Iterator[tuple[str, str]]:
+        wrappers = [word.text for word in self.run.wrappers]
+        is_passed_on = "sudo" not in wrappers or "-E" in wrappers
+        for option in self.run.options:
+            name, equals, value = str(option.value).partition("=")
+            if option.name != "--env":
+                continue
+            if equals:
+                is_filled = self._is_strict and option.words[-1].expansions
+                yield name, REFERENCE.sub(_unless_unset, value) if is_filled else value
+            elif name in exported and is_passed_on:
+                yield name, exported[name]
+            elif not self._is_strict or is_secret_name(name) or name in OF_THE_HOST:
+                yield name, f"${{{name}}}"
+            elif is_passed_on and (inherited := self.run.start.unknown or self.companions.variable(name)):
+                yield name, inherited
 
     def _stated_flags(self) -> list[Flag]:
         return [(option.name, option.value) for option in self.run.options if option.name != "--env"]
@@ -191,14 +212,15 @@ class Script(Form):
         if self._is_strict:
             self._check_certain()
         if missing := self._missing():
-            raise InputError(f"{missing_values(self._place(), missing)} {WAY_IN}")
-        run, server, env = self.run, self.run.server, self._env()
+            line = self.source.text.count("\n", 0, self.run.start.position) + 1
+            raise InputError(f"{missing_values(f'{self.source.origin}, line {line}: the command', missing)} {WAY_IN}")
+        run, server, env = self.run, self.run.server, self._variables
         before = server.before
         if run.image is None:
             # The host's shell fills in a search path such as `/opt/bin:${PATH}`.
-            open_ = {name: value for name, value in env.items() if _refers_to_the_host(value)}
-            env = {name: value for name, value in env.items() if name not in open_}
-            before = self._preparation(open_)
+            searched = {name: value for name, value in env.items() if _refers_to_the_host(value)}
+            env = {name: value for name, value in env.items() if name not in searched}
+            before = self._preparation(searched)
         flags = ((name, self._anchored(name, value)) for name, value in self._stated_flags())
         return Launch(
             engine=self._engine(run) or server.argv[0].rpartition("/")[2],
@@ -216,9 +238,6 @@ class Script(Form):
             shell_variables=server.variables,
         )
 
-    def _place(self) -> str:
-        return f"{self.source.origin}, line {self.source.text.count(chr(10), 0, self.run.start.position) + 1},"
-
     def _computed(self) -> dict[str, str]:
         """In a study of the first release, `$(...)` is left to the container's shell."""
         return {
@@ -232,7 +251,7 @@ class Script(Form):
         run, folder = self.run, self.source.folder
         steps = list(run.start.steps)
         program = run.server.argv[0]
-        is_relative = bool(re.match(r"[\w.][^/]*/", program)) or any(map(_RELATIVE_PATH.fullmatch, run.server.argv))
+        is_relative = bool(re.match(r"[\w.][^/]*/", program)) or any(map(RELATIVE_PATH.fullmatch, run.server.argv))
         is_relative |= any(re.match(r'(cd|source) "(?![/$])', step) for step in steps)
         if folder and (is_relative or "run" in _words(run)[:3]) and not re.match(r'cd "[/$]', "".join(steps[:1])):
             steps.insert(0, f'cd "{for_double_quotes(folder)}"')
@@ -263,6 +282,11 @@ class Script(Form):
 
 def _words(run: StartCommand) -> list[str]:
     return [word.text for word in (*run.wrappers, *run.words)]
+
+
+def _unless_unset(reference: re.Match[str]) -> str:
+    """Any other variable that is still there has no value, so bash gives nothing for it."""
+    return reference[0] if is_secret_name(reference[1]) or reference[1] in OF_THE_HOST else ""
 
 
 def _refers_to_the_host(value: str) -> bool:

@@ -70,7 +70,7 @@ class Unit(CommandForm):
         return self._fill(value).text.translate(_RELEASED)
 
     def _environment(self) -> dict[str, str]:
-        env = {}
+        env: dict[str, str] = {}
         for setting in self._all("Environment"):
             pairs = (word.text.partition("=") for word in self._split(self._fill(setting.value)))
             env |= {name: value for name, equals, value in pairs if equals}

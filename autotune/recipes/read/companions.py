@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 
 from autotune.files import read_text
@@ -51,6 +51,11 @@ class Companions:
         elif self.is_looking and name in os.environ and not is_secret_name(name):
             self.kept[_VARIABLE + name] = self._remover.value_of(name, os.environ[name])
         return self.kept.get(_VARIABLE + name)
+
+    def forget_variables(self, *, but: Collection[str]) -> None:
+        for name in [name for name in self.kept if name.startswith(_VARIABLE)]:
+            if name.removeprefix(_VARIABLE) not in but:
+                del self.kept[name]
 
     def without_secrets(self, text: str, *, is_yaml: bool = False) -> str:
         return self._remover.remove(text, is_yaml=is_yaml)

@@ -30,9 +30,9 @@ _HARMLESS_NAME = re.compile(
     r"(^|_)(PER|EOS|BOS|PAD|UNK|SEP|MASK|STOP|START|END|FIRST|NEXT|LAST|IMAGE|VIDEO|AUDIO|SPECIAL|THINK)_TOKEN$"
     r"|(FUSION|FUSE|GRAD|FORWARD|FIRST|SECOND|SINGLE|ONE|TWO|MULTI)_PASS$|^PASS$"
 )
-# A lone quote is the shell's own, in `'{"key":"'"$KEY"'"}'`.
+# A lone quote is the shell's own, in `'{"key":"'"$KEY"'"}'`, and YAML doubles it.
 _HARMLESS_VALUE = re.compile(
-    r"\d{1,3}|true|false|yes|no|on|off|null|none|~|'|[|>][-+]?|(-|\{|\$[{(A-Z_]|\$\d$|\$\$\{|<[|/]).*|", re.I
+    r"\d{1,3}|true|false|yes|no|on|off|null|none|~|''?|[|>][-+]?|(-|\{|\$[{(A-Z_]|\$\d$|\$\$\{|<[|/]).*|", re.I
 )
 _SHORTEST_ELSEWHERE = 6
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from difflib import SequenceMatcher
+from functools import lru_cache
 
 from autotune.files import FENCE, repair_paste, repair_yaml, unix_lines
 from autotune.recipes.read.kinds import RECIPE_KEY, holds_a_server, kind_of
@@ -17,6 +18,7 @@ _PROMPT = re.compile(
 )
 
 
+@lru_cache(maxsize=32)  # a plan renders the same few texts hundreds of times
 def tidy(text: str) -> str:
     """Clean text comes back as it is, but for its line ends. Every line keeps its number."""
     text = _without_prose(unix_lines(text).lstrip("\ufeff"))

@@ -32,6 +32,7 @@ class Expander:
         self.scope, self.doubts = Scope(), Doubts()
         self.used: dict[str, Value] = {}
         self.position = 0  # the place in the script to which a doubt is put down
+        self._fetched_secrets: set[str] = set()  # those that the script gets somehow, as from a file
         self._path, self._companions, self._strict = for_double_quotes(path), companions, strict
         self._supplied = {
             name: for_double_quotes(spell(value)) for name, value in supplied.items() if value is not None
@@ -54,7 +55,8 @@ class Expander:
             if part[0].startswith("\\"):
                 return part[0][1]
             name = part[0][2:-1]
-            is_set = name in OF_THE_HOST or part[0] in _OF_THE_USER or self._companions.variable(name)
+            is_set = name in (*OF_THE_HOST, *self._fetched_secrets) or part[0] in _OF_THE_USER
+            is_set |= is_secret_name(name) and bool(self._companions.variable(name))
             return SOMETHING if is_set else ""
 
         return None if DOUBT.search(value) else _PART.sub(seen, value)
@@ -130,6 +132,8 @@ class Expander:
         if use[2] or index == "#":
             is_known = index in ("@", "*", "#") and all(literal(item) is not None for item in items)
             return [str(len(items)) if is_known else self._not_followed(spelled)]
+        if index == "*" and self.scope.held.get("IFS") is not None:
+            return [self.doubt("", "a changed IFS")]
         if index == "*":
             items = (" ".join(items),) if items else ()
         elif index != "@":
@@ -178,7 +182,10 @@ class Expander:
         scope = self.scope
         held = scope.held.get(name)
         if is_secret_name(name):
-            return held if isinstance(held, str) and held and not DOUBT.search(held) else f"${{{name}}}"
+            if isinstance(held, str) and held and not DOUBT.search(held):
+                return held
+            self._fetched_secrets |= {name} if held else set()
+            return f"${{{name}}}"
         if name in scope.held or name == ARGUMENTS or name.isdecimal():
             return held
         if name in OF_THE_HOST:

@@ -324,13 +324,23 @@ class Walk:
         path = self._path(self._expander.value(test[2]))
         return None if path is None else self._companions.exists(path) != bool(test[1])
 
+    def _needed_lines(self, text: str) -> str:
+        """A container gets no variable that is not named again, so a study stores none: it may be a password."""
+
+        def needed(line: re.Match[str]) -> str:
+            return line[0] if len(re.findall(rf"\b{line[1]}\b", f"{self._script}\n{text}")) > 1 else ":"
+
+        is_contained = re.search(r"\b(docker|podman)\b.* (run|create)\b", self._script)
+        assignment = r"""(?m)^(?:export )?(\w+)=(?:"[^"\n]*"|'[^'\n]*'|[^\s'"(\\])*[ \t]*$"""
+        return re.sub(assignment, needed, text) if is_contained else text
+
     def _source(self, value: str, *, is_exported: bool) -> None:
         expander, path = self._expander, self._path(value)
         if _ACTIVATES.fullmatch(value) or _PROFILE.fullmatch(value):
             assignments.add_step(f'source "{value}"', expander)
             if _ACTIVATES.fullmatch(value):
                 return
-        text = self._companions.file(path) if path and not _PROFILE.fullmatch(value) else None
+        text = self._companions.file(path, self._needed_lines) if path and not _PROFILE.fullmatch(value) else None
         if text is None or len(self._locals) >= _DEEPEST_CALL:
             is_missing = path and text is None and not _PROFILE.fullmatch(value)
             name = "a file whose name is not known" if DOUBT.search(value) else unescaped(value)

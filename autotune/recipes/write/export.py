@@ -60,7 +60,7 @@ def write_back(
     warnings: list[str] = []
     if form != own or (form == "script" and _gains_an_image(clean, launch)):
         text, warnings = (new_recipe if form == "recipe" else new_command)(launch, source.origin)
-        written, own = Source(source.origin, text, source.folder, form=form if source.form else None), ""
+        written, own = Source(source.origin, text, source.folder), ""
     elif form == "recipe":
         written = replace(clean, text=RecipeEditor(clean, launch, supplied).edit(folder))
     else:

@@ -72,7 +72,8 @@ def _changes(old: Launch, new: Launch) -> Iterator[tuple[Callable[[Launch], Laun
     was, now = ([list(argv[g.start : g.stop]) for g in groups(argv)] for argv in (old.argv, new.argv))
     names = [[flag_name(words[0]) for words in side] for side in (was, now)]
     for _, low, high, first, last in SequenceMatcher(None, names[0], names[1], autojunk=False).get_opcodes():
-        for before, after in zip_longest(was[low:high], now[first:last], fillvalue=[]):
+        for before, replacing in zip_longest(was[low:high], now[first:last]):
+            after = replacing or []
             if before and before != after:
                 yield partial(_with_words, before, after), partial(_respelled, before, after)
     for name, value in old.env.items():
