@@ -1,5 +1,6 @@
 """An owner's containers, with real llama.cpp in them."""
 
+import json
 import shlex
 import subprocess
 import uuid
@@ -19,9 +20,10 @@ def docker(*words):
 
 
 class Served:
-    """One container of the owner's. All that it and its twins leave is known by their label, and removed."""
+    """One container of the owner's. `ids` are those of it and of whatever has stood in its place."""
 
-    def __init__(self):
+    def __init__(self, home):
+        self.home, self.ids = home, []
         self.name, self.port = f"owners-{uuid.uuid4().hex[:8]}", machine.free_port()
         self.label = f"test.owner={self.name}"
         self.argv = [
@@ -35,11 +37,20 @@ class Served:
         ]
         self.argv += ["-t", "1", "-c", "2048", "--offline", "--no-ui", "--cache-ram", "0"]
 
-    def run(self, *options, command=None):
-        usual = ["-d", "--name", self.name, "--label", self.label, "--network", "host", "--stop-timeout", "1"]
-        models = f"{model_file().parent}:/models:ro"
-        self.id = docker("run", *usual, "-v", models, *options, llama_image(), *(command or self.argv))
+    def start(self, *words):
+        self.id = docker("run", "-d", "--name", self.name, "--label", self.label, "--stop-timeout", "1", *words)
+        self.ids.append(self.id)
         return self
+
+    def run(self, *options, command=None):
+        models = f"{model_file().parent}:/models:ro"
+        return self.start("--network", "host", "-v", models, *options, llama_image(), *(command or self.argv))
+
+    def note_its_twin(self):
+        """Call while it is paused."""
+        for ledger in self.home.rglob("paused.json"):
+            entry = json.loads(ledger.read_text()).get(self.name)
+            self.ids += filter(None, [entry and entry["pause"]["twin_id"]])
 
     def run_as_eugr_does(self, *arguments, exports=""):
         """A container that sleeps and removes itself, a mod, and then the server under `docker exec`."""
@@ -65,19 +76,20 @@ class Served:
         return docker("ps", "-a", "--filter", f"label={self.label}", "--format", "{{.Names}}").split()
 
     def remove(self):
-        for container in docker("ps", "-aq", "--filter", f"label={self.label}").split():
+        self.note_its_twin()
+        for container in self.ids:
             subprocess.run(["docker", "rm", "-fv", container], capture_output=True)
         for image in docker("images", "-q", f"local/{self.name}-snapshot").split():
             subprocess.run(["docker", "rmi", "-f", image], capture_output=True)
 
 
 @pytest.fixture
-def served():
+def served(home):
     need_docker()
     made = []
 
     def make():
-        made.append(Served())
+        made.append(Served(home))
         return made[-1]
 
     yield make

@@ -56,7 +56,7 @@ def test_a_server_under_exec_becomes_a_script_that_serves_with_its_mod_variables
     assert open_source(f"container:{owners.name}")[0] == source
     docker("rm", "-f", owners.id)
     (tmp_path / "run.sh").write_text(source.text)
-    subprocess.run(["sh", tmp_path / "run.sh"], env={**os.environ, **secrets}, check=True, capture_output=True)
+    owners.ids += subprocess.check_output(["sh", tmp_path / "run.sh"], env=os.environ | secrets, text=True).split()
     assert owners.ready().shell('echo "$PWD $MODE $HF_TOKEN $(cat file)"') == "/mods/fix a b hf-s3cret patched"
 
 

@@ -30,15 +30,16 @@ WAYS = {
 @pytest.mark.parametrize(("options", "command", "later"), WAYS.values(), ids=WAYS)
 def test_it_is_read_and_comes_back_once(served, options, command, later):
     owners, said = served(), []
-    usual = ["--name", owners.name, "--label", owners.label, "--stop-timeout", "1"]
-    words = [*usual, "-e", "HF_HUB_DISABLE_IMPLICIT_TOKEN=1", *options, scripted_image(), *command]
-    docker("run", "-d", *(word.format(port=owners.port) for word in words))
+    words = ["-e", "HF_HUB_DISABLE_IMPLICIT_TOKEN=1", *options, scripted_image(), *command]
+    owners.start(*(word.format(port=owners.port) for word in words))
     if later:
+        docker("exec", "-u", "0", owners.id, "chmod", "755", "/root")  # the image's Python may lie under it
         owners.shell(later.format(port=owners.port))
     wait_until(owners.answers)
     source, secrets = open_source(f"container:{owners.name}")
 
     with night.borrowed(study_that_pauses(owners.name), [LOCAL], said.append):
+        owners.note_its_twin()
         assert not owners.answers()
 
     launch = render(source)
@@ -46,6 +47,7 @@ def test_it_is_read_and_comes_back_once(served, options, command, later):
     assert (launch.env["HF_HUB_DISABLE_IMPLICIT_TOKEN"], secrets) == ("1", {})
     assert (("--user", "1000:1000") in launch.docker_flags) == bool(later)
     assert "answers again" in said[-1]
-    assert httpx.get(f"http://127.0.0.1:{owners.port}/v1/models", trust_env=False).json()["data"][0]["id"] == "acme/tiny"
+    assert (
+        httpx.get(f"http://127.0.0.1:{owners.port}/v1/models", trust_env=False).json()["data"][0]["id"] == "acme/tiny"
+    )
     assert docker("top", owners.name).count("-m scripted_server vllm serve") == 1
-    print(source.text)

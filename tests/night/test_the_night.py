@@ -1,5 +1,6 @@
-"""The owner's night from the command line: a real server in a container, tuned, killed, resumed and handed back."""
+"""The owner's night from the command line: a server in a real container, tuned, killed, resumed and handed back."""
 
+from tests.support.images import scripted_image
 from tests.support.owner import wait_until
 
 STUDY = """\
@@ -8,20 +9,28 @@ trials: 2
 quick: true
 quality: none
 sampler: grid
-workloads: [{{name: chat, concurrency: [1], max_tokens: 8}}]
+workloads: [{{name: chat, concurrency: [1], max_tokens: 16}}]
 space:
-  --ctx-size: [2048, 3072]
+  kv_cache_dtype: [auto, fp8_e4m3]
 """
 
 
 def test_a_killed_night_resumes_detached_hands_the_server_back_and_exports_a_script(served, owner):
-    owners = served().run_as_eugr_does("--api-key", "k3y-of-the-owner")
+    owners = served().start("--rm", "--network", "host", scripted_image(), "sleep", "infinity")
+    serve = (
+        f"vllm serve acme/tiny --host 127.0.0.1 --port {owners.port} --max-model-len 4096 --no-enable-prefix-caching"
+    )
+    owners.shell(f"nohup {serve} --api-key k3y-of-the-owner >/tmp/serve.log 2>&1 &")
+    owners.ready()
     owner.write("night.yaml", STUDY.format(name=owners.name))
     notice = 'echo "$AUTOTUNE_STUDY $AUTOTUNE_VERDICT" >> ended # token=n0tice-s3cret'
 
-    first = owner.spawn("study", "start", "night.yaml", "--pause", owners.name, "--until", "2999-01-01T07:00", "--on-end", notice)
+    first = owner.spawn(
+        "study", "start", "night.yaml", "--pause", owners.name, "--until", "2999-01-01T07:00", "--on-end", notice
+    )
     wait_until(lambda: first.poll() is not None or ((study := owner.study()) and study.trials))
     first.kill()
+    owners.note_its_twin()
     assert "Pausing" in "".join(first.communicate())
     assert not owners.answers()
 
@@ -37,7 +46,9 @@ def test_a_killed_night_resumes_detached_hands_the_server_back_and_exports_a_scr
     assert study.goal.handback_s > study.trials[0].boot.seconds
     script = owner.read("study", "export", "--trial", 1).stdout
     assert "docker run -d" in script
-    assert [line for line in script.splitlines() if line.startswith("#") and "add" in line and "3072" in line]
-    stored = b"".join(path.read_bytes() for path in owner.home.rglob("*") if path.is_file() and path.name != "on-end.json")
+    assert [line for line in script.splitlines() if line.startswith("#") and "add" in line and "fp8_e4m3" in line]
+    stored = b"".join(
+        path.read_bytes() for path in owner.home.rglob("*") if path.is_file() and path.name != "on-end.json"
+    )
     assert b"k3y-of" not in stored + script.encode()
     assert b"n0tice" not in stored
