@@ -53,7 +53,6 @@ class StoredStudy:
         self._unsealed: dict[int, int] = {}  # trial number -> Optuna's id
         self._encoders: dict[int, codec.Encoder] = {}  # of the trials that are being saved
         self._unreadable: set[int] = set()
-        self._rescored: dict[tuple[int, int], Trial] = {}
         with self._storage() as storage, self._reading("its description"):
             system_attributes = storage.get_study_system_attrs(study_id)
             self._prompts = codec.decode(Prompts, system_attributes.get(PROMPTS, {"by_workload": {}}))
@@ -115,8 +114,7 @@ class StoredStudy:
             finished = attributes.get(_FINISHED_AT) == len(trials)
             state: State = "running" if alive else "finished" if finished else "interrupted"
             gaps = [f"Trial {n} cannot be read from the database, so it is left out." for n in sorted(self._unreadable)]
-            study = replace(self.header, trials=tuple(trials), state=state, notes=(*self.header.notes, *gaps))
-            return self._against_reference(study)
+            return replace(self.header, trials=tuple(trials), state=state, notes=(*self.header.notes, *gaps))
 
     def _refresh_trials(self) -> None:
         with self._storage() as storage:
@@ -149,25 +147,6 @@ class StoredStudy:
         elif not frozen.state.is_finished():
             self._unsealed[number] = frozen._trial_id
         self._trials[number : number + 1] = [trial]
-
-    def _against_reference(self, study: Study) -> Study:
-        """Fidelity is relative, so trials that ran before the plain reference are scored again, against it."""
-        reference = study.reference
-        if reference is None or reference.purpose != "reference" or not any(i.logprobs for i in reference.items):
-            return study
-        from autotune.probes.suites.divergence import rescored
-
-        anchors = {item.name: item for item in reference.items}
-
-        def scored(trial: Trial) -> Trial:
-            key = (trial.number, reference.number)
-            if key in self._rescored:
-                return self._rescored[key]
-            items = [rescored(i, anchors[i.name]) if i.logprobs and i.name in anchors else i for i in trial.items]
-            trial = replace(trial, items=tuple(items))
-            return trial if trial.number in self._unsealed else self._rescored.setdefault(key, trial)
-
-        return replace(study, trials=tuple(map(scored, study.trials)))
 
     def lost(self, study: Study) -> list[Trial]:
         """Trials that lost their host or their worker, and whose server may still be there."""

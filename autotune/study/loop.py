@@ -165,7 +165,7 @@ class _Loop:
             with self.testbed.serve(study, trial) as server:
                 booted = replace(trial, boot=server.boot(), spent_s={"boot": clock.time() - trial.started_at})
                 trial = examine(study, booted, server, clock, save)
-                trial = replace(trial, boot=server.boot(), readings=server.readings())
+                trial = replace(trial, boot=server.boot())
         except ServerDied as death:
             trial = replace(trial, outcome="crashed", failure=death.failure)
         except HostUnavailable as error:
@@ -230,7 +230,7 @@ def _next_step(study: Study, host: str, now: float) -> Trial | Wait | None:
         return Trial(0, study.baseline, "baseline", host)
     if study.trials[0].outcome is None:
         return Wait()
-    step = propose(study, host)
+    step = propose(study, host, now)
     return Trial(len(study.trials), step.settings, step.purpose, host) if isinstance(step, Proposal) else step
 
 

@@ -268,20 +268,24 @@ class Options:
         return self.fill(base)
 
     def goal(self) -> Goal:
-        goal = self.fill(Goal(objectives=self._objectives()))
+        objectives = self._objectives()
+        lead = next(objective for objective in objectives if objective != "quality")
+        goal = self.fill(Goal(objectives=objectives, lead=lead))
         has_a_limit = goal.budget_s or goal.trials or goal.until
         return goal if has_a_limit else replace(goal, budget_s=DEFAULT_BUDGET_S)
 
     def _objectives(self) -> tuple[Objective, ...]:
-        usual: Objective = "capacity" if self.targets else "speed"
+        usual: Objective = "capacity" if self.targets else "latency"
         objectives = self.objectives or (usual, "quality")
         if "capacity" in objectives and not self.targets:
             raise InputError(
                 "objectives: capacity is the most streams that meet a target, and none is given. "
                 "Add one, such as --target 'ttft_p90<2s' (the key `targets` in a study file)."
             )
+        if objectives == ("quality",):
+            objectives = (usual, "quality")  # quality is a limit, so something else has to decide within it
         if self.quality and self.quality[0] == "none":
-            return tuple(objective for objective in objectives if objective != "quality") or (usual,)
+            return tuple(objective for objective in objectives if objective != "quality")
         return objectives
 
 

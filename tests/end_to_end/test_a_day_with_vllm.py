@@ -107,7 +107,7 @@ def test_optuna_itself_reads_the_study(day):
     study = optuna.load_study(study_name="tiny", storage=f"sqlite:///{day.home / 'studies.db'}")
     assert study.trials[0].params["kv_cache_dtype"] == "auto"
     baseline = day.shown["trials"][0]
-    assert study.trials[0].values == [baseline["speed"]]
+    assert study.trials[0].values == [baseline["latency_ms"]]
     assert study.trials[0].user_attrs["quality (points)"] == baseline["quality"]
     complete = [trial.number for trial in study.trials if trial.values]
     assert complete == [trial["number"] for trial in day.shown["trials"] if trial["outcome"] == "measured"]

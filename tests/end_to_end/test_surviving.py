@@ -99,6 +99,8 @@ def test_a_detached_study_is_followed_and_stopped_from_another_terminal(owner):
     assert "study night" in owner.run(*START, "--name", "rival", exits=1).stderr
     assert "autotune study stop night" in owner.read("study", "delete", "night", exits=2).stderr
 
+    assert "next in line" in owner.read("study", "try", "--set", "kv_cache_dtype=fp8_e5m2").stdout
+    assert [settings["kv_cache_dtype"] for settings in owner.study().tries] == ["fp8_e5m2"]
     following = owner.spawn("study", "logs", "--follow", "--trial", 0)
     assert "Trial 0" in following.stderr.readline()
 
@@ -126,7 +128,7 @@ def test_stop_removes_the_server_that_a_kill_left(owner):
     assert outcomes(owner.study()) == ["interrupted"]
 
 
-def test_a_finished_study_is_extended_by_a_higher_total(owner):
+def test_a_finished_study_is_extended_by_a_higher_total_and_by_a_try(owner):
     assert "MLflow" in owner.run(*START, "--trials", 2).stdout  # it is down, and the study ended well all the same
     assert "is finished" in owner.run("study", "resume").stdout
     assert "already spent 2 trials" in owner.run("study", "resume", "--trials", 1, exits=2).stderr
@@ -136,6 +138,13 @@ def test_a_finished_study_is_extended_by_a_higher_total(owner):
     wait_until(lambda: not owner.processes())
     shown = json.loads(owner.read("study", "show", "--json").stdout)
     assert (shown["state"], len(shown["trials"]), len(owner.boots())) == ("finished", 3, 3)
+
+    idea = ("study", "try", "--set", "--max-num-seqs=7")
+    shown = owner.json(*idea)
+
+    assert (shown["state"], [trial.purpose for trial in owner.study().trials[3:]]) == ("finished", ["try"])
+    assert owner.boots()[-1]["argv"][owner.boots()[-1]["argv"].index("--max-num-seqs") + 1] == "7"
+    assert "That is trial 3" in owner.read(*idea).stdout
 
 
 def test_a_baseline_that_does_not_boot_stops_the_study_with_its_cause(owner):

@@ -4,6 +4,7 @@ from dataclasses import replace
 import optuna
 import pytest
 
+from autotune.analysis.rescoring import against_reference
 from autotune.errors import InputError
 from autotune.records import Check, Conversation, Item, ProbeOptions, Sample, Speed, Study, Suite, Trial, Turn, Workload
 from autotune.space import Exclusion, Knob, Space, key_of
@@ -91,18 +92,18 @@ def test_a_study_from_a_later_release_asks_for_an_upgrade(home):
         find_study()
 
 
-def test_the_baseline_is_scored_again_once_a_plain_reference_exists():
+def test_the_store_keeps_raw_scores_and_what_rescoring_needs():
     stored = Store.in_memory().create(replace(STUDY, plain={"--x": "plain"}))
     odds = [{"a": math.log(p), "b": math.log(1 - p)} for p in (0.2, 0.9)]
     suite = Suite("fidelity", ("text",), geometric=True)
     add(stored, replace(MEASURED, suite=suite, items=(Item("text", 100.0, logprobs=(odds[0],)),)))
-    assert stored.load().trials[0].items[0].score == 100
     plain = replace(MEASURED, number=1, settings={"--x": "plain"}, purpose="reference")
 
     add(stored, replace(plain, items=(Item("text", 100.0, logprobs=(odds[1],)),)))
 
     divergence = 0.9 * math.log(0.9 / 0.2) + 0.1 * math.log(0.1 / 0.8)
-    scores = [trial.items[0].score for trial in stored.load().trials]
+    assert stored.load().trials[0].items[0].score == 100
+    scores = [trial.items[0].score for trial in against_reference(stored.load()).trials]
     assert scores == pytest.approx([100 * math.exp(-divergence), 100], abs=0.1)
 
 

@@ -9,7 +9,10 @@ from autotune.records import Boot, Failure, Goal, HostReadings, Sample, Speed, S
 from autotune.space import Knob, Space
 
 STUDY = Study(
-    "loop", Space((Knob("--size", tuple("abcdefgh")),)), {"--size": "a"}, Goal(trials=3, objectives=("speed",))
+    "loop",
+    Space((Knob("--size", tuple("abcdefgh")),)),
+    {"--size": "a"},
+    Goal(trials=3, objectives=("latency",), lead="latency"),
 )
 
 
@@ -64,12 +67,6 @@ class Bench:
     def readings(self):
         return HostReadings()
 
-    def speed(self, *, within_s):
-        return (Speed("chat", 1, 0, (Sample("one", 50.0), Sample("two", 51.0))),)
-
-    def sweep(self, *, within_s):
-        return ()
-
     def converse(self, cell, numbers, *, within_s):
         turns = (
             Sample(f"chat-{n}", 50.0 + n % 2, "chat", 900.0, 100.0, 2100.0, 90, 101, conversation=n) for n in numbers
@@ -84,6 +81,3 @@ class Bench:
 
     def choose_suite(self, checks):
         return Suite("none", ())
-
-    def soak(self, *, within_s):
-        pass

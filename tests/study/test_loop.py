@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from autotune.errors import AutotuneError
-from autotune.records import Goal, Trial
+from autotune.records import Trial
 from autotune.store import Store
 from autotune.study.loop import BACK_OFF_S, Watcher, run_trials
 from tests.study.bench import STUDY, Bench
@@ -58,12 +58,14 @@ def test_a_baseline_that_fails_only_on_a_further_host_is_that_hosts_fault():
 
 
 def test_the_budget_bounds_the_running_time():
-    study = run(Bench({}), Store.in_memory().create(replace(STUDY, goal=Goal(budget_s=450, objectives=("speed",)))))
+    study = run(
+        Bench({}), Store.in_memory().create(replace(STUDY, goal=replace(STUDY.goal, trials=None, budget_s=450)))
+    )
     assert 200 <= study.elapsed_s <= 450
 
 
 def test_a_pause_is_no_part_of_the_budget():
-    timed = replace(STUDY, goal=Goal(budget_s=650, objectives=("speed",)))
+    timed = replace(STUDY, goal=replace(STUDY.goal, trials=None, budget_s=650))
     awake, paused = (run(Bench(faults), Store.in_memory().create(timed)) for faults in ({}, {1: "pause"}))
     assert len(awake.trials) > 3
     assert [trial.spent_s for trial in paused.trials] == [trial.spent_s for trial in awake.trials]
@@ -86,3 +88,34 @@ def test_a_trial_whose_beginning_was_stored_but_not_answered_is_run_once():
     study = run(bench, stored)
     assert [trial.outcome for trial in study.trials] == ["measured"] * 3
     assert bench.booted[1] == {"--size": "h"}
+
+
+def with_a_try(stored):
+    stored.change(lambda study: replace(study, tries=({"--size": "outside the space"},)))
+    return stored
+
+
+def test_a_finished_study_boots_a_try_beyond_its_limits_and_is_finished_again():
+    stored, bench = Store.in_memory().create(STUDY), Bench({})
+    run(bench, stored)
+    study = run(bench, with_a_try(stored), only_tries=True)
+    assert (study.state, bench.booted[3:], study.trials[-1].purpose) == ("finished", list(study.tries), "try")
+
+
+def test_an_interrupted_study_that_is_resumed_for_a_try_does_not_search_on():
+    stored = Store.in_memory().create(replace(STUDY, goal=replace(STUDY.goal, trials=20)))
+    study = run(Bench({}), with_a_try(stored), only_tries=True)
+    assert (study.state, [trial.purpose for trial in study.trials]) == ("interrupted", ["baseline", "try"])
+
+
+def test_a_try_that_is_added_during_a_trial_goes_next():
+    stored = Store.in_memory().create(replace(STUDY, goal=replace(STUDY.goal, trials=4)))
+    study = run(Bench({1: lambda: with_a_try(stored)}), stored)
+    assert [trial.purpose for trial in study.trials][:3] == ["baseline", "search", "try"]
+
+
+def test_the_search_ends_by_itself_before_the_host_is_due_back():
+    goal = replace(STUDY.goal, trials=None, until=600, handback_s=150)
+    study = run(Bench({}), Store.in_memory().create(replace(STUDY, goal=goal)))
+    assert study.state == "finished"
+    assert 200 <= study.trials[-1].ended_at <= 450

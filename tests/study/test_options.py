@@ -8,9 +8,12 @@ import typer
 from autotune.cli import app
 from autotune.errors import InputError
 from autotune.records import Goal, Target, Trial
+from autotune.store import Store
 from autotune.study.limits import extended, for_a_try
+from autotune.study.loop import run_trials
 from autotune.study.options import OPTIONS, Options, read_options
-from tests.study.bench import STUDY
+from autotune.study.succession import lessons_for
+from tests.study.bench import STUDY, Bench
 
 
 def test_every_option_is_a_flag_of_plan_and_start():
@@ -95,3 +98,32 @@ def test_a_try_after_until_leaves_the_study_with_its_limit_spent():
     trials = (Trial(0, STUDY.baseline, "baseline", ended_at=500, outcome="measured"),)
     study = replace(STUDY, goal=Goal(until=time.time() - 60), trials=trials)
     assert for_a_try(study, Options()) == Goal(budget_s=500)
+
+
+@pytest.mark.parametrize(
+    ("given", "lead", "objectives"),
+    [
+        ({}, "latency", ("latency", "quality")),
+        ({"quality": "none"}, "latency", ("latency",)),
+        ({"objective": "quality"}, "latency", ("latency", "quality")),
+        ({"objective": "quality,ttft,speed"}, "ttft", ("quality", "ttft", "speed")),
+        ({"objective": "speed", "target": "decode>20"}, "speed", ("speed",)),
+    ],
+)
+def test_the_first_objective_other_than_quality_leads(given, lead, objectives):
+    goal = read_options(given).goal()
+    assert (goal.lead, goal.objectives) == (lead, objectives)
+
+
+def test_from_takes_the_lessons_of_a_study_that_has_some(tmp_path):
+    stored, bench = Store.open().create(STUDY), Bench({1: "crash"})
+    options = read_options({"from": "loop", "storage": str(tmp_path / "another.db")})
+    with pytest.raises(InputError, match="learned nothing"):
+        lessons_for(options)
+    with pytest.raises(InputError, match=r"from: .*Did you mean 'loop'"):
+        lessons_for(read_options({"from": "lopo"}))
+    run_trials(stored, bench, bench)
+
+    lessons = lessons_for(options)
+
+    assert (lessons.study, lessons.failed) == ("loop", (bench.booted[1],))
