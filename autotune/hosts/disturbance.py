@@ -52,9 +52,9 @@ class UsualLoad:
         gpu = extremes.get("gpu")
         percent = gpu["percent"] if gpu else None
         if gpu and percent and percent - (self.gpu_percent or 0.0) >= GPU_PERCENT:
-            yield f"{next(iter(gpu['programs'].values()))} took {percent:.0f}% of the GPU"
+            yield f"other programs took {percent:.0f}% of the GPU, chiefly {next(iter(gpu['programs'].values()))}"
         elif percent is None and "gpu_newcomer" in extremes:
-            yield f"{extremes['gpu_newcomer']} began to use the GPU"
+            yield f"another program, {extremes['gpu_newcomer']}, began to use the GPU"
         clock = extremes.get("lasting_clock_mhz")
         lowest = _CLOCK_SHARE * self.clock_mhz if self.clock_mhz else STUCK_CLOCK_MHZ
         if clock and clock < lowest:

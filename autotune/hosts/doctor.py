@@ -73,7 +73,12 @@ def _docker(host: Host) -> Iterator[HostCheck]:
     orphans = [one for one in left if host.call(lock.other_holder, one["Labels"].get("autotune.lock", "")) is None]
     if orphans:
         names = ", ".join(one["Names"][0].lstrip("/") for one in orphans)
-        yield HostCheck("leftovers", "warn", f"a killed study left {names}", "Run `autotune study stop` or `resume`.")
+        yield HostCheck(
+            "leftovers",
+            "warn",
+            f"a killed study left {names}",
+            "Run `autotune study stop` or `resume`; for a study that was never stored, `docker rm -f`.",
+        )
     yield _space("docker disk", host, info["DockerRootDir"])
 
 

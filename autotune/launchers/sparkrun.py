@@ -240,8 +240,8 @@ class SparkrunDeployment(Deployment):
         return ending and replace(ending, status=None)
 
     def run_beside(self, script: str) -> int | None:
-        inside = ContainerShell(self._backend.dockerd, self._head or "")
-        return inside.run_as_root(script, self.attempt.log.feed, self.attempt.check)
+        head = ContainerShell(self._backend.dockerd, self._head or "")
+        return head.run_as_root(script, self.attempt.log.feed, self.attempt.check)
 
     def remove(self, grace_s: float) -> None:
         self._sparkrun.remove()

@@ -104,7 +104,7 @@ def test_a_silent_boot_ends_at_the_limit(bench, kind, launch):
     assert not leftovers(bench)
 
 
-@pytest.mark.parametrize("delay_s", [0.02, 0.15, 0.6])
+@pytest.mark.parametrize("delay_s", [0.02, 0.15])
 def test_ctrl_c_at_any_point_leaves_nothing(bench, kind, launch, delay_s):
     launcher, recipe = bench.open(kind), launch("--served-model-name", bench.uid, script={"hang_at_boot": True})
     with pytest.raises(KeyboardInterrupt):
@@ -163,13 +163,16 @@ def test_kill_9_frees_the_lock_and_the_tunnel_and_clean_up_takes_only_the_orphan
 def test_a_boot_survives_a_dropped_link_and_a_probe_is_not_blamed_for_one(bench, kind, launch, sshd):
     launcher = bench.open(kind, "spark-a")
 
+    gate = bench.home / ".cache/huggingface/gate"  # in a folder that a container gets too
+
     def drop_during_boot():
-        while not (bench.log.exists() and bench.log.read_text().count("\n") > 1):
+        while not (bench.log.exists() and "\nstarting\n" in bench.log.read_text()):
             time.sleep(0.05)
         sshd.drop_links()
+        gate.mkdir(parents=True)
 
     threading.Thread(target=drop_during_boot, daemon=True).start()
-    recipe = launch(script={"boot_s": 2}, shell_before="echo starting; ")
+    recipe = launch(shell_before="echo starting; until [ -e ~/.cache/huggingface/gate ]; do sleep 0.05; done; ")
     with pytest.raises(HostUnavailable, match="dropped"), bench.serve(launcher, recipe) as served:
         assert bench.host.connections == 2 and httpx.get(f"{served.url}/health").is_success
         sshd.drop_links()

@@ -9,6 +9,7 @@ import pytest
 import yaml
 
 from autotune.errors import InputError, ServerDied
+from autotune.hosts.agent import containers, machine
 from autotune.launchers.sparkrun import trial_recipe
 from autotune.recipes.launch import Mod
 from tests.support.images import need_docker
@@ -73,11 +74,16 @@ def test_sparkrun_serves_a_trial_and_it_is_stopped_by_id(bench, launcher):
     (bench.folder / "fix").mkdir()
     (bench.folder / "fix/run.sh").write_text("#!/bin/bash\necho patched > /tmp/by-mod\n")
     mod = Mod("mods/fix", str(bench.folder / "fix"))
-    recipe = bench.boxed(style="sparkrun", mods=(mod,), shell_before="cat /tmp/by-mod; ")
-    launcher.prepare([recipe], None)
-    with bench.serve(launcher, recipe) as served:
+    fields = {"style": "sparkrun", "mods": (mod,), "shell_before": "cat /tmp/by-mod; ls $VLLM_CACHE_ROOT; "}
+    launcher.prepare([bench.boxed(**fields)], None)
+    with bench.serve(launcher, bench.boxed("--spec-method", "mtp", "--spec-tokens", "2", **fields)) as served:
         assert httpx.get(f"{served.url}/v1/models").json()["data"][0]["id"].startswith("autotune-1-")
+        (container,) = need_docker().containers.list(filters={"label": f"autotune.study={bench.uid}"})
+        watched = machine.family(containers.leader(container.id))
+        assert any("scripted_server" in (machine.read(f"/proc/{one.pid}/cmdline") or "") for one in watched)
     assert "\npatched\n" in bench.log.read_text()
+    (shared,) = bench.home.glob(".cache/sparkrun/runtime-cache/vllm/*/vllm/autotune/mtp-2-*/modelinfos")
+    assert shared.is_symlink() and "\nmodelinfos\n" in bench.log.read_text()
     assert (bench.folder / "calls").read_text().splitlines()[-1].startswith("stop sparkrun_")
 
 

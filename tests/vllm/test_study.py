@@ -24,11 +24,22 @@ def test_a_study_measures_real_vllm_and_names_its_real_crash(tmp_path):
         assert done.returncode == 0, done.stdout + done.stderr
         return done.stdout
 
-    limits = ("--trials", "2", "--sampler", "grid", "--quick", "--workload", "code", "--quality", "none")
+    limits = (
+        "--trials",
+        "2",
+        "--sampler",
+        "grid",
+        "--quick",
+        "--workload",
+        "code",
+        "--concurrency",
+        "1",
+        "--quality",
+        "none",
+    )
     autotune("study", "start", "smol.sh", "--space", "space.yaml", *limits)
 
     baseline, too_long = json.loads(autotune("study", "show", "--json"))["trials"]
-    print(json.dumps([baseline, too_long]))
-    assert baseline["outcome"] == "measured" and baseline["decode_tps"] > 0
+    assert baseline["outcome"] == "measured" and baseline["speed"] > 0
     assert too_long["outcome"] == "crashed" and "User-specified max_model_len" in too_long["cause"]
     assert not need_docker().containers.list(all=True, filters={"ancestor": vllm_image()})

@@ -55,8 +55,15 @@ def labelled(label: str) -> list[str]:
     return [container["Id"] for container in found or []]
 
 
-def main_pid(container: str) -> int:
-    return int((_ask("GET", f"/containers/{container}/json") or {}).get("State", {}).get("Pid", 0))
+def leader(container: str) -> int:
+    """The process from which all of the container's descend; 0 if it is not running.
+
+    That is its shim, where it has one: a server under `docker exec`, as sparkrun's, is no child of its main one.
+    """
+    pid = int((_ask("GET", f"/containers/{container}/json") or {}).get("State", {}).get("Pid", 0))
+    main = machine.process(pid) if pid else None
+    parent = machine.process(main.parent) if main else None
+    return parent.pid if parent and "shim" in parent.name else pid
 
 
 def kill(container: str) -> None:

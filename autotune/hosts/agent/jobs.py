@@ -171,7 +171,7 @@ class _Keeper:
 
     def _leaders(self) -> list[int]:
         if "label" in self._spec and not (self._containers and all(map(machine.process, self._containers.values()))):
-            self._containers = {one: containers.main_pid(one) for one in containers.labelled(self._spec["label"])}
+            self._containers = {one: containers.leader(one) for one in containers.labelled(self._spec["label"])}
         return [pid for pid in (self._leader, *self._containers.values()) if pid]
 
     def _kill(self) -> None:
@@ -192,9 +192,10 @@ def extremes(job: str) -> watchdog.Extremes:
     """With one more look, since a short trial may end between two of the watchdog's."""
     found, folder = state(job)["extremes"], Path(folder_of(job))
     label = _read(folder / "label")
-    leaders = (
-        [containers.main_pid(one) for one in containers.labelled(label)] if label else [_living(folder / "leader")]
-    )
+    if label:
+        leaders = [containers.leader(one) for one in containers.labelled(label)]
+    else:
+        leaders = [_living(folder / "leader") or 0]
     watchdog.note_resident(found, [pid for pid in leaders if pid])
     watchdog.merge_gpu(found, watchdog.gpu_now())
     return found

@@ -116,7 +116,8 @@ class Watchdog:
         samples: deque[load.CpuSample] = deque(maxlen=_CPU_SAMPLES)
         while sample := load.sample_cpu(self._leaders(), self._autotune):
             samples.append(sample)
-            if len(samples) == _CPU_SAMPLES:
+            # Where Docker has pids of its own the server is not found, and would pass for another program.
+            if len(samples) == _CPU_SAMPLES and sample.server:
                 stretch = load.cpu_between(samples[0], sample)
                 if stretch["others"] >= self.extremes.get("cpu", stretch)["others"]:
                     self.extremes["cpu"] = stretch

@@ -15,6 +15,8 @@ PRIVATE_CACHE = "/cache/autotune"
 
 @dataclass(frozen=True)
 class Mount:
+    """A folder, file or volume that a container is given."""
+
     source: str  # a path on the host, or the name of a volume
     target: str
     mode: str = "rw"
@@ -53,8 +55,11 @@ class Layout:
         self.env |= cache_variables(PRIVATE_CACHE)
 
     def covering(self, path: str) -> Mount | None:
-        inside = PurePosixPath(path)
-        return next((self.mounts[str(p)] for p in (inside, *inside.parents) if str(p) in self.mounts), None)
+        """The innermost mount that holds a path of the container."""
+        for folder in (PurePosixPath(path), *PurePosixPath(path).parents):
+            if str(folder) in self.mounts:
+                return self.mounts[str(folder)]
+        return None
 
     def on_host(self, path: str) -> str | None:
         """Where a path of the container lies on the host, if it does."""

@@ -80,25 +80,24 @@ def _mount_weights(layout: Layout, context: HostContext, location: WeightsLocati
     """A recipe can call any folder its model, so only what is plainly a checkpoint is mounted."""
     if not location.host_path:
         return
-    inside, outside = PurePosixPath(location.server_path), PurePosixPath(location.host_path)
-    if outside.suffix == ".gguf" and "snapshots" not in outside.parts:
-        if found := context.host.call(disk.at_path, str(outside)):
-            stem = re.sub(r"-\d+-of-\d+$", "", outside.stem)
+    target, source = PurePosixPath(location.server_path), PurePosixPath(location.host_path)
+    if source.suffix == ".gguf" and "snapshots" not in source.parts:
+        if found := context.host.call(disk.at_path, str(source)):
+            stem = re.sub(r"-\d+-of-\d+$", "", source.stem)
             for name in (name for name in found["files"] if name.startswith(stem) and name.endswith(".gguf")):
-                layout.mount(str(outside.with_name(name)), str(inside.with_name(name)), "ro")
+                layout.mount(str(source.with_name(name)), str(target.with_name(name)), "ro")
         return
     # A snapshot's files are links into its repository's folder, and from there into the cache's shared blobs.
-    depth = next(
-        (n for n, folder in enumerate((outside, *outside.parents)) if folder.name.startswith("models--")), None
-    )
-    if depth is not None and depth < len(inside.parts) - 1:
-        inside, outside = (inside, *inside.parents)[depth], (outside, *outside.parents)[depth]
-        if context.host.call(machine.existing, [f"{outside}/snapshots"]):
-            layout.mount(str(outside), str(inside), "ro")
-            for shared in context.host.call(machine.existing, [str(outside.with_name("blobs"))]):
-                layout.mount(shared, str(inside.with_name("blobs")), "ro")
-    elif _is_checkpoint(context.host.call(disk.at_path, str(outside))):
-        layout.mount(str(outside), str(inside), "ro")
+    sources, targets = (source, *source.parents), (target, *target.parents)
+    depth = next((depth for depth, folder in enumerate(sources) if folder.name.startswith("models--")), None)
+    if depth is not None and depth < len(target.parts) - 1:
+        source, target = sources[depth], targets[depth]
+        if context.host.call(machine.existing, [f"{source}/snapshots"]):
+            layout.mount(str(source), str(target), "ro")
+            for shared in context.host.call(machine.existing, [str(source.with_name("blobs"))]):
+                layout.mount(shared, str(target.with_name("blobs")), "ro")
+    elif _is_checkpoint(context.host.call(disk.at_path, str(source))):
+        layout.mount(str(source), str(target), "ro")
 
 
 def _is_checkpoint(found: disk.WeightFiles | None) -> bool:
