@@ -249,8 +249,8 @@ class Script:
         label, deep = self._opening(f"lap{lap}")  # one for the whole lap, so prefixes that the prompts share stay so
         if deep and messages[0]["role"] == "system":
             label, deep = f"{deep[0]['content']}\n", []
-        if (lap or not self.verbatim or self.cell.depth) and isinstance(messages[0].get("content"), str):
-            messages[0]["content"] = label + messages[0]["content"]
+        if lap or not self.verbatim or self.cell.depth:
+            _, messages = prompts.opened_with(label, CHAT, {}, messages)
         limit = workload.max_tokens or prompt.max_tokens
         usual = min(_SIZES["chat"][self.brevity].reply, self.context // 4)
         return Request(f"{workload.name}-{index}", workload.name, [*deep, *messages], limit or usual)

@@ -135,12 +135,13 @@ def test_a_response_that_is_continued_by_its_id_is_recorded_whole(tmp_path):
     scribe.take(capture({"input": "Spain?", "previous_response_id": "resp_1"}, path="/v1/responses"))
     scribe.take(capture({"input": "Peru?", "previous_response_id": "resp_0"}, path="/v1/responses"))
     scribe.take(capture("no request"))
+    scribe.take(capture({"prompt": "Once"}, path="/v1/completions"))
     scribe.close()
 
     _, second = replayed(load(tmp_path / "day.jsonl"))
     assert [message["content"] for message in second.messages] == ["France?", "Paris", "Spain?"]
     assert "previous_response_id" not in second.native_body
-    assert "only the server kept" in scribe.sentences()[-2] and "not understood" in scribe.sentences()[-1]
+    assert "only the server kept" in scribe.sentences()[-2] and "no known protocol: 2" in scribe.sentences()[-1]
 
 
 def test_bad_arguments_are_refused_and_no_file_is_harmed(tmp_path):

@@ -4,12 +4,14 @@ from dataclasses import asdict, replace
 
 import pytest
 
+from autotune.cells import named_cells
 from autotune.errors import InputError
 from autotune.probes import text
 from autotune.probes.traffic import calls, entries, prompts
 from autotune.probes.traffic.ledger import Exchange, Ledger
 from autotune.probes.traffic.protocols import CHAT, MESSAGES
 from autotune.probes.traffic.replay import contexts
+from autotune.records import ProbeOptions
 from tests.traffic.support import TOOLS, agent_turns, load, replayed, script, write
 
 
@@ -41,6 +43,8 @@ def test_the_traffic_is_described_and_replayed_at_its_own_concurrency(day):
     workload = day[2]
     assert workload.about[0] == "280 turns in 33 conversations, in Chat Completions; 280 with tools."
     assert "Usual concurrency: 3 requests at a time, and 3 at most." in workload.about
+    assert [cell.concurrency for cell in named_cells(ProbeOptions((workload,)))] == [3]
+    assert [cell.concurrency for cell in named_cells(ProbeOptions((load(day[0], concurrency=8),)))] == [8]
 
 
 def figures(workload, numbers, *, salted, **options):

@@ -1,11 +1,11 @@
 import hashlib
 import json
-import os
 
 import pytest
 
-from autotune.cells import SOAK
-from autotune.records import Workload
+from autotune.cells import SOAK, all_cells
+from autotune.probes.traffic.recording import common_length
+from autotune.records import ProbeOptions, Workload
 from tests.traffic.support import script
 
 
@@ -46,8 +46,8 @@ def test_most_of_an_agents_turn_is_shared_even_on_a_small_context():
 def test_the_soak_shares_a_prefix_within_a_batch():
     soak = script(SOAK, streams=4, brevity=1)
     texts = [words(soak.conversation(number)[0]) for number in range(5)]
-    assert len(os.path.commonprefix(texts[:4])) > 0.9 * len(texts[0]) and len(set(texts)) == 5
-    assert len(os.path.commonprefix(texts)) < 100
+    assert common_length(list(texts[0]), list(texts[3])) > 0.9 * len(texts[0]) and len(set(texts)) == 5
+    assert common_length(list(texts[0]), list(texts[4])) < 100
 
 
 def test_temperature_applies_to_every_shipped_request():
@@ -57,6 +57,8 @@ def test_temperature_applies_to_every_shipped_request():
 
 
 def test_spark_arenas_profile_times_what_follows_a_cached_depth():
+    cells = all_cells(ProbeOptions((Workload("spark-arena"),)))
+    assert (len(cells), cells[-1].concurrency, cells[-1].depth) == (28, 10, 100_000)
     primer, request = script(Workload("spark-arena"), depth=4096).conversation(0)
     assert (primer.timed, primer.messages[0]) == (False, request.messages[0])
     assert (request.max_tokens, request.fields) == (128, {"min_tokens": 128, "ignore_eos": True})

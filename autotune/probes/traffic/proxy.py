@@ -1,4 +1,4 @@
-"""A loopback proxy that passes everything on as it comes, and hands over a copy of each turn once it has ended."""
+"""A loopback proxy that passes everything on as it comes, and hands over a copy of each POST once it has ended."""
 
 from __future__ import annotations
 
@@ -77,7 +77,7 @@ class Proxy:
 
     async def _forward(self, request: web.Request) -> web.StreamResponse:
         capture = Capture(request.path, time.time(), await request.content.read(), dict(request.headers))
-        is_turn = request.method == "POST" and at_path(request.path) is not None
+        is_turn = at_path(request.path) is not None
         try:
             async with self._session.request(
                 request.method,
@@ -96,7 +96,7 @@ class Proxy:
             body = {"type": "error", "error": {"type": "api_error", "message": why}}
             return web.json_response(body, status=_BAD_GATEWAY)
         finally:
-            if is_turn:
+            if request.method == "POST":
                 capture.seconds = capture.seconds or time.time() - capture.at
                 self._keep(capture)
 

@@ -24,6 +24,7 @@ from autotune.secrets import is_secret_name
 
 _SHORTEST_KEY = 12  # placeholders such as "not-needed" are ordinary words, and masking them would mangle prompts
 _KEPT_RESPONSES = 1000  # a client continues one of its latest
+_LONGEST_MEAN_TOKEN = 6  # characters; chunks that are longer hold several tokens, as under speculation
 _BAD_SHAPE = (ValueError, LookupError, TypeError, AttributeError, RecursionError, httpx.DecodingError)
 
 
@@ -67,7 +68,9 @@ class Scribe:
         """What it has so far."""
         said = summary.describe(self._writer.ledger)
         if self._unread:
-            said.append(f"Passed on but not understood, so not recorded: {summary.count(self._unread, 'request')}.")
+            said.append(
+                f"Passed on but not recorded, being of no known protocol: {summary.count(self._unread, 'request')}."
+            )
         if self._unwritten:
             said.append(f"Lost, because the file could not be written: {summary.count(self._unwritten, 'request')}.")
         return said
@@ -78,7 +81,8 @@ class Scribe:
     def _exchange(self, capture: Capture) -> tuple[Exchange, Json | None]:
         """The exchange, and the response if a later request may continue it by its id."""
         protocol = at_path(capture.path)
-        assert protocol  # the proxy keeps nothing else
+        if protocol is None:
+            raise LookupError(capture.path)
         body = _decoded(capture.request, capture.request_headers)
         for key in _keys(capture.request_headers):
             body = body.replace(key.encode(), MASK.encode())
@@ -127,7 +131,8 @@ def _counted(exchange: Exchange, reply: Reply) -> Exchange:
     """A stream has counts only if its client asked for them, and asking in its place would change what it gets."""
     uncached = reply.timings.get("prompt_n")  # llama.cpp tells unasked
     told = uncached + (reply.cached_tokens or 0) if isinstance(uncached, int) else None
-    estimate = max(len(reply.arrivals), len(reply.text) // CHARS_PER_TOKEN)
+    chunks_are_tokens = len(reply.text) <= _LONGEST_MEAN_TOKEN * len(reply.arrivals)
+    estimate = len(reply.arrivals) if chunks_are_tokens else len(reply.text) // CHARS_PER_TOKEN
     return replace(
         exchange,
         prompt_tokens=reply.prompt_tokens or told,

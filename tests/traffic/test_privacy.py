@@ -1,0 +1,34 @@
+import json
+from contextlib import closing
+from dataclasses import replace
+
+from tests.support.owner import AS_PROCESS, Owner
+from tests.traffic.support import agent_turns, write
+
+CANARY, SECRET = "zebrafinch", "hf_" + "q" * 30
+
+
+def test_a_study_on_a_recording_shows_none_of_it_and_stores_no_secret(tmp_path):
+    exchanges = []
+    for at in range(4):
+        for exchange in agent_turns(f"day{at}", 2, start=10 * at, system_chars=300, result_chars=100):
+            marked = [{**one, "content": f"{CANARY} {SECRET} {one['content']}"} for one in exchange.messages]
+            exchanges.append(replace(exchange, messages=marked))
+    write(tmp_path / "day.jsonl", exchanges)
+    with closing(Owner(tmp_path)) as owner:
+        owner.script(answers={CANARY: f"{CANARY} " * 60})  # a loop, so that the reply is one worth quoting
+        words = ("recipe.yaml", "--space", "space.yaml", "--quick", "--quality", "fidelity", "--workload", "day.jsonl")
+        runs = [owner.run("study", "start", *words, *AS_PROCESS, "--trials", 2)]
+        runs += [owner.read("study", "show", *flags) for flags in ((), ("--json",))]
+        for kind in ("html", "markdown", "post", "csv"):
+            runs.append(owner.read("study", "report", "--format", kind, "-o", f"report.{kind}"))
+        runs.append(owner.read("study", "export", "--trial", 1, "-o", "tuned.yaml"))
+        study = owner.study()
+
+    assert study.trials[0].speeds[0].flaws and CANARY not in repr(study.trials)
+    assert json.loads(runs[2].stdout)["trials"]
+    assert not [run.args for run in runs if CANARY in run.stdout + run.stderr]
+    files = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+    holders = {path.name for path, data in files.items() if CANARY.encode() in data and ".db" not in path.name}
+    assert holders == {"day.jsonl", "script.json"}
+    assert [path.name for path, data in files.items() if SECRET.encode() in data] == ["day.jsonl"]
