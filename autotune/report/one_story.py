@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from autotune.analysis import compared
 from autotune.analysis.findings import (
     Candidate,
     CellChoice,
@@ -66,11 +67,7 @@ def cells(findings: Findings) -> tuple[CellChoice, ...]:
     found = {(cell.workload, cell.concurrency, cell.depth): cell for cell in findings.cells}
     for winner in findings.winners:
         found.setdefault((winner.workload, winner.concurrency, winner.depth), _as_choice(winner))
-    choices = list(found.values())
-    # Throughput and capacity are read across concurrencies, so no one cell's gain is the verdict's.
-    if choices and choices[0].trial == verdict.trial and verdict.objective not in ("throughput", "capacity"):
-        choices[0] = replace(choices[0], speedup=verdict.speedup, verdict_speedup=verdict.speedup)
-    return tuple(choices)
+    return tuple(found.values())
 
 
 def _as_choice(winner: WorkloadWinner) -> CellChoice:
@@ -80,14 +77,14 @@ def _as_choice(winner: WorkloadWinner) -> CellChoice:
 
 def effects(study: Study, found: Sensitivity, verdict: Verdict | None) -> Sensitivity:
     """An effect that amounts to the whole of the winner's changes is the verdict's speed-up."""
-    if lead_of(study.goal) == "speed":
-        groups = {name: getattr(found, name) for name in ("effects", "interactions", "contributions")}
-        found = replace(
-            found, **{n: tuple(replace(e, speedup=e.speedup or e.speed) for e in g) for n, g in groups.items()}
-        )
+    # What a whole recipe does in a comparison is in the ranking.
+    found = replace(found, effects=_of_knobs(found.effects), contributions=_of_knobs(found.contributions))
     if verdict is None or verdict.speedup is None or verdict.settings == study.baseline:
         return found
-    whole = _differences(study, verdict)
+    winner = verdict.settings
+    if by_knobs := compared.by_knobs(study):
+        study, winner = by_knobs, study.recipe_knobs[spell(winner[RECIPE])]
+    whole = changes(study.baseline, winner)
     details = {knob.name for knob in study.space.knobs if knob.when and knob.when[0] in whole}
 
     def is_whole(effect: Effect) -> bool:
@@ -104,15 +101,12 @@ def effects(study: Study, found: Sensitivity, verdict: Verdict | None) -> Sensit
         found,
         effects=tuple(map(retold, found.effects)),
         contributions=tuple(effect for effect in found.contributions if not is_whole(effect)),
-        curves=tuple(_curve(study, curve, verdict, verdict.speedup) for curve in found.curves),
+        curves=tuple(_curve(study, curve, winner, verdict.speedup) for curve in found.curves),
     )
 
 
-def _differences(study: Study, verdict: Verdict) -> Settings:
-    if study.is_comparison and study.recipe_knobs:
-        before, after = (study.recipe_knobs[spell(side[RECIPE])] for side in (study.baseline, verdict.settings))
-        return changes(before, after)
-    return changes(study.baseline, verdict.settings)
+def _of_knobs(effects: tuple[Effect, ...]) -> tuple[Effect, ...]:
+    return tuple(effect for effect in effects if RECIPE not in effect.values)
 
 
 def _as_gain(loss: Interval) -> Interval:
@@ -120,11 +114,11 @@ def _as_gain(loss: Interval) -> Interval:
     return Interval(-loss.estimate, -span[1], -span[0]) if span else Interval(-loss.estimate)
 
 
-def _curve(study: Study, curve: TokenCurve, verdict: Verdict, speedup: Interval) -> TokenCurve:
+def _curve(study: Study, curve: TokenCurve, winner: Settings, speedup: Interval) -> TokenCurve:
     """A curve holds the other knobs at the baseline's values, so the winner is on it only if it does too."""
     speculation = {METHOD, *(knob.name for knob in study.space.knobs if knob.when)}
-    method = spell({**study.fixed, **verdict.settings}.get(METHOD))
-    if method != curve.method or not changes(study.baseline, verdict.settings).keys() <= speculation:
+    method = spell({**study.fixed, **winner}.get(METHOD))
+    if method != curve.method or not changes(study.baseline, winner).keys() <= speculation:
         return curve
-    points = (replace(p, speedup=speedup) if p.tokens == verdict.settings.get(TOKENS) else p for p in curve.points)
+    points = (replace(p, speedup=speedup) if p.tokens == winner.get(TOKENS) else p for p in curve.points)
     return replace(curve, points=tuple(points))

@@ -113,16 +113,19 @@ class _Post:
     def _ranking(self) -> Iterator[Block]:
         review = self._review
         yield Table([self._row(row) for row in self._rows], ("Row",), marked=ranking.position(review, self._rows))
-        legend = [
-            f"{self._letters[row.trial]}: {self._in_public(ranking.described(review, row))}." for row in self._rows
-        ]
-        yield self._list(legend)
+        yield self._list([self._legend(row) for row in self._rows])
         notes = [f"tok/s is decode per stream. Gain is in {amounts.quantity(review.lead)}, with its 95% interval."]
         if review.study.suite and review.study.suite.items:
             notes.append(f"Score is out of 100 on {review.study.suite.name}; min and max span that and each whole run.")
         if hidden := len(review.candidates) - len(self._rows):
             notes.append(f"Not shown: {wording.count(hidden, 'more combination')} that ranked lower or failed.")
         yield Text(" ".join(notes), "quiet")
+
+    def _legend(self, candidate: Candidate) -> str:
+        review = self._review
+        knobs = review.transitions(candidate) if review.study.is_comparison else []  # a recipe's name does not tell
+        words = "; ".join([self._in_public(ranking.described(review, candidate)), *knobs])
+        return f"{self._letters[candidate.trial]}: {words}."
 
     def _row(self, candidate: Candidate) -> dict[str, str]:
         review = self._review

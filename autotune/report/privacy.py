@@ -1,6 +1,6 @@
 """Keeps the owner's prompts, and the replies to them, out of every view.
 
-The probes store no reply to an owner's prompt. A server's log or error may still quote either, so that is held back.
+A server's log or error may quote either, and so may the record of a broken reply.
 """
 
 from __future__ import annotations
@@ -8,7 +8,7 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import cache, cached_property
 
-from autotune.records import Failure, Study, Trial
+from autotune.records import Failure, Speed, Study, Trial
 
 WITHHELD = "(withheld, since it quotes your prompts)"
 # Characters. A shorter run, such as "maximum context length", is as likely to be the server's own words.
@@ -38,10 +38,15 @@ class _Censor:
         return repr([self._probes.own_items, *(workload.prompts for workload in self._probes.workloads)])
 
     def trial(self, trial: Trial) -> Trial:
-        speeds = [replace(s, errors=tuple(map(self._cut, s.errors))) if s.errors else s for s in trial.speeds]
+        speeds = map(self._speed, trial.speeds)
         # The detail of an item of the owner's own suite is the answer that it got.
         items = tuple(replace(item, detail="") for item in trial.items) if self._probes.own_items else trial.items
         return replace(trial, failure=trial.failure and self._failure(trial.failure), speeds=tuple(speeds), items=items)
+
+    def _speed(self, speed: Speed) -> Speed:
+        is_own = any(workload.prompts and workload.name == speed.workload for workload in self._probes.workloads)
+        flaws = tuple(replace(flaw, reply=None) for flaw in speed.flaws) if is_own else speed.flaws
+        return replace(speed, errors=tuple(map(self._cut, speed.errors)), flaws=flaws)
 
     def _failure(self, failure: Failure) -> Failure:
         """No prompt has been sent during a boot. After it, a log may hold replies too, which cannot be matched."""

@@ -77,7 +77,7 @@ class Progress:
         with self._lock:
             ended = [trial for trial in study.trials if trial.outcome]
             news = [] if self._ended is None else [trial for trial in ended if _boot(trial) not in self._ended]
-            review = Review(study)
+            review = Review(study)  # it works nothing out until a trial has ended
             if news or (ended and self._ended is None):
                 self._best = f"Best so far: {best}" if (best := best_so_far(review)) else ""
             self._ended = {*(self._ended or ()), *map(_boot, ended)}

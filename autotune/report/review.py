@@ -14,7 +14,7 @@ from autotune.objectives import lead_of
 from autotune.records import Divergence, Item, Objective, Study, Trial
 from autotune.report import one_story, wording
 from autotune.report.privacy import without_own_text
-from autotune.space import Settings, holds, key_of
+from autotune.space import RECIPE, Settings, holds, key_of, spell
 
 
 @dataclass
@@ -31,11 +31,14 @@ class Review:
 
     @cached_property
     def study(self) -> Study:
-        return without_own_text(self.stored)
+        """With every trial's quality read against the same reference, and without the owner's text."""
+        from autotune.analysis.rescoring import against_reference  # numpy and scipy are too slow for `study list`
+
+        return without_own_text(against_reference(self.stored))
 
     @cached_property
     def findings(self) -> Findings:
-        from autotune.analysis.conclusions import conclude  # numpy and scipy are too slow for `study list`
+        from autotune.analysis.conclusions import conclude
 
         return conclude(self.study)
 
@@ -154,6 +157,13 @@ class Review:
     def workload(self, name: str) -> str:
         """The owner's own prompts go by their file."""
         return next((workload.file or name for workload in self.study.probes.workloads if workload.name == name), name)
+
+    def transitions(self, candidate: Candidate) -> list[str]:
+        """What it changes, from and to. Compared recipes are told apart by their knobs, where those are known."""
+        sides = [self.study.baseline, candidate.settings]
+        if self.study.is_comparison:
+            sides = [self.study.recipe_knobs.get(spell(side[RECIPE]), {}) for side in sides]
+        return wording.transitions(*sides)
 
     def label(self, candidate: Candidate) -> str:
         """What it changes."""

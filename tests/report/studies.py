@@ -269,4 +269,7 @@ def comparison():
         for n, name in enumerate([*rates] * 4)
     ]
     sources = {name: Source(f"/recipes/{name}.yaml", ORIGINAL) for name in rates}
-    return study_of(*trials, space=Space((Knob(RECIPE, tuple(rates)),)), baseline=baseline, sources=sources)
+    knobs = {name: {"engine": name.partition("-")[0], "kv_cache_dtype": "auto"} for name in rates}
+    knobs["llama-q8"]["kv_cache_dtype"] = "q8_0"
+    space = Space((Knob(RECIPE, tuple(rates)),))
+    return study_of(*trials, space=space, baseline=baseline, sources=sources, recipe_knobs=knobs)

@@ -67,6 +67,8 @@ def test_a_comparison_names_its_recipes_and_shows_a_tie_as_a_tie():
 
     assert "Use sglang-fp8 (trial 1)" in text
     assert "over vllm-fp8" in text
+    gain = re.search(r"\((\d+)% faster", " ".join(text.split()))[1]
+    assert re.search(rf"engine vllm -> sglang +\+{gain}% ", text.partition("What each knob does")[2])
     assert len(re.findall(r"^\s*=2\s", text, re.MULTILINE)) == 2
 
 

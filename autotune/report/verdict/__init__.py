@@ -26,7 +26,7 @@ def verdict_blocks(review: Review) -> Iterator[Block]:
     if verdict.kind != "better":
         yield Text(wording.sentence(verdict.reason))
     yield from speed.basis(review, verdict)
-    if not review.study.is_comparison and (changed := wording.transitions(review.study.baseline, verdict.settings)):
+    if review.chosen and (changed := review.transitions(review.chosen)):
         yield Code("\n".join(changed), "log")
     yield from findings(review, verdict)
     avoid = review.findings.avoid

@@ -54,9 +54,8 @@ def basis(review: Review, verdict: Verdict) -> Iterator[Text]:
     parts = [f"On {place}"] if (place := where(review)) else []
     if verdict.fresh_boots:
         boots = f"{wording.count(verdict.fresh_boots, 'fresh boot')} each"
-        turns = wording.count(verdict.fresh_turns, "turn")
-        prompts = f"{turns} that the search never saw" if verdict.fresh_turns else "the search's own prompts"
-        parts.append(f"{boots}, on {prompts}")
+        unseen = f", on {wording.count(verdict.fresh_turns, 'turn')} that the search never saw"
+        parts.append(boots + unseen if verdict.fresh_turns else boots)
     if parts:
         yield Text(f"{'; '.join(parts)}.")
     own = review.study.probes.workloads[0].prompts
