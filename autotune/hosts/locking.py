@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import getpass
 import os
 import socket
 import time
@@ -12,7 +11,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from autotune.errors import AutotuneError, HostUnavailable
-from autotune.hosts.agent import lock
+from autotune.hosts.agent import lock, machine
 from autotune.hosts.context import HostContext
 
 _WAIT_S = 2.0  # a holder that was just killed takes a moment to let go
@@ -33,7 +32,7 @@ def host_lock(context: HostContext, study_name: str) -> Iterator[None]:
         "study": context.study_uid,
         "name": study_name,
         "pid": os.getpid(),
-        "user": f"{_user()}@{socket.gethostname()}",
+        "user": f"{machine.user()}@{socket.gethostname()}",
         "since": time.strftime("%Y-%m-%d %H:%M"),
     }
 
@@ -53,10 +52,3 @@ def host_lock(context: HostContext, study_name: str) -> Iterator[None]:
         if host.is_connected:
             with suppress(HostUnavailable):
                 host.call(lock.release, path)
-
-
-def _user() -> str:
-    try:
-        return getpass.getuser()
-    except (KeyError, OSError):
-        return str(os.getuid())

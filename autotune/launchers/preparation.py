@@ -100,7 +100,10 @@ class Preparation:
 
     def _pin_contents(self, launches: Sequence[Launch]) -> None:
         # Launches differ mostly in their flags, and an engine takes a second to read.
-        distinct = {(one.argv[0], one.env.get("PATH"), one.mods, one.pre_exec): one for one in reversed(launches)}
+        distinct = {
+            (one.shell_before, one.argv[0], one.env.get("PATH"), one.mods, one.pre_exec): one
+            for one in reversed(launches)
+        }
         now: dict[str, str] = {}
         for launch in distinct.values():
             now |= self._backend.contents(launch)

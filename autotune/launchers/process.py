@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+import re
+from dataclasses import replace
+
 from autotune.hosts.agent import machine, programs
+from autotune.hosts.job import running
 from autotune.launchers import caches, shell
 from autotune.launchers.backend import Attempt, Backend, Deployment, Ending, Needs
 from autotune.launchers.checkpoints import WeightsLocation, is_offline, locations
 from autotune.recipes.launch import Launch
 
+_ONLY_ENTERS = re.compile(r"(?:\s*(?:cd|source|\.|export|set|conda activate) [^;&|\n]*(?:&&|;|\n))*\s*(?:exec\s+)?")
+_PRINT_PATH = 'path=$(command -v "$0") && cd "$(dirname "$path")" && echo "program: $PWD/${path##*/}"'
 _KERNEL_PACKAGES = ("torch", "triton", "flashinfer")  # a new one changes speeds as a new engine does
 
 
@@ -37,11 +43,24 @@ class ProcessBackend(Backend):
         return locations(self.context.host, launch, None)
 
     def contents(self, launch: Launch) -> dict[str, str]:
-        if not _is_on_path(launch):
+        program = launch.argv[0] if _is_on_path(launch) else self._program_after_shell(launch)
+        if not program:
             return {}
-        program, packages = launch.argv[0], [launch.engine, *_KERNEL_PACKAGES]
+        packages = [launch.engine, *_KERNEL_PACKAGES]
         digest = self.context.host.call(programs.digest, program, launch.env.get("PATH"), packages)
-        return {f"the engine that `{program}` runs": digest} if digest else {}
+        return {f"the engine that `{launch.argv[0]}` runs": digest} if digest else {}
+
+    def _program_after_shell(self, launch: Launch) -> str | None:
+        """Its path, where the shell before it does no more than enter a folder or an environment."""
+        if not _ONLY_ENTERS.fullmatch(launch.shell_before):
+            return None
+        script = replace(launch, argv=("sh", "-c", _PRINT_PATH, launch.argv[0]), shell_after="").script()
+        env = shell.environment(self.context, launch)
+        hidden, output = shell.hidden_values(self.context, env), bytearray()
+        with running(self.context, {"argv": ["bash", "-c", script], "env": env, "hidden": hidden}) as job:
+            job.wait(output.extend)
+        found = re.search(r"^program: (.+)$", output.decode(errors="replace"), re.MULTILINE)
+        return found[1] if found else None
 
     def keeps_offline(self, launch: Launch) -> bool:
         inherited = self.context.host.call(machine.variable, "HF_HUB_OFFLINE") or ""

@@ -14,6 +14,7 @@ import pytest
 from autotune.errors import HostUnavailable, InputError, ServerDied, ServerFault
 from autotune.hosts.host import open_host
 from autotune.launchers import missing
+from autotune.launchers.checkpoints import trusted_layout
 from autotune.recipes.launch import Copy, Mod
 from autotune.records import LOCAL, LaunchOptions
 from autotune.secrets import Secrets
@@ -289,3 +290,16 @@ def test_a_flag_that_docker_refuses_is_not_waited_out(bench, flag):
 def test_a_flag_that_cannot_be_honoured_is_named_before_any_boot(bench, flag):
     with pytest.raises(InputError, match=f"docker flag {flag[0]}"):
         bench.open("docker").prepare([bench.boxed(docker_flags=(flag,))], None)
+
+
+def test_docker_flags_are_expanded_as_on_the_host(bench):
+    flags = (
+        ("--user", "${UID}:$(id -g)"),
+        ("--hostname", "${HOSTNAME}"),
+        ("--volume", "/data/${USER}:/home/$(whoami)"),
+    )
+    with open_host(LOCAL) as host:
+        layout, account = trusted_layout(host, bench.launch(style="docker", docker_flags=flags)), host.account
+    assert layout.options["user"] == f"{os.getuid()}:{os.getgid()}"
+    assert layout.options["hostname"] == socket.gethostname()
+    assert layout.mounts[f"/home/{account['user']}"].source == f"/data/{account['user']}"

@@ -160,19 +160,24 @@ def test_a_trials_port_leaves_room_for_sglangs_second():
     assert all(machine.free_port() + 10000 < 32768 for _ in range(50))
 
 
-def test_a_changed_engine_is_refused_as_a_changed_image_is(bench, monkeypatch):
-    package = bench.folder / "packages/vllm"
+@pytest.mark.parametrize("in_a_venv", [False, True])
+def test_a_changed_engine_is_refused_as_a_changed_image_is(bench, monkeypatch, in_a_venv):
+    package, programs = bench.folder / "packages/vllm", bench.folder / ("venv" if in_a_venv else "bin")
     package.mkdir(parents=True)
+    programs.mkdir(exist_ok=True)
     (package / "__init__.py").write_text("version = 1\n")
-    (bench.folder / "bin/vllm").write_text(f"#!{sys.executable}\nimport vllm\n")
+    (programs / "vllm").write_text(f"#!{sys.executable}\nimport vllm\n")
+    (programs / "vllm").chmod(0o755)
+    (programs / "activate").write_text(f"PATH={programs}:$PATH\n")
     monkeypatch.setenv("PYTHONPATH", str(package.parent))
     launcher = bench.open()
-    pins = launcher.prepare([bench.launch()], None)
-    assert launcher.prepare([bench.launch()], pins) == pins
+    recipe = bench.launch(shell_before=f"cd {programs} && source ./activate && exec " if in_a_venv else "")
+    pins = launcher.prepare([recipe], None)
+    assert launcher.prepare([recipe], pins) == pins
     (package / "__init__.py").write_text("version = 2\n")
     with pytest.raises(InputError, match="the engine that `vllm` runs has changed"):
-        launcher.prepare([bench.launch()], pins)
-    assert launcher.prepare([bench.launch()], replace(pins, contents={})).contents  # a study of the first release
+        launcher.prepare([recipe], pins)
+    assert launcher.prepare([recipe], replace(pins, contents={})).contents  # a study of the first release
 
 
 def test_a_revision_is_named_only_once_the_server_would_load_another(bench):

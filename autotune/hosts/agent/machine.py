@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import csv
+import getpass
 import os
 import platform
 import random
@@ -25,6 +26,7 @@ _PORTS = range(12000, 32768 - 10000)
 class Account(TypedDict):
     home: str
     cwd: str
+    user: str
     uid: int
     gid: int
     groups: list[int]
@@ -58,11 +60,19 @@ class Process(NamedTuple):
     cpu_s: float = 0.0  # with that of its children that have ended
 
 
+def user() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):  # a container's user may have no name
+        return str(os.getuid())
+
+
 def account() -> Account:
     hf_home = os.environ.get("HF_HOME") or f"{os.environ.get('XDG_CACHE_HOME') or '~/.cache'}/huggingface"
     return {
         "home": str(Path.home()),
         "cwd": os.path.realpath("."),
+        "user": user(),
         "uid": os.getuid(),
         "gid": os.getgid(),
         "groups": os.getgroups(),

@@ -13,7 +13,6 @@ from autotune.hosts.agent import machine
 from autotune.hosts.host import Host
 from autotune.launchers.docker import seccomp
 from autotune.launchers.docker.layout import Layout
-from autotune.recipes.conventions import OWN_USER
 
 
 def _size(text: str) -> int:
@@ -92,12 +91,11 @@ def _apply(layout: Layout, flag: str, value: str, host: Host) -> None:
         layout.gpus = value.strip("\"'")
     elif (flag, value) == ("--runtime", "nvidia"):
         layout.gpus = layout.gpus or "all"
-    elif (flag, value) == ("--user", OWN_USER):
-        layout.options["user"] = f"{host.account['uid']}:{host.account['gid']}"
     elif flag in _SINGLE:
-        layout.options[_SINGLE[flag][0]] = _SINGLE[flag][1](value)
+        keyword, read = _SINGLE[flag]
+        layout.options[keyword] = read(_expanded(value, host))
     elif flag in _LISTS:
-        layout.options[_LISTS[flag]] = list(dict.fromkeys([*layout.options.get(_LISTS[flag], ()), value]))
+        _append(layout, _LISTS[flag], _expanded(value, host))
     elif flag in _PAIRS:
         key, text = [*re.split(_PAIRS[flag][1], value, maxsplit=1), ""][:2]
         layout.options.setdefault(_PAIRS[flag][0], {})[key] = text
@@ -107,27 +105,56 @@ def _apply(layout: Layout, flag: str, value: str, host: Host) -> None:
         layout.notes.append(f"The docker flag {flag} is not applied to trials; an export keeps it.")
 
 
-def _host_path(text: str, host: Host) -> str:
-    """As the host's shell would have expanded it. A bare name is a volume."""
-    known = {"HOME": host.account["home"], "PWD": host.account["cwd"], "HF_HOME": host.account["hf_home"]}
+def _append(layout: Layout, keyword: str, value: str) -> None:
+    values = layout.options.setdefault(keyword, [])
+    if value not in values:
+        values.append(value)
+
+
+def _expanded(text: str, host: Host) -> str:
+    """As the host's shell would have expanded it."""
+    account = host.account
+    known = {
+        "HOME": account["home"],
+        "PWD": account["cwd"],
+        "HF_HOME": account["hf_home"],
+        "USER": account["user"],
+        "UID": str(account["uid"]),
+        "HOSTNAME": account["hostname"],
+    }
+    commands = {
+        "pwd": "${PWD}",
+        "id -u": "${UID}",
+        "id -g": str(account["gid"]),
+        "hostname": "${HOSTNAME}",
+        "whoami": "${USER}",
+        "id -un": "${USER}",
+    }
+    for command, output in commands.items():
+        text = text.replace(f"$({command})", output)
 
     def expand(match: re.Match[str]) -> str:
-        name = match[1] or match[3]
-        if not (value := known.get(name) or host.call(machine.variable, name) or match[2]):
+        name, default = match[1] or match[3], match[2]
+        value = known.get(name) or host.call(machine.variable, name) or default
+        if not value:
             raise ValueError(f"${name} is not set on {host}")
         return value
 
-    text = re.sub(r"\$\{(\w+)(?::?-([^}]*))?\}|\$(\w+)", expand, text.replace("$(pwd)", "$PWD"))
-    text = re.sub(r"^~(?=/|$)", lambda _: known["HOME"], text)
-    return posixpath.normpath(posixpath.join(known["PWD"], text)) if text.startswith(".") or "/" in text else text
+    return re.sub(r"\$\{(\w+)(?::?-([^}]*))?\}|\$(\w+)", expand, text)
+
+
+def _host_path(text: str, host: Host) -> str:
+    """An absolute path on the host. A bare name is a volume, and stays as it is."""
+    text = re.sub(r"^~(?=/|$)", lambda _: host.account["home"], _expanded(text, host))
+    is_path = text.startswith(".") or "/" in text
+    return posixpath.normpath(posixpath.join(host.account["cwd"], text)) if is_path else text
 
 
 def _volume(layout: Layout, value: str, host: Host) -> None:
     source, *rest = re.split(r":(?![^{]*\})", value)
     if not rest:
         return  # an anonymous volume, which would be as empty and short-lived as the container's own disk
-    if not rest[0].startswith("/"):
-        rest[0] = _host_path(rest[0], host)
+    rest[0] = _host_path(rest[0], host)
     layout.mount(_host_path(source, host), *rest[:2])
 
 
@@ -163,9 +190,7 @@ def _security(layout: Layout, value: str, host: Host) -> None:
         if (profile := host.call(machine.read, _host_path(named[1], host))) is None:
             raise ValueError(f"there is no such file on {host}; give its full path")
         value = f"seccomp={profile}"
-    options = layout.options.setdefault("security_opt", [])
-    if value not in options:
-        options.append(value)
+    _append(layout, "security_opt", value)
 
 
 _SPECIAL = {
