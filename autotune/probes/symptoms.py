@@ -14,7 +14,8 @@ LOOP = "end in a loop"
 EMPTY = "are empty"
 EXCLAMATIONS = "turn to !!!!"
 STUTTER = "stutter"
-NATURAL = frozenset((LOOP, EMPTY, STUTTER))  # a sound model gives these too, now and then
+FOREIGN_WORD = "mix in a word of another script"
+NATURAL = frozenset((LOOP, EMPTY, STUTTER, FOREIGN_WORD))  # a sound model gives these too, now and then
 
 _LEAST_CHARS = 12  # of a reply in which a pattern means anything
 _LONGEST_UNIT = 240  # characters: a few sentences
@@ -32,8 +33,9 @@ _EXCLAMATIONS = re.compile(r"!{32}|!{8}\s*$|^\s*!{4,}\s*$")
 _STUTTER = re.compile(r"\b([^\W\d]{2,20} )\1{11}")
 _LAYOUT = re.compile(r"[\s\d\-=_*#|:+~.,;/\\'\"`()\[\]{}<>\u2500-\u259f]")  # of rules, tables, arrays and drawings
 _SPECIAL_TOKEN = re.compile(
-    r"<[|\uff5c][\w\u2581]{2,40}[|\uff5c]>|<(?:unk|pad|bos|eos|(?:start|end)_of_turn|unused\d+)>|\[/?INST\]|\[PAD\d*\]"
-    r"|(?:\u0120[A-Za-z]+){3}|(?:\u2581[A-Za-z]+){3}"  # a tokenizer's own marks for a space
+    r"(?<![\"'`])"  # in quotes, it is being talked about
+    r"(?:<[|\uff5c][\w\u2581]{2,40}[|\uff5c]>|<(?:unk|pad|bos|eos|(?:start|end)_of_turn|unused\d+)>|\[/?INST\]|\[PAD\d*\]"
+    r"|(?:\u0120[A-Za-z]+){3}|(?:\u2581[A-Za-z]+){3})"  # a tokenizer's own marks for a space
 )
 _QUOTED = re.compile(r"\"[^\"\n]{1,80}\"|(?<!\w)'[^'\n]{1,80}'|\u201c[^\u201d\n]{1,80}\u201d|\([^()\n]{1,40}\)")
 _ASKS_FOR_LANGUAGES = re.compile(
@@ -112,19 +114,25 @@ def _is_symbol_soup(text: str, prompt: str) -> bool:
 
 def _changes_script(text: str, prompt: str) -> bool:
     unquoted = _QUOTED.sub(" ", text)
-    written = _scripts(unquoted)
+    strange = _unexplained(unquoted, prompt)
+    return len(strange) >= _FEW or strange.total() >= max(_FOREIGN_LETTERS, _FOREIGN_SHARE * len(unquoted))
+
+
+def _has_foreign_word(text: str, prompt: str) -> bool:
+    glued = re.findall(r"(?<=[a-z]{2})[^\0-\u03ff]|[^\0-\u03ff](?=[a-z]{2})", _QUOTED.sub(" ", text))
+    return bool(_unexplained("".join(glued), prompt))
+
+
+def _unexplained(text: str, prompt: str) -> Counter[str]:
+    """Letters of `text`, by script, for which the prompt gives no reason."""
+    written = _scripts(text)
     if not written or _ASKS_FOR_LANGUAGES.search(prompt[-_QUESTION_CHARS:]):
-        return False
+        return Counter()
     known = set(_scripts(prompt))
     known |= {script for script, names in _LANGUAGES.items() if re.search(rf"(?i)\b(?:{names})", prompt)}
     if "HANGUL" in known:
         known.add("CJK")
-    strange = {script: count for script, count in written.items() if script not in known}
-    letters = sum(strange.values())
-    if len(strange) >= _FEW or letters >= max(_FOREIGN_LETTERS, _FOREIGN_SHARE * len(unquoted)):
-        return True
-    inside_words = "".join(re.findall(r"(?<=[a-z]{2})[^\0-\u03ff]|[^\0-\u03ff](?=[a-z]{2})", unquoted))
-    return not strange.keys().isdisjoint(_scripts(inside_words))
+    return Counter({script: count for script, count in written.items() if script not in known})
 
 
 def _scripts(text: str) -> Counter[str]:
@@ -144,6 +152,7 @@ _SYMPTOMS: dict[str, Callable[[str, str], bool]] = {
     "hold stray characters": lambda text, prompt: _has_stray_characters(text, prompt) or _is_symbol_soup(text, prompt),
     "leak special tokens": _not_copied(_SPECIAL_TOKEN),
     "slip into another script": _changes_script,
+    FOREIGN_WORD: _has_foreign_word,
     LOOP: loops,
     STUTTER: _not_copied(_STUTTER),
 }
