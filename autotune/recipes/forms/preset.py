@@ -23,6 +23,7 @@ _EVERY_MODEL = "*"
 _LINE = re.compile(
     r"[ \t]*(?:\[\s*(?P<section>[^\]]+?)\s*\]|(?P<key>[\w.-]+)[ \t]*=[ \t]*(?P<value>[^#;]*?))?\s*([#;].*)?"
 )
+_QUOTED = re.compile(r"""(["'])([\d.]+|.*\.gguf)\1""")
 _ROUTERS_OWN = ("version", "load-on-startup", "stop-timeout")
 _OFF = ("off", "disabled", "false", "0")
 _LONG_IN_FEW_LETTERS = ("api", "dry", "fit", "rpc", "ui")  # any other key of up to three letters is a short flag
@@ -59,6 +60,8 @@ class Preset(Form):
                 raise InputError(
                     f"{self.source.origin}, line {number} is neither `key = value` nor a [section]. Mend it."
                 )
+            if _QUOTED.fullmatch(found["value"] or ""):
+                raise InputError(f"{self.source.origin}, line {number}: llama.cpp keeps these quotes. Remove them.")
             if found["section"]:
                 section = found["section"]
                 self._sections[section] = {}

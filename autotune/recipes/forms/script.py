@@ -153,6 +153,11 @@ class Script(Form):
         for text in texts:
             if error := self._expander.doubts.error(text):
                 raise self._located(error, self.source.text)
+        own = [word for option in run.options if option.name != "--user" for word in option.words]
+        for word in (*own, *run.arguments):
+            if word.expansions and "$(id " in word.text:
+                problem = "`$(id ...)` is filled in only for --user. Write the number there."
+                raise self._located(ShellError(problem, word.start), run.filled.text)
         for word in words:
             spelled = run.filled.text[word.start : word.end]
             if multiplies(spelled) and (run.image or "{" in spelled.replace("${", "")):

@@ -40,6 +40,13 @@ def matches(subject: str | None, pattern: str, expander: Expander) -> bool | Non
     return fnmatchcase(subject, wanted)
 
 
+def counts_arguments(spelled: str, expander: Expander) -> bool | None:
+    """Of `(( $# ))` or `(( $# > 0 ))`. No other arithmetic is decided."""
+    count = expander.value("$#")
+    is_count = re.fullmatch(r"""\(\( *"?\$#"? *(> *0 *)?\)\)""", spelled)
+    return count != "0" if is_count and count.isdecimal() else None
+
+
 def negated(result: bool | None) -> bool | None:
     return None if result is None else not result
 

@@ -206,7 +206,9 @@ class Walk:
             return self._declare(node, words)
         if spelled[0].startswith("(("):
             self._expander.value(f"${spelled[0]}" if changes_a_number(spelled[0]) else "")
-            return None
+            return conditions.counts_arguments(spelled[0], self._expander)
+        if spelled[0] == "getopts" and len(spelled) == 3 and self._expander.value("$#") == "0":
+            return False
         if only_names(spelled[0]) and spelled[1:2] != ["-v"] and not re.search(r"\$\{\w+:?=", " ".join(spelled)):
             return True if spelled[0] == "echo" else None
         return self._program(node, prefix, [field for word in spelled for field in self._expander.words(word)])
