@@ -4,29 +4,26 @@ from __future__ import annotations
 
 import math
 import re
-import time
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
 from autotune.cells import Cell
-from autotune.probes import soak, speed, suites, workloads
+from autotune.probes import suites
 from autotune.probes.batches import Batches
 from autotune.probes.checks import Checker, makes_tool_calls
-from autotune.probes.client import Client, run
+from autotune.probes.client import Client
 from autotune.probes.forcing import Reader
 from autotune.probes.pauses import run_unpaused
 from autotune.probes.suites import fidelity
 from autotune.probes.suites.protocol import Subject, SuiteModule
 from autotune.probes.target import Target
 from autotune.probes.traffic import replay
-from autotune.records import Check, Divergence, Item, Objective, ProbeOptions, Speed, Suite
+from autotune.records import Check, Divergence, Item, ProbeOptions, Speed, Suite
 
 T = TypeVar("T")
 
-_SPEED_S, _SWEEP_CELL_S, _QUICK_CELL_S = 110.0, 60.0, 3.0
-_SOAK_STREAMS = 4
 # Colours, cursor moves and titles, and then any other control character but a tab or a line's end.
 _TERMINAL_CODES = re.compile(
     r"(?:\x1b\[|\x9b)[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b\n]*(?:\x07|\x1b\\)|[\0-\x08\x0b-\x1f\x7f-\x9f]"
@@ -49,7 +46,6 @@ class HttpProbes:
         url: str,
         options: ProbeOptions,
         *,
-        objectives: Sequence[Objective] = ("speed", "quality"),
         api_key: str | None = None,
         model: str | None = None,
         engine: str = "",
@@ -78,43 +74,12 @@ class HttpProbes:
         first_results = {item.name: item for item in reversed(reference)}
         self._subject = Subject(self._target, options, engine, self._reader, first_results, first_release)
         self._transcripts, self._scrub = transcripts, scrub
-        self._cells = [
-            cell for workload in options.workloads for cell in workloads.cells(workload, quick=options.quick)
-        ]
-        first = self._cells[0]
-        alike = [cell for cell in self._cells if cell.workload is first.workload and cell.depth == first.depth]
-        busiest = max(alike, key=lambda cell: cell.concurrency)
-        self._needed = [first, busiest] if "throughput" in objectives and busiest is not first else [first]
-        self._sent: set[str] = set()
 
     def __enter__(self) -> HttpProbes:
         return self
 
     def __exit__(self, *_: object) -> None:
         """No connection outlives its request, so there is nothing to close."""
-
-    def speed(self, *, within_s: float) -> tuple[Speed, ...]:
-        return self._measure(self._needed, _SPEED_S / len(self._needed), within_s)
-
-    def sweep(self, *, within_s: float) -> tuple[Speed, ...]:
-        def wanted(cell: workloads.Cell) -> bool:
-            """A depth that nobody asked for is passed over in silence where it does not fit."""
-            return bool(cell.workload.depth) or not cell.depth or cell.depth + 2560 <= self._target.context()
-
-        rest = [cell for cell in self._cells if cell not in self._needed and wanted(cell)]
-        return self._measure(rest, _SWEEP_CELL_S, within_s)
-
-    def _measure(self, cells: Sequence[workloads.Cell], each_s: float, within_s: float) -> tuple[Speed, ...]:
-        end, found = time.monotonic() + within_s, []
-        for done, cell in enumerate(cells):
-            left_s, waiting = max(0.0, end - time.monotonic()), len(cells) - done
-            aim_s = min(_QUICK_CELL_S if self._options.quick else each_s, left_s / waiting)
-            cap_s = 2 * left_s / (waiting + 1)  # more than its share, and all that is left for the last
-            verbatim = cell.workload.name not in self._sent
-            self._sent.add(cell.workload.name)
-            result = run(speed.measure(self._target, cell, aim_s=aim_s, within_s=cap_s, verbatim=verbatim))
-            found.append(replace(result, errors=tuple(map(self._scrub, result.errors))))
-        return tuple(found)
 
     @property
     def context_tokens(self) -> int:
@@ -179,7 +144,3 @@ class HttpProbes:
             stem = re.sub(r"[^\w-]", "_", name, flags=re.ASCII)[:80]
             with (self._transcripts / f"{stem}.txt").open("a", encoding="utf-8") as file:
                 file.write(f"{self._clean(transcript)}\n\n")
-
-    def soak(self, *, within_s: float) -> None:
-        streams = max(_SOAK_STREAMS, *(cell.concurrency for cell in self._cells))
-        run(soak.soak(self._target, streams=streams, within_s=within_s))

@@ -53,21 +53,19 @@ def probe_server(
     model = _choose_model(Client(root, api_key=api_key, model=model, stall_timeout_s=options.stall_timeout_s), api_key)
     scrub = Secrets({"API_KEY": api_key} if api_key else None).scrub
     nonce = secrets.token_hex(8)  # the server may have cached an earlier run's prompts
-    with HttpProbes(
-        root, options, api_key=api_key, model=model, has_draft_model=None, scrub=scrub, nonce=nonce
-    ) as probes:
-        for sentence in (sentence for workload in options.workloads for sentence in workload.about):
-            say(sentence)
-        speeds = sweep(probes, options, lambda where: say(f"Measuring the speed of {model}: {where}"))
-        say("Running the checks")
-        checks = probes.checks()
-        suite = probes.choose_suite(checks)
-        if suite.name == fidelity.NAME and not options.own_items:
-            return ProbeResult(model, speeds, checks, suite, (), None, (_NO_REFERENCE,))
-        items = []
-        for number, name in enumerate(suite.items, 1):
-            say(f"Running {suite.name}: {number} of {len(suite.items)}")
-            items.append(probes.item(suite, name))
+    probes = HttpProbes(root, options, api_key=api_key, model=model, has_draft_model=None, scrub=scrub, nonce=nonce)
+    for sentence in (sentence for workload in options.workloads for sentence in workload.about):
+        say(sentence)
+    speeds = sweep(probes, options, lambda where: say(f"Measuring the speed of {model}: {where}"))
+    say("Running the checks")
+    checks = probes.checks()
+    suite = probes.choose_suite(checks)
+    if suite.name == fidelity.NAME and not options.own_items:
+        return ProbeResult(model, speeds, checks, suite, (), None, (_NO_REFERENCE,))
+    items = []
+    for number, name in enumerate(suite.items, 1):
+        say(f"Running {suite.name}: {number} of {len(suite.items)}")
+        items.append(probes.item(suite, name))
     quality = suite.pool(item.score for item in items if item.score is not None)
     unscored = Counter(item.detail for item in items if item.score is None)
     notes = tuple(f"{count} of {len(items)} items were {why}" for why, count in unscored.items())

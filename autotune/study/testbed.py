@@ -60,12 +60,10 @@ class HostTestbed:
         reference = study.reference if trial.purpose != "reference" else None
         log = log_file(folder, trial.number)
         log.parent.mkdir(parents=True, exist_ok=True)
-        with (
-            self._launcher.serve(launch, trial=trial.number, log=log) as served,
-            HttpProbes(
+        with self._launcher.serve(launch, trial=trial.number, log=log) as served:
+            probes = HttpProbes(
                 served.url,
                 study.probes,
-                objectives=study.goal.objectives,
                 api_key=served.api_key,
                 engine=launch.engine,
                 has_draft_model=bool(speculation and speculation.has_draft_model),
@@ -78,8 +76,7 @@ class HostTestbed:
                 transcripts=folder / "transcripts" / log.stem,
                 scrub=self._secrets.scrub,
                 on_streams=served.note_streams,
-            ) as probes,
-        ):
+            )
             yield _Server(probes, served.boot, served.readings)
 
 
