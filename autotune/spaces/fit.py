@@ -146,8 +146,9 @@ def _plain(builder: SpaceBuilder) -> Settings | None:
     engine, launch = builder.engine, builder.launch
     if not (plain := dict(engine.plain(launch, builder.facts))):
         return None
-    if new_refusals(builder, {**builder.sets, KV_DTYPE: plain[KV_DTYPE]}):
-        plain[KV_DTYPE] = builder.own(KV_DTYPE)
+    for name, value in plain.items():
+        if new_refusals(builder, {**builder.sets, name: value}):
+            plain[name] = builder.own(name)
     own_kv = builder.meaning(KV_DTYPE, builder.own(KV_DTYPE))
     if own_kv == builder.meaning(KV_DTYPE, plain[KV_DTYPE]) or all(map(_is_unquantised, own_kv.split("/"))):
         if not engine.speculation(launch):

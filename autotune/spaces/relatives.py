@@ -5,19 +5,23 @@ from __future__ import annotations
 import functools
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from importlib.resources import files
+from pathlib import Path
 from typing import Any
 
 import yaml
 
-from autotune.engines import Engine
+from autotune.engines import Engine, engine_for
 from autotune.engines.checkpoint import Checkpoint
 from autotune.engines.named import method_in_name, method_name
 from autotune.errors import InputError
+from autotune.files import read_text
+from autotune.recipes import render
 from autotune.recipes.launch import Launch
 from autotune.recipes.read.registries import registries
-from autotune.records import ModelFacts
+from autotune.records import ModelFacts, Source
 from autotune.space import DRAFTER, METHOD, NO_SPECULATION
 from autotune.spaces.knobs import checked
 
@@ -27,9 +31,8 @@ _PACKING = re.compile(
     r"|ud|i?q\d|k|xl|[sml]|0|nvidia|meta|vllm|speculator|b\d+|it"
 )
 _DRAFTER_WORD = re.compile(r"dflash\d?|dspark|eagle-?3?|assistant$|^mtp")
-_HUB_ID = r"(?<![\w/~.$-])(\w[\w.-]*/[\w.-]+)(?![\w/.-])"
+_HUB_ID = r"\w[\w.-]*/[\w.-]+"
 _LARGEST_RECIPE = 200_000  # bytes
-_SHAPE = ("hidden_size", "vocab_size")
 
 
 @dataclass(frozen=True)
@@ -69,27 +72,27 @@ def family(name: str) -> tuple[str, ...]:
 
 
 def find_relatives(
-    engine: Engine, launch: Launch, facts: ModelFacts, cache: Mapping[str, ModelFacts]
+    source: Source, launch: Launch, facts: ModelFacts, cache: Mapping[str, ModelFacts]
 ) -> list[Relative]:
-    """From the host's `cache`, the recipes that sparkrun has cloned here, and the shipped table, in that order."""
+    """From the host's `cache`, the recipes on this machine, and the shipped table, in that order."""
+    engine = engine_for(launch.engine)
     loaded = [weights.name for weights in engine.weights(launch)]
     names = [name for name in (*loaded[:1], launch.model) if name]
     families = {family(name) for name in names} - {()}
     found: dict[str, Relative] = {}
-    for relative in (*_in_cache(cache, facts, families), *_in_recipes(engine, families), *_in_table(families)):
-        known = cache.get(relative.name)
-        if known and not relative.on_disk and not _may_fit(relative, known, facts):
-            continue
-        name = engine.loadable(relative.name, known or ModelFacts())
+    for relative in (*_in_cache(cache, facts, families), *_in_recipes(source, engine, families), *_in_table(families)):
+        cached = cache.get(relative.name)
+        name = engine.loadable(relative.name, cached or ModelFacts())
         is_own = any(_same_repository(relative.name, own) for own in (*loaded, *names))
-        if name and not is_own and _rows().get(relative.name, {}).get("engine", engine.name) == engine.name:
-            first = found.setdefault(name, replace(relative, name=name, on_disk=known is not None))
-            found[name] = replace(
-                first,
-                tokens=first.tokens or relative.tokens,
-                is_certain=first.is_certain or relative.is_certain,
-                size_bytes=known.size_bytes if known else None,
-            )
+        is_for_another_engine = _rows().get(relative.name, {}).get("engine", engine.name) != engine.name
+        if not name or is_own or is_for_another_engine or (cached and not all(_shapes(relative, cached, facts))):
+            continue
+        if earlier := found.get(name):  # a recipe or the table vouches for what the cache only suggests
+            found[name] = replace(earlier, tokens=earlier.tokens or relative.tokens, is_certain=True)
+        elif cached:
+            found[name] = replace(relative, name=name, on_disk=True, size_bytes=cached.size_bytes)
+        else:
+            found[name] = replace(relative, name=name)
     return list(found.values())
 
 
@@ -133,49 +136,53 @@ def _trained_tokens(method: str | None, facts: ModelFacts) -> int | None:
 def _shapes(relative: Relative, its: ModelFacts, model: ModelFacts) -> list[bool]:
     """For each size that both configs state, whether they agree."""
     own, other = Checkpoint(model), Checkpoint(its)
-    if relative.method == "mtp":  # a head of its own width
-        return [other.count("vocab_size") in (None, own.count("vocab_size"))] if own.count("vocab_size") else []
-    layers = other.count("num_target_layers" if relative.method else "num_hidden_layers")
-    pairs = [*((own.count(key), other.count(key)) for key in _SHAPE), (own.count("num_hidden_layers"), layers)]
+    pairs = [(own.count("vocab_size"), other.count("vocab_size"))]
+    if relative.method not in ("mtp", "draft_model"):  # these have a width of their own
+        layers = other.count("num_target_layers" if relative.method else "num_hidden_layers")
+        pairs += [(own.count("hidden_size"), other.count("hidden_size")), (own.count("num_hidden_layers"), layers)]
     return [mine == theirs for mine, theirs in pairs if mine and theirs]
-
-
-def _may_fit(relative: Relative, its: ModelFacts, model: ModelFacts) -> bool:
-    return all(_shapes(relative, its, model))
 
 
 def _in_cache(cache: Mapping[str, ModelFacts], model: ModelFacts, families: set[tuple[str, ...]]) -> Iterator[Relative]:
     for name, facts in cache.items():
         method = _method_of(name, facts)
-        relative = Relative(name, method, _trained_tokens(method, facts), "the host's cache", on_disk=True)
+        relative = Relative(name, method, _trained_tokens(method, facts), "the host's cache")
         verifier = re.search(r"name_or_path': '([^']+)", str((facts.config or {}).get("speculators_config")))
         is_named_alike = family(verifier[1] if verifier else name) in families
         shapes = _shapes(relative, facts, model)
         if all(shapes) and is_named_alike:
             yield relative
-        elif all(shapes) and method and len(shapes) >= len(_SHAPE):
+        elif all(shapes) and method and len(shapes) > 1:
             # A fine-tune can use its base's drafter, but the next generation of a model often has the same shapes too.
             yield replace(relative, is_certain=False)
 
 
-def _in_recipes(engine: Engine, families: set[tuple[str, ...]]) -> Iterator[Relative]:
-    """Only the names are picked out, since a registry holds hundreds of recipes and none of them is to be run."""
+def _recipe_files(source: Source) -> Iterator[tuple[str, Path]]:
+    """Those beside the study's own recipe, as in a clone of eugr's, and those of sparkrun's registries."""
+    if source.folder:
+        yield from ((path.name, path) for path in sorted(Path(source.folder).glob("*.y*ml")))
     for registry in registries():
-        for path in sorted(registry.recipes.rglob("*.y*ml")):
-            try:
-                text = path.read_text(errors="replace") if path.stat().st_size < _LARGEST_RECIPE else ""
-            except OSError:
+        yield from ((f"@{registry.name}/{path.stem}", path) for path in sorted(registry.recipes.rglob("*.y*ml")))
+
+
+def _in_recipes(source: Source, engine: Engine, families: set[tuple[str, ...]]) -> Iterator[Relative]:
+    """A registry holds hundreds of recipes, so only those for this model are rendered."""
+    for label, path in _recipe_files(source):
+        with suppress(InputError, OSError):  # another's broken recipe is no concern of this study
+            text = read_text(path) if path.is_file() and path.stat().st_size < _LARGEST_RECIPE else ""
+            model = re.search(rf"(?m)^model: *[\"']?({_HUB_ID})(?![\w/.-])", text)
+            if not model or family(model[1]) not in families:
                 continue
-            text = re.sub(r"(?m)(^|\s)#.*", "", text)
-            model = re.search(rf"(?m)^model: *[\"']?{_HUB_ID}", text)
-            if not model or family(model[1]) not in families or not re.search(engine.name.replace("_", "."), text):
-                continue
-            source = f"the recipe @{registry.name}/{path.stem}"
-            yield Relative(model[1], source=source)
-            for name in re.findall(_HUB_ID, text):
-                is_file = name.endswith((".yaml", ".yml", ".md", ".sh", ".gguf")) or name.startswith("mods/")
-                if not is_file and name != model[1] and family(name) in families and method_in_name(name):
-                    yield Relative(name, method_in_name(name), source=source)
+            yield Relative(model[1], source=f"the recipe {label}")
+            launch = render(Source(str(path), text, str(path.parent)))
+            drafting = engine.speculation(launch) if launch.engine == engine.name else None
+            if (
+                drafting
+                and drafting.drafter
+                and re.fullmatch(_HUB_ID, drafting.drafter)
+                and drafting.drafter != model[1]
+            ):
+                yield Relative(drafting.drafter, drafting.method, drafting.tokens, f"the recipe {label}")
 
 
 @functools.cache

@@ -168,7 +168,7 @@ def _tuning(new: NewStudy, sets: Settings, request: Request) -> NewStudy:
     launch = _with_its_model(study.source_of({}), sets, study.launch)
     read_space(options.space, launch.engine, request.origin)  # so that a bad one is refused before the host is asked
     facts, cache = _on_the_host(launch, study.launch)
-    relatives = tuple(find_relatives(engine_for(launch.engine), launch, facts, cache))
+    relatives = tuple(find_relatives(study.source_of({}), launch, facts, cache))
     prospects = replace(
         prospects_of(study.probes, study.goal),
         drafters=tuple(found for found in relatives if found.method and found.on_disk and found.is_certain),

@@ -113,11 +113,27 @@ MARLIN = "--moe-backend marlin"
 @pytest.mark.parametrize(
     ("before", "settings", "after"),
     [
-        (MARLIN, {METHOD: "mtp"}, f"""{MARLIN} --speculative-config '{{"method":"mtp","{TOKENS}":2,"moe_backend":"triton"}}'"""),
-        ("-sc.method mtp", {"--moe-backend": "b12x"}, "-sc.method mtp --moe-backend b12x --speculative-config.moe_backend triton"),
+        (
+            MARLIN,
+            {METHOD: "mtp"},
+            f"""{MARLIN} --speculative-config '{{"method":"mtp","{TOKENS}":2,"moe_backend":"triton"}}'""",
+        ),
+        (
+            "-sc.method mtp",
+            {"--moe-backend": "b12x"},
+            "-sc.method mtp --moe-backend b12x --speculative-config.moe_backend triton",
+        ),
         ("--async-scheduling", {METHOD: "ngram"}, f"""--speculative-config '{{"method":"ngram","{TOKENS}":4}}'"""),
-        ("--revision v2", {METHOD: "mtp"}, f"""--revision v2 --speculative-config '{{"method":"mtp","{TOKENS}":2,"revision":"v2"}}'"""),
-        ("--kv-cache-dtype fp8", {"dtype": "float16", "kv_cache_dtype": "bfloat16"}, "--kv-cache-dtype float16 --dtype float16"),
+        (
+            "--revision v2",
+            {METHOD: "mtp"},
+            f"""--revision v2 --speculative-config '{{"method":"mtp","{TOKENS}":2,"revision":"v2"}}'""",
+        ),
+        (
+            "--kv-cache-dtype fp8",
+            {"dtype": "float16", "kv_cache_dtype": "bfloat16"},
+            "--kv-cache-dtype float16 --dtype float16",
+        ),
         ("--dtype half --kv-cache-dtype float16", {"dtype": "auto"}, "--dtype auto --kv-cache-dtype bfloat16"),
         # The owner runs these pairs, so this image takes them.
         (f"{MARLIN} -sc.method mtp", {"--seed": 1}, f"{MARLIN} -sc.method mtp --seed 1"),

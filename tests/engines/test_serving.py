@@ -104,7 +104,9 @@ def test_the_attention_backend_is_the_models_and_not_its_drafters(log, backend):
 
 def test_a_quiet_vllm_still_tells_its_kv_capacity_and_a_joint_compile_phase_is_read():
     metrics = 'vllm:cache_config_info{cache_dtype="auto",kv_cache_size_tokens="11648"} 1.0'
-    found = boot(VLLM, "torch.compile and initial profiling/warmup run together took 41.50 s in total", {"/metrics": metrics})
+    found = boot(
+        VLLM, "torch.compile and initial profiling/warmup run together took 41.50 s in total", {"/metrics": metrics}
+    )
     assert (found.kv_capacity_tokens, found.phases_s) == (11648, {"compile": 41.5})
 
 

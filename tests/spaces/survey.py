@@ -109,7 +109,7 @@ def widest_facts(launch):
 def default_commands(source, usage):
     launch = render(source)
     facts, usages = widest_facts(launch), {launch.image or "": usage}
-    drafters = tuple(found for found in find_relatives(engine_for("vllm"), launch, facts, {}) if found.method)
+    drafters = tuple(found for found in find_relatives(replace(source, folder=None), launch, facts, {}) if found.method)
 
     def space_for(**demand):
         prospects = Prospects(drafters=drafters, **demand)

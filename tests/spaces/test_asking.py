@@ -78,7 +78,9 @@ def test_an_open_list_and_a_flag_in_another_spelling_are_not_refused():
     assert not list(knowing(VLLM, VLLM_HELP).refusals(launch(command)))
 
 
-@pytest.mark.parametrize("answer", ["", "usage: vllm serve\n  -h, --help  show help\n", "Traceback:\n  File 'x'\nError"])
+@pytest.mark.parametrize(
+    "answer", ["", "usage: vllm serve\n  -h, --help  show help\n", "Traceback:\n  File 'x'\nError"]
+)
 def test_an_answer_without_flags_drops_nothing(answer):
     assert usage(VLLM, answer) == Usage()
     assert fitted(VLLM, None, answer).space == fit_space(recipe(VLLM), None, {}, HYBRID, origin="").space
@@ -104,7 +106,12 @@ def test_a_value_that_one_image_refuses_is_still_tried_on_the_other():
         (f"{LLAMA} --draft-max 4", NEW_LLAMA_HELP, {}, "gguf --spec-draft-n-max 4"),
         (f"{LLAMA} -md d.gguf", OLD_LLAMA_HELP, {TOKENS: 4}, "d.gguf --draft 4"),
         (SGLANG, f"{SGLANG_HELP}  --mamba-scheduler-strategy X\n", {METHOD: "mtp"}, "scheduler-strategy extra_buffer"),
-        (SGLANG, f"{SGLANG_HELP}  --mamba-radix-cache-strategy X\n", {METHOD: "mtp"}, "--speculative-num-draft-tokens 3"),
+        (
+            SGLANG,
+            f"{SGLANG_HELP}  --mamba-radix-cache-strategy X\n",
+            {METHOD: "mtp"},
+            "--speculative-num-draft-tokens 3",
+        ),
         (
             f"{SGLANG} --mamba-scheduler-strategy extra_buffer",
             f"{SGLANG_HELP}  --mamba-radix-cache-strategy X\n",

@@ -2,7 +2,6 @@
 
 import pytest
 
-from autotune.engines import engine_for
 from autotune.errors import InputError
 from autotune.records import ModelFacts
 from autotune.space import DRAFTER, METHOD, TOKENS
@@ -119,7 +118,11 @@ def test_llama_cpps_made_up_acceptance_is_never_proposed():
     "names",
     [
         ("Qwen/Qwen3.6-35B-A3B-FP8", "Intel/Qwen3.6-35B-A3B-int4-AutoRound", "z-lab/Qwen3.6-35B-A3B-DFlash"),
-        ("/hub/models--unsloth--Heron-27B-NVFP4/snapshots/739a", "/m/Heron-27B-UD-Q4_K_XL.gguf", "x/Heron-27B-GGUF:Q8_0"),
+        (
+            "/hub/models--unsloth--Heron-27B-NVFP4/snapshots/739a",
+            "/m/Heron-27B-UD-Q4_K_XL.gguf",
+            "x/Heron-27B-GGUF:Q8_0",
+        ),
         ("meta-llama/Llama-3.1-8B-Instruct", "yuhuili/EAGLE3-LLaMA3.1-Instruct-8B"),
         ("nvidia/Gemma-4-26B-A4B-NVFP4", "google/gemma-4-26B-A4B-it-assistant"),
     ],
@@ -134,8 +137,7 @@ def test_other_models_are_told_apart():
 
 
 def relatives(command, cache):
-    found = launch(command)
-    return {relative.name: relative for relative in find_relatives(engine_for(found.engine), found, HERON, cache)}
+    return {relative.name: relative for relative in find_relatives(recipe(command), launch(command), HERON, cache)}
 
 
 def test_the_hosts_cache_gives_drafters_and_checkpoints_whose_names_and_shapes_fit():
@@ -160,12 +162,13 @@ def test_the_hosts_cache_gives_drafters_and_checkpoints_whose_names_and_shapes_f
 def test_community_recipes_and_the_shipped_table_name_what_could_be_downloaded(home):
     folder = home / ".cache/sparkrun/registries/club"
     folder.mkdir(parents=True)
-    config = '{"method": "dspark", "model": "lab/Heron-30B-DSpark"}'
-    (folder / "fast.yaml").write_text(f"model: lab/Heron-30B-AWQ\n# old/Heron-30B-DFlash\ncommand: vllm -sc '{config}'")
-    (folder / "other.yaml").write_text("model: lab/Egret-30B\ncommand: vllm -sc.model lab/Egret-30B-DFlash")
+    for model, drafter in (("Heron-30B-AWQ", "wing"), ("Egret-30B", "beak")):
+        command = f"vllm serve {{model}} -sc.method eagle3 -sc.model lab/{drafter}"
+        (folder / f"{drafter}.yaml").write_text(f"model: lab/{model}\ncontainer: x\ncommand: {command}", "utf-8-sig")
+    (folder / "broken.yaml").write_text("model: acme/Heron-30B\ncommand: [")
     found = relatives("vllm serve acme/Heron-30B", {})
-    assert [it.flag for it in found.values()] == ["--checkpoint lab/Heron-30B-AWQ", "--drafter lab/Heron-30B-DSpark"]
-    assert found["lab/Heron-30B-AWQ"].source == "the recipe @club/fast"
+    assert [it.flag for it in found.values()] == ["--checkpoint lab/Heron-30B-AWQ", "--drafter eagle3=lab/wing"]
+    assert found["lab/Heron-30B-AWQ"].source == "the recipe @club/wing"
     shipped = relatives("vllm serve Qwen/Qwen3.8-27B-FP8", {})
     assert "incoai/Qwen3.8-27B-DFlash2" in shipped
     assert not {"Qwen/Qwen3.8-27B-FP8", "RadixArk/Qwen3.8-27B-DSpark"} & shipped.keys()
