@@ -32,13 +32,14 @@ class Contest:
         self._places = {candidate.key: at for at, candidate in enumerate(evidence.sound)}
         self._rows = evidence.rows(evidence.sound)
         self._fresh: dict[str, Interval | None] = {}
+        self._running: dict[str, bool] = {}
 
     # ---- Speed
 
     @cached_property
     def change_price(self) -> float:
-        price = criteria.PRICE_OF_NOISE * math.sqrt(self.timing.beliefs.noise_variance)
-        return float(np.clip(price, criteria.LEAST_PRICE, criteria.MOST_PRICE))
+        share, least, most = criteria.PRICE if self.study.goal.lead else criteria.FIRST_RELEASE_PRICE
+        return float(np.clip(share * math.sqrt(self.timing.beliefs.noise_variance), least, most))
 
     def price(self, codes: Ints) -> Floats:
         """A method and its token count are one change, and stating what the server chose by itself is none."""
@@ -149,6 +150,10 @@ class Contest:
         accepted = candidate.soaked and self.study.goal.lead is None
         return proven or accepted or self.risk(candidate) < criteria.ACCEPTABLE_RISK
 
+    @cached_property
+    def _unscorable(self) -> Floats:
+        return self.scoring.unscorable.chance(self._rows)
+
     def is_borderline(self, candidate: Candidate) -> bool:
         """Whether more items could change what is decided about its quality."""
         scoring, pair = self.scoring, self.scoring.pair(candidate)
@@ -157,7 +162,7 @@ class Contest:
         if self.risk(candidate) > criteria.HOPELESS_RISK and (pair or scoring.divergences):
             return False
         if not scoring.has_passed(candidate):
-            scorable = scoring.unscorable.chance(self.evidence.rows([candidate]))[0] < criteria.HOPELESS_RISK
+            scorable = self._unscorable[self._places[candidate.key]] < criteria.HOPELESS_RISK
             return bool(scorable) and not is_hopeless(pair, scoring.max_loss)
         if not pair or scoring.rounds(candidate) >= criteria.MOST_ROUNDS or scoring.is_deterministic:
             return False
@@ -178,7 +183,9 @@ class Contest:
         """Whether its quality is acceptable, or may yet turn out to be."""
         if candidate is self.evidence.baseline:
             return not self.needs_repair
-        return self.is_acceptable(candidate) or self.is_borderline(candidate)
+        if candidate.key not in self._running:
+            self._running[candidate.key] = self.is_acceptable(candidate) or self.is_borderline(candidate)
+        return self._running[candidate.key]
 
     def is_confirmed(self, candidate: Candidate) -> bool:
         earned = self.is_faster(candidate) or (self.needs_repair and bool(self.pairs(candidate)))
@@ -203,7 +210,8 @@ class Contest:
 
     def promise(self, candidate: Candidate) -> float:
         under_way = any(trial.purpose == "confirmation" for trial in candidate.boots)
-        caution = criteria.RISK_PRICE * (self.risk(candidate) + self.frailty(candidate))
+        frailty = self.frailty(candidate) if self.study.goal.lead else 0.0  # the first release did not weigh it
+        caution = criteria.RISK_PRICE * (self.risk(candidate) + frailty)
         return self.merit(candidate) + criteria.INCUMBENCY * under_way - caution
 
 

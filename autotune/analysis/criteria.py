@@ -4,7 +4,8 @@
 
 # What a change must earn, so that among ties the fewest changes win: this share of one boot's noise, within bounds
 # that lie well under the 3% that an owner would notice.
-PRICE_OF_NOISE, LEAST_PRICE, MOST_PRICE = 0.5, 0.004, 0.015
+PRICE = (0.5, 0.004, 0.015)
+FIRST_RELEASE_PRICE = (0.25, 0.009, 0.015)  # so that its studies keep their leader among near ties
 CREDIBLE_GAIN = 0.6  # standard deviations by which a rival must lead to be worth fresh boots: about three to one
 # Each attempt is a chance of a false `better`, so after each failed one a rival must lead by this many more.
 AFTER_A_REFUTATION = 2.0

@@ -110,7 +110,8 @@ FAILED_CHECK = FaultPrior(odds=0.01, escape=0.05)
 CORRUPTION = FaultPrior(odds=0.005, escape=0.85, knobs={METHOD: 4.0, PREFIX_CACHING: 2.0})
 # Reports of silently lost cache hits all involve a speculative method.
 LOST_HITS = FaultPrior(odds=0.003, escape=0.01, pairs=0.05, knobs={METHOD: 60.0})
-UNSCORABLE = FaultPrior(odds=0.002, escape=0.01, pairs=0.1)  # one feature withholds logprobs, as speculation does
+# One feature withholds what a suite needs, as speculation does logprobs.
+UNSCORABLE = FaultPrior(odds=0.002, escape=0.01, pairs=0.1, knobs={TOKENS: 0.05})
 LOST_QUALITY = FaultPrior(odds=0.05, escape=0.1)
 LONG_USE = 4  # short boots that a soak or a suite is worth, as a test for crashes under load
 UNEXPLAINED = 0.04  # of one value's odds, for a failure that no value or pair explains
@@ -118,7 +119,7 @@ SAME_WORDS = 0.2  # the chance that two families of failures get the same cause 
 UNBLAMED = 1e-4  # a factor on causes that the log does not point to, where it points to some
 SOUND_SHARE = 0.15  # a factor on a condition that settings known to be sound meet too
 MOST_PAIR_SHARE = 2.5  # pairs over single values: most known failures of the engines need two values together
-SCALE_WEIGHTS = (0.3, 0.7, 0.3)  # a numeric knob fails at one value, from some value up, or below some value
+SCALE_WEIGHTS = (0.1, 0.5, 0.1)  # a numeric knob fails at one value, from some value up, or below some value
 OTHER_VALUES_WEIGHT = 0.5  # every value but the sound one fails
 
 # ---- Quality. Sizes are in units of the loss that the suite tolerates by default.

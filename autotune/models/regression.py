@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -77,7 +78,11 @@ class Fit:
 
     def level(self, row: Ints) -> float:
         """The figure of one row itself, on the average host."""
-        return float(self.mean(row[None])[0] + (self.seen.values - self.mean(self.seen.codes)).mean())
+        return float(self.mean(row[None])[0] + self._offset)
+
+    @cached_property
+    def _offset(self) -> float:
+        return float((self.seen.values - self.mean(self.seen.codes)).mean())
 
     def covariance(self, codes: Ints) -> Floats:
         cross = self._to_seen(codes)
@@ -85,9 +90,10 @@ class Fit:
 
     def against(self, codes: Ints, anchor: Ints) -> tuple[Floats, Floats]:
         """Mean and standard deviation of each row's figure less the figure of the one row `anchor`."""
-        one = anchor[None]
-        cross = self._to_seen(codes) - self._to_seen(one)
-        prior = self._kernel(codes, codes) - 2 * self._kernel(codes, one) + self._kernel(one, one)
+        one, rows = anchor[None], np.vstack([anchor, codes])
+        to_seen, own = self._to_seen(rows), self._kernel(rows, rows)
+        cross = to_seen[1:] - to_seen[0]
+        prior = own[1:] - 2 * self._kernel(codes, one) + own[0]
         variance = prior - ((cross @ self._precision) * cross).sum(axis=1)
         mean = self._shape_mean(codes) - self._shape_mean(one) + cross @ self._weights
         return mean, np.sqrt(np.maximum(variance, 1e-12))

@@ -73,7 +73,7 @@ class Race:
     @property
     def needs_burst(self) -> bool:
         """Whether a short overlap of requests should come now, before the search builds on these settings."""
-        return self._leads and self._contest.frailty(self._me) > policy.BURST_FRAILTY
+        return self._is_sound and self._contest.frailty(self._me) > policy.BURST_FRAILTY and self._leads
 
     # ---- The suite
 
@@ -146,7 +146,7 @@ class Race:
         spent_s = sum(trial.spent_s.get("suite", 0.0) for trial in searches)
         if budget.progress < policy.AUDITS_FROM or spent_s > policy.AUDIT_SHARE * self._study.elapsed_s:
             return False
-        return (self._leads and self._contest.risk(self._me) > policy.AUDIT_RISK) or self._wins_another_cell
+        return (self._contest.risk(self._me) > policy.AUDIT_RISK and self._leads) or self._wins_another_cell
 
     @property
     def _wins_another_cell(self) -> bool:
