@@ -70,3 +70,11 @@ def test_a_wrong_name_and_an_idle_container_are_bad_input(served):
     with pytest.raises(InputError, match=r"no vLLM, SGLang or .* is running in it"):
         open_source(f"container:{idle.name}")
     assert idle.name not in listing([LOCAL])
+
+
+def test_an_argument_that_a_script_would_not_carry_is_refused(served):
+    owners = served()
+    owners.argv += ["--alias", "zero\u200bwidth"]
+
+    with pytest.raises(InputError, match=f"argument {len(owners.argv) - 1} of its server would not be the same"):
+        open_source(f"container:{owners.run().name}")

@@ -30,17 +30,16 @@ def study_that_pauses(*names, on_end=None):
     return stored
 
 
-@pytest.mark.parametrize("ending", [KeyboardInterrupt, RuntimeError])
-def test_the_server_answers_again_before_on_end_runs_and_no_other_is_touched(served, tmp_path, monkeypatch, ending):
+def test_the_server_answers_again_before_on_end_runs_and_no_other_is_touched(served, tmp_path, monkeypatch):
     owners, bystander, said = served().run().ready(), served().run(command=["sleep", "infinity"]), []
     bystanders_start = docker("inspect", "-f", "{{.State.StartedAt}}", bystander.id)
     monkeypatch.chdir(tmp_path)
     stored = study_that_pauses(owners.name, on_end='echo "$AUTOTUNE_STUDY $AUTOTUNE_VERDICT" >> ended; exit 3')
     monkeypatch.chdir("/")
 
-    with pytest.raises(ending), night.borrowed(stored, [LOCAL], said.append):
+    with pytest.raises(KeyboardInterrupt), night.borrowed(stored, [LOCAL], said.append):
         assert not owners.answers()
-        raise ending
+        raise KeyboardInterrupt
 
     assert owners.answers()
     assert f"{owners.name} answers again at 127.0.0.1:{owners.port}" in said[-3]

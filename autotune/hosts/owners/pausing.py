@@ -32,6 +32,7 @@ _SECOND_LOOK_S = 2.0  # a health check has ended by then
 _ONLOOKER = re.compile(
     r"sleep|tail|tee|cat|less|grep|watch|[hb]?top|nvtop|nvidia-smi|curl|wget|vim?|nano|tmux.*|screen"
 )
+_ON_DEMAND = re.compile(r"(.*/)?(llama-swap|ollama)")  # these start a server only when a request comes
 # Nobody is attached to a server that is started again, so its output goes to `docker logs` where it may.
 _TO_THE_LOG = 'if [ -w "$0" ]; then exec "$@" >>"$0" 2>&1; fi; exec "$@" >/dev/null 2>&1'
 
@@ -214,7 +215,7 @@ def _has_ended(container: OwnersContainer, pause: Pause, exec_id: str | None) ->
 
 def _listening(container: OwnersContainer, server: ServerCommand | None) -> tuple[str, list[int]]:
     """Where it may answer: at its server's port, or else at those that it publishes."""
-    if server is None:
+    if server is None or any(_ON_DEMAND.fullmatch(process.argv[0]) for process in container.processes):
         published = container.attrs["NetworkSettings"].get("Ports") or {}
         return "", [int(port.partition("/")[0]) for port, bound in published.items() if bound and port.endswith("/tcp")]
     engine = engine_for(server.engine)

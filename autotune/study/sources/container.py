@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import re
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from itertools import zip_longest
 
 from autotune.errors import InputError
 from autotune.hosts.dockerd import Dockerd
@@ -16,12 +17,14 @@ from autotune.hosts.owners.containers import (
     open_docker,
     variables_of,
 )
+from autotune.hosts.owners.processes import from_program
 from autotune.hosts.owners.snapshot import changed_files, image_name, snapshot, that_matter
 from autotune.hosts.owners.twin import twin_name
+from autotune.recipes import render
 from autotune.recipes.read.secret_references import SecretRemover, without_secrets
 from autotune.records import Source
 from autotune.report.wording import count
-from autotune.secrets import is_secret_name
+from autotune.secrets import REFERENCE, is_secret_name
 from autotune.study.sources.changes import by_flag
 from autotune.study.sources.notes import CONTAINER, NOTE
 from autotune.study.sources.run_options import INLINE_PROFILE, Option, run_options
@@ -41,7 +44,21 @@ def read_container(name: str, host: str) -> tuple[Source, dict[str, str]]:
         notes.append("Its own seccomp profile is left out, since Docker does not know its file; Docker's applies.")
     head = ["#!/bin/sh", f"# What the container {container.name} runs. Remove that one before you run this."]
     text = "\n".join([*head, *(NOTE + note for note in notes), command, ""])
-    return Source(f"{CONTAINER}{container.name}", text), secrets
+    source = Source(f"{CONTAINER}{container.name}", text, form="script")
+    _check_reading(source, secrets, server)
+    return source, secrets
+
+
+def _check_reading(source: Source, secrets: Mapping[str, str], server: ServerCommand) -> None:
+    """Scripts are read with repairs for pasted text, which must not change what a real process was given."""
+    read = render(source, cluster=True).argv
+    revealed = [REFERENCE.sub(lambda match: secrets.get(match[1], match[0]), word) for word in read]
+    for number, (word, given) in enumerate(zip_longest(revealed, from_program(server.argv))):
+        if word != given:
+            raise InputError(
+                f"{source.origin}: argument {number} of its server would not be the same in a script; it may hold an "
+                "invisible character. Correct it, or give the file that starts the server."
+            )
 
 
 def container_secrets(name: str, host: str) -> dict[str, str]:
@@ -70,7 +87,7 @@ def _docker_run(container: OwnersContainer, server: ServerCommand, image: str) -
         lines.append(f'-e {name}="${{{name}}}"' if name in secrets else f"-e {shlex.quote(f'{name}={value}')}")
     lines += map(shlex.join, _start_options(container, server))
     lines += [shlex.quote(image), *map(shlex.join, by_flag(server.argv[1:]))]
-    remover = SecretRemover(secrets)
+    remover = SecretRemover(secrets, everywhere=False)
     return remover.remove(" \\\n  ".join(lines), is_yaml=False), remover.values
 
 

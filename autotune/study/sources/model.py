@@ -80,7 +80,7 @@ def starting_recipe(name: str, host: str, *, must_be_known: bool) -> Source | No
         "command: |",
         "  " + " \\\n    ".join([command[0], "--host {host} --port {port}", *command[1:]]),
     ]
-    return Source(name, "\n".join(lines) + "\n")
+    return Source(name, "\n".join(lines) + "\n", form="recipe")
 
 
 def _facts(name: str, host: str) -> ModelFacts:
