@@ -21,7 +21,7 @@ def speedup_in(contest: Contest, cell: CellKey, candidate: Candidate, other: Can
     """Over `other`, on the conversations that both had in that cell."""
     if candidate is other:
         return _SAME
-    return _compared(contest, cell, candidate, other).speedup(contest.timing.cell_lead, contest.timing.boot_noise)
+    return _compared(contest, cell, candidate, other).speedup(contest.timing.cell_lead, contest.timing.pair_noise)
 
 
 def _compared(contest: Contest, cell: CellKey, candidate: Candidate, other: Candidate) -> Comparison:

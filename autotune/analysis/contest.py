@@ -93,9 +93,14 @@ class Contest:
         if candidate.key not in self._fresh:
             timing, pairs = self.timing, self.pairs(candidate)
             if self.is_paired_by_text(candidate):
-                found = Comparison.of(pairs, timing.cell).speedup(timing.lead, timing.boot_noise)
+                found = Comparison.of(pairs, timing.cell).speedup(timing.lead, timing.pair_noise)
             else:
-                found = self.seen_speedup([pair[0] for pair in pairs], [pair[1] for pair in pairs]) if pairs else None
+                ours, theirs = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
+                sides = (theirs, ours) if OBJECTIVES[timing.lead].minimised else (ours, theirs)
+                noise = (
+                    timing.boot_noise if timing.boot_noise.freedom or not self.study.goal.lead else timing.pair_noise
+                )
+                found = ratio(*sides, timing.raw(timing.lead), noise)
             self._fresh[candidate.key] = found
         return self._fresh[candidate.key]
 

@@ -86,9 +86,7 @@ class Comparison:
         gains = [gain for side in self.sides if (gain := _gain(objective, *side)) is not None]
         if not gains:
             return None
-        # A repeated boot is rare early on, so the usual noise counts as one.
-        boot_variance = (boots.variance * boots.freedom + priors.BOOT_NOISE**2) / (boots.freedom + 1)
-        parts = [(2 * boot_variance / len(gains), boots.freedom + 1), self._luck(objective)]
+        parts = [(2 * boots.variance / len(gains), boots.freedom), self._luck(objective)]
         variance = sum(part for part, _ in parts)
         freedom = variance**2 / sum(part**2 / count for part, count in parts)  # Welch and Satterthwaite
         if len(gains) > 1:  # the pairs' own spread holds whatever else there is

@@ -89,7 +89,7 @@ class _Reader:
         self._sound = [trial for trial in timing.trials if trial.speed]
         # Trials have other conversations only where latency decides and its factors set them on one footing.
         self._turns = timing.turns if timing.lead == "latency" else None
-        self._speed = self._of_figure("speed", self._turns.decode_tps if self._turns else timing.raw("speed"))
+        self._speed = self._of_figure("speed", self._turns.decode_tps if self._turns else timing.figure("speed"))
         self._lead = self._speed if timing.lead == "speed" else self._of_figure(timing.lead, timing.figure(timing.lead))
         self._quality = list(self._of_quality())
 

@@ -8,6 +8,7 @@ from typing import Protocol
 
 from autotune.analysis import criteria
 from autotune.analysis.evidence import Evidence, measured_again
+from autotune.models import priors
 from autotune.models.figures import CellKey, Figure, Noise, grouped, speed_in
 from autotune.models.fits import log_gain, objective_model
 from autotune.models.memo import Floats, Ints
@@ -25,6 +26,10 @@ class Beliefs(Protocol):
     @property
     def noise_variance(self) -> float:
         """Of one more boot's figure."""
+
+    @property
+    def boot_variance(self) -> float:
+        """The part of that which is the boot's, and not its requests'."""
 
 
 class Timing:
@@ -56,8 +61,15 @@ class Timing:
 
     def figure(self, objective: Objective) -> Figure:
         """Comparable between trials, although they may have had other prompts."""
-        raw, turns = self.raw(objective), self.turns if objective == "latency" else None
-        return (lambda trial: turns.latency_ms(trial) or raw(trial)) if turns else raw
+        whole, turns = self._whole(objective), self.turns if objective == "latency" else None
+        return (lambda trial: turns.latency_ms(trial) or whole(trial)) if turns else whole
+
+    def _whole(self, objective: Objective, cell: CellKey | None = None) -> Figure:
+        """The owner's conversations differ in size, so a pair that had others compares only with itself."""
+        raw, study = self.raw(objective, cell), self._evidence.study
+        if not study.goal.lead or len(study.probes.workloads[0].prompts) < criteria.FEWEST_TO_SPLIT:
+            return raw
+        return lambda trial: None if trial.purpose == "confirmation" else raw(trial)
 
     @cached_property
     def turns(self) -> Turns | None:
@@ -82,7 +94,7 @@ class Timing:
         """None if no trial measured it."""
         if objective == "latency" and (turns := self._turns_in(cell) if cell else self.turns):
             return turns
-        figure = self.raw(objective, cell)
+        figure = self._whole(objective, cell)
         return objective_model(self._evidence.encoding, self._fitted(objective, figure), objective, figure)
 
     @cached_property
@@ -95,3 +107,9 @@ class Timing:
     @cached_property
     def boot_noise(self) -> Noise:
         return Noise.between_boots(self.trials, self.figure(self.lead))
+
+    @cached_property
+    def pair_noise(self) -> Noise:
+        """Between boots, for an interval. Repeated boots are rare early on, so the usual noise counts as one."""
+        seen = self.boot_noise if self.boot_noise.freedom else Noise(self.beliefs.boot_variance, priors.MODELLED_BOOTS)
+        return Noise((seen.variance * seen.freedom + priors.BOOT_NOISE**2) / (seen.freedom + 1), seen.freedom + 1)

@@ -150,7 +150,7 @@ def _with_turns(contest: Contest, chosen: Candidate, found: Verdict) -> Verdict:
         after, before = (turn_figures([trial.speeds[0] for trial in side]) for side in (ours, theirs))
         if timing.lead == "latency" and before.latency_ms and found.speedup:  # they may have had other prompts
             after = replace(after, latency_ms=before.latency_ms / found.speedup.estimate)
-    changed = {name: comparison.speedup(name, timing.boot_noise) for name in _NOTICED}
+    changed = {name: comparison.speedup(name, timing.pair_noise) for name in _NOTICED}
     worse = [name for name, by in changed.items() if by and by.estimate < criteria.CLEARLY_WORSE and (by.high or 1) < 1]
     searched = {s.conversation for t in timing.trials if t.purpose != "confirmation" for s in t.speeds[0].samples}
     fresh = [sample for side, _ in comparison.sides for sample in side.samples if sample.conversation not in searched]

@@ -59,6 +59,7 @@ METHOD_LIKENESS = 0.7  # the correlation of two speculative methods, which both 
 # ---- Noise
 
 BOOT_NOISE = 0.02  # the middle of the owners' range; it counts as one repeated boot
+MODELLED_BOOTS = 2  # repeated boots that a regression's own figure for that noise is worth; a guess
 LEAST_NOISE = 0.003  # no two boots are known to agree more closely, however alike a few happen to be
 SLOW_HOST = 0.1  # added for a throttled or disturbed trial; a slow mode cost one owner 10%
 REQUEST_NOISE = 0.03  # of a timing, until two requests show their own; a guess

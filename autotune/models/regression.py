@@ -64,6 +64,10 @@ class Fit:
         """Of one more boot's figure."""
         return float(self._rest[2] + self._rest[3] * np.median(self.seen.variances))
 
+    @property
+    def boot_variance(self) -> float:
+        return float(self._rest[2])
+
     def contrast(self, terms: Sequence[tuple[float, Settings]]) -> Interval:
         """The sum of weight x figure over `terms`, whose weights add up to 0, with its 95% interval."""
         weights = np.array([weight for weight, _ in terms])

@@ -217,6 +217,10 @@ class Turns:
     def noise_variance(self) -> float:
         return self._step_fit.noise_variance
 
+    @property
+    def boot_variance(self) -> float:
+        return self._step_fit.boot_variance
+
 
 def _grid(prior: priors.LogNormal) -> Floats:
     values: Floats = prior.median * np.exp(prior.spread * _COST_GRID)

@@ -62,7 +62,7 @@ def _winner(candidate: Candidate, baseline: Candidate, verdict: Verdict, lead: O
 
 def cells(findings: Findings) -> tuple[CellChoice, ...]:
     """The named cells, the deciding one first, and any other in which a winner was found."""
-    if (verdict := findings.verdict) is None:
+    if findings.verdict is None:
         return ()
     found = {(cell.workload, cell.concurrency, cell.depth): cell for cell in findings.cells}
     for winner in findings.winners:

@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from autotune.analysis import criteria
 from autotune.cells import Cell, named_cells
 from autotune.models.figures import settings_key, speed_in
 from autotune.models.turns import has_factors
@@ -49,6 +50,8 @@ def _searching(study: Study, trial: Trial, cell: Cell, *, decides: bool) -> Batc
     streams, method = cell.concurrency, trial.settings.get(METHOD)
     counted = [other for other in study.trials if other.outcome == "measured" and other.purpose != "confirmation"]
     pooled = decides and lead_of(study.goal) == "latency" and all(has_factors(other, cell.key) for other in counted)
+    if not pooled and cell.workload.prompts and counted and (firsts := _had(counted[0], cell)):
+        return Batches(_in_batches(firsts, streams), math.inf)  # the owner's differ in size, so none may be left out
     kin = [other for other in counted if pooled and other.settings.get(METHOD) == method]
     had = len({number for other in kin for number in _had(other, cell)})
     batches, least = policy.MOST_BATCHES, 1
@@ -101,7 +104,7 @@ def _halves(cell: Cell) -> tuple[range, range] | None:
     """The owner's conversations for the search, and those kept back; None where they are endless."""
     if not (count := len(cell.workload.prompts)):
         return None
-    if count < policy.FEWEST_TO_SPLIT:
+    if count < criteria.FEWEST_TO_SPLIT:
         return range(count), range(count)
     return range(count // 2), range(count // 2, count)
 

@@ -20,7 +20,6 @@ POSITIONS, QUICK_POSITIONS = 10_000, 1000  # 144 positions scattered fp8 KV over
 # ---- Fresh conversations
 
 FRESH_FROM = 100_000  # the first number of an endless workload that only confirmation uses
-FEWEST_TO_SPLIT = 8  # of the owner's conversations, for half to be kept back
 TEXT_SPREAD = 0.2  # between two settings on one conversation: both have the 13-16% that an H200 showed
 WANTED_DEVIATIONS = 4.0  # that a pair aims to put between the expected gain and none
 FEWEST_FRESH, MOST_FRESH, QUICK_FRESH = 6, 48, 4  # conversations in a pair; fewer leave Student's t too wide

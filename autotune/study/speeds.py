@@ -11,6 +11,7 @@ from autotune.analysis.contest import contest_of
 from autotune.cells import SOAK, Cell, all_cells, joined, named_cells
 from autotune.models.figures import grouped, settings_key, speed_in
 from autotune.objectives import ladder, lead_of, strain, streams_held
+from autotune.probes.timing import NO_TIME
 from autotune.records import Speed
 from autotune.search import conversations, policy
 from autotune.study.sitting import Sitting
@@ -89,7 +90,9 @@ class Speeds:
             began = sitting.now()
             aim_s = min(plan.aim_s if len(batches) >= plan.least else math.inf, cap_s)
             free_s = sitting.left_s - sitting.budget.checks_s
-            if batches and (began - started + longest_s > aim_s or 2 * longest_s > free_s or not batches[-1].samples):
+            if batches and (
+                began - started + longest_s > aim_s or 2 * longest_s > free_s or _is_futile(cell, batches[-1])
+            ):
                 break
             within_s = max(policy.SHORTEST_BATCH_S, min(sitting.budget.batch_s, free_s))
             batches.append(sitting.probes.converse(cell, numbers, within_s=within_s))
@@ -133,3 +136,8 @@ class Speeds:
             sitting.progress(min(judged, replies), replies)
             if not batch.replies or len(joined(batches).flaws) >= replies / 2:
                 return
+
+
+def _is_futile(cell: Cell, batch: Speed) -> bool:
+    """Whether more batches would fare no better. One of the owner's conversations may be refused, and not the next."""
+    return not batch.samples and (not cell.workload.prompts or any(NO_TIME in error for error in batch.errors))

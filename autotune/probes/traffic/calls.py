@@ -36,6 +36,7 @@ def _fits(values: Mapping[str, Any], schema: Any) -> bool:
     dialect = jsonschema.validators.validator_for(schema, default=jsonschema.Draft202012Validator)
     try:
         dialect.check_schema(schema)
-        return dialect(schema, registry=referencing.Registry()).is_valid(values)  # an empty registry fetches no $ref
+        validator = dialect(schema, registry=referencing.Registry())  # an empty registry fetches no $ref
+        return bool(validator.is_valid(values))
     except (jsonschema.SchemaError, referencing.exceptions.Unresolvable, re.error, RecursionError):
         return True
