@@ -15,6 +15,7 @@ from pathlib import Path
 
 from autotune.analysis.conclusions import conclude
 from autotune.models.interval import Interval
+from autotune.space import METHOD
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from tests.support.simulator import World, random_world, run
@@ -22,6 +23,7 @@ from tests.support.simulator import World, random_world, run
 LIMITS = {"6 trials": {"trials": 6}, "12 trials": {"trials": 12}, "3 hours": {"budget_s": 3 * 3600}}
 MOST_FALSE = 0.05
 LEAST_COVERED = 0.9
+TEXT_LUCK = 0.15  # owners report 9-18% a prompt
 
 
 def covers(interval: Interval | None, truth: float) -> list[bool]:
@@ -29,9 +31,22 @@ def covers(interval: Interval | None, truth: float) -> list[bool]:
     return [interval.low <= truth <= interval.high] if known else []
 
 
+def no_knob_matters(seed: int) -> World:
+    """Drafts cost just what they gain, and each settings has its own luck with each text, the same on every boot."""
+    drafts = [{METHOD: "lookup"}, {METHOD: "draft"}]
+    return World(
+        yields=[(part, 2.5) for part in drafts],
+        gains=[(part, 1 / 2.5) for part in drafts],
+        text_luck=TEXT_LUCK,
+        counters=seed % 4 > 1,
+        drift_per_hour=0.005 * (seed % 3 - 1),
+        seed=seed,
+    )
+
+
 def false_betters(seeds: range, limit: dict[str, int]) -> list[bool]:
     """Every other study has plain settings too, so that a false repair counts."""
-    worlds = (World(seed=seed, drift_per_hour=0.005 * (seed % 3 - 1)) for seed in seeds)
+    worlds = map(no_knob_matters, seeds)
     studies = (run(world, {**world.baseline, "keys": "q8"} if world.seed % 2 else None, **limit) for world in worlds)
     return [conclude(study).verdict.kind == "better" for study in studies]
 
@@ -40,13 +55,13 @@ def with_real_effects(seeds: range, limit: dict[str, int]) -> dict[str, list[boo
     rows: dict[str, list[bool]] = {"speed-up covered": [], "loss covered": [], "right": [], "harmful": []}
     for world in map(random_world, seeds):
         verdict = conclude(run(world, **limit)).verdict
-        speed, loss = world.speed(verdict.settings), world.loss(verdict.settings)
-        best = max(world.speed(s) for s in world.space.all_settings() if world.works(s) and world.loss(s) <= 2)
+        turn_s, loss = world.latency(verdict.settings), world.loss(verdict.settings)
+        best_s = min(world.latency(s) for s in world.space.all_settings() if world.works(s) and world.loss(s) <= 2)
         harmful = loss > 4 or not world.works(verdict.settings)
         if verdict.trial:
-            rows["speed-up covered"] += covers(verdict.speedup, speed / world.speed(world.baseline))
+            rows["speed-up covered"] += covers(verdict.speedup, world.latency(world.baseline) / turn_s)
             rows["loss covered"] += covers(verdict.loss, loss)
-        rows["right"].append(not harmful and speed >= 0.97 * best)
+        rows["right"].append(not harmful and best_s / turn_s >= 0.97)
         rows["harmful"].append(harmful)
     return rows
 
