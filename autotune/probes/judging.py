@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -10,7 +12,7 @@ from autotune.probes.client import parse_json
 from autotune.probes.reply import RUNAWAY, Reply
 from autotune.probes.traffic import calls
 
-_CALL_MARKS = ("<tool_call>", "<function=", "[TOOL_CALLS]")
+_CALL_MARK = re.compile(r"(?m)^(?:<tool_call>|<function=|\[TOOL_CALLS\])")
 _CALL_AS_TEXT = "leave a tool call as text"
 # Kinds that sound settings give too, so that only their rate tells of damage.
 NATURAL = symptoms.NATURAL | {_CALL_AS_TEXT, calls.NOT_OFFERED, calls.NOT_JSON, calls.OFF_SCHEMA}
@@ -22,7 +24,8 @@ def flaw_of(reply: Reply, body: Mapping[str, Any]) -> str | None:
         return None
     if reply.fault == RUNAWAY:
         return "run past their token limit"
-    cut = reply.finish == "length"
+    # Engines also say "tool_calls" or "completed" of a reply that the limit cut in the middle of a call.
+    cut = reply.finish == "length" or (reply.completion_tokens or 0) >= body.get("max_tokens", math.inf)
     if not reply.text:
         return None if cut and body.get("tools") else symptoms.EMPTY  # a parser holds back a call until it is whole
     prompt = "\n".join(_strings([body.get("tools"), body["messages"]]))
@@ -37,7 +40,7 @@ def _broken_promise(reply: Reply, body: Mapping[str, Any]) -> str | None:
     if reply.calls:
         faults = (calls.call_fault(body.get("tools"), call["name"], call["arguments"]) for call in reply.calls.values())
         return next(filter(None, faults), None)
-    if body.get("tools") and body.get("tool_choice") != "none" and reply.answer.startswith(_CALL_MARKS):
+    if body.get("tools") and body.get("tool_choice") != "none" and _CALL_MARK.search(reply.answer):
         return _CALL_AS_TEXT
     wants_json = (body.get("response_format") or {}).get("type") in ("json_object", "json_schema")
     return "are not the JSON that was asked for" if wants_json and parse_json(reply.answer) is None else None

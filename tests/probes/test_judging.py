@@ -91,7 +91,7 @@ def test_code_and_prose_show_no_symptom_wherever_a_token_limit_cuts_them():
 
 
 def replied(content="", finish="stop", call=None):
-    reply = Reply(started=0.0)
+    reply = Reply(started=0.0, usage={"completion_tokens": 9})
     calls = [{"function": dict(zip(("name", "arguments"), call, strict=True))}] if call else []
     reply.take({"choices": [{"delta": {"content": content, "tool_calls": calls}, "finish_reason": finish}]}, 1.0)
     return reply
@@ -104,7 +104,11 @@ def replied(content="", finish="stop", call=None):
         (replied(call=("write", "{}")), {"tools": [TOOL]}, "not offered"),
         (replied(call=("read", '{"path": 3}')), {"tools": [TOOL]}, "schema"),
         (replied(call=("read", '{"path": "a'), finish="length"), {"tools": [TOOL]}, None),
+        (replied(call=("read", '{"path": "a'), finish="tool_calls"), {"tools": [TOOL], "max_tokens": 9}, None),
+        (replied(call=("read", '{"path": "a'), finish="tool_calls"), {"tools": [TOOL], "max_tokens": 90}, "no JSON"),
         (replied('<tool_call>{"name": "read"}'), {"tools": [TOOL]}, "as text"),
+        (replied('I will read it.\n<tool_call>{"name": "read"}'), {"tools": [TOOL]}, "as text"),
+        (replied("The parser looks for `<tool_call>`."), {"tools": [TOOL]}, None),
         (replied(finish="length"), {"tools": [TOOL]}, None),
         (replied(), {}, "empty"),
         (replied("Sure."), {"response_format": {"type": "json_object"}}, "JSON"),
