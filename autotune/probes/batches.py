@@ -20,6 +20,7 @@ from autotune.probes.timing import Batch, History, Turn, Wave, speed_of, why_fai
 from autotune.probes.workloads import Request, Script
 from autotune.records import Speed
 
+_AIM_S = 180.0  # a server that would need longer for one batch gets shorter replies
 _LEAST_REPLY_TOKENS = 16  # fewer cannot be timed
 _DECODE_SHARE = 0.6  # of the time that is left; the rest is for prefill and for a rate that was judged too high
 _NO_SUCH_ENDPOINT = (404, 405, 501)
@@ -62,10 +63,10 @@ class Batches:
         self._rates: dict[int, float | None] = {}  # rough tokens/s of a stream, by number of streams
         self._missing_paths: set[str] = set()
 
-    async def converse(self, cell: Cell, numbers: Sequence[int], within_s: float, aim_s: float) -> Speed:
+    async def converse(self, cell: Cell, numbers: Sequence[int], within_s: float) -> Speed:
         state, now = self._cells[cell.key], time.monotonic()
         within_s = min(within_s, cell.workload.time_cap_s or math.inf)
-        deadline = _Deadline(aim=now + min(aim_s, within_s), cut=now + within_s)
+        deadline = _Deadline(aim=now + min(_AIM_S, within_s), cut=now + within_s)
         batch = await self._attempt(cell, numbers, deadline)
         if _only_errors(batch) and len(batch.turns) == 1:  # one error may be chance
             batch = await self._attempt(cell, numbers, deadline)

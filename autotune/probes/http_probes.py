@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import re
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
@@ -86,12 +85,12 @@ class HttpProbes:
         """Of one stream, as far as is known by now."""
         return self._target.context()
 
-    def converse(self, cell: Cell, numbers: Sequence[int], *, within_s: float, aim_s: float = math.inf) -> Speed:
+    def converse(self, cell: Cell, numbers: Sequence[int], *, within_s: float) -> Speed:
         """Run these conversations at the same time, one in each stream, each from a cold cache.
 
-        A slow server gets replies short enough for `aim_s` and `within_s`. A batch that `within_s` cuts has no samples.
+        A slow server gets shorter replies. A batch that `within_s` cuts has no samples.
         """
-        found = run_unpaused(lambda: self._batches.converse(cell, numbers, within_s, aim_s))
+        found = run_unpaused(lambda: self._batches.converse(cell, numbers, within_s))
         flaws = tuple(replace(flaw, reply=flaw.reply and self._clean(flaw.reply)) for flaw in found.flaws)
         return replace(found, flaws=flaws, errors=tuple(map(self._clean, found.errors)))
 

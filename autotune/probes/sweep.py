@@ -18,7 +18,6 @@ from autotune.probes.timing import NO_TIME
 from autotune.records import ProbeOptions, Speed
 
 _FIRST_CELL_S, _CELL_S, _QUICK_CELL_S = 110.0, 60.0, 3.0
-_BATCH_S = 180.0  # a server that would need longer for one batch gets shorter replies
 _LEAST_BATCHES, _MOST_BATCHES = 3, 12
 _TIGHT = 0.02  # half the 95% interval of log speed
 _ARENA_TOKENS = 2560  # its prompt and reply, beside the depth
@@ -51,7 +50,7 @@ def _measure(probes: HttpProbes, cell: Cell, aim_s: float, *, quick: bool) -> Sp
         began = time.monotonic()
         left_s = (cell.workload.time_cap_s or math.inf) - (began - start)
         numbers = range(number * cell.concurrency, (number + 1) * cell.concurrency)
-        batch = probes.converse(cell, numbers, within_s=left_s, aim_s=_BATCH_S)
+        batch = probes.converse(cell, numbers, within_s=left_s)
         if NO_TIME in batch.errors and batches:
             batch = replace(batch, errors=tuple(error for error in batch.errors if error != NO_TIME))
         batches.append(batch)

@@ -13,6 +13,8 @@ UNDRAFTED_BATCHES = 2  # without drafts there is no luck of the text to average 
 OTHER_CELL_SHARE = 0.5  # of the first cell's time
 LONGEST_BATCH_S, SHORTEST_BATCH_S = 180.0, 5.0  # beyond the first a probe shortens its replies
 PROBE_SHARE = 1 / 20  # the most that one batch may take
+# Of the owner's prompts, which cannot be shortened: four of 100,000 tokens, uncached, at 500 tokens/s of prefill.
+LONGEST_OWN_BATCH_S = 900.0
 SERIOUS_RIVAL = 0.85  # of the best speed-up in a cell, for settings to be measured in all the named cells
 MOST_STREAMS = 64  # that a target is tried at, unless the user names more
 POSITIONS, QUICK_POSITIONS = 10_000, 1000  # 144 positions scattered fp8 KV over 0.007-0.020; 30,000 gave +-0.0004

@@ -94,7 +94,8 @@ class Speeds:
                 began - started + longest_s > aim_s or 2 * longest_s > free_s or _is_futile(cell, batches[-1])
             ):
                 break
-            within_s = max(policy.SHORTEST_BATCH_S, min(sitting.budget.batch_s, free_s))
+            most_s = policy.LONGEST_OWN_BATCH_S if cell.workload.prompts else sitting.budget.batch_s
+            within_s = max(policy.SHORTEST_BATCH_S, min(most_s, free_s))
             batches.append(sitting.probes.converse(cell, numbers, within_s=within_s))
             longest_s = max(longest_s, sitting.now() - began)
         speed = joined(batches)

@@ -9,7 +9,7 @@ import pytest
 
 from autotune.cells import SOAK, Cell, joined
 from autotune.errors import ServerFault
-from autotune.probes import HttpProbes, figures, pauses, text
+from autotune.probes import HttpProbes, batches, figures, pauses, text
 from autotune.probes.reply import Reply, busy_rate, total_rate
 from autotune.records import Conversation, ProbeOptions, Sample, Speed, Workload
 from tests.support.llama import running_llama
@@ -28,9 +28,9 @@ def batch(each, workload=MIXED, numbers=(0,), depth=0, within_s=120):
     return each.converse(Cell(workload, len(numbers), depth), numbers, within_s=within_s)
 
 
-def speed(server, workload=MIXED, batches=1, **given):
+def speed(server, workload=MIXED, conversations=1, **given):
     each = probes(server, **given)
-    return joined([batch(each, workload, [number]) for number in range(batches)])
+    return joined([batch(each, workload, [number]) for number in range(conversations)])
 
 
 def own(*prompts):
@@ -120,7 +120,7 @@ def test_a_cache_that_is_on_but_never_hits_shows_in_the_hit_rate():
 
 def test_acceptance_is_reported_by_position():
     with serve(MTP, acceptance=[0.9, 0.5, 0.2]) as server:
-        assert speed(server, CHAT, batches=3).acceptance == pytest.approx((0.9, 0.5, 0.2), abs=0.08)
+        assert speed(server, CHAT, conversations=3).acceptance == pytest.approx((0.9, 0.5, 0.2), abs=0.08)
 
 
 @pytest.mark.parametrize("streams", [1, 3])
@@ -212,9 +212,10 @@ def test_a_batch_that_is_cut_has_no_samples_but_its_finished_replies_are_judged(
     assert "time cap" in found.errors[-1]
 
 
-def test_a_server_too_slow_for_whole_replies_gets_shorter_ones():
+def test_a_server_too_slow_for_whole_replies_gets_shorter_ones(monkeypatch):
+    monkeypatch.setattr(batches, "_AIM_S", 0.1)
     with serve(decode_tps=200) as server:
-        (sample,) = probes(server).converse(Cell(CHAT, 1), [0], within_s=120, aim_s=0.1).samples
+        (sample,) = batch(probes(server), CHAT).samples
     assert sample.completion_tokens == 16 and sample.decode_tps
 
 
@@ -281,7 +282,7 @@ def test_arena_has_its_lengths_and_prints_as_llama_benchy_does(missing):
 
 def test_own_prompts_go_as_written_and_one_too_long_is_counted():
     with serve(context_tokens=8192) as server:
-        found = speed(server, own("One?", "x " * 9000, "Three?"), batches=3)
+        found = speed(server, own("One?", "x " * 9000, "Three?"), conversations=3)
     assert [sample.conversation for sample in found.samples] == [0, 2]
     assert [{"role": "user", "content": "Three?"}] in [request["messages"] for request in server.requests]
     assert "did not fit" in found.errors[0]

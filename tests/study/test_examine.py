@@ -5,7 +5,8 @@ from dataclasses import replace
 import pytest
 
 from autotune.errors import ServerFault
-from autotune.records import Check, Trial
+from autotune.records import Check, Conversation, Trial, Workload
+from autotune.search import policy
 from autotune.study.examine import examine
 from tests.support.simulator import BASELINE, EXACT, GRADED, NO_SUITE, Machine, World, run
 
@@ -95,6 +96,15 @@ def test_a_failed_safety_item_is_asked_again_in_other_words():
     trial = examined(World(gains=[(FUSED, 1.4)], unsafe=[FUSED]))
 
     assert [(item.variant, item.score) for item in trial.items if item.name == "item0"] == [(0, 0), (1, 0), (2, 0)]
+
+
+def test_a_batch_of_the_owners_long_prompts_is_not_cut_while_there_is_budget():
+    prompts = (Conversation(({"role": "user", "content": "A long history."},)),)
+    world = World(workload=Workload("day", prompts=prompts), prompt_tokens=800_000, turns=4, suite=NO_SUITE)
+    (baseline,) = run(world, trials=1).trials
+
+    turns_s = sum(sample.latency_ms for sample in baseline.speeds[0].samples) / 1000
+    assert baseline.spent_s["speed"] >= turns_s * 0.999 > policy.LONGEST_BATCH_S
 
 
 def test_an_empty_suite_runs_no_items():
