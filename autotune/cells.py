@@ -18,6 +18,7 @@ _ARENA_GRIDS = {
 }
 # Long requests that share prefixes. Under such load speculation and caching break, so its replies are only judged.
 SOAK = Workload("soak")
+FEWEST_TO_SPLIT = 8  # of the owner's conversations, for half to be kept back; fewer give no useful interval
 
 
 @dataclass(frozen=True)
@@ -87,7 +88,7 @@ def joined(batches: Sequence[Speed]) -> Speed:
     return replace(
         batches[0],
         **{name: chained(name) for name in lists},  # type: ignore[arg-type]
-        errors=_summed_errors(batches),
+        errors=summed_errors(batches),
         replies=sum(batch.replies for batch in batches),
         drafted_tokens=total("drafted_tokens"),
         accepted_tokens=total("accepted_tokens"),
@@ -96,7 +97,7 @@ def joined(batches: Sequence[Speed]) -> Speed:
     )
 
 
-def _summed_errors(batches: Sequence[Speed]) -> tuple[str, ...]:
+def summed_errors(batches: Sequence[Speed]) -> tuple[str, ...]:
     """Each reason once. One that ends in "(2 of 7 requests)" is counted over all the batches."""
     counts: Counter[str] = Counter()
     requests = 0

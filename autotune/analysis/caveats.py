@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from autotune.analysis import criteria
 from autotune.analysis.contest import Contest
+from autotune.cells import summed_errors
 from autotune.models.figures import Noise, grouped, log_figures, ratio, settings_key
 from autotune.models.interval import Interval
 from autotune.objectives import OBJECTIVES
@@ -61,6 +63,7 @@ def warnings(contest: Contest, drifted: Interval | None) -> Iterator[str]:
         if not 1 / criteria.CLEAR_LEAD < drifted.estimate < criteria.CLEAR_LEAD:
             yield f"Your recipe itself ran {change} late in the study than early, so the machine was not steady."
     yield from _gaps(contest)
+    yield from _replay(contest)
 
 
 def _disturbances(contest: Contest) -> Iterator[str]:
@@ -84,9 +87,19 @@ def _gaps(contest: Contest) -> Iterator[str]:
         yield f"The budget allowed only {len(scoring.items)} of the {len(scoring.suite.items)} quality tests."
     if blank := [c.boots[0] for c in evidence.candidates.values() if scoring.is_unscorable(c)]:
         yield f"The quality tests could not score the replies of {_named(blank)}, whose quality is therefore unknown."
+        details = Counter(item.detail for trial in blank for item in trial.items if item.score is None and item.detail)
+        yield from (f"{why[:1].upper()}{why[1:].rstrip('.')}." for why, _ in details.most_common(1))
     for objective in study.goal.objectives:
         if objective != "quality" and not any(map(contest.timing.raw(objective), evidence.measured)):
             yield f"No trial could measure {objective}, so the front leaves it out."
+
+
+def _replay(contest: Contest) -> Iterator[str]:
+    """Turns of the owner's that did not fit, were refused or converted, or got a broken reply."""
+    measured = contest.evidence.measured
+    for workload in (workload for workload in contest.study.probes.workloads if workload.prompts):
+        speeds = [speed for trial in measured for speed in trial.speeds if speed.workload == workload.name]
+        yield from (f"On {workload.file or workload.name}, over all trials: {why}." for why in summed_errors(speeds))
 
 
 def _named(trials: Sequence[Trial]) -> str:

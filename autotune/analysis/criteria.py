@@ -15,7 +15,6 @@ LARGE_GAIN = 1.08  # while the interval allows this much, the recipe is not call
 DOUBTFUL_PAIRS = 4  # after so many pairs with no verdict, a small gain is given up
 CLEARLY_WORSE = 0.95  # a figure that falls to this, with an interval that excludes no change, is pointed out
 CLEAR_LEAD = 1.02  # for other settings to be named in a cell, besides half the interval's margin
-FEWEST_TO_SPLIT = 8  # of the owner's conversations, for half to be kept back; fewer give no useful interval
 MOST_TRIALS = 100  # that the search's regressions take, the best and the latest, so that their cost stays flat
 
 # ---- Quality. A risk is the chance that the loss is beyond the limit.

@@ -8,6 +8,7 @@ from typing import Protocol
 
 from autotune.analysis import criteria
 from autotune.analysis.evidence import Evidence, measured_again
+from autotune.cells import FEWEST_TO_SPLIT
 from autotune.models import priors
 from autotune.models.figures import CellKey, Figure, Noise, grouped, speed_in
 from autotune.models.fits import log_gain, objective_model
@@ -67,7 +68,7 @@ class Timing:
     def _whole(self, objective: Objective, cell: CellKey | None = None) -> Figure:
         """The owner's conversations differ in size, so a pair that had others compares only with itself."""
         raw, study = self.raw(objective, cell), self._evidence.study
-        if not study.goal.lead or len(study.probes.workloads[0].prompts) < criteria.FEWEST_TO_SPLIT:
+        if not study.goal.lead or len(study.probes.workloads[0].prompts) < FEWEST_TO_SPLIT:
             return raw
         return lambda trial: None if trial.purpose == "confirmation" else raw(trial)
 

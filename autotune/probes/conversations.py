@@ -10,13 +10,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from autotune.cells import FEWEST_TO_SPLIT
 from autotune.errors import InputError
 from autotune.files import LIMIT_DEPTH
 from autotune.probes.traffic import entries, recording, saved
 from autotune.probes.traffic.ledger import Exchange, Ledger
 from autotune.probes.traffic.masking import Masker
 from autotune.probes.traffic.protocols import CHAT
-from autotune.probes.traffic.summary import count, describe
+from autotune.probes.traffic.summary import NONE_KEPT_BACK, count, describe
 from autotune.records import Conversation, Workload
 
 _MOST_PROMPTS = 1000  # of a workload: they are stored with the study, and no time cap reaches more
@@ -38,11 +39,13 @@ def read_suite(path: Path) -> tuple[Conversation, ...]:
 def read_prompts(path: Path, name: str, *, most_streams: int) -> Workload:
     """Plain prompts are sent as they stand. If the file holds whole requests, it is traffic, and is replayed."""
     records = entries.read(path, any_size=True)
-    first = list(itertools.islice(records, _MOST_PROMPTS + 1))
-    if any(recording.is_line(record) or saved.is_request(record) for _, record in first):
-        from autotune.probes.traffic.storing import workload_of  # brings in numpy
+    first = []
+    for where, record in itertools.islice(records, _MOST_PROMPTS + 1):
+        first.append((where, record))
+        if recording.is_line(record) or saved.is_request(record):  # at once: an agent's are 400 kB each
+            from autotune.probes.traffic.storing import workload_of  # brings in numpy
 
-        return workload_of(name, _traffic(path, itertools.chain(first, records)), most_streams=most_streams)
+            return workload_of(name, _traffic(path, itertools.chain(first, records)), most_streams=most_streams)
     found = []
     for where, record in first[:_MOST_PROMPTS]:
         # Nobody corrects an entry of a data set that no editor opens, so there one that is unusable is only counted.
@@ -51,6 +54,8 @@ def read_prompts(path: Path, name: str, *, most_streams: int) -> Workload:
     mask = Masker()
     prompts = tuple(replace(one, messages=tuple(mask(one.messages))) for one in _with_names(path, found))
     about = [f"{count(len(prompts), 'prompt')}, each sent as one turn."]
+    if len(prompts) < FEWEST_TO_SPLIT:
+        about.append(NONE_KEPT_BACK)
     if len(first) > _MOST_PROMPTS:
         about.append(f"Only the first {_MOST_PROMPTS:,} entries of the file are used.")
     if unused := len(first[:_MOST_PROMPTS]) - len(prompts):

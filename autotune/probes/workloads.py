@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from autotune import cells as _cells
-from autotune.cells import ARENA, SOAK
+from autotune.cells import ARENA, SOAK, SPARK_ARENA, Cell
 from autotune.probes import subjects, text
 from autotune.probes.traffic import prompts, replay
 from autotune.probes.traffic.protocols import CHAT, Json, Protocol, Reader
-from autotune.records import Conversation, Workload
+from autotune.records import Conversation
 
-MIXED, SPARK_ARENA = "mixed", "spark-arena"
+MIXED = "mixed"
 _TEMPLATE_TOKENS = 96  # left free for the chat template and the instruction
 _TURN_TOKENS = 96  # what each earlier turn adds to an agent's prompt
 _SOAK_PREFIXES = 3
@@ -88,42 +86,20 @@ class Request:
         return {**self.native.body, self.native.protocol.limit_keys[0]: self.max_tokens} if self.native else self.body
 
 
-def is_arena(cell: _cells.Cell) -> bool:
+def is_arena(cell: Cell) -> bool:
     return cell.workload.name in (ARENA, SPARK_ARENA) and not cell.workload.prompts
 
 
-def is_exact(cell: _cells.Cell) -> bool:
+def is_exact(cell: Cell) -> bool:
     """Whether its lengths were asked for by number."""
     return is_arena(cell) or bool(cell.depth or cell.workload.prompt_tokens)
-
-
-@dataclass(frozen=True)
-class Cell(_cells.Cell):
-    @property
-    def parts(self) -> tuple[str, ...]:
-        return _BLEND if self.workload.name == MIXED and not self.workload.prompts else (self.workload.name,)
-
-    @property
-    def is_arena(self) -> bool:
-        return is_arena(self)
-
-    @property
-    def is_exact(self) -> bool:
-        return is_exact(self)
-
-
-def cells(workload: Workload, *, quick: bool) -> list[Cell]:
-    arena = workload.name == ARENA and not workload.prompts
-    concurrencies = workload.concurrency or ((1, 2) if quick else (1, 2, 4) if arena else (1, 4))
-    depths = workload.depth or ((0,) if not arena else (0, 4096) if quick else (0, 4096, 8192))
-    return [Cell(workload, streams, depth) for depth, streams in itertools.product(depths, concurrencies)]
 
 
 @dataclass(frozen=True)
 class Script:
     """The requests of one cell on one server."""
 
-    cell: _cells.Cell
+    cell: Cell
     tag: str  # under a new tag, no conversation finds anything of an earlier one in the server's cache
     context: int
     chars_per_token: float
@@ -165,11 +141,6 @@ class Script:
         if self.temperature is None:
             return turns
         return [replace(turn, fields={**turn.fields, "temperature": self.temperature}) for turn in turns]
-
-    def round(self, number: int) -> list[list[Request]]:
-        width = self.cell.concurrency
-        conversations = map(self.conversation, range(number * width, (number + 1) * width))
-        return [list(batch) for batch in zip(*conversations, strict=True)]
 
     def _soak(self, number: int) -> Request:
         """Conversations that run together share a long prefix, and it comes back a few batches later."""

@@ -6,8 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from autotune.analysis import criteria
-from autotune.cells import Cell, named_cells
+from autotune.cells import FEWEST_TO_SPLIT, Cell, named_cells
 from autotune.models.figures import settings_key, speed_in
 from autotune.models.turns import has_factors
 from autotune.objectives import lead_of
@@ -104,7 +103,7 @@ def _halves(cell: Cell) -> tuple[range, range] | None:
     """The owner's conversations for the search, and those kept back; None where they are endless."""
     if not (count := len(cell.workload.prompts)):
         return None
-    if count < criteria.FEWEST_TO_SPLIT:
+    if count < FEWEST_TO_SPLIT:
         return range(count), range(count)
     return range(count // 2), range(count // 2, count)
 

@@ -2,18 +2,22 @@ import json
 from contextlib import closing
 from dataclasses import replace
 
+from autotune.probes.traffic.ledger import Exchange
+from autotune.probes.traffic.protocols import MESSAGES
 from tests.support.owner import AS_PROCESS, Owner
 from tests.traffic.support import agent_turns, write
 
 CANARY, SECRET = "zebrafinch", "hf_" + "q" * 30
 
 
-def test_a_study_on_a_recording_shows_none_of_it_and_stores_no_secret(tmp_path):
+def test_a_study_on_a_recording_says_what_it_left_out_but_shows_no_text_and_stores_no_secret(tmp_path):
     exchanges = []
     for at in range(4):
         for exchange in agent_turns(f"day{at}", 2, start=10 * at, system_chars=300, result_chars=100):
             marked = [{**one, "content": f"{CANARY} {SECRET} {one['content']}"} for one in exchange.messages]
             exchanges.append(replace(exchange, messages=marked))
+    for fields, words in (({}, f"{CANARY} " * 4000), ({"metadata": {"user_id": "me"}}, "Hello")):
+        exchanges.insert(0, Exchange(MESSAGES, fields, [{"role": "user", "content": words}], 1.7e9 + len(words), 1))
     write(tmp_path / "day.jsonl", exchanges)
     with closing(Owner(tmp_path)) as owner:
         owner.script(answers={CANARY: f"{CANARY} " * 60})  # a loop, so that the reply is one worth quoting
@@ -26,6 +30,9 @@ def test_a_study_on_a_recording_shows_none_of_it_and_stores_no_secret(tmp_path):
         study = owner.study()
 
     assert study.trials[0].speeds[0].flaws and CANARY not in repr(study.trials)
+    shown = " ".join(runs[1].stdout.split())
+    assert "On day.jsonl, over all trials: the turn did not fit in the server's context (2 of " in shown
+    assert "converted to Chat Completions, without metadata" in shown
     assert json.loads(runs[2].stdout)["trials"]
     assert not [run.args for run in runs if CANARY in run.stdout + run.stderr]
     files = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}

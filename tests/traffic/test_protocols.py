@@ -88,6 +88,12 @@ def test_temperature_is_the_users_or_the_requests_own_or_zero(tmp_path):
     assert request.fields == {"temperature": 1}
 
 
+def test_tools_in_a_namespace_are_offered_too(tmp_path):
+    tools = [{"type": "namespace", "name": "files", "tools": AS_RESPONSES["tools"][:1]}]
+    (request,) = replayed(saved(tmp_path, {"input": "Hello", "tools": tools}))
+    assert (request.fields["tools"], request.native_body["tools"]) == (TOOLS, tools)
+
+
 def test_a_replay_has_the_server_call_no_other_and_says_so(tmp_path):
     tools = [{"type": "mcp", "server_url": "http://tools.invalid"}]
     workload = saved(tmp_path, {"input": "Hello", "tools": tools, "background": True})

@@ -136,6 +136,7 @@ def test_a_response_that_is_continued_by_its_id_is_recorded_whole(tmp_path):
     scribe.take(capture({"input": "Peru?", "previous_response_id": "resp_0"}, path="/v1/responses"))
     scribe.take(capture("no request"))
     scribe.take(capture({"prompt": "Once"}, path="/v1/completions"))
+    scribe.take(capture(ask("How long is this?"), path="/v1/messages/count_tokens"))
     scribe.close()
 
     _, second = replayed(load(tmp_path / "day.jsonl"))

@@ -9,6 +9,7 @@ from autotune.errors import InputError
 from autotune.probes import text
 from autotune.probes.traffic import calls, entries, prompts
 from autotune.probes.traffic.ledger import Exchange, Ledger
+from autotune.probes.traffic.masking import Masker
 from autotune.probes.traffic.protocols import CHAT, MESSAGES
 from autotune.probes.traffic.replay import contexts
 from autotune.records import ProbeOptions
@@ -77,11 +78,33 @@ def test_the_start_of_each_half_has_the_days_sizes_and_cache_hits(day, salted):
 
 
 def test_one_long_conversation_is_shared_out_and_that_is_said(tmp_path):
-    write(tmp_path / "one.jsonl", agent_turns("one", 40))
+    write(tmp_path / "one.jsonl", agent_turns("one", 64, result_chars=300))
     workload = load(tmp_path / "one.jsonl")
-    assert len(replayed(workload)) == 40
+    assert len(replayed(workload)) == 64
     assert "the same conversations, for lack of others" in " ".join(workload.about)
-    assert figures(workload, range(len(workload.prompts)), salted=False)[0] < 0.97
+    assert figures(workload, range(len(workload.prompts)), salted=False)[0] < 0.98
+
+
+@pytest.mark.parametrize(
+    ("turns", "windows", "words"),
+    [
+        ((40, 2, 2), 7, "All of it is replayed. That is too little to keep any back"),
+        ((48, 2, 2, 2), 9, "from the same conversations"),
+        ((2,) * 8, 8, "from other conversations"),
+    ],
+)
+def test_the_plan_promises_new_text_only_if_a_study_can_keep_some_back(tmp_path, turns, windows, words):
+    talks = [agent_turns(f"talk{at}", count, start=200 * at) for at, count in enumerate(turns)]
+    write(tmp_path / "short.jsonl", [turn for talk in talks for turn in talk])
+    workload = load(tmp_path / "short.jsonl")
+    assert (len(workload.prompts), len(replayed(workload))) == (windows, sum(turns))
+    assert words in " ".join(workload.about)
+
+
+def test_a_turn_with_no_count_of_hits_had_none_if_other_turns_have_counts(tmp_path):
+    cold, warm = (replace(turn, prompt_tokens=1000) for turn in agent_turns("one", 2))
+    write(tmp_path / "a.jsonl", [cold, replace(warm, cached_tokens=800)])
+    assert "the server's did serve 40%" in " ".join(load(tmp_path / "a.jsonl").about)
 
 
 @pytest.mark.parametrize(("cached_tokens", "timed"), [(139, [True, False, True]), (100, [True, True])])
@@ -146,6 +169,11 @@ def test_secrets_in_prompts_are_not_stored(tmp_path, monkeypatch):
         workload = load(tmp_path / name)
         assert [secret for secret in secrets if secret in json.dumps(asdict(workload))] == []
         assert replayed(workload)[0].messages[0]["content"].endswith(code)
+
+
+def test_a_masked_tool_call_is_still_json():
+    arguments = {"command": 'grep "-----BEGIN RSA PRIVATE KEY-----\nMIIEvQIBADAN" -r .', "timeout": 5}
+    assert json.loads(Masker()(json.dumps(arguments))) == {"command": 'grep "***" -r .', "timeout": 5}
 
 
 def test_a_large_list_is_streamed_and_its_odd_entries_are_counted(tmp_path, monkeypatch):

@@ -11,7 +11,8 @@ from autotune.secrets import Secrets, is_secret_name
 
 MASK = "***"
 _SHAPES = re.compile(
-    r"-----BEGIN [A-Z ]*PRIVATE KEY-----(?s:.*?)(?:-----END [A-Z ]*PRIVATE KEY-----|\Z)"
+    # One with no end stops at a quote, which may close the argument of a tool call.
+    r'-----BEGIN [A-Z ]*PRIVATE KEY-----(?:(?s:.*?)-----END [A-Z ]*PRIVATE KEY-----|[^"]*?(?=\\*"|\Z))'
     r"|\b(?:AKIA|ASIA)[A-Z0-9]{16}\b"  # AWS
     r"|\b(?:github_pat_|glpat-|xox[abprs]-|AIza|[sr]k_live_)[\w-]{16,}"  # GitHub, GitLab, Slack, Google, Stripe
     r"|\beyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]{8,}"  # a JSON web token

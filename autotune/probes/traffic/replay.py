@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from autotune.cells import FEWEST_TO_SPLIT
 from autotune.probes.traffic.protocols import PROTOCOLS, Json, Protocol
 from autotune.records import Conversation, Turn, Workload
 
@@ -46,7 +47,8 @@ def requests(conversation: Conversation) -> Iterator[Recorded]:
 def contexts(workload: Workload) -> list[Json]:
     """For each conversation that the search sees, its last request as a chat: `messages`, and `tools` if it has any."""
     found: list[Json] = []
-    for conversation in workload.prompts[: max(1, len(workload.prompts) // 2)]:
+    count = len(workload.prompts)
+    for conversation in workload.prompts[: count if count < FEWEST_TO_SPLIT else count // 2]:
         body: Json = {"messages": list(conversation.messages)}
         if conversation.turns:
             *_, last = requests(conversation)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from autotune.cells import FEWEST_TO_SPLIT
 from autotune.probes.traffic.ledger import Entry
 
 Window = list[Entry]  # turns of one conversation that follow each other
@@ -27,7 +28,10 @@ _LEAST_SHARE = 0.2  # of all windows, in the smaller half; with less, whole conv
 
 @dataclass(frozen=True)
 class Sample:
-    """Two halves of one length, or a second with one window more. The start of each is like the whole traffic."""
+    """Two halves of one length, or a second with one window more. The start of each is like the whole traffic.
+
+    Traffic that is too little to be split is all in the first.
+    """
 
     search: list[Window]
     confirmation: list[Window]
@@ -40,8 +44,10 @@ def draw(entries: Sequence[Entry]) -> Sample:
         conversations[entry.conversation].append(entry)
     groups = [list(_windows(turns)) for turns in conversations.values()]
     windows = [window for group in groups for window in group]
+    if len(windows) < FEWEST_TO_SPLIT:
+        return Sample(windows, [], shares_conversations=False)
     halves = _halves(groups)
-    shares = len(halves[0]) < _LEAST_SHARE * len(windows)
+    shares = len(halves[0]) < max(_LEAST_SHARE * len(windows), FEWEST_TO_SPLIT / 2)
     if shares:
         halves = windows[1::2], windows[::2]
     traits = _Traits(entries)

@@ -25,6 +25,7 @@ from autotune.secrets import is_secret_name
 _SHORTEST_KEY = 12  # placeholders such as "not-needed" are ordinary words, and masking them would mangle prompts
 _KEPT_RESPONSES = 1000  # a client continues one of its latest
 _LONGEST_MEAN_TOKEN = 6  # characters; chunks that are longer hold several tokens, as under speculation
+_ONLY_COUNTING = ("/count_tokens", "/input_tokens", "/tokenize")  # agents ask these often, and they are no turns
 _BAD_SHAPE = (ValueError, LookupError, TypeError, AttributeError, RecursionError, httpx.DecodingError)
 
 
@@ -39,6 +40,8 @@ class Scribe:
         self._failing = False
 
     def take(self, capture: Capture) -> None:
+        if capture.path.endswith(_ONLY_COUNTING):
+            return
         try:
             exchange, output = self._exchange(capture)
             entry = self._writer.ledger.add(exchange)

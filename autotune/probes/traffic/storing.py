@@ -120,8 +120,8 @@ def _stored(name: str, requests: Sequence[tuple[Exchange, bool]], mask: Masker) 
 
 def _describe(sample: Sample) -> str:
     search, kept = ([turn for window in half for turn in window] for half in (sample.search, sample.confirmation))
-    if not search:
-        return "That is too little to keep any back, so a winner cannot be confirmed on new text."
+    if not kept:
+        return f"All of it is replayed. {summary.NONE_KEPT_BACK}"
     source = "the same conversations, for lack of others" if sample.shares_conversations else "other conversations"
     return (
         f"The search replays up to {summary.count(len(search), 'turn')}, of which a cache could serve "

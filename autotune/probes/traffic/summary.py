@@ -8,6 +8,8 @@ from collections.abc import Iterable, Sequence
 
 from autotune.probes.traffic.ledger import Entry, Ledger
 
+NONE_KEPT_BACK = "That is too little to keep any back, so a winner cannot be confirmed on new text."
+
 
 def describe(ledger: Ledger) -> list[str]:
     entries = ledger.entries
@@ -54,7 +56,9 @@ def _spread(sizes: Iterable[int]) -> str:
 
 def _cache(entries: Sequence[Entry]) -> str:
     sentence = f"A prefix cache could serve {cacheable_share(entries):.0%} of the prompt tokens"
-    if counted := [entry for entry in entries if entry.exchange.cached_tokens is not None]:
+    # Where vLLM and SGLang count hits at all, they leave the count out of a turn that had none.
+    told = {entry.exchange.protocol.name for entry in entries if entry.exchange.cached_tokens is not None}
+    if counted := [one for one in entries if one.exchange.protocol.name in told and one.exchange.prompt_tokens]:
         served = sum(entry.exchange.cached_tokens or 0 for entry in counted) / sum(entry.tokens for entry in counted)
         sentence += f", and the server's did serve {served:.0%}"
     return f"{sentence}. Cold turns: {sum(entry.is_cold for entry in entries):,}."

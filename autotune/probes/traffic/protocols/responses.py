@@ -89,6 +89,9 @@ def _tools(tools: list[Json], lost: set[str]) -> list[Json]:
     for tool in tools:
         if tool.get("type") == "function":
             converted.append(chat_tool(tool, tool.get("parameters")))
+        elif tool.get("type") == "namespace":  # a call names the tool itself, and the namespace beside it
+            converted += _tools(tool["tools"], lost)
+            lost.add("the namespaces of tools")
         elif tool.get("type") == "custom":
             converted.append(chat_tool(tool, _FREE_TEXT))
             if "format" in tool:
