@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from autotune.files import load_yaml
@@ -68,9 +69,21 @@ class Config(Form):
             return [flag, *map(as_text, value)]
         return [flag] if value is True else [flag, as_text(value)]
 
+    def _check_shape(self) -> None:
+        """Programs that wrap a server have files much like these, with sections of their own."""
+        for key, value in self._data.items():
+            is_section = isinstance(value, dict | list) and key in ("model", "model-path", "model_path")
+            holds_flags = isinstance(value, list) and any(str(item).startswith("--") for item in value)
+            if is_section or holds_flags:
+                raise self.refusal(
+                    f"`{key}` is not a value that the server's --config takes, so another program reads this file. "
+                    "Give the command that it runs."
+                )
+
     def launch(self) -> Launch:
         if self.placeholders() and not self._model:
             raise self.refusal("it names no model. Add a `model` key, or supply one with --set model=NAME.")
+        self._check_shape()
         argv = list(self._program)
         if self._model:
             argv += [str(self._model)] if argv[-1] == "serve" else ["--model", str(self._model)]
@@ -110,6 +123,7 @@ def _as_yaml(values: Sequence[str], old: object) -> object:
     """A flag's values, as a mapping if the old one was."""
     if len(values) != 1 or isinstance(old, list):
         return [typed(value) for value in values] or True
-    if isinstance(old, dict) and values[0].startswith("{") and as_text(json.loads(values[0])) == values[0]:
-        return json.loads(values[0])
+    with suppress(ValueError):
+        if isinstance(old, dict) and values[0].startswith("{") and as_text(json.loads(values[0])) == values[0]:
+            return json.loads(values[0])
     return typed(values[0])

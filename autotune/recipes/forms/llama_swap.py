@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import yaml
@@ -55,11 +55,17 @@ class LlamaSwap(CommandForm):
     def _fill(self, name: str, key: str) -> Filled:
         return self._filled_in(str(self._models[name][key]), self._macros(name))
 
-    def _filled_in(self, text: str, macros: Mapping[str, Any]) -> Filled:
+    def _filled_in(self, text: str, macros: Mapping[str, Any], opened: Collection[str] = ()) -> Filled:
+        """The macros that are `opened` are written out, but not those inside them."""
         pieces, done = [], 0
         for match in _MACRO_OR_COMMENT.finditer(text):
-            plain, value = text[done : match.start()], self._macro(match[1], macros) if match[1] else ""
-            pieces += [Piece(plain, plain), Piece(value if match[1] in self.supplied else match[0], value)]
+            plain, name = text[done : match.start()], match[1]
+            pieces.append(Piece(plain, plain))
+            if name in opened and name in macros:
+                pieces += self._filled_in(str(macros[name] or ""), _without(macros, name), opened).pieces
+            else:
+                value = self._macro(name, macros) if name else ""
+                pieces.append(Piece(value if name in self.supplied else match[0], value))
             done = match.end()
             if sum(len(piece.text) for piece in pieces) > _LONGEST:
                 raise self.refusal("its macros expand to megabytes. Check macros that refer to each other.")
@@ -68,8 +74,7 @@ class LlamaSwap(CommandForm):
     def _macro(self, name: str, macros: Mapping[str, Any]) -> str:
         variable = name.removeprefix("env.")
         if name in macros:
-            inner = {other: value for other, value in macros.items() if other != name}
-            own: str | None = self._filled_in(str(macros[name] or ""), inner).text
+            own: str | None = self._filled_in(str(macros[name] or ""), _without(macros, name)).text
         elif is_secret_name(variable):
             return f"${{{variable}}}"
         else:
@@ -112,11 +117,24 @@ class LlamaSwap(CommandForm):
     def launch(self) -> Launch:
         return self.script(self._command()).launch()
 
+    def _reworded(self, words: Sequence[str]) -> str:
+        """A macro that an edit cuts into is written out. Those inside it stay, above all ${PORT}."""
+        macros = self._macros(self._name)
+        opened: set[str] = set()
+        while True:
+            filled = self._filled_in(str(self._models[self._name]["cmd"]), macros, opened)
+            text = reworded(filled, self._words(), words, str)
+            written = "".join(piece.source for piece in filled.pieces)
+            lost = {name for name in macros if text.count(f"${{{name}}}") < written.count(f"${{{name}}}")}
+            if lost <= opened:
+                return text
+            opened |= lost
+
     def edited(self, launch: Launch) -> Source:
         new = self.edited_command(self._command(), launch)
         models = yaml.safe_load(self.source.text)["models"]
         key = next(key for key in models if str(key) == self._name)
-        text = put(self.source.text, ("models", key, "cmd"), reworded(self._filled, self._words(), new.words, str))
+        text = put(self.source.text, ("models", key, "cmd"), self._reworded(new.words))
         if new.env != self._env:
             written = {str(entry).partition("=")[0]: entry for entry in models[key].get("env") or ()}
             entries = [
@@ -131,3 +149,7 @@ class LlamaSwap(CommandForm):
             return f"${{env.{match[1]}}}" if is_secret else match[0]
 
         return self.with_text(REFERENCE.sub(from_environment, text))
+
+
+def _without(macros: Mapping[str, Any], name: str) -> dict[str, Any]:
+    return {other: value for other, value in macros.items() if other != name}

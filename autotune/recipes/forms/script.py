@@ -30,7 +30,7 @@ from autotune.secrets import REFERENCE, is_secret_name
 from autotune.space import Value
 
 # A trial has its own name, port, labels, log and lifetime, so these need not be known.
-_NOT_FOR_TRIALS = re.compile(r"--(name|publish|label|hostname|restart|cidfile|log-\w+|health-[\w-]+)")
+NOT_FOR_TRIALS = re.compile(r"--(name|publish|label|hostname|restart|cidfile|log-\w+|health-[\w-]+)")
 
 
 class Script(Form):
@@ -110,14 +110,22 @@ class Script(Form):
 
     def _chosen(self) -> StartCommand:
         if self.service is not None and len(self._runs) > 1:
-            named = {run.option("--name") or "": run for run in self._runs}
-            return named[self.choose(named, named, "container")]
+            named = self._named()
+            return named[self.choose(named, named, "server")]
         first = self._runs[0]
         rivals = [run for run in self._runs if _words(run) != _words(first)]
         if first.start.is_conditional and rivals:
             problem = "whether this server is started, or another, only running the script would tell."
             raise ShellError(problem, first.start.position)
         return first
+
+    def _named(self) -> dict[str, StartCommand]:
+        """Each server by its container's name, or by its number where no name tells it from the others."""
+        names = [run.option("--name") or "" for run in self._runs]
+        return {
+            name if name and "$" not in name and names.count(name) == 1 else str(number): run
+            for number, (name, run) in enumerate(zip(names, self._runs, strict=True), start=1)
+        }
 
     def _engine(self, run: StartCommand) -> str | None:
         argv = run.server.argv
@@ -140,7 +148,7 @@ class Script(Form):
 
     def _check_certain(self) -> None:
         run = self.run
-        unused = {word for option in run.options if _NOT_FOR_TRIALS.fullmatch(option.name) for word in option.words}
+        unused = {word for option in run.options if NOT_FOR_TRIALS.fullmatch(option.name) for word in option.words}
         unused |= {word for option in run.options if option.name == "--env" for word in option.words}
         words = [word for word in (*run.wrappers, *run.words) if word not in unused and word not in run.assignments]
         texts = [*(word.text for word in words), *self._variables.values()]
@@ -268,7 +276,8 @@ class Script(Form):
 
     def _notes(self) -> Iterator[str]:
         if len(self._runs) > 1 and self.service is None:
-            yield f"The file starts {len(self._runs)} servers, and the first is taken. --service names another."
+            count, others = len(self._runs), ", ".join([*self._named()][1:])
+            yield f"The file starts {count} servers, and the first is taken. --service names another: {others}."
         if ambient := [name for name in variables_in(self.companions.kept) if name not in self.supplied]:
             yield f"Taken from your environment, as the file itself would: {', '.join(ambient)}."
         if config := flag_value(self.run.server.argv, ("--config", "--models-preset")):

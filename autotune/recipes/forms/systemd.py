@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from autotune.recipes.forms.commands import CommandForm, PlainCommand, reworded, spell_word, split_words
+from autotune.recipes.forms.script import NOT_FOR_TRIALS
 from autotune.recipes.launch import Launch
 from autotune.recipes.read.companions import Companions
 from autotune.recipes.text.shell import Word
@@ -22,6 +23,7 @@ _SPECIAL = re.compile(r"(?m)^[ \t]*[#;].*\n|%.|\$\$|\$\{\w+\}|(?<!\S)\$\w+(?!\S)
 _ESCAPES = {"n": "\n", "t": "\t", "s": " ", '"': '"', "'": "'", "\\": "\\"}
 # What systemd fills in is never split or unquoted, so such characters are held back until the words are found.
 _HELD_BACK = {ord(char): 0xF0000 + ord(char) for char in " \t\n'\"\\"}
+_UNKNOWN = "\U000f1000"  # takes the place of the % of a specifier that only systemd can fill in
 _RELEASED = {held: char for char, held in _HELD_BACK.items()}
 
 
@@ -76,6 +78,7 @@ class Unit(CommandForm):
             env |= {name: value for name, equals, value in pairs if equals}
         for setting in self._all("EnvironmentFile"):
             path = self._plain(setting.value.removeprefix("-"))
+            self._check_known(path)
             text = self.companions.file(path)
             if text is None and not setting.value.startswith("-"):
                 raise self.refusal(f"its EnvironmentFile {path} is missing. Put it there.")
@@ -114,9 +117,7 @@ class Unit(CommandForm):
         known = {"%%": "%", "%h": str(Path.home()), "%n": unit.name, "%N": unit.stem, "%p": unit.stem.partition("@")[0]}
         if instance := unit.stem.partition("@")[2]:
             known |= {"%i": instance}
-        if spelled not in known and spelled[1].isalpha():
-            raise self.refusal(f"only systemd knows what {spelled} stands for. Write its value there.")
-        return known.get(spelled, spelled)
+        return known.get(spelled, _UNKNOWN + spelled[1] if spelled[1].isalpha() else spelled)
 
     def _command(self) -> PlainCommand:
         if self._missing:
@@ -134,7 +135,15 @@ class Unit(CommandForm):
         return self._used
 
     def launch(self) -> Launch:
-        return self.script(self._command()).launch()
+        launch = self.script(self._command()).launch()
+        flags = [value or "" for name, value in launch.docker_flags if not NOT_FOR_TRIALS.fullmatch(name)]
+        self._check_known(launch.script(), launch.image or "", *launch.env.values(), *flags)
+        kept = tuple((name, value) for name, value in launch.docker_flags if _UNKNOWN not in (value or ""))
+        return replace(launch, docker_flags=kept)
+
+    def _check_known(self, *texts: str) -> None:
+        if found := re.search(f"{_UNKNOWN}(.)", " ".join(texts)):
+            raise self.refusal(f"only systemd knows what %{found[1]} stands for. Write its value there.")
 
     def edited(self, launch: Launch) -> Source:
         old = self._command()
@@ -179,7 +188,7 @@ def _variables_of(text: str) -> dict[str, str]:
 
 def _escape(text: str) -> str:
     """Text for ExecStart. A reference to a secret stays one."""
-    doubled = text.replace("%", "%%").replace("$", "$$")
+    doubled = text.replace("%", "%%").replace(_UNKNOWN, "%").replace("$", "$$")
     doubled = re.sub(r"\$(\$\{(\w+)\})", lambda found: found[1] if is_secret_name(found[2]) else found[0], doubled)
     escapes = {ord(char.translate(_HELD_BACK)): f"\\{letter}" for letter, char in _ESCAPES.items()}
     return doubled.translate(escapes)

@@ -120,7 +120,13 @@ class SecretRemover:
 
     def _fallback(self, match: re.Match[str]) -> str:
         variable = self._secret_of(match["name"])
-        return self._reference(variable, match["value"].strip("\"'")) if variable else match[0]
+        if variable is None:
+            return match[0]
+        value = match["value"].strip("\"'")
+        # Two variables may share a default, and each still be set by its own name.
+        if variable == match["name"] and not value.startswith("<") and self.values.setdefault(variable, value) == value:
+            return f"${{{variable}}}"
+        return self._reference(variable, value)
 
     def _shaped(self, match: re.Match[str]) -> str:
         return self._reference({"hf": "HF_TOKEN", "gh": "GITHUB_TOKEN"}.get(match[0][:2], "API_KEY"), match[0])

@@ -28,7 +28,9 @@ def assign(text: str, node: Simple, word: Word, expander: Expander) -> None:
     else:
         value = expander.value(text[target.end() : word.end]).replace("${@", f"${{{name}@")
     held = expander.scope.held.get(name)
-    if index or (isinstance(held, tuple) and isinstance(value, str)):
+    if name in expander.constants:
+        value = expander.doubt(name, "an assignment to a read-only variable")
+    elif index or (isinstance(held, tuple) and isinstance(value, str)):
         value = expander.doubt(name, "an assignment to one item of an array")
     elif appends:
         before = expander.own(name) or ()
@@ -56,6 +58,7 @@ def declare(text: str, node: Simple, words: Sequence[Word], expander: Expander) 
     builtin, *arguments = words
     options = "".join(word.text for word in arguments if word.text.startswith(("-", "+")))
     names = []
+    assigned: dict[str, Held] = {}  # bash expands every word before it assigns any
     for word in arguments:
         name = re.split(r"\+?=|\[", word.text)[0]
         if word.text.startswith(("-", "+")):
@@ -64,6 +67,7 @@ def declare(text: str, node: Simple, words: Sequence[Word], expander: Expander) 
             expander.scope.forget_all(expander.doubt("", f"what `{builtin.text}` sets here"))
             continue
         names.append(name)
+        outer = dict(expander.scope.held)
         if builtin.text == "local" and "=" not in word.text:
             expander.scope.assign(name, None)
         assign(text, node, word, expander)
@@ -71,6 +75,11 @@ def declare(text: str, node: Simple, words: Sequence[Word], expander: Expander) 
             expander.scope.assign(name, expander.doubt(name, f"`{builtin.text} {options}`"))
         if builtin.text == "export" or "x" in options:
             expander.scope.exported.add(name)
+        if name in expander.scope.held:
+            assigned[name] = expander.scope.held.pop(name)
+            expander.scope.held |= {name: outer[name]} if name in outer else {}
+    expander.scope.held |= assigned
+    expander.constants.update(names if builtin.text == "readonly" else ())
     return names
 
 
@@ -91,6 +100,8 @@ def change_variables(words: Sequence[str], expander: Expander) -> None:
             scope.held[ARGUMENTS] = held[int(count) :] if int(count) <= len(held) else held
         elif held:
             scope.held[ARGUMENTS] = expander.doubt("", "`shift`")
+    elif program == "shopt":
+        expander.may_ignore_case |= "nocasematch" in arguments
     elif program == "set":
         _set(arguments, expander)
     elif program in ("cd", "pushd", "popd"):

@@ -31,8 +31,9 @@ def matches(subject: str | None, pattern: str, expander: Expander) -> bool | Non
     if pattern == "*":
         return True
     wanted = expander.tested(expander.value(pattern))
-    if subject is None or wanted is None:
+    if subject is None or wanted is None or expander.may_ignore_case:
         return None
+    pattern = re.sub(r'"[\w./:-]+"', "x", pattern)  # as in *"FP8"*, where the quotes change nothing
     if re.fullmatch(r""""[^"]*"|'[^']*'""", pattern) or not re.search(r"[*?\[(]", wanted):
         return _equal(subject, wanted)
     if re.search(r"""["'\\(]|\[[\^[]""", pattern) or SOMETHING in subject + wanted:

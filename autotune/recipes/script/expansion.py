@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from itertools import takewhile
 
 from autotune.recipes.read.companions import Companions
+from autotune.recipes.script.trimming import TRIMS, trimmed
 from autotune.recipes.script.variables import ARGUMENTS, DOUBT, OF_THE_HOST, Doubts, Held, Scope, literal, unescaped
 from autotune.recipes.text.shell import ASSIGNMENT, ShellError, Word, commands, for_double_quotes, part_at
 from autotune.recipes.text.spans import Filled, Piece
@@ -32,6 +33,8 @@ class Expander:
         self.scope, self.doubts = Scope(), Doubts()
         self.used: dict[str, Value] = {}
         self.position = 0  # the place in the script to which a doubt is put down
+        self.constants: set[str] = set()  # what `readonly` has named
+        self.may_ignore_case = False  # once `shopt` has named nocasematch
         self._fetched_secrets: set[str] = set()  # those that the script gets somehow, as from a file
         self._path, self._companions, self._strict = for_double_quotes(path), companions, strict
         self._supplied = {
@@ -218,7 +221,7 @@ class Expander:
         return self.doubt("", f"`{shown}`, which autotune does not work out") if self._strict else spelled
 
     def _computed(self, spelled: str) -> str:
-        """Only products of numbers and the parts of paths are worked out."""
+        """Only products of numbers and the parts of paths and names are worked out."""
         value = None
         if spelled in _OF_THE_USER:
             return spelled
@@ -226,11 +229,18 @@ class Expander:
             value = self._number(spelled[3:-2])
         elif spelled.startswith(("$(", "`")):
             value = self._path_from(spelled[2 if spelled[0] == "$" else 1 : -1])
+        elif self._strict and (trim := TRIMS.fullmatch(spelled)):
+            value = self._trimmed(trim[1], trim[2])
         if value is None:
             for name in re.findall(r"\b[A-Za-z_]\w*", spelled) if changes_a_number(spelled) else ():
                 self.scope.assign(name, self.doubt(name, "arithmetic"))
             return self._not_followed(spelled)
         return value
+
+    def _trimmed(self, name: str, operation: str) -> str | None:
+        text = literal(self.value(f"${name}"))
+        result = None if text is None or is_secret_name(name) else trimmed(text, operation)
+        return None if result is None else for_double_quotes(result)
 
     def _number(self, sum_: str) -> str | None:
         named = re.sub(r"(?<![\w${])([A-Za-z_]\w*)", r"${\1}", sum_)

@@ -80,11 +80,13 @@ def may_start(words: Sequence[str]) -> bool:
 def why_unread(words: Sequence[str]) -> str:
     """What to do about a command that starts a server by way of another program."""
     line = " ".join(words)
-    name = next(word for word in words if "=" not in word or word == words[-1]).rpartition("/")[2]
+    wrappers = _WRAPPERS.match("".join("_".join(word.split()) + " " for word in words[:-1]))
+    program = words[len(wrappers[0].split()) if wrappers else 0]
+    name = (words[0] if program.startswith("-") else program).rpartition("/")[2]
     if re.search(r"run-recipe\.|sparkrun", " ".join(words[:2])):
         return f"{name} runs a recipe. Give that recipe instead, with a --set NAME=VALUE for each option on this line."
     if re.search(r"docker[ -]compose\b", line):
-        return "this starts a service of a Compose file. Give that file instead."
+        return "this starts a service of a Compose file. Give that file instead, with this line's flags in it."
     if "docker exec" in line:
         return "the server is started inside a running container, by `docker exec`."
     return f"the server is started by way of `{name}`, which autotune does not follow."
