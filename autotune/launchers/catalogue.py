@@ -12,6 +12,7 @@ from typing import Any, Literal
 import yaml
 
 from autotune.engines import engine_for
+from autotune.engines.base import SPECULATIVE
 from autotune.errors import InputError
 from autotune.recipes.launch import Launch
 from autotune.records import ModelFacts
@@ -20,6 +21,7 @@ from autotune.space import DRAFTER, METHOD, TOKENS
 Blame = Literal["settings", "cache", "cold", "machine", "memory"]
 
 _REFUSED_FLAG = re.compile(r"(?:unrecognized arguments:|invalid argument:|argument) \"?(--[\w-]+)")
+_REFUSED_KEY = re.compile(r"ValidationError: (\w+): ")
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,9 @@ class KnownFailure:
         if "FLAG" in knobs:
             flag = _REFUSED_FLAG.search(message)
             return (engine.named_knob_of(flag[1]) or flag[1],) if flag else ()
+        if "KEY" in knobs:
+            named = [key if key == TOKENS else f"{SPECULATIVE}{key}" for key in _REFUSED_KEY.findall(message)]
+            return tuple(knob for knob in named if value_of(launch, knob) is not None)
         return tuple(knobs)
 
 
@@ -59,6 +64,7 @@ class Catalogue:
     """The known failures, and the patterns of the lines that are no cause."""
 
     failures: tuple[KnownFailure, ...]
+    places: tuple[KnownFailure, ...]
     killed: KnownFailure
     echoes: re.Pattern[str]
     harmless: re.Pattern[str]
@@ -69,13 +75,17 @@ class Catalogue:
     def lookup(self, message: str) -> KnownFailure | None:
         return next((known for known in self.failures if known.pattern.search(message)), None)
 
+    def place(self, source_line: str) -> KnownFailure | None:
+        return next((known for known in self.places if known.pattern.search(source_line)), None)
+
 
 @functools.cache
 def catalogue() -> Catalogue:
     data = yaml.safe_load(files(__package__).joinpath("catalogue.yaml").read_text(encoding="utf-8"))
     lists = ("echoes", "harmless", "starts", "milestones", "compiling")
     patterns = {name: re.compile("|".join(data[name])) for name in lists}
-    return Catalogue(tuple(map(_known, data["failures"])), _known(data["killed"]), **patterns)
+    failures, places = (tuple(map(_known, data[name])) for name in ("failures", "places"))
+    return Catalogue(failures, places, _known(data["killed"]), **patterns)
 
 
 def _known(entry: Mapping[str, Any]) -> KnownFailure:

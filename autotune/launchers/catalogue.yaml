@@ -7,7 +7,8 @@
 #   memory    the machine's, unless the settings ask for more memory than any that booted
 # advice: always given.
 # with:   more advice, for settings with that trait: speculation, drafter, no drafter, quantised kv, plain kv.
-# knobs:  their values fail together whatever the others are. FLAG stands for the flag that the line names.
+# knobs:  their values fail together whatever the others are. FLAG stands for the flag that the line names,
+#         and KEY for the key of the speculative config that it names.
 # fatal:  out of memory. If it is logged in service, the trial is a crash even though the server stays up.
 failures:
   - match: No space left on device|Disk quota exceeded
@@ -41,11 +42,11 @@ failures:
     advice: It failed on an empty compile cache too. Try `--enforce-eager`, or a newer image.
 
   - match: Model architectures \[.*\] (are not supported|failed to be inspected)|does not recognize this architecture|unknown model architecture
-    knobs: [speculative_method, speculative.model]
+    knobs: [speculative_method, speculative.model, model, image]
     advice: This image does not know that architecture; try a newer image.
     with: {drafter: "If it is the drafter's, no token count will work."}
   - match: Unsupported speculative method|unknown speculative (decoding )?type|does not support (EAGLE3|eagle3|DFlash|dflash)
-    knobs: [speculative_method, speculative.model]
+    knobs: [speculative_method, speculative.model, model, image]
     advice: This image has no such speculative method for this model, at any token count. A newer image may.
   - match: not supported for unquantized MoE
     knobs: [speculative_method, speculative.model, --moe-backend]
@@ -144,6 +145,9 @@ failures:
   - match: unrecognized arguments|the argument has been removed|error. invalid argument|invalid choice
     knobs: [FLAG]
     advice: This build of the server does not know that flag or value; check its `--help`.
+  - match: '^ValidationError: \w+: (Unexpected keyword argument|Input should be)'
+    knobs: [KEY]
+    advice: This build of the server does not take that key or value in a JSON flag. Leave it out, or try a newer image.
   - match: GatedRepoError|Cannot access gated repo
     advice: Accept the model's licence on its hub page, and set HF_TOKEN.
   - match: LocalEntryNotFoundError|RepositoryNotFoundError|Cannot find an appropriate cached snapshot|failed to open GGUF file
@@ -152,6 +156,12 @@ failures:
     advice: The image or the host lacks this program; check the recipe's container and command.
   - match: exec format error
     advice: The image is for another architecture; a Spark needs an arm64 one.
+
+# An error that no entry above names is known by where it was raised: `match` is sought in its traceback.
+places:
+  - match: ^self\.(drafter|speculator)\.load_model\(
+    knobs: [speculative_method, speculative.model, model, image]
+    advice: The drafter's weights did not load, so no token count will work. Check that it is made for this model, or try a newer image.
 
 # An echo that tells of the engine's death, with no error before it.
 killed:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 
 from autotune.launchers.catalogue import KnownFailure, catalogue
@@ -73,6 +73,7 @@ class _Error:
     message: str
     rank: _Rank
     known: KnownFailure | None = None
+    place: KnownFailure | None = None  # what its traceback tells
 
 
 def message_of(line: str) -> str:
@@ -98,7 +99,7 @@ def diagnose(log: str) -> Diagnosis:
         # A full disk or a taken port explains whatever else went wrong; otherwise the first error does.
         first = min(causes, key=lambda error: (error.rank, not (error.known and error.known.blame == "machine")))
         counted = _NUMBER.sub(lambda match: match["code"] or "N", first.message)
-        return Diagnosis(alike(counted), _telling_lines(lines, errors, first), first.known)
+        return Diagnosis(alike(counted), _telling_lines(lines, errors, first), first.known or first.place)
     killed = catalogue().killed
     if echo := next((error for error in errors if killed.pattern.search(error.message)), None):
         return Diagnosis(_KILLED, _telling_lines(lines, errors, echo), killed)
@@ -144,6 +145,7 @@ def _errors(lines: Sequence[str]) -> list[_Error]:
     found: list[_Error] = []
     function, frame_index = None, -2  # the innermost frame of the traceback that is being read
     is_caught = False  # whether that traceback is one that healthy servers print
+    place: KnownFailure | None = None
     for index, line in enumerate(lines):
         level, message = _split(line)
         if frame := _FRAME.match(message):
@@ -154,13 +156,14 @@ def _errors(lines: Sequence[str]) -> list[_Error]:
             continue
         is_exception = bool(_EXCEPTION.match(message) or (function and _RAISED.match(message)))
         if function and not is_exception and index == frame_index + 1:
+            place = place or catalogue().place(message)
             continue  # a traceback quoting source code
         if is_exception:
             message = _with_reason(message, function, lines[index + 1 : index + 3])
         if not (is_exception and is_caught) and (error := _ranked(index, level, message, is_exception)):
-            found.append(error)
+            found.append(replace(error, place=place) if is_exception else error)
         if is_exception:
-            function, is_caught = None, False
+            function, is_caught, place = None, False, None
     return found
 
 

@@ -110,13 +110,26 @@ def test_an_echo_or_an_error_that_was_survived_is_never_the_cause(log, cause):
 DRAFTER = ("--speculative-config", '{"method":"dflash","model":"org/drafter","num_speculative_tokens":7}')
 UNKNOWN = "ValueError: Model architectures ['DFlashDraftModel'] are not supported for now."
 PAGES = '  File "k.py", line 2, in unify_kv_cache_spec_page_size\n    assert same\nAssertionError'
+IN_THE_DRAFTER = """\
+  File "gpu_model_runner.py", line 5, in load_model
+    self.drafter.load_model(self.model)
+  File "parameter.py", line 9, in load_merged_column_weight
+    assert param_data.shape == loaded_weight.shape
+"""
+BAD_KEY = "ValidationError: 1 validation error for SpeculativeConfig\n{}\n  Unexpected keyword argument [type=x]"
+SAMPLING = ("--speculative-config", '{"method":"mtp","num_speculative_tokens":2,"draft_sample_method":"probabilistic"}')
+THE_DRAFTER = ("speculative_method", "speculative.model", "model", "image")
 
 
 @pytest.mark.parametrize(
     ("log", "flags", "knobs", "said", "unsaid"),
     [
-        (UNKNOWN, DRAFTER, ("speculative_method", "speculative.model"), "newer image", "KV"),
-        (UNKNOWN, (), (), "newer image", "drafter"),
+        (UNKNOWN, DRAFTER, THE_DRAFTER, "newer image", "KV"),
+        (UNKNOWN, (), ("model", "image"), "newer image", "drafter"),
+        (f"{IN_THE_DRAFTER}AssertionError", DRAFTER, THE_DRAFTER, "no token count", "KV"),
+        (f"{IN_THE_DRAFTER}RuntimeError: CUDA out of memory", DRAFTER, (), "memory share", "no token count"),
+        (BAD_KEY.format("draft_sample_method"), SAMPLING, ("speculative.draft_sample_method",), "that key", "KV"),
+        (BAD_KEY.format("of_another_flag"), SAMPLING, (), "that key", "KV"),
         (PAGES, ("--kv-cache-dtype", "fp8"), ("kv_cache_dtype",), "16-bit", "drafter"),
         (
             "ValueError: No available memory for the cache blocks",

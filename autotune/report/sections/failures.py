@@ -19,10 +19,12 @@ _LONGEST_REPLY = 1500
 
 
 def avoid(review: Review) -> Iterator[Block]:
-    items = [
-        f"{wording.avoided(found)}: {_HARMS[found.harm]}{found.cause.rstrip('.')} ({wording.trial_list(found.trials)})"
-        for found in review.findings.avoid
-    ]
+    items = []
+    for found in review.findings.avoid:
+        harm = f"{_HARMS[found.harm]}{found.cause.rstrip('.')} ({wording.trial_list(found.trials)})"
+        failure = review.trial(found.trials[0]).failure
+        advice = f". {wording.sentence(failure.advice)}" if failure and failure.advice else ""
+        items.append(f"{wording.avoided(found)}: {harm}{advice}")
     if items:
         yield Bullets(items)
 
