@@ -1,4 +1,5 @@
 import os
+import signal
 from contextlib import closing
 
 import pytest
@@ -10,6 +11,8 @@ settings.load_profile("seeded")
 os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", SPARKRUN_NO_TELEMETRY="1")
 # Tests run side by side, so other programs always load the machine.
 os.environ.update(AUTOTUNE_IGNORE_CPU_LOAD="1")
+# A shell's background job ignores Ctrl-C, and so would every command that the tests start.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)
