@@ -156,6 +156,14 @@ def test_lines_that_build_on_a_deleted_one_are_counted(tmp_path):
     assert "Left out: 2 requests built on a line that is gone." in load(path).about
 
 
+@pytest.mark.parametrize("seconds", ["NaN", "Infinity", "null"])
+def test_a_line_whose_time_is_no_number_is_counted_as_damaged(tmp_path, seconds):
+    path = tmp_path / "day.jsonl"
+    write(path, agent_turns("one", 2))
+    path.write_text(f'"seconds":{seconds}'.join(path.read_text().rsplit('"seconds":2.0', 1)))
+    assert "Left out: 1 request on a line that is cut short or damaged." in load(path).about
+
+
 def test_secrets_in_prompts_are_not_stored(tmp_path, monkeypatch):
     monkeypatch.setenv("MY_TOKEN", "from-the-environment")
     secrets = ["from-the-environment", "hf_" + "a" * 30, "AKIA" + "B" * 16, "correcthorse", "s3cr3t-42", "MIIEvQIBADAN"]

@@ -8,7 +8,7 @@ import os
 import stat
 import uuid
 from collections.abc import Iterator
-from datetime import datetime
+from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Any
 
@@ -65,7 +65,7 @@ class Reader:
                 self._ledger.add(exchange)
             else:
                 self._ledger.left_out[ORPHANED] += 1
-        except (LookupError, TypeError, AttributeError, ValueError):
+        except (LookupError, TypeError, AttributeError, ValueError, OverflowError):
             self._ledger.left_out[DAMAGED] += 1
 
     def _exchange(self, line: Json) -> Exchange | None:
@@ -83,7 +83,7 @@ class Reader:
             fields=line["fields"] | {name: pieces.by_key[key] for name, key in line["long_fields"].items()},
             messages=[pieces.by_key[key] for key in history],
             at=datetime.fromisoformat(line["time"]).timestamp(),
-            seconds=float(line["seconds"]),
+            seconds=timedelta(seconds=float(line["seconds"])).total_seconds(),  # which refuses NaN and infinity
             status=int(line["status"]),
             **{name: None if line[name] is None else int(line[name]) for name in _COUNTS},
         )
