@@ -8,7 +8,7 @@ import time
 import zlib
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 
 import optuna
@@ -45,6 +45,9 @@ class Database:
     def time(self) -> float:
         return time.time()
 
+    def make_private(self) -> None:
+        """Let only its owner read it, where that is a matter of a file's mode."""
+
     def study_ids(self) -> dict[str, int]:
         """By name, oldest first."""
         with self.guarded() as storage:
@@ -69,12 +72,16 @@ class _Sqlite(Database):
 
     def __init__(self, path: Path) -> None:
         self.address = self.url = f"sqlite:///{path}"
-        self._lock_folder = path.with_name(f"{path.name}.locks")
+        self._path, self._lock_folder = path, path.with_name(f"{path.name}.locks")
         url = sqlalchemy.URL.create("sqlite", database=str(path)).render_as_string()
         # SQLite opens a file that it may not write for reading, and a reader creates no tables.
         is_read_only = path.exists() and not (os.access(path, os.W_OK) and os.access(path.parent, os.W_OK))
         with nullcontext() if is_read_only else FileLock(self._lock_folder / "schema"):
             super().__init__(RDBStorage(url, engine_kwargs={"connect_args": {"timeout": 60}}))
+
+    def make_private(self) -> None:
+        with suppress(OSError):  # another user's file, or a file system without modes
+            self._path.chmod(0o600)
 
     @contextmanager
     def lock(self, name: str) -> Iterator[None]:

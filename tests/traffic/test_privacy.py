@@ -38,4 +38,8 @@ def test_a_study_on_a_recording_says_what_it_left_out_but_shows_no_text_and_stor
     files = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
     holders = {path.name for path, data in files.items() if CANARY.encode() in data and ".db" not in path.name}
     assert holders == {"day.jsonl", "script.json"}
+    assert [path.stat().st_mode & 0o077 for path in (owner.home / "studies.db", *owner.home.glob("studies/*"))] == [
+        0,
+        0,
+    ]
     assert [path.name for path, data in files.items() if SECRET.encode() in data] == ["day.jsonl"]
