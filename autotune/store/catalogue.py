@@ -18,7 +18,7 @@ from autotune.spelling import did_you_mean
 from autotune.store import codec
 from autotune.store.database import Database, connect, sqlite_path
 from autotune.store.header import HEADER, PROMPTS, Prompts, encode_header
-from autotune.store.home import home, study_folder
+from autotune.store.home import home, make_folder_private
 from autotune.store.optuna_view import METRIC_NAMES, OptunaView
 from autotune.store.stored import StoredStudy
 
@@ -81,7 +81,7 @@ class Store:
             _free_name(storage, study.name)
             if self._database.address and any(workload.prompts for workload in study.probes.workloads):
                 self._database.make_private()
-                study_folder(study).mkdir(mode=0o700, parents=True, exist_ok=True)  # a server's log may quote them
+                make_folder_private(study)  # a server's log may quote them
             study_id = storage.create_new_study(view.directions, study.name)
             storage.set_study_system_attr(study_id, METRIC_NAMES, view.metric_names)
             storage.set_study_system_attr(study_id, PROMPTS, codec.encode(prompts, scrub))

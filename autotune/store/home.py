@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from contextlib import suppress
 from pathlib import Path
 
 import platformdirs
@@ -18,6 +19,12 @@ def home() -> Path:
 def study_folder(study: Study) -> Path:
     """Named with part of the uid too, since two databases may each hold a study of one name."""
     return home() / "studies" / f"{study.name}-{study.uid[:8]}"
+
+
+def make_folder_private(study: Study) -> None:
+    with suppress(OSError):  # a file system without modes
+        study_folder(study).mkdir(parents=True, exist_ok=True)
+        study_folder(study).chmod(0o700)
 
 
 def log_file(folder: Path, trial: int) -> Path:

@@ -38,8 +38,6 @@ def test_a_study_on_a_recording_says_what_it_left_out_but_shows_no_text_and_stor
     files = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
     holders = {path.name for path, data in files.items() if CANARY.encode() in data and ".db" not in path.name}
     assert holders == {"day.jsonl", "script.json"}
-    assert [path.stat().st_mode & 0o077 for path in (owner.home / "studies.db", *owner.home.glob("studies/*"))] == [
-        0,
-        0,
-    ]
+    (folder,) = owner.home.glob("studies/*")
+    assert [path.stat().st_mode & 0o777 for path in (owner.home / "studies.db", folder)] == [0o600, 0o700]
     assert [path.name for path, data in files.items() if SECRET.encode() in data] == ["day.jsonl"]
