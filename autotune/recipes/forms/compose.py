@@ -169,7 +169,7 @@ class Compose(CommandForm):
         blank = [name for name in variables.unset if re.search(rf"\$\{{?{name}\b", vital) and not variables.has_dot_env]
         if names := [*dict.fromkeys((*variables.required, *blank))]:
             lack = f"{DOT_ENV} does not set it" if variables.has_dot_env else f"{DOT_ENV} is missing"
-            options = " ".join(f"--set {name}=VALUE" for name in names)
+            options = f"--set {names[0]}=VALUE" + (" and so on" if names[1:] else "")
             raise self.refusal(f"{self._name} uses {', '.join(names)}, and {lack}. Set it there, or give {options}.")
 
     def _command(self) -> PlainCommand:

@@ -24,7 +24,7 @@ _LINE = re.compile(
     r"[ \t]*(?:\[\s*(?P<section>[^\]]+?)\s*\]|(?P<key>[\w.-]+)[ \t]*=[ \t]*(?P<value>[^#;]*?))?\s*([#;].*)?"
 )
 _QUOTED = re.compile(r"""(["'])([\d.]+|.*\.gguf)\1""")
-_ROUTERS_OWN = ("version", "load-on-startup", "stop-timeout")
+_ROUTERS_OWN = ("version", "load-on-startup", "stop-timeout", "dedup-cache-models")
 _OFF = ("off", "disabled", "false", "0")
 _LONG_IN_FEW_LETTERS = ("api", "dry", "fit", "rpc", "ui")  # any other key of up to three letters is a short flag
 

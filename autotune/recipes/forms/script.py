@@ -15,7 +15,7 @@ from autotune.recipes.read.companions import Companions, variables_in
 from autotune.recipes.read.docker_flags import Flag
 from autotune.recipes.read.recipe import missing_values
 from autotune.recipes.read.server import flag_value, model_of
-from autotune.recipes.read.start_command import StartCommand, read_start
+from autotune.recipes.read.start_command import SHELLS_ARGUMENTS, StartCommand, read_start
 from autotune.recipes.script.assignments import multiplies
 from autotune.recipes.script.expansion import Expander
 from autotune.recipes.script.paste import is_paste, pasted_starts
@@ -177,11 +177,15 @@ class Script(Form):
         """Under `bash -c`, a variable that stands for several words would hide flags from the knobs."""
         server = self.run.server
         known = {**self._variables, **server.variables}
+        has_arguments = self.run.script != self.run.arguments[-1] if self.run.script else False
         for word in server.words if self.run.script else ():
             spelled = server.text[word.start : word.end]
             bare = re.fullmatch(r"\$\{?(\w+)\}?", spelled)
-            if "[@]" in spelled or re.match(r"\$\{\w+:?\+", spelled) or (bare and " " in known.get(bare[1], "")):
-                problem = f"{spelled} stands for several of the server's words inside `bash -c`. Write them out."
+            gets_flags = bare and re.search(rf"""\b{bare[1]}\+?=["']?(\$\{{?\w+\}}?)? *--?[a-z]""", server.text)
+            is_several = gets_flags or (bare and re.search(r" |^--", known.get(bare[1], "")))
+            is_argument = has_arguments and word.expansions and SHELLS_ARGUMENTS.search(spelled)
+            if "[@]" in spelled or re.match(r"\$\{\w+:?\+", spelled) or is_several or is_argument:
+                problem = f"{spelled} may stand for several of the server's words inside `bash -c`. Write them out."
                 raise self._located(ShellError(problem, self.run.start.position), self.source.text)
 
     def _env(self) -> dict[str, str]:

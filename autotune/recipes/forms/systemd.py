@@ -52,6 +52,8 @@ class Unit(CommandForm):
         if len(starts) != 1:
             raise self.refusal(f"[Service] has {len(starts)} ExecStart lines. Keep the one that starts the server.")
         self._start = starts[0]
+        if stray := re.compile(r"(?:\s|[#;].*+)*+(--?[A-Za-z][\w-]*)").match(source.text, self._start.end):
+            raise self.refusal(f"{stray[1]} is cut off from ExecStart. End the line before it with a backslash.")
         self._filled = self._fill(self._start.value, variables=True)
 
     def _all(self, name: str) -> list[_Setting]:

@@ -11,8 +11,9 @@ from autotune.recipes.read.docker_flags import Option, read_options
 from autotune.recipes.read.server import ServerCommand, check_continuations, find_server, is_flag, script_of
 from autotune.recipes.script.starts import Start, is_docker_run, program_at, why_unread
 from autotune.recipes.text.shell import ASSIGNMENT, ShellError, Word, commands, quote
-from autotune.recipes.text.spans import Filled
+from autotune.recipes.text.spans import Edit, Filled, apply
 
+SHELLS_ARGUMENTS = re.compile(r"\$\{?[@*\d]")
 _IDLE = re.compile(r"sleep |tail -f|(/bin/)?(ba)?sh$")
 
 
@@ -30,6 +31,7 @@ class StartCommand:
     options: tuple[Option, ...] = ()
     lead: tuple[str, ...] = ()  # the words of the container's command that come before `arguments`
     is_lead_implied: bool = False  # by the image, where --entrypoint does not state it
+    passed: tuple[Word, ...] = ()  # the arguments that `script` hands to the server, as "$@"
 
     @property
     def filled(self) -> Filled:
@@ -61,7 +63,8 @@ def read_start(start: Start) -> StartCommand:
 
 def _in_container(start: Start, wrappers: tuple[Word, ...], words: tuple[Word, ...]) -> StartCommand:
     rest = words[3 if words[1].text == "container" else 2 :]
-    options, at = read_options(rest)
+    found, at = read_options(rest)
+    options = tuple(found)
     if at >= len(rest):
         raise ShellError("the docker command names no image. Add it after docker's own options.", start.position)
     image = rest[at]
@@ -74,7 +77,21 @@ def _in_container(start: Start, wrappers: tuple[Word, ...], words: tuple[Word, .
     if not inner or _IDLE.match(inner):
         raise ShellError("the container starts no server. Put the server's command after the image.", image.start)
     server = _server(inner, script or image)
-    return StartCommand(start, wrappers, words, arguments, script, server, image, (*options,), lead, not stated)
+    passed = arguments[arguments.index(script) + 2 :] if script and _hands_all_on(server) else ()
+    if passed:
+        last = server.words[-1]
+        spelled = " ".join(quote(word.text) for word in passed)
+        server = _server(apply(inner, [Edit(last.start, last.end, spelled)]), image)
+    return StartCommand(start, wrappers, words, arguments, script, server, image, options, lead, not stated, passed)
+
+
+def _hands_all_on(server: ServerCommand) -> bool:
+    """Whether the server gets all its settings from the script's own arguments, and nothing else touches those."""
+    *program, last = server.words
+    is_last = not server.is_wrapped and server.text[last.start : last.end] in ('"$@"', '"${@}"')
+    rest = server.before + server.after
+    is_touched = SHELLS_ARGUMENTS.search(rest) or re.search(r"\b(shift\b|set( -\w+)* --\s)", rest)
+    return is_last and not is_touched and not any(word.text.startswith("--") for word in program)
 
 
 def _at_home(word: Word, text: str) -> Word:

@@ -18,7 +18,10 @@ def start_edits(run: StartCommand, env: Mapping[str, str], launch: Launch) -> li
     """Edits to `run.filled.text`, whose server now has `env`. Only the words that differ are rewritten."""
     gap = separator(run.filled.text, run.words)
     changed = {name for name in {**env, **launch.env} if env.get(name) != launch.env.get(name)}
-    edits = [*(_script_edits(run, run.script, launch, changed) if run.script else _argument_edits(run, launch, gap))]
+    if run.script and not run.passed:
+        edits = [*_script_edits(run, run.script, launch, changed)]
+    else:
+        edits = _passed_edits(run, launch, gap) if run.passed else [*_argument_edits(run, launch, gap)]
     if run.image is None:
         return [*_host_env_edits(run, launch, changed), *edits]
     if launch.image not in (None, run.image.text):
@@ -39,6 +42,20 @@ def _argument_edits(run: StartCommand, launch: Launch, gap: str) -> Iterator[Edi
         new,
         lambda at, _: spelled(launch, new[at]),
         after=(run.image or run.words[0]).end,
+        gap=gap,
+        is_stale=hides_secret,
+    )
+
+
+def _passed_edits(run: StartCommand, launch: Launch, gap: str) -> list[Edit]:
+    new = launch.argv[len(run.server.words) - len(run.passed) :]
+    before = run.arguments[-len(run.passed) - 1]
+    return word_edits(
+        run.filled.text,
+        run.passed,
+        new,
+        lambda at, _: spelled(launch, new[at]),
+        after=before.end,
         gap=gap,
         is_stale=hides_secret,
     )
