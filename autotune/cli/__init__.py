@@ -2,20 +2,30 @@
 
 from __future__ import annotations
 
+import errno
 import gc
+import io
+import os
 import signal
 import sys
 from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn, TextIO
 
 import typer
 
 from autotune.cli import doctor, probe, recipe, record, results, runs, version
 from autotune.cli.output import tell
-from autotune.cli.unattended import unattended
+from autotune.cli.unattended import discard_output, unattended
 from autotune.errors import AutotuneError
 from autotune.secrets import Secrets
 
 INTERRUPTED = 130
+# What is no fault of autotune's, wherever it strikes.
+_DISK_ADVICE = {
+    **dict.fromkeys((errno.ENOSPC, errno.EDQUOT), "Free some space, and run the command again."),
+    **dict.fromkeys((errno.EACCES, errno.EROFS), "Check its permissions, or set AUTOTUNE_HOME to a writable folder."),
+}
 
 
 def _group(help: str) -> typer.Typer:
@@ -53,10 +63,22 @@ def main() -> None:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, signal.default_int_handler)
+    sys.stdout, sys.stderr = _usable(sys.stdout), _usable(sys.stderr)
     try:
         run(sys.argv[1:])
     finally:
+        try:
+            sys.stdout.flush()
+        except OSError:  # `run` has told of it
+            discard_output(sys.stdout)
         gc.freeze()
+
+
+def _usable(stream: TextIO | None) -> TextIO:
+    """A scheduler may start a command with no output, and a locale may lack a character of a model's reply."""
+    if isinstance(stream, io.TextIOWrapper):
+        stream.reconfigure(errors="backslashreplace", line_buffering=True)
+    return stream or Path(os.devnull).open("w")
 
 
 def run(words: Sequence[str]) -> None:
@@ -64,8 +86,16 @@ def run(words: Sequence[str]) -> None:
     try:
         app(words, prog_name="autotune")
     except AutotuneError as error:
-        with unattended():  # the exit code tells of the error even if nobody reads any more
-            tell(f"Error: {Secrets().scrub(str(error))}")
-        sys.exit(error.exit_code)
+        _fail(error)
+    except OSError as error:
+        if error.errno not in _DISK_ADVICE:
+            raise
+        _fail(AutotuneError(f"{error.filename or 'Cannot write'}: {error.strerror}. {_DISK_ADVICE[error.errno]}"))
     except KeyboardInterrupt:
         sys.exit(INTERRUPTED)
+
+
+def _fail(error: AutotuneError) -> NoReturn:
+    with unattended():  # the exit code tells of the error even if nobody reads any more
+        tell(f"Error: {Secrets().scrub(str(error))}")
+    sys.exit(error.exit_code)

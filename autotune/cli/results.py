@@ -43,7 +43,7 @@ def list_studies(as_json: Json = False, storage: Storage = None) -> None:
         tell(problem)
     if as_json:
         print_json([status_document(study) for study in studies])
-    else:
+    elif studies or not problems:
         show_studies(console(), studies)
 
 

@@ -1,50 +1,83 @@
-"""Let a running study outlive its terminal, a closed pipe and an impatient Ctrl-C."""
+"""Let a running study outlive its terminal, a pipe that is closed or no longer read, and an impatient Ctrl-C."""
 
 from __future__ import annotations
 
 import errno
 import os
+import queue
 import signal
 import sys
+import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
 from typing import Any, TextIO, cast
 
 # Winding down removes the server and records its trial, which a further Ctrl-C within this time must not cut short.
 _WIND_DOWN_S = 30.0
+# The live view writes once a second, so a terminal that thaws after a night is not sent the whole night.
+_MOST_WAITING = 2000
+
+# What is still to be written, and where to. None ends the writer.
+_Backlog = queue.Queue[tuple[TextIO, str] | None]
 
 
-class _ForgivingStream:
-    """A stream that drops what it cannot write."""
+class _QueuedStream:
+    """A stream that never fails and never waits: Ctrl-S, a pager or a frozen ssh link holds up only its writer."""
 
-    def __init__(self, stream: TextIO) -> None:
-        self._stream = stream
+    def __init__(self, stream: TextIO, backlog: _Backlog) -> None:
+        self._stream, self._backlog = stream, backlog
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)
 
     def write(self, text: str) -> int:
-        self._forgiving(lambda: self._stream.write(text))
+        self._backlog.put((self._stream, text))
+        if self._backlog.qsize() > _MOST_WAITING:
+            with suppress(queue.Empty):
+                self._backlog.get_nowait()
         return len(text)
 
     def flush(self) -> None:
-        self._forgiving(self._stream.flush)
+        """The writer flushes each piece."""
 
-    def _forgiving(self, write: Callable[[], object]) -> None:
+
+def discard_output(stream: TextIO) -> None:
+    """Whatever else is written there, even by Python as it exits, goes nowhere and so cannot fail."""
+    nowhere = os.open(os.devnull, os.O_WRONLY)
+    os.dup2(nowhere, stream.fileno())
+    os.close(nowhere)
+
+
+def _write_out(backlog: _Backlog) -> None:
+    for stream, text in iter(backlog.get, None):
         try:
-            write()
+            stream.write(text)
+            stream.flush()
         except OSError as error:
-            if error.errno in (errno.EPIPE, errno.EIO):
-                # Its reader is gone for good, and whatever else writes there must not fail either.
-                nowhere = os.open(os.devnull, os.O_WRONLY)
-                os.dup2(nowhere, self._stream.fileno())
-                os.close(nowhere)
+            if error.errno in (errno.EPIPE, errno.EIO):  # its reader is gone for good, where a full disk may be cleared
+                discard_output(stream)
+
+
+@contextmanager
+def _queued_output() -> Iterator[None]:
+    backlog = _Backlog()
+    writer = threading.Thread(target=_write_out, args=(backlog,), daemon=True)
+    writer.start()
+    try:
+        with (
+            redirect_stdout(cast(TextIO, _QueuedStream(sys.stdout, backlog))),
+            redirect_stderr(cast(TextIO, _QueuedStream(sys.stderr, backlog))),
+        ):
+            yield
+    finally:
+        backlog.put(None)
+        writer.join()
 
 
 @contextmanager
 def unattended() -> Iterator[None]:
-    """In the block, a hang-up does nothing, and only the first of several Ctrl-C interrupts."""
+    """In the block, output cannot fail or block, a hang-up does nothing, and only the first Ctrl-C interrupts."""
     interrupted_at = float("-inf")
 
     def interrupt(*_: object) -> None:
@@ -58,6 +91,5 @@ def unattended() -> Iterator[None]:
         stack.callback(signal.signal, signal.SIGHUP, signal.signal(signal.SIGHUP, signal.SIG_IGN))
         for number in (signal.SIGINT, signal.SIGTERM):
             stack.callback(signal.signal, number, signal.signal(number, interrupt))
-        stack.enter_context(redirect_stdout(cast(TextIO, _ForgivingStream(sys.stdout))))
-        stack.enter_context(redirect_stderr(cast(TextIO, _ForgivingStream(sys.stderr))))
+        stack.enter_context(_queued_output())
         yield

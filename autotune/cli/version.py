@@ -1,11 +1,8 @@
 """`autotune --version`."""
 
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
-
-if TYPE_CHECKING:
-    pass
 
 
 def _print_version(wanted: bool) -> None:

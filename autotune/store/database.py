@@ -23,6 +23,7 @@ from autotune.secrets import hide_password
 
 _EXAMPLES = "Give a SQLite file, such as sqlite:///studies.db, or postgresql://user@host/database."
 _SECRET_QUERY_KEYS = ("password", "sslpassword")
+_SIGNS_OF_DAMAGE = ("malformed", "not a database")  # SQLite's words
 
 
 class Database:
@@ -150,6 +151,8 @@ def connect(address: str) -> Database:
         raise InputError(f"storage: {shown} is not a database URL. {_EXAMPLES}") from None
     except (SQLAlchemyError, StorageInternalError, OSError) as error:
         fix = "Check the path and its permissions."
+        if any(sign in _reason(error) for sign in _SIGNS_OF_DAMAGE):
+            fix = "Restore the file from a backup, or move it aside to begin a new one."
         if not sqlite_path(address):
             fix = "Check that the server runs; a password comes from the URL, PGPASSWORD or ~/.pgpass."
         raise InputError(f"storage: cannot open {shown}: {_reason(error)}. {fix}") from None

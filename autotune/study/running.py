@@ -11,7 +11,7 @@ from autotune.recipes import without_secrets
 from autotune.records import Goal, LaunchOptions, Pins, Study
 from autotune.report.progress import Progress
 from autotune.report.wording import count
-from autotune.secrets import Secrets, hide_password
+from autotune.secrets import REFERENCE, Secrets, hide_password, is_secret_name
 from autotune.store import Store, StoredStudy
 from autotune.store.catalogue import name_taken, remember
 from autotune.study import night, stopping
@@ -174,6 +174,7 @@ def take_up(
         ExitStack() as afterwards,
         open_testbeds(here, secrets, progress.say) as testbeds,
     ):
+        _refuse_lost_secrets(here, secrets)
         night.check(here.launch, progress.say, is_new=False)
         pins = _prepare(testbeds, _in_time(goal))
         if goal != study.goal and not only_tries:
@@ -193,6 +194,19 @@ def take_up(
         run = _Run(stored, options, given_secrets, progress, only_tries)
         run.in_the_foreground(testbeds, afterwards)
     return run.in_the_background()
+
+
+def _refuse_lost_secrets(study: Study, secrets: Secrets) -> None:
+    """A knob that is only a secret can be left out. One with a hole in it would be another setting than before."""
+    for knob, value in {**study.fixed, **study.baseline}.items():
+        if not isinstance(value, str) or REFERENCE.fullmatch(value):
+            continue
+        for name in REFERENCE.findall(value):
+            if is_secret_name(name) and not secrets.get(name) and not study.launch.untrusted:
+                raise InputError(
+                    f"The value that --set gave {knob} holds a secret, and secrets are never stored. "
+                    f"Export it as {name}, and run the command again."
+                )
 
 
 def _in_time(goal: Goal) -> Goal:

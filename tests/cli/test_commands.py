@@ -53,8 +53,13 @@ def test_render_writes_a_recipe_and_keeps_an_original_that_it_replaces(owner):
 
 def test_a_secret_given_with_set_reaches_the_server_and_not_the_store(owner):
     secret = "set-literal-77aa11"
-    owner.run("study", "start", "recipe.yaml", *BRIEF, *AS_PROCESS, "--trials", 1, "--set", f"env.HF_TOKEN={secret}")
+    extra = json.dumps({"auth": {"api_key": f"inner-{secret}"}})
+    sets = ("--set", f"env.HF_TOKEN={secret}", "--set", f"--extra={extra}")
+    owner.run("study", "start", "recipe.yaml", *BRIEF, *AS_PROCESS, "--trials", 1, *sets)
     assert owner.boots()[0]["env"]["HF_TOKEN"] == secret
+    assert any(f"inner-{secret}" in word for word in owner.boots()[0]["argv"])
+    assert "Export it as API_KEY" in owner.read("study", "resume", "--trials", 2, exits=2).stderr
+    owner.read("study", "report", "--format", "csv")
     assert [path for path in owner.home.rglob("*") if path.is_file() and secret.encode() in path.read_bytes()] == []
 
 

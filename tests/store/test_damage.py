@@ -14,7 +14,7 @@ import pytest
 from typer.testing import CliRunner
 
 from autotune.cli import app
-from autotune.errors import DamagedStudy
+from autotune.errors import DamagedStudy, InputError
 from autotune.store import Store, find_study
 from autotune.study.loop import run_trials
 from tests.study.bench import STUDY, Bench
@@ -82,6 +82,13 @@ def test_a_damaged_study_is_named_hides_no_other_and_can_be_deleted(database, pa
             run(command, "scripted")
     run("delete", "scripted")
     assert list(Store.open().names()) == ["loop"]
+
+
+@pytest.mark.parametrize("kept_bytes", [10, 30_000])
+def test_a_database_that_was_cut_short_is_named(database, kept_bytes):
+    database.write_bytes(database.read_bytes()[:kept_bytes])
+    with pytest.raises(InputError, match=r"studies\.db.*Restore the file"):
+        run("list")
 
 
 def test_a_damaged_pointer_hides_no_other_study(database, tmp_path):
