@@ -12,7 +12,7 @@ from autotune.study.options import Options
 
 @with_options
 def doctor(as_json: Json = False, *, options: Options) -> None:
-    """Check Docker, CPU, GPU, memory, disk and SSH, and say how to fix what is wrong."""
+    """Check Docker, CPU, GPU, memory, disk and SSH, and name the fixes."""
     from autotune.hosts.doctor import doctor as examine
 
     findings = [(host, finding) for host in options.hosts or (LOCAL,) for finding in examine(host)]

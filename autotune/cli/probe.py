@@ -21,7 +21,7 @@ def probe(
     *,
     options: Options,
 ) -> None:
-    """Measure speed, checks and quality of any running OpenAI-compatible server.
+    """Measure speed and quality of a running OpenAI-compatible server.
 
     Its API key is read from AUTOTUNE_API_KEY, OPENAI_API_KEY or VLLM_API_KEY.
     """

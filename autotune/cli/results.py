@@ -56,7 +56,7 @@ def report(
     output: Output = None,
     storage: Storage = None,
 ) -> None:
-    """Write a page, a forum post or a table of the trials, and print its path."""
+    """Write a page, a forum post or a table of the trials."""
     from autotune.report.export_report import FILE_NAMES, format_of, write_report
     from autotune.store import find_study
     from autotune.study.export import original_and_tuned
@@ -102,7 +102,7 @@ def ui(
     tracking_uri: Annotated[str | None, typer.Option(metavar="URI", help="Another MLflow to mirror to.")] = None,
     storage: Storage = None,
 ) -> None:
-    """Start the MLflow UI on loopback, and print the link to a study's runs."""
+    """Serve MLflow on loopback, and print the links to a study."""
     from autotune.store import find_study
     from autotune.study.mirroring import open_ui
     from autotune.study.options import read_options

@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -20,7 +19,6 @@ if TYPE_CHECKING:
     from autotune.store import StoredStudy
     from autotune.study.study_file import Request
 
-_SUFFIXES = (".sh", ".bash", ".txt", ".md", ".ini", ".service", ".yml")
 _FILE = "A launch file (path, https URL or @registry/name), container:NAME, org/model or a study file."
 
 
@@ -56,7 +54,7 @@ def start(file: Annotated[str, typer.Argument(help=_FILE)], as_json: Json = Fals
 
 @with_options
 def demo(as_json: Json = False, *, options: Options) -> None:
-    """Run a real study on this machine's CPU, with llama.cpp and a small model."""
+    """Run a real study on this machine's CPU, with a small model."""
     from autotune.demo import prepare_demo
     from autotune.study.study_file import read_request
 
@@ -73,7 +71,7 @@ def demo(as_json: Json = False, *, options: Options) -> None:
 
 @with_options
 def compare(
-    recipes: Annotated[list[str], typer.Argument(help="Two or more recipes; the first is the baseline.")],
+    recipes: Annotated[list[str], typer.Argument(help="Two or more recipes; each is set against the first.")],
     only_plan: Annotated[bool, typer.Option("--plan", help="Show what would run, and boot nothing.")] = False,
     as_json: Json = False,
     *,
@@ -93,7 +91,7 @@ def resume(
     *,
     options: Options,
 ) -> None:
-    """Go on with a study, extend it with new limits, or join it as a further worker."""
+    """Go on with a study, extend it, or join it from another host."""
     from autotune.store import find_study
     from autotune.study import running
 
@@ -106,7 +104,10 @@ def resume(
 
 @with_options
 def try_(name: Name = None, as_json: Json = False, *, options: Options) -> None:
-    """Boot the baseline with your own --set changes next. A study that is not running is resumed for it."""
+    """Boot your recipe with your own --set changes next.
+
+    A study that is not running is resumed for it.
+    """
     from autotune.store import find_study
     from autotune.study.tries import try_settings
 
@@ -162,21 +163,23 @@ def _follow(run: Callable[["Progress"], "StoredStudy"], as_json: bool) -> None:
         if study.state == "running":
             advice = f"Study {study.name} goes on; see `autotune study status` and `autotune study stop`."
         else:
-            advice = (
-                f"\nNext: `autotune study export -o {_tuned_name(study)}`, `autotune study report` or `autotune ui`."
-            )
+            advice = _next_steps(study)
         if as_json or study.state != "running":
             print_study(study, as_json=as_json)
         say(advice, stderr=as_json)
 
 
-def _tuned_name(study: Study) -> str:
-    """An export is the kind of file that the study began with."""
-    from autotune.study.sources.notes import CONTAINER
+def _next_steps(study: Study) -> str:
+    from autotune.report.study_file import tuned_name
 
-    origin = study.source_of(study.baseline).origin
-    suffix = ".sh" if origin.startswith(CONTAINER) else Path(origin).suffix
-    return f"tuned{suffix if suffix in _SUFFIXES else '.yaml'}"
+    steps = {
+        f"study export -o {tuned_name(study, study.baseline)}": "your file, tuned",
+        "study report": "the evidence on one page",
+        "study report --format post": "one screen for a forum",
+        "ui": "every trial in MLflow",
+    }
+    width = max(map(len, steps))
+    return "\nNext:\n" + "\n".join(f"  autotune {words:{width}}  # {what}" for words, what in steps.items())
 
 
 def stop(name: Name = None, storage: Storage = None) -> None:

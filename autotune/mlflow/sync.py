@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import tempfile
 import time
-from pathlib import Path, PurePath
+from pathlib import Path
 from typing import Any
 
 from mlflow.entities import Metric, Param, RunTag
@@ -18,6 +18,7 @@ from autotune.report.export_report import page
 from autotune.report.privacy import has_own_text
 from autotune.report.review import Review
 from autotune.report.spreadsheet import trials_csv
+from autotune.report.study_file import tuned_name
 
 _PARENT_TAG = "mlflow.parentRunId"
 _LOG_TAG = "autotune.log"
@@ -75,8 +76,8 @@ class Experiment:
         files = {"report.html": page(review).encode(), "trials.csv": trials_csv(review).encode()}
         for section in sections.full(review):
             files.update({f"{b.name}.png": canvas.png(b) for b in section.blocks if isinstance(b, Chart)})
-        if review.tuned is not None:
-            files[_recipe_name(review)] = review.tuned.encode()
+        if review.tuned is not None and review.verdict:
+            files[tuned_name(review.study, review.verdict.settings)] = review.tuned.encode()
         with tempfile.TemporaryDirectory(prefix="autotune-mirror-") as scratch:
             for name, content in files.items():
                 Path(scratch, name).write_bytes(content)
@@ -137,10 +138,3 @@ class Experiment:
 
 def _ms(seconds: float) -> int:
     return round(1000 * seconds)
-
-
-def _recipe_name(review: Review) -> str:
-    verdict = review.findings.verdict
-    origin = review.study.source_of(verdict.settings).origin if verdict and review.study.sources else ""
-    suffix = ".sh" if origin.startswith("container:") else PurePath(origin).suffix
-    return f"tuned{suffix if suffix in ('.sh', '.txt', '.ini', '.service') else '.yaml'}"

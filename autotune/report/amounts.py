@@ -129,7 +129,7 @@ def gain_in_words(objective: Objective, speedup: Interval) -> str:
         return TOO_NOISY
     size = compared(objective, speedup.estimate)
     if (span := wording.bounds(speedup)) is None:
-        return f"{size} so far"
+        return f"about {size}"
     low, high = map(wording.percent, span)
     if span[0] <= 1 <= span[1]:
         return f"{size}; 95% interval {low} to {high}"

@@ -1,4 +1,4 @@
-"""Gives the verdict's trial the verdict's figures wherever else it appears.
+"""Gives the verdict's trial the verdict's figures wherever else it appears, and puts all others on their scale.
 
 Analysis estimates its gain several times over: from all its boots, from a regression, and from fresh boots alone. Only
 the last is free of the luck that made it the winner, so that is the one that a person is shown.
@@ -29,15 +29,19 @@ from autotune.space import METHOD, RECIPE, TOKENS, Settings, changes, holds, spe
 
 def candidates(study: Study, findings: Findings) -> tuple[Candidate, ...]:
     verdict = findings.verdict
-    by_trial = {candidate.trial: candidate for candidate in findings.candidates}
     baseline = next((c for c in findings.candidates if c.settings == study.baseline), None)
     if verdict is None or baseline is None:
         return findings.candidates
-    baseline = by_trial[baseline.trial] = _with_figures(baseline, verdict.before)
-    for candidate in findings.candidates:
-        if candidate.settings == verdict.settings != study.baseline:
-            by_trial[candidate.trial] = _winner(candidate, baseline, verdict, lead_of(study.goal))
-    return tuple(by_trial.values())
+    lead, shown = lead_of(study.goal), _with_figures(baseline, verdict.before)
+
+    def retold(candidate: Candidate) -> Candidate:
+        if candidate is baseline:
+            return shown
+        if candidate.settings == verdict.settings:
+            return _winner(candidate, shown, verdict, lead)
+        return _by_its_speedup(_on_the_scale(candidate, baseline, shown), shown, lead)
+
+    return tuple(map(retold, findings.candidates))
 
 
 def _by_objective(turn: TurnFigures) -> dict[Objective, float | None]:
@@ -50,14 +54,31 @@ def _with_figures(candidate: Candidate, turn: TurnFigures) -> Candidate:
 
 
 def _winner(candidate: Candidate, baseline: Candidate, verdict: Verdict, lead: Objective) -> Candidate:
+    fresh = replace(_with_figures(candidate, verdict.after), speedup=verdict.speedup)
+    fresh = _by_its_speedup(fresh, baseline, lead, _by_objective(verdict.after).get(lead))
+    return replace(fresh, loss=verdict.loss or candidate.loss)
+
+
+def _on_the_scale(candidate: Candidate, pooled: Candidate, shown: Candidate) -> Candidate:
+    """Fresh boots have other prompts than the search, so each figure moves as the baseline's did between the two."""
+    objectives = dict(candidate.objectives)
+    for name in objectives.keys() & pooled.objectives.keys() - {"quality"}:
+        factor, own = shown.objectives[name].estimate / pooled.objectives[name].estimate, objectives[name]
+        objectives[name] = Interval(factor * own.estimate, *(factor * bound for bound in wording.bounds(own) or ()))
+    return replace(candidate, objectives=objectives)
+
+
+def _by_its_speedup(
+    candidate: Candidate, baseline: Candidate, lead: Objective, known: float | None = None
+) -> Candidate:
     """On the deciding objective, its figure is the baseline's by the speed-up, and has that interval."""
-    objectives = dict(_with_figures(candidate, verdict.after).objectives)
-    if verdict.speedup and lead in baseline.objectives:
-        before, power = baseline.objectives[lead].estimate, -1 if OBJECTIVES[lead].minimised else 1
-        after = _by_objective(verdict.after).get(lead) or before * verdict.speedup.estimate**power
-        span = sorted(before * bound**power for bound in wording.bounds(verdict.speedup) or () if bound > 0)
-        objectives[lead] = Interval(after, *span) if len(span) == 2 else Interval(after)
-    return replace(candidate, objectives=objectives, speedup=verdict.speedup, loss=verdict.loss or candidate.loss)
+    if candidate.speedup is None or lead not in baseline.objectives:
+        return candidate
+    before, power = baseline.objectives[lead].estimate, -1 if OBJECTIVES[lead].minimised else 1
+    after = known or before * candidate.speedup.estimate**power
+    span = sorted(before * bound**power for bound in wording.bounds(candidate.speedup) or () if bound > 0)
+    figure = Interval(after, *span) if len(span) == 2 else Interval(after)
+    return replace(candidate, objectives={**candidate.objectives, lead: figure})
 
 
 def cells(findings: Findings) -> tuple[CellChoice, ...]:

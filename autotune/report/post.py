@@ -76,6 +76,8 @@ class _Post:
         if (decided := review.verdict) is None or review.chosen is None:
             return
         reason = [] if decided.kind == "better" else [Text(wording.sentence(decided.reason))]
+        changed = "; ".join(review.transitions(review.chosen))
+        reason += [Text(f"What changes: {changed}.")] if changed else []
         said: list[Text | Readings] = [*reason, *speed.basis(review, decided), *verdict.findings(review, decided)]
         yield self._list([self._in_public(_words(block)) for block in said])
         yield from self._ranking()
@@ -114,9 +116,12 @@ class _Post:
         review = self._review
         yield Table([self._row(row) for row in self._rows], ("Row",), marked=ranking.position(review, self._rows))
         yield self._list([self._legend(row) for row in self._rows])
-        notes = [f"tok/s is decode per stream. Gain is in {amounts.quantity(review.lead)}, with its 95% interval."]
+        notes = [
+            "tok/s is decode per stream, and a turn is one request with its whole reply.",
+            self._in_public(ranking.legend(review, self._rows)),
+        ]
         if review.study.suite and review.study.suite.items:
-            notes.append(f"Score is out of 100 on {review.study.suite.name}; min and max span that and each whole run.")
+            notes.append("Score is the quality out of 100, and min and max span it and its whole runs; - was not run.")
         if hidden := len(review.candidates) - len(self._rows):
             notes.append(f"Not shown: {wording.count(hidden, 'more combination')} that ranked lower or failed.")
         yield Text(" ".join(notes), "quiet")
@@ -124,7 +129,7 @@ class _Post:
     def _legend(self, candidate: Candidate) -> str:
         review = self._review
         knobs = review.transitions(candidate) if review.study.is_comparison else []  # a recipe's name does not tell
-        words = "; ".join([self._in_public(ranking.described(review, candidate)), *knobs])
+        words = "; ".join([self._in_public(ranking.described(review, candidate, in_full=True)), *knobs])
         return f"{self._letters[candidate.trial]}: {words}."
 
     def _row(self, candidate: Candidate) -> dict[str, str]:

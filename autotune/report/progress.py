@@ -86,7 +86,8 @@ class Progress:
                 self._line(_result(review, review.trial(trial.number)), _STYLES.get(str(trial.outcome), ""))
             if self._live:
                 return
-            for line in filter(None, (self._standing(study, 0), self._best) if news else ()):
+            has_moved_on = any(trial.outcome != "interrupted" for trial in news)
+            for line in filter(None, (self._standing(study, 0), self._best) if has_moved_on else ()):
                 self._line(line)
             for trial in study.trials:
                 if trial.outcome is None and _boot(trial) not in self._ended:

@@ -47,6 +47,8 @@ def show(console: Console, blocks: Iterable[Block]) -> None:
     for block in blocks:
         match block:
             case Text():
+                if block.tone == "heading":
+                    console.print()
                 write(console, block.text, _STYLES[block.tone])
             case Readings():
                 _readings(console, block)

@@ -12,6 +12,15 @@ from autotune.objectives import lead_of
 from autotune.records import LaunchOptions, ProbeOptions, Source, Study, Target, Workload
 from autotune.space import Knob, Settings, Space, changes, spell
 
+_SUFFIXES = (".sh", ".bash", ".txt", ".md", ".ini", ".service", ".yml")
+
+
+def tuned_name(study: Study, settings: Settings) -> str:
+    """An export is the kind of file that those settings came from."""
+    came_from = study.source_of(settings).origin if study.sources else ""
+    suffix = ".sh" if came_from.startswith("container:") else PurePath(came_from).suffix
+    return f"tuned{suffix if suffix in _SUFFIXES else '.yaml'}"
+
 
 def origin(source: Source) -> str:
     """A local recipe goes by its file name: the folders would tell a forum nothing but the owner's name."""

@@ -131,10 +131,10 @@ class SpaceBuilder:
             return
         only_here = {**dict([when] if when else ()), name: own}
         if choices.pinned:
-            reason = f"the space pins {name} to {spell(values[0])}, so only the baseline has it"
+            reason = f"the space pins {name} to {spell(values[0])}, so only your recipe has it"
             self._exclusions.append(Exclusion(only_here, reason))
         elif own is None and (name in NAMED_KNOBS or ({True, False} <= set(values) and is_switch)):
-            reason = "the server's default is not known, so every trial but the baseline states its value"
+            reason = "the server's default is not known, so every other trial states its value"
             self._exclusions.append(Exclusion(only_here, reason))
 
     def _check_new(self, name: str, origin: str, method: Value) -> None:

@@ -17,6 +17,7 @@ from autotune.files import write_text
 from autotune.recipes import write_back
 from autotune.records import Objective, Source, Study, Trial
 from autotune.report.verdict import export_comment
+from autotune.report.wording import baseline_name
 from autotune.spaces.apply import placeholder_values
 from autotune.study.setup import launch_of
 from autotune.study.sources import export_lines
@@ -131,7 +132,8 @@ def _cautions(study: Study, findings: Findings, trial: Trial) -> Iterator[str]:
         return
     verdict = findings.verdict
     if verdict and _leads_but_is_slower(verdict) and candidate.settings == study.baseline:
-        yield f"Trial {verdict.trial} has so far measured slower than the baseline, so the baseline is exported."
+        whose = baseline_name(study)
+        yield f"Trial {verdict.trial} has so far measured slower than {whose}, which is therefore exported."
     if candidate.outcome != "measured":
         cause = next(filter(None, (study.trials[number].cause for number in candidate.trials)), "")
         yield f"A trial with these settings was {candidate.outcome}: {cause}."

@@ -10,6 +10,7 @@ from typing import TypeVar
 
 from autotune.errors import AutotuneError, DatabaseUnavailable, HostUnavailable, ServerDied
 from autotune.records import Failure, Study, Trial, host_name
+from autotune.report import wording
 from autotune.search import Proposal, Wait, propose
 from autotune.space import changes, describe
 from autotune.store import StoredStudy
@@ -197,13 +198,14 @@ class _Loop:
     def _baseline_failed(self, trial: Trial) -> AutotuneError:
         failure, plain = trial.failure or Failure("unknown"), self.stored.header.plain
         advice = [failure.advice] if failure.advice else []
+        whose = wording.capitalised(wording.baseline_name(self.stored.header))
         sets = changes(trial.settings, plain or {})
         if sets:
             words = " ".join(f"--set {describe({name: value})}" for name, value in sets.items())
             advice.append(f"To start from plain settings instead, add {words}.")
         advice.append("Fix the recipe and start a new study, or try again with `autotune study resume`.")
         return AutotuneError(
-            f"The baseline failed on {host_name(trial.host)}, so there is nothing to compare with: "
+            f"{whose} failed on {host_name(trial.host)}, so there is nothing to compare with: "
             f"{failure.cause.rstrip('.')}. The log is {self.stored.log_file(trial.number)}. {' '.join(advice)}"
         )
 

@@ -54,7 +54,7 @@ _PROBE = ("compare", "probe")
 _SET = Option(
     read.assignments,
     "KNOB=VALUE",
-    "Change the baseline, pin a knob that the space lacks, or fill a placeholder.",
+    "Change your recipe, pin a knob that the space lacks, or fill a placeholder.",
     also=("compare", "render", "try"),
     repeatable=True,
 )

@@ -76,7 +76,7 @@ class _Run:
             study = self.stored.load()
             if study.reference is None:
                 raise AutotuneError(
-                    f"{cut_off} The baseline was not measured by then. Go on with `autotune study resume --until TIME`."
+                    f"{cut_off} Your recipe was not measured by then. Go on with `autotune study resume --until TIME`."
                 ) from None
             self.progress.say(str(cut_off))
             self.stored.mark_finished(len(study.trials))
@@ -141,7 +141,7 @@ def resume(stored: StoredStudy, options: Options, progress: Progress) -> StoredS
     if study.state == "finished":
         progress.say(f"Study {study.name} is finished. {_EXTEND}")
     elif study.reference is None:
-        raise InputError(f"The time for {study.name} ran out before its baseline was measured. {_EXTEND}")
+        raise InputError(f"The time for {study.name} ran out before your recipe was measured. {_EXTEND}")
     else:
         stored.mark_finished(len(study.trials))
         progress.say(f"Study {study.name} was to be done by {clock_time(goal.until or 0)}, so it ends here. {_EXTEND}")

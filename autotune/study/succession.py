@@ -24,9 +24,7 @@ def lessons_for(options: Options) -> Lessons | None:
             f"from: {earlier.name} compared whole recipes, so it says nothing of knobs. Name a tuning study."
         )
     if earlier.reference is None:
-        raise InputError(
-            f"from: {earlier.name} has not measured its baseline, so it has learned nothing. Leave it out."
-        )
+        raise InputError(f"from: {earlier.name} has not measured its recipe, so it has learned nothing. Leave it out.")
     return lessons_from(earlier)
 
 

@@ -82,7 +82,7 @@ def test_until_ends_a_boot_that_overruns_and_resume_then_needs_a_new_limit(owner
     # The night passes. The worker reads the header at each heartbeat.
     find_study().change(lambda study: replace(study, goal=replace(study.goal, until=time.time() + 30)))
 
-    assert "baseline was not measured" in " ".join(finish(running, 1).stderr.split())
+    assert "recipe was not measured" in " ".join(finish(running, 1).stderr.split())
 
     wait_until(lambda: not owner.processes(), 10)
     assert "ran out" in owner.run("study", "resume", exits=2).stderr

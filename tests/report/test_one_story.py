@@ -110,6 +110,14 @@ def test_a_settings_has_one_set_of_figures_in_every_table(review):
         assert f"**{said[chosen, amounts.heading(objective)]}**" in post(review, None)
 
 
+def test_every_rows_gain_is_what_its_figure_and_the_recipes_make(review):
+    power = -1 if OBJECTIVES[review.lead].minimised else 1
+    for candidate in review.candidates:
+        if candidate.speedup:
+            ratio = figure(candidate, review.lead) / figure(review.baseline, review.lead)
+            assert ratio**power == pytest.approx(candidate.speedup.estimate, rel=0.01)
+
+
 def test_the_json_of_a_new_study_has_one_speedup_for_the_verdicts_trial(review):
     document = study_document(review.study)
     (entry,) = [entry for entry in document["ranking"] if entry["trial"] == review.verdict.trial]

@@ -33,7 +33,8 @@ def test_a_post_has_the_setup_the_ranking_its_legend_what_to_avoid_and_the_comma
     assert_fits_a_forum(text)
     for words in (
         *("NVIDIA GB10, driver 580.95", "vllm-node:latest (ab12ab12ab12)", "example/model-35b"),
-        *("| Row | Score | Min | Max | Runs | tok/s | TTFT |", "- A: kv_cache_dtype=fp8_e4m3, mtp x2 (the winner)"),
+        *("| Row | Score | Min | Max | Runs | tok/s | TTFT |", "What changes: kv_cache_dtype auto -> fp8_e4m3"),
+        "- A: kv_cache_dtype auto -> fp8_e4m3; speculative_method none -> mtp, 2 tokens (the winner)",
         *("Use row A", "Avoid ", "vllm serve example/model-35b", "--kv-cache-dtype fp8_e4m3", "Not shown: "),
     ):
         assert words in text
@@ -70,4 +71,4 @@ def test_tries_make_a_table_of_combinations_and_are_all_in_the_post():
     names = ["your recipe", "speculative_method=ngram, --eager=true", "--block-size=64 (not run yet)"]
     assert [row["Combination"] for row in table.rows] == names
     assert table.rows[1]["Gain"].tone == "bad"
-    assert names[1] in posted(review)
+    assert "speculative_method none -> ngram; --eager true" in posted(review)

@@ -122,8 +122,8 @@ def test_a_winner_of_another_workload_is_named():
         (Interval(1.05, 0.98, 1.12), "(5% faster; 95% interval -2.0% to +12%)."),
         (Interval(1.02, 1.003, 1.04), "(2.0% faster; 95% interval 0.3-4%)."),
         (Interval(1.2, 0.98, 1.48), "(too noisy to tell)."),
-        (Interval(1.05), "(5% faster so far)."),
-        (Interval(1.05, 0.0, float("inf")), "(5% faster so far)."),
+        (Interval(1.05), "(about 5% faster)."),
+        (Interval(1.05, 0.0, float("inf")), "(about 5% faster)."),
     ],
 )
 def test_an_unconfirmed_leader_is_never_made_to_look_surer_than_it_is(speedup, words):

@@ -26,7 +26,7 @@ async def suite(subject: Subject) -> Suite:
         max_loss=1.0,
         geometric=True,
         blind_spot="Fidelity compares token probabilities over short texts, so it cannot see damage from speculation, "
-        "cache hits or long contexts (only the checks look for that), nor whether the reference itself is good.",
+        "cache hits or long contexts (only the checks look for that), nor whether the model itself is good.",
     )
 
 

@@ -15,7 +15,7 @@ _ANSWER_TOKENS = 512
 
 
 async def suite(subject: Subject) -> Suite:
-    blind_spot = "It sees only what its own prompts ask for, with thinking turned off."
+    blind_spot = "The quality tests see only what their prompts ask for, with thinking turned off."
     return Suite(subject.options.quality, tuple(_by_name(subject.options.own_items)), blind_spot=blind_spot)
 
 

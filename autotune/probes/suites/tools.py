@@ -32,7 +32,7 @@ async def suite(subject: Subject) -> Suite:
     quick = subject.options.quick
     critical = tuple(name for name, scenario in _SCENARIOS.items() if scenario.safety_critical_on_fail)
     names = [name for at, name in enumerate(_SCENARIOS) if not quick or at % _QUICK_STEP == 0 or name in critical]
-    blind_spot = "The scenarios are short, so they cannot see damage that needs a long context."
+    blind_spot = "The tool-calling scenarios are short, so they cannot see damage that needs a long context."
     return Suite("tools", tuple(names), safety_critical=critical, blind_spot=blind_spot)
 
 

@@ -31,9 +31,10 @@ def front(review: Review) -> Iterator[Block]:
     ]
     yield Table(rows, prose=("Settings",), title="Settings", marked=ranking.position(review, shown))
     beside = [review.name(candidate) for candidate in shown if candidate.trial not in review.findings.front]
-    scope = f"Apart from {wording.listed(beside)}, nothing" if beside else "Nothing"
-    aims = wording.listed([amounts.quantity(objective) for objective in _objectives(review)])
-    yield Text(f"{scope} here is beaten on {aims} at once. {ranking.legend(review, shown)}", "quiet")
+    aims = [amounts.quantity(objective) for objective in _objectives(review)]
+    meaning = f"The best trade-offs between {wording.listed(aims)}" if aims[1:] else f"The best {wording.listed(aims)}"
+    meaning += f", with {wording.listed(beside)} for comparison" if beside else ""
+    yield Text(f"{meaning}. {ranking.legend(review, shown)}", "quiet")
 
 
 def _objectives(review: Review) -> list[Objective]:

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import difflib
+import re
 import shlex
 from collections.abc import Iterator
-from datetime import UTC, datetime
+from datetime import datetime
 
 from autotune.records import Study
 from autotune.report import wording
 from autotune.report.blocks import Block, Bullets, Code
 from autotune.report.review import Review
+from autotune.space import spell
 
 
 def model_name(study: Study) -> str:
@@ -21,7 +23,7 @@ def model_name(study: Study) -> str:
 
 def subtitle(study: Study) -> list[str]:
     """What was studied, on what, and how far it got."""
-    began = datetime.fromtimestamp(study.created_at, UTC).strftime("%Y-%m-%d") if study.created_at else ""
+    began = datetime.fromtimestamp(study.created_at).strftime("%Y-%m-%d") if study.created_at else ""
     return [part for part in (model_name(study), study.engine, began, wording.spent(study), study.state) if part]
 
 
@@ -40,11 +42,19 @@ def notes(review: Review) -> Iterator[Block]:
         said.append(f"The study was interrupted. Continue it with: autotune study resume {shlex.quote(study.name)}")
     if study.state == "running":
         said.append("The study is still running, so these results may change.")
-    said += [*findings.warnings, *study.notes]
+    said += [*findings.warnings, *(note for note in study.notes if not _is_settled(study, note))]
     if findings.blind_checks:
         who = wording.baseline_name(study) if review.reference is review.baseline else wording.PLAIN
         said.append(f"These checks also fail with {who}, so they were ignored: {', '.join(findings.blind_checks)}.")
-    if study.suite and study.suite.blind_spot:
-        said.append(wording.sentence(f"What the quality tests can miss: {study.suite.blind_spot}"))
+    if study.suite and (study.suite.items or study.probes.quality != "none"):  # the verdict says that none ran
+        said += filter(None, [wording.sentence(study.suite.blind_spot)])
     if said:
         yield Bullets(list(dict.fromkeys(said)))
+
+
+def _is_settled(study: Study, note: str) -> bool:
+    """The plan's doubt that some values boot is of no more interest once a trial has tried them."""
+    doubted, is_doubt, _ = note.partition(" may not boot, as ")
+    values = set(re.findall(r"[^\s,]+=[^\s,]+", doubted))
+    booted = (trial.settings for trial in study.trials if trial.outcome not in (None, "interrupted"))
+    return bool(is_doubt and values) and any(values <= {f"{k}={spell(v)}" for k, v in one.items()} for one in booted)

@@ -69,14 +69,17 @@ def figures(review: Review, candidate: Candidate | None, objectives: Iterable[Ob
     }
 
 
-def described(review: Review, candidate: Candidate) -> str:
-    """What it changes, and anything that speaks for or against using it."""
+def described(review: Review, candidate: Candidate, *, in_full: bool = False) -> str:
+    """What it changes (`in_full`, from what), and anything that speaks for or against using it."""
     said = _objections(review, candidate)
     if review.verdict and review.verdict.kind == "better" and candidate is review.chosen:
         said.insert(0, "the winner")
     if 0 < candidate.passes < 1:
         said.append(f"ran {candidate.passes:.0%} of the quality tests")
-    return review.label(candidate) + (f" ({'; '.join(said)})" if said else "")
+    changed = "; ".join(review.transitions(candidate)) if in_full and not review.study.is_comparison else ""
+    if changed and candidate.settings == review.study.plain:
+        changed = f"{wording.PLAIN}: {changed}"
+    return (changed or review.label(candidate)) + (f" ({'; '.join(said)})" if said else "")
 
 
 def _is_lossy(review: Review, candidate: Candidate) -> bool:
@@ -93,7 +96,8 @@ def legend(review: Review, rows: Sequence[Candidate | None]) -> str:
     text = f"On {place}. " if (place := where(review)) else ""
     text += f"Gain is in {amounts.quantity(review.lead)} over {baseline}, with its 95% interval; + is better."
     if review.verdict and review.verdict.fresh_boots and review.chosen and review.chosen in rows:
-        text += f" The figures of {baseline} and {review.name(review.chosen)} are from their fresh boots."
+        text += f" The figures of {baseline} and {review.name(review.chosen)} are from their fresh boots"
+        text += ", and the others are scaled to match." if any(row not in review.principals for row in rows) else "."
     if review.lead == "capacity":
         text += " Capacity is estimated between the concurrencies that were tried."
     return text

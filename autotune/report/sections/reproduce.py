@@ -50,7 +50,8 @@ def _study(review: Review) -> Iterator[Block]:
         yield Text(f"Run this in the folder of the recipes.{own}")
         yield Code(commands.folded(study_file.comparison_words(study)), "sh")
         return
-    yield Text(f"Save this as {_STUDY_FILE} beside the recipe.{own}")
+    earlier = f" Leave `from` out where the study {study.lessons.study} is not at hand." if study.lessons else ""
+    yield Text(f"Save this as {_STUDY_FILE} beside the recipe.{own}{earlier}")
     yield Code(study_file.text(study), "yaml")
     lines = [commands.folded(["autotune", "study", "start", _STUDY_FILE])]
     for settings in review.tries:
@@ -61,7 +62,8 @@ def _study(review: Review) -> Iterator[Block]:
 
 def images(study: Study) -> str:
     pinned = _distinct(f"{name} = {image_id}" for pin in study.pins.values() for name, image_id in pin.images.items())
-    return pinned or _distinct(trial.image for trial in study.trials)
+    unused = " (not used: the server ran on the host)" if study.launch.launcher == "process" else ""
+    return pinned or _distinct(trial.image and trial.image + unused for trial in study.trials)
 
 
 def engine(study: Study) -> str:
