@@ -13,6 +13,7 @@ from autotune.probes.reply import RUNAWAY, Reply
 from autotune.probes.traffic import calls
 
 _CALL_MARK = re.compile(r"(?m)^(?:<tool_call>|<function=|\[TOOL_CALLS\])")
+_OPENING_BLANKS = 4  # templates have a model open its reply or its call with a blank line
 _CALL_AS_TEXT = "leave a tool call as text"
 # Kinds that sound settings give too, so that only their rate tells of damage.
 NATURAL = symptoms.NATURAL | {_CALL_AS_TEXT, calls.NOT_OFFERED, calls.NOT_JSON, calls.OFF_SCHEMA}
@@ -26,7 +27,7 @@ def flaw_of(reply: Reply, body: Mapping[str, Any]) -> str | None:
         return "run past their token limit"
     # Engines also say "tool_calls" or "completed" of a reply that the limit cut in the middle of a call.
     cut = reply.finish == "length" or (reply.completion_tokens or 0) >= body.get("max_tokens", math.inf)
-    if not reply.text:
+    if not reply.text.strip() and len(reply.text) <= _OPENING_BLANKS:
         return None if cut and body.get("tools") else symptoms.EMPTY  # a parser holds back a call until it is whole
     prompt = "\n".join(_strings([body.get("tools"), body["messages"]]))
     if body.get("ignore_eos"):  # past its own end a sound model writes anything, but does not write NaN
