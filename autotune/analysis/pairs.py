@@ -38,14 +38,19 @@ def _text_of(sample: Sample) -> int | str:
     return sample.prompt if sample.conversation is None else sample.conversation
 
 
+def _turn_of(sample: Sample) -> tuple[int | None, str]:
+    return sample.conversation, sample.prompt
+
+
 @per_record
 def _texts(speed: Speed) -> dict[int | str, Speed]:
     return {text: replace(speed, samples=tuple(turns)) for text, turns in grouped(speed.samples, _text_of).items()}
 
 
-def _shared(pair: Pair, cell: CellKey) -> list[int | str]:
+def _shared(pair: Pair, cell: CellKey) -> set[tuple[int | None, str]]:
+    """By the turn, or settings that refuse a conversation's longest prompt would look the quicker for it."""
     ours, theirs = (speed_in(trial, cell) for trial in pair)
-    return [text for text in _texts(ours) if text in _texts(theirs)] if ours and theirs else []
+    return {*map(_turn_of, ours.samples)} & {*map(_turn_of, theirs.samples)} if ours and theirs else set()
 
 
 def matched(trials: Sequence[Trial], others: Sequence[Trial], cell: CellKey) -> list[Pair]:
@@ -62,7 +67,7 @@ def matched(trials: Sequence[Trial], others: Sequence[Trial], cell: CellKey) -> 
 
 @dataclass(frozen=True)
 class Comparison:
-    """Pairs of boots in one cell, each cut down to the conversations that both sides had."""
+    """Pairs of boots in one cell, each cut down to the turns that both sides had."""
 
     sides: tuple[tuple[Speed, Speed], ...]
 
@@ -70,9 +75,9 @@ class Comparison:
     def of(cls, pairs: Sequence[Pair], cell: CellKey) -> Comparison:
         sides = []
         for pair in pairs:
-            shared = set(_shared(pair, cell))
+            shared = _shared(pair, cell)
             speeds = [speed for trial in pair if shared and (speed := speed_in(trial, cell))]
-            cut = [replace(s, samples=tuple(one for one in s.samples if _text_of(one) in shared)) for s in speeds]
+            cut = [replace(s, samples=tuple(one for one in s.samples if _turn_of(one) in shared)) for s in speeds]
             if cut:
                 sides.append((cut[0], cut[1]))
         return cls(tuple(sides))

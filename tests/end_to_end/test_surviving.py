@@ -153,7 +153,7 @@ def test_a_baseline_that_does_not_boot_stops_the_study_with_its_cause(owner):
     assert "To serve at least one request" in result.stderr
     assert "--set kv_cache_dtype=auto" in result.stderr
     assert json.loads(result.stdout)["verdict"] is None
-    assert (outcomes(owner.study()), len(owner.boots())) == (["crashed"], 1)
+    assert (outcomes(owner.study()), len(owner.boots())) == (["crashed"], 2)  # a cold boot gets another
     assert "nothing to export" in owner.read("study", "export", exits=1).stderr
 
 

@@ -6,7 +6,9 @@ import pytest
 
 from autotune.analysis.conclusions import conclude
 from autotune.analysis.contest import Contest
+from autotune.analysis.pairs import Comparison
 from autotune.analysis.sensitivity import sensitivity
+from autotune.models.figures import Noise
 from autotune.records import Conversation, Target, Workload
 from autotune.space import METHOD, TOKENS, Knob, Space, holds
 from tests.support.simulator import EXACT, NO_SUITE, World, run
@@ -93,6 +95,17 @@ def test_settings_gain_nothing_by_replying_shorter(counters):
 
     assert conclude(study).verdict.kind != "better"
     assert max(latencies) < 1.05 * min(latencies)
+
+
+def test_settings_gain_nothing_by_failing_a_conversations_slow_turn():
+    study = run(agent(baseline={**PLAIN, **CACHE}), trials=1)
+    whole, speed = study.trials[0], study.trials[0].speeds[0]
+    cached_only = replace(speed, samples=tuple(sample for sample in speed.samples if sample.cached_tokens))
+    pair = (replace(whole, speeds=(cached_only,)), whole)
+
+    assert cached_only.latency_ms < 0.8 * speed.latency_ms
+    comparison = Comparison.of([pair], Contest(study).timing.cell)
+    assert comparison.speedup("latency", Noise(0.0004, 1)).estimate == pytest.approx(1)
 
 
 def test_one_boot_of_a_drafter_prices_its_other_token_counts():
