@@ -25,16 +25,16 @@ _SINGLE = """
     --tensor-split -ts | --main-gpu -mg | --cpu-mask -C | --cpu-range -Cr | --fit-target -fitt | --fit-ctx -fitc
     --checkpoint-every-n-tokens -cpent | --slot-prompt-similarity -sps | --temp --temperature | --timeout -to
 """
-_ON_OFF = "--flash-attn -fa | --fit -fit | --reasoning -rea"
+_ON_OFF = "--flash-attn -fa | --fit -fit | --reasoning -rea | --log-colors"
 _ON_BY_DEFAULT = """
     --cache-prompt | --mmap | --kv-offload -kvo | --cont-batching -cb | --warmup | --repack | --op-offload | --slots
-    --webui --ui | --jinja
+    --webui --ui | --jinja | --mmproj-auto | --mmproj-offload | --prefill-assistant | --cache-idle-slots | --escape
 """
 _OFF_BY_DEFAULT = """
     --metrics | --mlock | --swa-full | --offline | --embedding --embeddings | --rerank --reranking | --cpu-moe -cmoe
-    --backend-sampling -bs | --spec-default
+    --backend-sampling -bs | --spec-default | --check-tensors | --ignore-eos | --props | --log-disable | --special
 """
-_OTHER_SWITCHES = "--kv-unified -kvu | --context-shift | --direct-io -dio"
+_OTHER_SWITCHES = "--kv-unified -kvu | --context-shift | --direct-io -dio | --perf | --log-prefix | --log-timestamps"
 _NEGATIVES = "--kv-offload -nkvo | --cont-batching -nocb | --repack -nr | --kv-unified -no-kvu | --direct-io -ndio"
 # The variable that stands in for each flag, after LLAMA_ARG_.
 _VARIABLES = """

@@ -24,7 +24,8 @@ _LINE = re.compile(
     r"[ \t]*(?:\[\s*(?P<section>[^\]]+?)\s*\]|(?P<key>[\w.-]+)[ \t]*=[ \t]*(?P<value>[^#;]*?))?\s*([#;].*)?"
 )
 _QUOTED = re.compile(r"""(["'])([\d.]+|.*\.gguf)\1""")
-_ROUTERS_OWN = ("version", "load-on-startup", "stop-timeout", "dedup-cache-models")
+_ROUTERS_OWN = ("version", "load-on-startup", "stop-timeout", "dedup-cache-models", "models-autoload")
+_ON_OR_OFF = ("on", "enabled", "true", "off", "disabled", "false")
 _OFF = ("off", "disabled", "false", "0")
 _LONG_IN_FEW_LETTERS = ("api", "dry", "fit", "rpc", "ui")  # any other key of up to three letters is a short flag
 
@@ -82,15 +83,17 @@ class Preset(Form):
         flag, value = self._flag(entry.key), entry.value
         name, _, is_negative = self._flags.resolve(flag)
         takes_a_value = name in self._flags.single or name in self._flags.on_off
-        is_switch = is_negative or name in self._flags.switches or (not takes_a_value and value in ("true", "false"))
+        is_switch = is_negative or name in self._flags.switches or (not takes_a_value and value in _ON_OR_OFF)
         if not is_switch:
             return [flag, value]
         if value not in _OFF:
             return [flag]
-        if is_negative:
+        if is_negative or entry.key.startswith("no-"):
             return [name] if name in self._flags.switches and not self._flags.switches[name] else []
-        is_off_anyway = self._flags.switches.get(name, False) is False
-        return [] if is_off_anyway else [f"--no-{name[2:]}"]
+        if name not in self._flags.switches:
+            fix = f"Write `no-{entry.key} = true` if it is, and else remove the line."
+            raise self.refusal(f"autotune does not know whether `{entry.key}` is on by default. {fix}")
+        return [] if self._flags.switches[name] is False else [f"--no-{name[2:]}"]
 
     def _entries(self) -> dict[str, _Entry]:
         return self._sections.get(_EVERY_MODEL, {}) | self._sections[self._name]

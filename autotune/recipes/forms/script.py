@@ -31,6 +31,8 @@ from autotune.space import Value
 
 # A trial has its own name, port, labels, log and lifetime, so these need not be known.
 NOT_FOR_TRIALS = re.compile(r"--(name|publish|label|hostname|restart|cidfile|log-\w+|health-[\w-]+)")
+# The images of servers whose flags can be taken for vLLM's.
+_LOOKALIKE = re.compile(r"atlas|tensorrt|trtllm")
 
 
 class Script(Form):
@@ -148,6 +150,10 @@ class Script(Form):
 
     def _check_certain(self) -> None:
         run = self.run
+        is_guessed = run.is_lead_implied and run.lead[:1] == ("vllm",)
+        if run.image and is_guessed and "vllm" not in run.image.text and _LOOKALIKE.search(run.image.text):
+            problem = "the flags look like vLLM's, but the image is another server's. Name it with --entrypoint."
+            raise self._located(ShellError(problem, run.image.start), run.filled.text)
         unused = {word for option in run.options if NOT_FOR_TRIALS.fullmatch(option.name) for word in option.words}
         unused |= {word for option in run.options if option.name == "--env" for word in option.words}
         words = [word for word in (*run.wrappers, *run.words) if word not in unused and word not in run.assignments]

@@ -28,8 +28,8 @@ def assign(text: str, node: Simple, word: Word, expander: Expander) -> None:
     else:
         value = expander.value(text[target.end() : word.end]).replace("${@", f"${{{name}@")
     held = expander.scope.held.get(name)
-    if name in expander.constants:
-        value = expander.doubt(name, "an assignment to a read-only variable")
+    if name in expander.attributed:
+        value = expander.doubt(name, "what `readonly` or `declare` has made of it")
     elif index or (isinstance(held, tuple) and isinstance(value, str)):
         value = expander.doubt(name, "an assignment to one item of an array")
     elif appends:
@@ -79,7 +79,7 @@ def declare(text: str, node: Simple, words: Sequence[Word], expander: Expander) 
             assigned[name] = expander.scope.held.pop(name)
             expander.scope.held |= {name: outer[name]} if name in outer else {}
     expander.scope.held |= assigned
-    expander.constants.update(names if builtin.text == "readonly" else ())
+    expander.attributed.update(names if builtin.text == "readonly" or set(options) & set("ilun") else ())
     return names
 
 
@@ -111,7 +111,8 @@ def change_variables(words: Sequence[str], expander: Expander) -> None:
 def _unset(word: str, expander: Expander) -> None:
     name = word.partition("[")[0]
     if name.isidentifier():
-        expander.scope.held[name] = None if name == word else expander.doubt(name, "an `unset` of one of its items")
+        is_gone = name == word and name not in expander.attributed
+        expander.scope.held[name] = None if is_gone else expander.doubt(name, "what `unset` leaves of it")
         expander.scope.exported.discard(word)
     elif not word.startswith("-"):
         expander.scope.forget_all(expander.doubt("", "what is `unset` here"))

@@ -33,7 +33,7 @@ class Expander:
         self.scope, self.doubts = Scope(), Doubts()
         self.used: dict[str, Value] = {}
         self.position = 0  # the place in the script to which a doubt is put down
-        self.constants: set[str] = set()  # what `readonly` has named
+        self.attributed: set[str] = set()  # what is read-only, or what `declare` has told to change its values
         self.may_ignore_case = False  # once `shopt` has named nocasematch
         self._fetched_secrets: set[str] = set()  # those that the script gets somehow, as from a file
         self._path, self._companions, self._strict = for_double_quotes(path), companions, strict
@@ -221,14 +221,15 @@ class Expander:
         return self.doubt("", f"`{shown}`, which autotune does not work out") if self._strict else spelled
 
     def _computed(self, spelled: str) -> str:
-        """Only products of numbers and the parts of paths and names are worked out."""
+        """Only products of numbers, the parts of paths and names, and a plain printf are worked out."""
         value = None
         if spelled in _OF_THE_USER:
             return spelled
         if spelled.startswith("$(("):
             value = self._number(spelled[3:-2])
         elif spelled.startswith(("$(", "`")):
-            value = self._path_from(spelled[2 if spelled[0] == "$" else 1 : -1])
+            script = spelled[2 if spelled[0] == "$" else 1 : -1]
+            value = self._printed(script) if self._strict and script.startswith("printf ") else self._path_from(script)
         elif self._strict and (trim := TRIMS.fullmatch(spelled)):
             value = self._trimmed(trim[1], trim[2])
         if value is None:
@@ -250,11 +251,20 @@ class Expander:
         total = sum(math.prod(map(int, term.split("*"))) for term in digits.split("+"))
         return str(total) if total < 1 << 63 else None
 
+    def _printed(self, script: str) -> str | None:
+        first, *others = commands(script)
+        if others or script[first.words[-1].end :].strip() or len(first.words) < 2:
+            return None
+        fields = [field for word in first.words[1:] for field in self.words(script[word.start : word.end])]
+        return _filled_layout(fields[0], fields[1:]) if fields else None
+
     def _path_from(self, script: str) -> str | None:
         steps = [[self.value(script[w.start : w.end]) for w in command.words] for command in commands(script)]
         match [[word for word in step if word not in ("--", "-P")] for step in steps]:
             case [["pwd"]]:
                 return self.value("$PWD")
+            case [["whoami"]] if self._strict:
+                return "${USER}"
             case [["dirname", path]] if path.startswith("/") and literal(path):
                 return posixpath.dirname(path.rstrip("/")) or "/"
             case [["basename", path]] if literal(path.rstrip("/").rpartition("/")[2]):
@@ -264,6 +274,18 @@ class Expander:
             case [["realpath", path]] | [["readlink", "-f", path]] if self._path.startswith(path) and path[:1] == "/":
                 return path
         return None
+
+
+def _filled_layout(layout: str, values: Sequence[str]) -> str | None:
+    """What printf gives where it only fills in %s and %d, as for the JSON of a speculative config."""
+    parts = re.split("(%[sd])", layout)
+    kinds, between = parts[1::2], [literal(part) for part in parts[0::2]]
+    if len(kinds) != len(values) or any(text is None or re.search(r"[%\\]|^-", text) for text in between):
+        return None
+    if not all(kind == "%s" or re.fullmatch(r"0|[1-9]\d*", value) for kind, value in zip(kinds, values, strict=True)):
+        return None
+    parts[1::2] = values
+    return "".join(parts)
 
 
 def changes_a_number(spelled: str) -> bool:
