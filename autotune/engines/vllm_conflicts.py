@@ -99,10 +99,11 @@ def _of_methods(engine: Engine, launch: Launch) -> Iterator[Conflict]:
 
 def _of_token_counts(engine: Engine, launch: Launch, facts: ModelFacts) -> Iterator[Conflict]:
     checkpoint = Checkpoint(facts)
-    if (layers := checkpoint.mtp_layers) > 1:
+    takes_any_count = "--disable-prefix-caching" in engine.dialect.usage.flags  # 0.35 has both, and 0.32 neither
+    if (layers := checkpoint.mtp_layers) > 1 and not takes_any_count:
         yield Conflict(
             {METHOD: _method_is("mtp"), TOKENS: lambda tokens: _count(tokens) > layers and _count(tokens) % layers > 0},
-            f"with {layers} MTP layers, a larger token count must be a multiple of {layers}",
+            f"before 0.35, with {layers} MTP layers a larger token count must be a multiple of {layers}",
         )
     if block := checkpoint.count("dspark_block_size"):
         yield Conflict(

@@ -5,7 +5,7 @@ import shlex
 import pytest
 
 from autotune.engines import engine_for
-from autotune.records import Usage
+from autotune.records import ModelFacts, Usage
 from autotune.space import METHOD, TOKENS
 from autotune.spaces.fit import fit_space
 from tests.spaces.survey import real_parser, survey
@@ -71,6 +71,13 @@ def test_what_the_engine_would_refuse_is_left_out_even_of_the_users_own_space():
         f"{TOKENS}[mtp]": (1, 2),
     }
     assert dict(found.ruled_out).keys() == {"kv_cache_dtype=nvfp4", "--made-up=1", f"{METHOD}=ngram"}
+
+
+def test_a_version_that_takes_any_count_of_mtp_tokens_is_given_them():
+    two_layers = ModelFacts({"num_nextn_predict_layers": 2})
+    older = VLLM_HELP.replace("--disable-prefix-caching", "--no-enable-prefix-caching")
+    counts = [values(fitted(VLLM, None, text, two_layers))[f"{TOKENS}[mtp]"] for text in (older, VLLM_HELP)]
+    assert counts == [(1, 2, 4), (1, 2, 3, 4)]
 
 
 def test_an_open_list_and_a_flag_in_another_spelling_are_not_refused():
