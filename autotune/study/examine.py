@@ -13,6 +13,7 @@ from autotune.cells import all_cells
 from autotune.errors import ServerFault
 from autotune.models.figures import settings_key
 from autotune.models.threads import on_one_thread
+from autotune.probes.timing import NO_TIME
 from autotune.records import Failure, Item, Study, Suite, Trial
 from autotune.search import policy
 from autotune.search.racing import Race, shuffled
@@ -20,13 +21,19 @@ from autotune.study.seams import Clock, Server
 from autotune.study.sitting import Sitting
 from autotune.study.speeds import Speeds
 
+_OUT_OF_TIME = Failure("the study's time ran out", "probe")
+
 
 @on_one_thread
 def examine(study: Study, trial: Trial, server: Server, clock: Clock, save: Callable[[Trial], None]) -> Trial:
-    """`trial` measured or damaged. `save` gets the trial so far before each phase, and at the end."""
+    """`trial` measured or damaged, or interrupted if the study's time ran out before it had a speed.
+
+    `save` gets the trial so far before each phase, and at the end.
+    """
     sitting = Sitting(study, trial, server, clock, save)
     failure = _Examination(sitting).run()
-    sitting.note(readings=sitting.readings(), outcome="damaged" if failure else "measured", failure=failure)
+    outcome = "interrupted" if failure is _OUT_OF_TIME else "damaged" if failure else "measured"
+    sitting.note(readings=sitting.readings(), outcome=outcome, failure=failure)
     save(sitting.trial)
     return sitting.trial
 
@@ -75,6 +82,9 @@ class _Examination:
         if self._trial.speed:
             return None
         errors = [error for speed in self._trial.speeds for error in speed.errors]
+        is_late = self._sitting.left_s < self._budget.checks_s + policy.SHORTEST_BATCH_S
+        if is_late and NO_TIME in errors and self._reference is not None:
+            return _OUT_OF_TIME
         cause = "no request gave a valid speed" + (f": {errors[0]}" if errors else "")
         if self._sets_the_standard or self._trial.purpose == "baseline":
             raise ServerFault(cause)

@@ -5,7 +5,8 @@ from dataclasses import replace
 import pytest
 
 from autotune.errors import AutotuneError
-from autotune.records import Trial
+from autotune.probes.timing import NO_TIME
+from autotune.records import Speed, Trial
 from autotune.store import Store
 from autotune.study.loop import BACK_OFF_S, Watcher, run_trials
 from tests.study.bench import STUDY, Bench
@@ -23,6 +24,20 @@ def test_the_machines_faults_are_retried_with_back_off_and_count_against_nothing
     assert [t.outcome for t in study.trials] == ["measured", "interrupted", "interrupted", "measured", "measured"]
     assert bench.booted[1] == bench.booted[2] == bench.booted[3]
     assert (bench.pauses, study.state) == (list(BACK_OFF_S[:2]), "finished")
+
+
+def test_a_boot_that_leaves_no_time_for_a_speed_is_not_held_against_its_settings():
+    class Slow(Bench):
+        def converse(self, cell, numbers, *, within_s):
+            if within_s < 10:
+                self.sleep(within_s)
+                return Speed(cell.workload.name, cell.concurrency, cell.depth, (), errors=(NO_TIME,))
+            return super().converse(cell, numbers, within_s=within_s)
+
+    bench = Slow({1: lambda: bench.sleep(795)})
+    study = run(bench, Store.in_memory().create(replace(STUDY, goal=replace(STUDY.goal, trials=None, budget_s=1000))))
+    assert [(t.outcome, t.cause) for t in study.trials[1:]] == [("interrupted", "the study's time ran out")]
+    assert study.state == "finished"
 
 
 def test_a_machine_that_stays_away_ends_the_run_and_keeps_the_study():
