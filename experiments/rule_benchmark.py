@@ -48,15 +48,14 @@ def without(rule: str | None) -> Iterator[None]:
         yield
 
 
-def scores(rule: str | None, seeds: range, hours: float) -> list[tuple[bool, bool, float]]:
+def scores(rule: str | None, truths: list[Any], hours: float) -> list[tuple[bool, bool, float]]:
     """For each seed: right, harmful, and the share of the best settings' speed."""
     model, score = map(importlib.import_module, ("spark_model", "score"))
     found = []
     with without(rule):
-        for seed in seeds:
-            truth = model.Truth(seed)
-            spark = model.Spark(truth, seed)
-            pick = tune(spark, score.public_part(model), hours * 3600, random.Random(seed).getrandbits(31))
+        for truth in truths:
+            spark = model.Spark(truth, truth.seed)
+            pick = tune(spark, score.public_part(model), hours * 3600, random.Random(truth.seed).getrandbits(31))
             found.append(score.judge(truth, pick, late=spark.clock > hours * 3600))
     return found
 
@@ -71,13 +70,14 @@ def main() -> None:
     arguments = parser.parse_intermixed_args()
     sys.path.insert(0, arguments.folder)
     seeds = range(arguments.first_seed, arguments.first_seed + arguments.seeds)
-    whole = scores(None, seeds, arguments.hours)
+    truths = list(map(importlib.import_module("spark_model").Truth, seeds))
+    whole = scores(None, truths, arguments.hours)
     for rule in (None, *(arguments.rules or RULES)):
-        found = scores(rule, seeds, arguments.hours) if rule else whole
+        found = scores(rule, truths, arguments.hours) if rule else whole
         right, harmful, _ = (sum(column) for column in zip(*found, strict=True))
         changes = [100 * (own[2] - full[2]) for own, full in zip(found, whole, strict=True)]
         error = statistics.stdev(changes) / math.sqrt(len(changes))
-        speed = f"speed {statistics.fmean(changes):+.2f} +- {error:.2f} points"
+        speed = f"speed {statistics.fmean(changes):+.2f} +- {error:.2f} points   other picks {sum(map(bool, changes))}"
         print(f"without {rule or 'none':18} right {right:3}   harmful {harmful:2}   {speed}", flush=True)
 
 
