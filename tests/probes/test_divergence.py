@@ -89,7 +89,7 @@ def test_a_baseline_read_before_the_reference_compares_later_and_a_dropped_readi
 def test_the_owners_contexts_are_read_and_leave_no_word_in_what_is_kept():
     prompts = tuple(
         Conversation(({"role": "user", "content": f"{text.prose(name, 900)} Signed, {name}"},))
-        for name in ("tangerine", "held-back")
+        for name in (f"{half} {number}" for half in ("tangerine", "held-back") for number in range(4))
     )
     options = ProbeOptions((Workload("mine", prompts=prompts),))
     found, requests = read(options=options)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import yaml
-from hypothesis import example, given
+from hypothesis import assume, example, given
 from hypothesis import strategies as st
 
 from autotune.recipes import render, write_back
@@ -109,6 +109,7 @@ def test_any_value_reaches_the_server_as_text_under_each_launcher(value):
 )
 @given(value=VALUES.filter(str.strip))
 def test_a_supplied_placeholder_is_written_into_the_export(text, value):
+    assume("$k" not in text or not set(value) & set("*?["))  # the shell would match those against files
     source = source_of(text, placeholders={"k": value})
     launch = render(source)
     assert rendered(write_back(source, launch).text).argv == launch.argv

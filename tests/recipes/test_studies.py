@@ -1,5 +1,6 @@
 """From a file to a study, and back to that file."""
 
+import re
 from dataclasses import replace
 
 import pytest
@@ -41,7 +42,8 @@ def test_a_file_starts_a_study_with_no_more_options_and_comes_back_once_it_is_go
     assert [trial.outcome for trial in owner.study().trials[:2]] == ["measured", "measured"]
     owner.read("study", "export", "--trial", "1", "-o", "tuned")
     lines = (owner.folder / "tuned").read_text().splitlines(keepends=True)
-    assert "".join(line for line in lines if not line.startswith("# autotune:")) == text.replace(" auto", " fp8_e4m3")
+    tuned = re.sub(r" auto\b", " fp8_e4m3", text)
+    assert "".join(line for line in lines if not line.startswith("# autotune:")) == tuned
 
 
 def test_a_file_with_no_image_is_planned_for_the_host(owner):

@@ -63,6 +63,11 @@ def test_it_is_shown_exported_reported_and_extended(database, owner):
 
 def test_a_study_killed_under_the_first_release_resumes_and_finishes(tmp_path, owner):
     database = str(shutil.copy(Path(__file__).with_name("killed-in-0.1.db"), tmp_path))
+    # As if this host had stayed up since. After a restart the trial in flight would count as a crash.
+    old_id = find_study("killed", database).load().trials[2].host_boot_id
+    boot_ids = old_id, Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    with closing(sqlite3.connect(database)) as connection, connection:
+        connection.execute("UPDATE trial_user_attributes SET value_json = replace(value_json, ?, ?)", boot_ids)
     stored = find_study("killed", database)
     stored.change(lambda study: replace(study, machine=this_machine()))
     before = stored.load()
