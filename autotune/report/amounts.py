@@ -32,8 +32,16 @@ def name(objective: Objective) -> str:
 
 
 def quantity(objective: Objective) -> str:
-    """What a gain is a gain in: `turn time`."""
+    """As a noun by itself: `turn time`."""
     return f"{name(objective)} time" if is_time(objective) else name(objective)
+
+
+def gain_name(objective: Objective) -> str:
+    """What a gain in it is, whichever way is better: `the speed-up of a turn`."""
+    measure = OBJECTIVES[objective]
+    if is_time(objective):
+        return f"the speed-up of {'a' if objective == 'latency' else 'the'} {name(objective)}"
+    return f"the {'saving' if measure.minimised else 'rise'} in {name(objective)}"
 
 
 def is_time(objective: Objective) -> bool:
@@ -118,8 +126,10 @@ def gain(speedup: Interval | None) -> Toned:
 
 def compared(objective: Objective, speedup: float) -> str:
     """`38% faster`"""
-    is_pace = OBJECTIVES[objective].unit in ("ms", "tok/s")
-    better, worse = ("faster", "slower") if is_pace else ("better", "worse")
+    measure = OBJECTIVES[objective]
+    better, worse = ("better", "worse") if measure.minimised else ("higher", "lower")
+    if measure.unit in ("ms", "tok/s"):
+        better, worse = "faster", "slower"
     return f"{wording.percent(speedup)[1:]} {better if speedup >= 1 else worse}"
 
 

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 GREEN, BLUE, RED, GREY, INK = "#12805c", "#2563c9", "#c8372d", "#8a94a3", "#1c2430"
 _SERIES = (BLUE, "#d97706", GREEN, "#8b44c9", RED, "#0e8fa3", GREY)
+_MARKERS = "os^Dv"
 _MOST_NAMED = 10  # more names crowd the points
 
 Role = Literal["other", "damaged", "front", "baseline", "verdict"]
@@ -144,7 +145,10 @@ def heatmap(figure: Figure, scores: Mapping[str, Sequence[float | None]], column
 
 
 def sweep(figure: Figure, panels: Mapping[str, Mapping[tuple[str, int], Mapping[int, float]]]) -> None:
-    """For each axis label, lines by (settings' name, depth) of values by concurrency. The first name is dashed."""
+    """For each axis label, lines by (settings' name, depth) of values by concurrency. The first name is dashed.
+
+    Colours tell depths apart, and where there is only one, names.
+    """
     grid = figure.subplots(len(panels), squeeze=False, sharex=True)[:, 0]
     keys = list(dict.fromkeys(key for lines in panels.values() for key in lines))
     names, depths = list(dict.fromkeys(name for name, _ in keys)), sorted({depth for _, depth in keys})
@@ -154,8 +158,9 @@ def sweep(figure: Figure, panels: Mapping[str, Mapping[tuple[str, int], Mapping[
             dashed = len(names) > 1 and name == names[0]
             (handles[name, depth],) = axes.plot(
                 *zip(*sorted(values.items()), strict=True),
-                "o--" if dashed else "o-",
-                color=_SERIES[depths.index(depth) % len(_SERIES)],
+                linestyle="--" if dashed else "-",
+                marker=_MARKERS[names.index(name) % len(_MARKERS)],
+                color=_SERIES[(depths.index(depth) if depths[1:] else names.index(name)) % len(_SERIES)],
                 markerfacecolor="white" if dashed else None,
                 markersize=4.5,
                 linewidth=1.4,

@@ -6,6 +6,7 @@ the last is free of the luck that made it the winner, so that is the one that a 
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from autotune.analysis import compared
@@ -96,33 +97,41 @@ def _as_choice(winner: WorkloadWinner) -> CellChoice:
     return CellChoice(winner.workload, winner.concurrency, winner.depth, winner.trial, winner.speedup, of_verdict)
 
 
-def effects(study: Study, found: Sensitivity, verdict: Verdict | None) -> Sensitivity:
-    """An effect that amounts to the whole of the winner's changes is the verdict's speed-up."""
+def effects(study: Study, found: Sensitivity, verdict: Verdict | None, shown: Sequence[Candidate]) -> Sensitivity:
+    """Where an effect or a point of a curve amounts to the changes of one row of `shown`, it has that row's gain."""
     # What a whole recipe does in a comparison is in the ranking.
     found = replace(found, effects=_of_knobs(found.effects), contributions=_of_knobs(found.contributions))
-    if verdict is None or verdict.speedup is None or verdict.settings == study.baseline:
-        return found
-    winner = verdict.settings
-    if by_knobs := compared.by_knobs(study):
-        study, winner = by_knobs, study.recipe_knobs[spell(winner[RECIPE])]
-    whole = changes(study.baseline, winner)
-    details = {knob.name for knob in study.space.knobs if knob.when and knob.when[0] in whole}
+    rows = [row for row in shown if row.outcome == "measured" and row.settings != study.baseline]
+    winner = next((row for row in rows if verdict and row.settings == verdict.settings), None)
+    by_knobs = compared.by_knobs(study)
+    knobs = {row.trial: study.recipe_knobs[spell(row.settings[RECIPE])] if by_knobs else row.settings for row in rows}
+    study = by_knobs or study
 
-    def is_whole(effect: Effect) -> bool:
-        own = changes(effect.instead_of, effect.values)
+    def amounts_to(effect: Effect, row: Candidate) -> bool:
+        whole, own = changes(study.baseline, knobs[row.trial]), changes(effect.instead_of, effect.values)
+        details = {knob.name for knob in study.space.knobs if knob.when and knob.when[0] in whole}
         return holds(whole, own) and whole.keys() <= own.keys() | details
 
     def retold(effect: Effect) -> Effect:
-        if not is_whole(effect):
-            return effect
-        quality = _as_gain(verdict.loss) if verdict.loss and study.plain is None else effect.quality
-        return replace(effect, values={**effect.values, **whole}, speedup=verdict.speedup, quality=quality)
+        if winner and winner.speedup and amounts_to(effect, winner):
+            loss = verdict.loss if verdict and study.plain is None else None
+            values = {**effect.values, **changes(study.baseline, knobs[winner.trial])}
+            quality = _as_gain(loss) if loss else effect.quality
+            return replace(effect, values=values, speedup=winner.speedup, quality=quality)
+        # With more rows than one, it is their average.
+        holders = [row for row in rows if holds(knobs[row.trial], effect.values)]
+        own = holders[0].speedup if len(holders) == 1 and amounts_to(effect, holders[0]) else None
+        return replace(effect, speedup=own) if own and effect.speedup and wording.bounds(own) else effect
 
+    curves = found.curves
+    for row in rows:
+        if row.speedup:
+            curves = tuple(_curve(study, curve, knobs[row.trial], row.speedup) for curve in curves)
     return replace(
         found,
         effects=tuple(map(retold, found.effects)),
-        contributions=tuple(effect for effect in found.contributions if not is_whole(effect)),
-        curves=tuple(_curve(study, curve, winner, verdict.speedup) for curve in found.curves),
+        contributions=tuple(effect for effect in found.contributions if not (winner and amounts_to(effect, winner))),
+        curves=curves,
     )
 
 
@@ -135,11 +144,11 @@ def _as_gain(loss: Interval) -> Interval:
     return Interval(-loss.estimate, -span[1], -span[0]) if span else Interval(-loss.estimate)
 
 
-def _curve(study: Study, curve: TokenCurve, winner: Settings, speedup: Interval) -> TokenCurve:
-    """A curve holds the other knobs at the baseline's values, so the winner is on it only if it does too."""
+def _curve(study: Study, curve: TokenCurve, settings: Settings, speedup: Interval) -> TokenCurve:
+    """A curve holds the other knobs at the baseline's values, so `settings` are on it only if they do too."""
     speculation = {METHOD, *(knob.name for knob in study.space.knobs if knob.when)}
-    method = spell({**study.fixed, **winner}.get(METHOD))
-    if method != curve.method or not changes(study.baseline, winner).keys() <= speculation:
+    method = spell({**study.fixed, **settings}.get(METHOD))
+    if method != curve.method or not changes(study.baseline, settings).keys() <= speculation:
         return curve
-    points = (replace(p, speedup=speedup) if p.tokens == winner.get(TOKENS) else p for p in curve.points)
+    points = (replace(p, speedup=speedup) if p.tokens == settings.get(TOKENS) else p for p in curve.points)
     return replace(curve, points=tuple(points))

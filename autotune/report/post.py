@@ -6,15 +6,20 @@ import re
 import string
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from itertools import islice
 
 from autotune.analysis.findings import Candidate
 from autotune.report import amounts, commands, markdown, verdict, wording
 from autotune.report.blocks import Block, Bullets, Chart, Code, Facts, Readings, Table, Text
 from autotune.report.review import Review
 from autotune.report.sections import effects, front, provenance, quality, ranking, reproduce
+from autotune.report.sections.speed import concurrency_charts
 from autotune.report.verdict import speed
+from autotune.space import TOKENS, changes
 
 MOST_LINES = 59  # one screen
+_MOST_PICTURES = 2
+_LONG_CURVE = 4  # measured draft lengths; fewer are as clear in the table
 _ORIGINAL = "the original recipe"
 _MOST_ROWS, _FEWEST_ROWS = 10, 4  # below the second, lists are packed to make room
 _TRIAL = re.compile(r"( \()?\b([Tt])rial (\d+)(?(1)\))")
@@ -65,6 +70,7 @@ class _Post:
         wanted = _always_shown(review)
         wanted += [c for c in review.candidates if c.outcome == "measured" and c not in wanted]
         self._rows = [candidate for candidate in review.candidates if candidate in wanted[: fit.rows]]
+        self._rows.sort(key=lambda row: row is not review.chosen)
         self._letters = {row.trial: letter for row, letter in zip(self._rows, string.ascii_uppercase, strict=False)}
 
     def blocks(self) -> Iterator[Block]:
@@ -121,7 +127,7 @@ class _Post:
             self._in_public(ranking.legend(review, self._rows)),
         ]
         if review.study.suite and review.study.suite.items:
-            notes.append("Score is the quality out of 100, and min and max span it and its whole runs; - was not run.")
+            notes.append("Score is the quality out of 100; min and max span it and each whole run of the tests.")
         if hidden := len(review.candidates) - len(self._rows):
             notes.append(f"Not shown: {wording.count(hidden, 'more combination')} that ranked lower or failed.")
         yield Text(" ".join(notes), "quiet")
@@ -129,6 +135,9 @@ class _Post:
     def _legend(self, candidate: Candidate) -> str:
         review = self._review
         knobs = review.transitions(candidate) if review.study.is_comparison else []  # a recipe's name does not tell
+        if candidate is review.baseline and not review.study.is_comparison:
+            varied = {name for row in self._rows for name in changes(candidate.settings, row.settings)} | {TOKENS}
+            knobs = wording.transitions({}, {name: v for name, v in candidate.settings.items() if name in varied})
         words = "; ".join([self._in_public(ranking.described(review, candidate, in_full=True)), *knobs])
         return f"{self._letters[candidate.trial]}: {words}."
 
@@ -148,7 +157,13 @@ class _Post:
         review = self._review
         fronts = front.front_charts(review, lambda candidate: self._letters.get(candidate.trial, ""))
         gains = effects.effect_charts(review, review.effects.effects)
-        return [chart for chart in (next(fronts, None), next(gains, None)) if chart]
+        # What the study asked about comes first: several concurrencies, or many draft lengths.
+        asked: list[Chart] = []
+        if len({cell.concurrency for cell in review.findings.cells}) > 1:
+            asked += islice(concurrency_charts(review, self._name, ("latency", "throughput")), 1)
+        if any(sum(point.measured for point in curve.points) >= _LONG_CURVE for curve in review.effects.curves):
+            asked += islice(effects.draft_charts(review), 1)
+        return [*asked, *islice(fronts, 1), *islice(gains, 1)][:_MOST_PICTURES]
 
     def _name(self, candidate: Candidate | None) -> str:
         if candidate is None:

@@ -66,7 +66,7 @@ class Review:
 
     @cached_property
     def effects(self) -> Sensitivity:
-        return one_story.effects(self.study, self.sensitivity, self.verdict)
+        return one_story.effects(self.study, self.sensitivity, self.verdict, self.candidates)
 
     @property
     def pooled(self) -> tuple[Candidate, ...]:

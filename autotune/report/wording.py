@@ -122,11 +122,18 @@ def avoided(avoid: Avoid) -> str:
     return assignments(avoid.values) + (f", only tried with {partners}" if partners else "")
 
 
+def telling(study: Study, values: Settings) -> Settings:
+    """Without what always comes with a method among them, such as its only drafter."""
+    details = [knob for knob in study.space.knobs if knob.when and knob.name != TOKENS and knob.active(values)]
+    pinned = [(knob.name, knob.values[0]) for knob in details if len(knob.values) == 1]
+    return {name: value for name, value in values.items() if (name, value) not in pinned}
+
+
 def label(study: Study, settings: Settings) -> str:
     """A name for `settings` that says what changed."""
     if study.is_comparison:
         return spell(settings[RECIPE])
-    changed = brief(changes(study.baseline, settings))
+    changed = brief(telling(study, changes(study.baseline, settings)))
     if changed and settings == study.plain:
         return f"{PLAIN}: {changed}"
     return changed or YOUR_RECIPE

@@ -18,7 +18,7 @@ from autotune.report.review import Review, figure
 from autotune.report.terminal import show_status, show_study
 from autotune.report.verdict import export_comment, headline, verdict_blocks
 from autotune.report.verdict.speed import claim
-from autotune.space import holds
+from autotune.space import METHOD, TOKENS, holds
 from tests.support import simulator
 
 # A world's seed, the objective that leads (None in a study of the first release) and the suite.
@@ -116,6 +116,14 @@ def test_every_rows_gain_is_what_its_figure_and_the_recipes_make(review):
         if candidate.speedup:
             ratio = figure(candidate, review.lead) / figure(review.baseline, review.lead)
             assert ratio**power == pytest.approx(candidate.speedup.estimate, rel=0.01)
+
+
+def test_a_draft_length_that_was_tried_by_itself_has_its_rows_gain(review):
+    for curve in review.effects.curves:
+        for point in curve.points:
+            row = review.candidate({**review.study.baseline, METHOD: curve.method, TOKENS: point.tokens})
+            if row and row.outcome == "measured" and row is not review.baseline:
+                assert point.speedup == row.speedup
 
 
 def test_the_json_of_a_new_study_has_one_speedup_for_the_verdicts_trial(review):

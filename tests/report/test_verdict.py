@@ -67,7 +67,7 @@ def test_too_few_prompts_of_the_owners_are_told():
 @pytest.mark.parametrize(
     ("held", "words"),
     [
-        (Capacity(4, 8, 16), "your recipe held 4 streams, and trial 4 held 8 streams."),
+        (Capacity(4, 8, 16), "your recipe held 4 streams but not 16, and trial 4 held 8 streams but not 16."),
         (Capacity(0, 16, 16), "missed it throughout, and trial 4 held 16 streams (and may hold more)."),
     ],
 )
@@ -76,8 +76,9 @@ def test_under_a_target_the_streams_of_both_sides_are_told(held, words):
 
     lines = told(replace(BETTER, objective="capacity", capacity=held), goal=goal)
 
-    assert lines[4].startswith("For a target of p90 first token under 2 s, tried at 1, 2 and 4 streams: ")
+    assert lines[4].startswith("For a target of p90 first token under 2 s: ")
     assert lines[4].endswith(words)
+    assert ("it meets the target at 8 streams instead of 4 (estimated capacity" in lines[0]) == (held.baseline == 4)
 
 
 def test_an_alarm_comes_before_all_else_and_a_slower_repair_is_called_slower():

@@ -34,7 +34,7 @@ def front(review: Review) -> Iterator[Block]:
     aims = [amounts.quantity(objective) for objective in _objectives(review)]
     meaning = f"The best trade-offs between {wording.listed(aims)}" if aims[1:] else f"The best {wording.listed(aims)}"
     meaning += f", with {wording.listed(beside)} for comparison" if beside else ""
-    yield Text(f"{meaning}. {ranking.legend(review, shown)}", "quiet")
+    yield Text(f"{meaning}. {ranking.legend(review, shown, _objectives(review))}", "quiet")
 
 
 def _objectives(review: Review) -> list[Objective]:

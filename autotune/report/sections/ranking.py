@@ -12,7 +12,7 @@ from autotune.report import amounts, wording
 from autotune.report.blocks import Block, Table, Text, Tone, Toned
 from autotune.report.review import Review, figure
 from autotune.report.verdict import cells as verdict_cells
-from autotune.report.verdict.speed import where
+from autotune.report.verdict.speed import most_streams, where
 
 SHOWN = 10  # rows before a table folds
 GAIN = "Gain"
@@ -74,12 +74,21 @@ def described(review: Review, candidate: Candidate, *, in_full: bool = False) ->
     said = _objections(review, candidate)
     if review.verdict and review.verdict.kind == "better" and candidate is review.chosen:
         said.insert(0, "the winner")
+    elif not said and _outruns_the_winner(review, candidate):
+        said.append("not confirmed")
     if 0 < candidate.passes < 1:
         said.append(f"ran {candidate.passes:.0%} of the quality tests")
     changed = "; ".join(review.transitions(candidate)) if in_full and not review.study.is_comparison else ""
     if changed and candidate.settings == review.study.plain:
-        changed = f"{wording.PLAIN}: {changed}"
+        changed = f"{wording.PLAIN}, which are a 16-bit KV cache, no speculation and no prefix cache"
     return (changed or review.label(candidate)) + (f" ({'; '.join(said)})" if said else "")
+
+
+def _outruns_the_winner(review: Review, candidate: Candidate) -> bool:
+    """Then a reader asks why it did not win."""
+    won = review.verdict.speedup if review.verdict and review.verdict.kind == "better" else None
+    is_rival = candidate is not review.baseline
+    return bool(is_rival and won and candidate.speedup and candidate.speedup.estimate > won.estimate)
 
 
 def _is_lossy(review: Review, candidate: Candidate) -> bool:
@@ -91,15 +100,22 @@ def position(review: Review, candidates: Sequence[Candidate | None]) -> int | No
     return next((index for index, candidate in enumerate(candidates) if candidate is review.chosen), None)
 
 
-def legend(review: Review, rows: Sequence[Candidate | None]) -> str:
+def _gain_legend(review: Review, objective: Objective) -> str:
+    return f"Gain is {amounts.gain_name(objective)} over {wording.baseline_name(review.study)}, with its 95% interval."
+
+
+def legend(review: Review, rows: Sequence[Candidate | None], also: Iterable[Objective] = ()) -> str:
+    """Of a table that shows the deciding objective, and `also` these."""
     baseline = wording.baseline_name(review.study)
     text = f"On {place}. " if (place := where(review)) else ""
-    text += f"Gain is in {amounts.quantity(review.lead)} over {baseline}, with its 95% interval; + is better."
+    text += _gain_legend(review, review.lead)
     if review.verdict and review.verdict.fresh_boots and review.chosen and review.chosen in rows:
         text += f" The figures of {baseline} and {review.name(review.chosen)} are from their fresh boots"
         text += ", and the others are scaled to match." if any(row not in review.principals for row in rows) else "."
+    if "throughput" in (review.lead, *also) and (streams := most_streams(review)):
+        text += f" Throughput is of {wording.count(streams, 'stream')} together."
     if review.lead == "capacity":
-        text += " Capacity is estimated between the concurrencies that were tried."
+        text += " Capacity is where the target would be crossed, estimated from the concurrencies that were tried."
     return text
 
 
@@ -165,11 +181,7 @@ def cells(review: Review) -> Iterator[Block]:
             }
         )
     yield Table(rows, prose=("Workload", "Use"))
-    objective, baseline = (
-        amounts.quantity(verdict_cells.objective_in_cells(review)),
-        wording.baseline_name(review.study),
-    )
-    yield Text(f"Gain is in {objective} over {baseline}, with its 95% interval; + is better.", "quiet")
+    yield Text(_gain_legend(review, verdict_cells.objective_in_cells(review)), "quiet")
 
 
 def trials(review: Review) -> Iterator[Block]:

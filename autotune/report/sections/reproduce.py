@@ -9,7 +9,7 @@ from autotune.report import commands, study_file, wording
 from autotune.report.blocks import Block, Code, Facts, Text
 from autotune.report.privacy import has_own_text
 from autotune.report.review import Review
-from autotune.space import changes, describe, spell
+from autotune.space import RECIPE, changes, describe, spell
 
 _STUDY_FILE = "study.yaml"
 
@@ -67,7 +67,10 @@ def images(study: Study) -> str:
 
 
 def engine(study: Study) -> str:
-    versions = _distinct(trial.boot.version for trial in study.trials if trial.boot)
+    booted = [(trial.settings, trial.boot.version) for trial in study.trials if trial.boot and trial.boot.version]
+    versions = _distinct(version for _, version in booted)
+    if study.is_comparison and "\n" in versions:  # they need not even be one engine's
+        return _distinct(f"{spell(settings[RECIPE])} ran version {version}" for settings, version in booted)
     return f"{study.engine} {versions}".strip()
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import statistics
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -39,12 +39,10 @@ def workloads(review: Review) -> Iterator[Block]:
     if not keys:
         return
     names = list(dict.fromkeys(workload for workload, _, _ in keys))
-    drawn = {name: by_name[name] for name in map(review.name, review.principals)}
-    for index, workload in enumerate(names, 1):
-        yield from _chart(f"concurrency-{index}", workload, drawn)
+    yield from concurrency_charts(review, review.name, _DRAWN)
     rows = [
         {
-            "Workload": key[0],
+            "Workload": review.workload(key[0]),
             "Streams": str(key[1]),
             "Depth": str(key[2]) if any(depth for _, _, depth in keys) else "",
             "Settings": name,
@@ -60,6 +58,16 @@ def workloads(review: Review) -> Iterator[Block]:
     yield Table(rows, prose=("Workload", "Settings"), shown=_SHOWN)
     legend = "Decode is of one stream, and throughput of all together. Percentiles are of turns at their own lengths."
     yield Text(legend + (" Depth is the context before the prompt, in tokens." if rows[0]["Depth"] else ""), "quiet")
+
+
+def concurrency_charts(
+    review: Review, name: Callable[[Candidate], str], objectives: Sequence[Objective]
+) -> Iterator[Chart]:
+    """For each workload, the baseline and whatever is recommended anywhere."""
+    drawn = {name(candidate): _repeats(review, candidate) for candidate in (*review.principals, *review.recommended)}
+    measured = dict.fromkeys(workload for repeats in drawn.values() for workload, _, _ in repeats)
+    for index, workload in enumerate(measured, 1):
+        yield from _chart(f"concurrency-{index}", workload, drawn, objectives)
 
 
 def times(by_percent: Mapping[int, float]) -> str:
@@ -135,9 +143,9 @@ def _pooled(speeds: Sequence[Speed]) -> _Pooled:
     return _Pooled(speeds, figures, statistics.fmean(rates) if rates else None)
 
 
-def _chart(name: str, workload: str, by_name: dict[str, _Repeats]) -> Iterator[Chart]:
+def _chart(name: str, workload: str, by_name: dict[str, _Repeats], objectives: Sequence[Objective]) -> Iterator[Chart]:
     panels: dict[str, dict[tuple[str, int], dict[int, float]]] = {}
-    for objective in _DRAWN:
+    for objective in objectives:
         points = [
             (settings_name, depth, concurrency, pooled.figures[objective])
             for settings_name, repeats in by_name.items()

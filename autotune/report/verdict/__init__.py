@@ -61,7 +61,7 @@ def headline(review: Review) -> str:
         if verdict.repair:
             return "No repair has been confirmed."
         if verdict.kind == "keep":
-            return f"Keep {review.name(chosen)}."
+            return f"Keep {review.name(chosen)}{_only_here(review)}."
         return f"Unconfirmed: nothing has beaten {review.name(chosen)} yet."
     name = review.name(chosen) + (f" (trial {chosen.trial})" if study.is_comparison else "")
     opening = f"Use {name}" if verdict.kind == "better" else f"Unconfirmed, but {name} is the best so far"
@@ -89,12 +89,17 @@ def export_comment(study: Study, trial_number: int) -> str:
         return wording.one_line(f"{opening}: not recommended, {outcome}{cause}.")
     is_chosen = candidate is review.chosen
     if candidate is review.baseline:
-        remark = "it damages the answers" if verdict.repair else "nothing was shown to be better" if is_chosen else ""
-        return wording.one_line(f"{opening}: {'; '.join(filter(None, ('the recipe unchanged', remark)))}.")
+        unbeaten = f"nothing was shown to be better{_only_here(review)}" if is_chosen else ""
+        remark = "it damages the answers" if verdict.repair else unbeaten
+        what = "the recipe unchanged" + (" but for --set" if study.fixed else "")
+        return wording.one_line(f"{opening}: {'; '.join(filter(None, (what, remark)))}.")
     standing = "unconfirmed"
     if is_chosen and verdict.kind == "better":
         standing = "it repairs damaged answers" if verdict.repair else ""
-    result = "; ".join(filter(None, (standing, speed.claim(review, candidate))))
+    claim = speed.claim(review, candidate)
+    if not is_chosen and (places := cells.places_of(review, candidate)):
+        standing, claim = f"the one to use {places}", claim and f"on {speed.where(review)}, {claim}"
+    result = "; ".join(filter(None, (standing, claim)))
     lines = [_joined(opening, result)]
     if candidate.loss:
         lines.append(quality.scores(review, candidate))
@@ -104,6 +109,11 @@ def export_comment(study: Study, trial_number: int) -> str:
 def avoided(avoid: Avoid) -> str:
     cause = wording.clip(wording.one_line(avoid.cause).rstrip("."), _LONGEST_CAUSE)
     return f"{wording.avoided(avoid)} ({'it crashes: ' if avoid.harm == 'crashed' else ''}{cause})"
+
+
+def _only_here(review: Review) -> str:
+    """Where the verdict holds, if other settings are the ones to use elsewhere."""
+    return f" on {speed.where(review)}" if len(review.recommended) > 1 else ""
 
 
 def _joined(opening: str, claim: str) -> str:

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from autotune.analysis.findings import CellChoice, Verdict
+from autotune.analysis.findings import Candidate, CellChoice, Verdict
 from autotune.objectives import OBJECTIVES
 from autotune.records import Objective
 from autotune.report import amounts, wording
@@ -39,6 +39,12 @@ def sentences(review: Review, verdict: Verdict) -> Iterator[str]:
             [wording.conditions(review.workload(c.workload), c.concurrency, c.depth) for c in unknown]
         )
         yield f"Not yet compared with {wording.baseline_name(review.study)} on {places}."
+
+
+def places_of(review: Review, candidate: Candidate) -> str:
+    """Where these settings are the ones to use: `at 8 streams or more`. Empty if nowhere."""
+    stretches = _stretches(review, review.cells)
+    return wording.listed([s.where for s in stretches if review.candidate_of(s.cells[0].trial) is candidate])
 
 
 def objective_in_cells(review: Review) -> Objective:
@@ -77,4 +83,8 @@ def _advice(review: Review, stretch: _Stretch) -> str:
     if cell.speedup is None or amounts.is_noise(cell.speedup):
         return advice
     gain = amounts.compared(objective, cell.speedup.estimate)
-    return f"{advice}: it is {gain} than {wording.baseline_name(review.study)} {there}"
+    advice += f": it is {gain} than {wording.baseline_name(review.study)} {there}"
+    last = stretch.cells[-1]
+    if last is not cell and last.speedup and not amounts.is_noise(last.speedup):
+        advice += f", and {amounts.compared(objective, last.speedup.estimate)} at {last.concurrency}"
+    return advice

@@ -14,8 +14,10 @@ from autotune.report.review import Review, figure
 
 def in_words(review: Review, candidate: Candidate) -> str:
     sentences = [scores(review, candidate)]
-    reading = review.divergence(candidate)
-    if reading and reading.kl is not None and candidate is not review.reference:
+    reading, suite = review.divergence(candidate), review.study.suite
+    # A whole score on token probabilities has said as much.
+    is_told = suite is not None and suite.geometric and amounts.score(figure(candidate, "quality")) == "100"
+    if reading and reading.kl is not None and candidate is not review.reference and not is_told:
         sentences.append(f"Against {yardstick(review)} there is {amounts.shift(reading.kl)}.")
     if review.verdict and review.verdict.soaked and candidate is review.chosen is not review.baseline:
         sentences.append("Replies stayed intact under heavy load.")

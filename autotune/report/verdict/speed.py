@@ -10,6 +10,7 @@ from autotune.records import Objective, Speed
 from autotune.report import amounts, wording
 from autotune.report.blocks import Reading, Readings, Text, Tone
 from autotune.report.review import Review, figure
+from autotune.space import PREFIX_CACHING, holds
 
 
 def claim(review: Review, candidate: Candidate) -> str:
@@ -18,8 +19,13 @@ def claim(review: Review, candidate: Candidate) -> str:
         return ""
     gain = amounts.gain_in_words(review.lead, candidate.speedup)
     change = _instead(review, candidate, review.lead)
-    if review.lead == "throughput" and change and (speeds := _speeds(review)):
-        change += f" at {wording.count(ladder(speeds)[-1].concurrency, 'stream')}"
+    held = review.verdict.capacity if review.verdict and candidate is review.chosen else None
+    if review.lead == "capacity" and held and held.winner > held.baseline > 0:
+        # What was seen comes before what is estimated from it.
+        change = f"it meets the target at {held.winner} streams instead of {held.baseline}"
+        gain = f"estimated capacity {gain}"
+    if review.lead == "throughput" and change and (streams := most_streams(review)):
+        change += f" at {wording.count(streams, 'stream')}"
     return f"{change} ({gain})" if change else gain
 
 
@@ -27,7 +33,7 @@ def _instead(review: Review, candidate: Candidate | None, objective: Objective) 
     before, after = (amounts.amount(objective, figure(side, objective)) for side in (review.baseline, candidate))
     if not before or not after:
         return ""
-    if objective == "capacity":  # it lies between the concurrencies that were tried
+    if objective == "capacity":  # it is estimated from the concurrencies that were tried
         return f"it should hold about {after} instead of {before}"
     name = amounts.name(objective)
     subject = f"{'a' if objective == 'latency' else 'the'} {name} takes" if amounts.is_time(objective) else f"{name} is"
@@ -38,6 +44,11 @@ def _speeds(review: Review) -> tuple[Speed, ...]:
     """The baseline's fullest set of cells. The first decides."""
     trials = review.trials(review.baseline) if review.baseline else []
     return max((trial.speeds for trial in trials), key=len, default=())
+
+
+def most_streams(review: Review) -> int | None:
+    """The concurrency at which throughput is taken."""
+    return ladder(speeds)[-1].concurrency if (speeds := _speeds(review)) else None
 
 
 def where(review: Review) -> str:
@@ -73,6 +84,8 @@ def before_and_after(review: Review, verdict: Verdict) -> Iterator[Text | Readin
             tone = _tone(review, verdict, objective)
             readings.append(Reading(amounts.name(objective), was, amounts.amount(objective, after), tone))
     hits_before, hits = verdict.before.cache_hit_rate, verdict.after.cache_hit_rate
+    if hits_before is None and is_change and holds(review.study.baseline, {PREFIX_CACHING: False}):
+        hits_before = 0.0  # a server with no cache does not count its misses
     if hits is not None and (hits or hits_before):
         readings.append(Reading("cache hits", wording.share(hits_before) if is_change else "", wording.share(hits)))
     if readings:
@@ -96,9 +109,11 @@ def capacity(review: Review, verdict: Verdict) -> Iterator[Text]:
         return
     sides = []
     for candidate, streams in zip(review.principals, (held.baseline, held.winner), strict=False):
-        holds = f"held {wording.count(streams, 'stream')}" if streams else "missed it throughout"
-        more = " (and may hold more)" if streams >= held.most_tried else ""
-        sides.append(f"{review.name(candidate)} {holds}{more}")
+        tried = {speed.concurrency for trial in review.trials(candidate) for speed in ladder(trial.speeds)}
+        missed = min((more for more in tried if more > streams), default=held.most_tried)
+        said = f"held {wording.count(streams, 'stream')}" if streams else "missed it throughout"
+        if streams:
+            said += f" but not {missed}" if missed > streams else " (and may hold more)"
+        sides.append(f"{review.name(candidate)} {said}")
     promises = wording.listed([amounts.promise(target) for target in review.study.goal.targets])
-    tried = wording.listed([str(speed.concurrency) for speed in ladder(_speeds(review))])
-    yield Text(f"For a target of {promises}, tried at {tried} streams: {', and '.join(sides)}.")
+    yield Text(f"For a target of {promises}: {', and '.join(sides)}.")
