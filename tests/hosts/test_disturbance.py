@@ -88,7 +88,8 @@ case "$1" in
   *memory.total*) echo "NVIDIA GB10, 580.95, [N/A]";;
   *temperature*) echo "50, 805, 96, 0x0000000000000000";;
   *compute-apps*) echo "{os.getpid()}, VLLM::EngineCore, 100"; echo "4194000, /usr/bin/comfyui, 100";;
-  pmon) echo "# gpu pid type sm mem"; echo "    0   {os.getpid()}   C   50   7"; echo "    0    4194000   C   46   7";;
+  pmon) echo "# gpu pid type sm mem"; echo "    0   {os.getpid()}   C   ${{SERVERS_SHARE:-50}}   7"
+    echo "    0    4194000   C   ${{OTHERS_SHARE:-46}}   7";;
 esac
 """)
     (tmp_path / "nvidia-smi").chmod(0o755)
@@ -102,6 +103,22 @@ def test_the_watchdog_tells_another_program_on_the_gpu_from_the_server(stuck_and
     assert UsualLoad().disturbance(dog.extremes) == (
         "Other programs took 46% of the GPU, chiefly comfyui; the busy GPU ran at only 805 MHz."
     )
+
+
+@pytest.mark.parametrize(
+    ("servers_shares", "sentence"),
+    [(("-", "7", "-", "-", "-"), None), (("-",) * 5, "Another program, comfyui, began to use the GPU.")],
+)
+def test_an_idle_newcomer_disturbs_nothing_where_the_driver_tells(
+    stuck_and_shared_gpu, monkeypatch, servers_shares, sentence
+):
+    dog, loads = watchdog.Watchdog(0.0, lambda: [os.getpid()], lambda: None, []), deque(maxlen=3)
+    monkeypatch.setenv("OTHERS_SHARE", "-")
+    for share in servers_shares:
+        monkeypatch.setenv("SERVERS_SHARE", share)
+        loads.append(load.gpu_now([os.getpid()]))
+        dog._note_lasting(deque(), loads, there_before={})
+    assert UsualLoad().disturbance(dog.extremes) == sentence
 
 
 def test_doctor_sees_a_stuck_clock_and_a_gpu_in_use(stuck_and_shared_gpu):

@@ -97,9 +97,11 @@ def gpu_now(server_leaders: list[int]) -> GpuLoad:
     for pid, name in listed:
         if pid not in own and (can_tell or machine.process(pid)):
             programs[str(pid)] = Path(name).name
-    percents = {pid: percent for pid, percent in _percent_by_pid().items() if pid in programs} if programs else {}
+    percents = _percent_by_pid() if programs else {}
     ranked = sorted(programs, key=lambda pid: -percents.get(pid, 0.0))
-    return {"percent": sum(percents.values()) if percents else None, "programs": {pid: programs[pid] for pid in ranked}}
+    # A figure for any process, such as the server, shows that this driver tells, so those without one are idle.
+    percent = sum(percents.get(pid, 0.0) for pid in programs) if percents else None
+    return {"percent": percent, "programs": {pid: programs[pid] for pid in ranked}}
 
 
 def _compute_programs() -> list[tuple[str, str]]:
@@ -107,6 +109,6 @@ def _compute_programs() -> list[tuple[str, str]]:
 
 
 def _percent_by_pid() -> dict[str, float]:
-    """From rows that begin with the GPU, the pid, its type and its share, which is `-` where it is not known."""
+    """From rows that begin with the GPU, the pid, its type and its share, which is `-` if idle or not known."""
     output = machine.nvidia_smi_output("pmon", "--count", "1", "--select", "u")
     return {pid: float(percent) for pid, percent in re.findall(r"^ *\d+ +(\d+) +\S+ +(\d+)", output, re.MULTILINE)}

@@ -146,7 +146,9 @@ class Watchdog:
         if len(loads) < _GPU_SAMPLES:
             return
         middle = sorted(loads, key=_percent)[_GPU_SAMPLES // 2]
-        if _percent(middle) >= _percent(extremes.get("gpu", middle)):
+        if any(one["percent"] is not None for one in loads):
+            middle = {**middle, "percent": _percent(middle)}
+        if "gpu" not in extremes or (middle["percent"] is not None and _percent(middle) >= _percent(extremes["gpu"])):
             extremes["gpu"] = middle
         for pid, name in loads[-1]["programs"].items():
             if pid not in there_before and pid in loads[-2]["programs"]:
