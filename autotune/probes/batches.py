@@ -61,6 +61,7 @@ class Batches:
         self._cells: defaultdict[tuple[str, int, int], _CellState] = defaultdict(_CellState)
         self._first_cells: dict[str, Cell] = {}  # by workload: the one that may send the user's prompts unlabelled
         self._rates: dict[int, float | None] = {}  # rough tokens/s of a stream, by number of streams
+        self._warmed_twice: set[int] = set()
         self._missing_paths: set[str] = set()
 
     async def converse(self, cell: Cell, numbers: Sequence[int], within_s: float) -> Speed:
@@ -101,9 +102,9 @@ class Batches:
             return
         batch.parts = scripts[0].parts
         streams = [_Stream(n, script.conversation(n)) for n, script in zip(numbers, scripts, strict=True)]
-        rate = await self._warm_up(len(streams))
-        if rate and not workloads.is_arena(cell) and not cell.workload.max_tokens:
-            streams = _affordable(streams, rate * (deadline.aim - time.monotonic()) * _DECODE_SHARE)
+        await self._warm_up(len(streams))
+        if not workloads.is_arena(cell) and not cell.workload.max_tokens:
+            streams = await self._shortened(streams, deadline)
         streams = await together(*(self._prime(batch, stream) for stream in streams))
         counters = await target.counters()
         for wave_streams in self._waves(streams):
@@ -150,6 +151,18 @@ class Batches:
             rate = total_rate(reply for reply in replies if not reply.fault)
             self._rates[streams] = rate / streams if rate else None
         return self._rates[streams]
+
+    async def _shortened(self, streams: list[_Stream], deadline: _Deadline) -> list[_Stream]:
+        """With replies that end in time. The first warm-up may have waited for a kernel, so a second has the say."""
+
+        def at(rate: float | None) -> list[_Stream]:
+            return _affordable(streams, rate * (deadline.aim - time.monotonic()) * _DECODE_SHARE) if rate else streams
+
+        count = len(streams)
+        if count not in self._warmed_twice and at(self._rates[count]) != streams:
+            self._warmed_twice.add(count)
+            del self._rates[count]
+        return at(await self._warm_up(count))
 
     async def _prime(self, batch: Batch, stream: _Stream) -> _Stream:
         """Send the opening requests that only fill the cache, and return the rest."""

@@ -219,6 +219,13 @@ def test_a_server_too_slow_for_whole_replies_gets_shorter_ones(monkeypatch):
     assert sample.completion_tokens == 16 and sample.decode_tps
 
 
+def test_a_kernel_that_compiles_during_the_warm_up_shortens_no_reply(monkeypatch):
+    monkeypatch.setattr(batches, "_DECODE_SHARE", 0.02)  # so that replies are shortened under 27 tokens a second
+    with serve(compiles_s=1.5) as server:
+        (sample,) = batch(probes(server), CHAT).samples
+    assert sample.completion_tokens == 64
+
+
 def test_a_batch_during_which_autotune_stood_still_is_measured_again(monkeypatch):
     with serve(stall_on="Wait") as server:
 

@@ -92,6 +92,8 @@ class Generation:
                 break
             crowding = 1 + behaviour.slowdown_per_stream * (self.server.streams - 1)
             self.due += (step_s + len(chunk) * token_s) * crowding
+            if self.sent:
+                self.due, behaviour.compiles_s = self.due + behaviour.compiles_s, 0.0
             time.sleep(max(0.0, self.due - time.monotonic()))
             if self.server.stopped.is_set():
                 raise ConnectionAbortedError

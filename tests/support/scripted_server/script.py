@@ -23,6 +23,7 @@ class Behaviour:
     draft_cost: float = 0.08  # each drafted token adds this share to a step's time
     acceptance_by_kind: dict = field(default_factory=dict)  # factor on the odds of acceptance, for "copy" or "prose"
     text_luck: float = 0.0  # the spread of the log odds between texts; other numerics write another text
+    compiles_s: float = 0.0  # a pause within the first reply of several chunks, as when Triton compiles a kernel
     reply_tokens: int = 2000  # where prose stops by itself
     # The model
     context_tokens: int = 32768  # unless a flag says otherwise
