@@ -1,7 +1,7 @@
 """Commands that read a stored study."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
@@ -10,14 +10,16 @@ from autotune.cli.output import console, print_json, print_study, say, tell, wro
 
 Output = Annotated[Path | None, typer.Option("--output", "-o", metavar="FILE", help="Where to write it.")]
 
+if TYPE_CHECKING:
+    from autotune.records import Study
+
 
 def status(name: Name = None, as_json: Json = False, storage: Storage = None) -> None:
     """Show how far a study has come, and what it is doing."""
     from autotune.report.documents import status_document
     from autotune.report.terminal import show_status
-    from autotune.store import find_study
 
-    study = find_study(name, storage).load()
+    study = _loaded(name, storage)
     if as_json:
         print_json(status_document(study))
     else:
@@ -26,9 +28,21 @@ def status(name: Name = None, as_json: Json = False, storage: Storage = None) ->
 
 def show(name: Name = None, as_json: Json = False, storage: Storage = None) -> None:
     """Show the verdict, the front, every trial, and which knob did what."""
+    print_study(_loaded(name, storage), as_json=as_json)
+
+
+def _loaded(name: str | None, storage: str | None) -> "Study":
+    """Whoever looks at a study that was killed in the night must learn that their own server is down."""
     from autotune.store import find_study
 
-    print_study(find_study(name, storage).load(), as_json=as_json)
+    stored = find_study(name, storage)
+    study = stored.load()
+    if study.launch.pause:
+        from autotune.study.night import still_paused  # Docker's SDK is slow to load
+
+        if warning := still_paused(stored):
+            tell(f"Warning: {warning}")
+    return study
 
 
 def list_studies(as_json: Json = False, storage: Storage = None) -> None:

@@ -128,10 +128,10 @@ def _plan(request: "Request", as_json: bool) -> None:
     from autotune.cli.plan_view import plan_document, plan_lines
     from autotune.study.plan import make_plan
     from autotune.study.setup import set_up_study
-    from autotune.study.succession import lessons_for
+    from autotune.study.succession import earlier_study, succeeding
 
     new = set_up_study(request)
-    planned = make_plan(replace(new, study=replace(new.study, lessons=lessons_for(new.options))))
+    planned = make_plan(replace(new, study=succeeding(new.study, earlier_study(new.options))))
     if as_json:
         print_json(plan_document(planned))
     else:

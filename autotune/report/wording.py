@@ -177,5 +177,6 @@ def spent(study: Study, since_s: float = 0.0) -> str:
     """`14 of 40 trials in 1h 20m of 8h`"""
     goal, done = study.goal, sum(trial.outcome not in (None, "interrupted") for trial in study.trials)
     trials = f"{done} of {count(goal.trials, 'trial')}" if goal.trials else count(done, "trial")
-    budget = f" of {duration(goal.budget_s)}" if goal.budget_s else ""
+    is_overrun_by_tries = study.tries and study.elapsed_s > (goal.budget_s or 0)  # which are booted whatever the limits
+    budget = f" of {duration(goal.budget_s)}" if goal.budget_s and not is_overrun_by_tries else ""
     return f"{trials} in {duration(study.elapsed_s + since_s)}{budget}"

@@ -25,7 +25,7 @@ from autotune.study.options import Options
 from autotune.study.plan import shell_of
 from autotune.study.setup import NewStudy, ask_engines, distinct_launches, first_free
 from autotune.study.sources import secrets_again
-from autotune.study.succession import lessons_for
+from autotune.study.succession import earlier_study, succeeding
 from autotune.study.testbed import HostTestbed, open_testbeds
 from autotune.study.workers import run_workers
 
@@ -111,14 +111,14 @@ def start(new: NewStudy, progress: Progress) -> StoredStudy:
     if new.options.name in names:
         raise name_taken(new.study.name)
     goal = _in_time(with_time_to_clean_up(new.study.goal))
-    lessons = lessons_for(new.options)
+    earlier = earlier_study(new.options)
     for command in dict.fromkeys(command for launch in distinct_launches(new.study) for command in shell_of(launch)):
         progress.say(f"The recipe runs, {command}")
     night.check(new.study.launch, progress.say)
     with _before_any_trial(goal):
         new = ask_engines(new, progress.say)
     name, launch = first_free(new.study.name, names), _to_store(new.study.launch)
-    study = replace(new.study, name=name, goal=goal, launch=launch, lessons=lessons)
+    study = succeeding(replace(new.study, name=name, goal=goal, launch=launch), earlier)
     for note in (*study.notes, *(sentence for workload in study.probes.workloads for sentence in workload.about)):
         progress.say(note)
     with ExitStack() as afterwards, open_testbeds(study, new.secrets, progress.say) as testbeds:

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 from contextlib import suppress
+from dataclasses import replace
 
 from autotune.analysis.lessons import lessons_from
 from autotune.errors import InputError
-from autotune.records import Lessons, Study
+from autotune.records import Study
+from autotune.search.earlier import fitted
+from autotune.space import changes, describe, key_of, spell
 from autotune.store import find_study
 from autotune.study.options import Options
+from autotune.study.setup import settings_for_try
 
 
-def lessons_for(options: Options) -> Lessons | None:
-    """Those of the study that `from` names, if it is given."""
+def earlier_study(options: Options) -> Study | None:
+    """The one that `from` names, if it is given."""
     if options.from_study is None:
         return None
     try:
@@ -25,7 +29,24 @@ def lessons_for(options: Options) -> Lessons | None:
         )
     if earlier.reference is None:
         raise InputError(f"from: {earlier.name} has not measured its recipe, so it has learned nothing. Leave it out.")
-    return lessons_from(earlier)
+    return earlier
+
+
+def succeeding(study: Study, earlier: Study | None) -> Study:
+    """`study` with the earlier one's lessons. A winner that was the owner's own idea is tried again as one."""
+    if earlier is None:
+        return study
+    study = replace(study, lessons=(lessons := lessons_from(earlier)))
+    winner = lessons.favourites[0] if lessons.favourites else earlier.baseline
+    if key_of(winner) not in map(key_of, earlier.tries) or key_of(fitted(study, winner) or {}) == key_of(winner):
+        return study
+    idea = changes(earlier.baseline, winner)
+    try:
+        settings = settings_for_try(study, {knob: spell(value) for knob, value in idea.items()})
+    except InputError as error:
+        note = f"The winner of {earlier.name}, {describe(idea)}, cannot be set on this recipe: {error}"
+        return replace(study, notes=(*study.notes, note))
+    return study if key_of(settings) == key_of(study.baseline) else replace(study, tries=(*study.tries, settings))
 
 
 def _find(name: str, storage: str | None) -> Study:

@@ -60,8 +60,10 @@ def test_after_kill_9_an_rm_container_comes_back_with_its_exec_server_files_and_
     assert not owners.answers()
     assert not [path for path in home.rglob("*") if path.is_file() and b"s3cret" in path.read_bytes()]
     assert secrets_again(source, LOCAL) == secrets == {"HF_TOKEN": "hf-s3cret"}
+    assert owners.name in night.still_paused(stored)
     night.settle(stored, said.append)
     assert owners.answers()
+    assert night.still_paused(stored) is None
     assert "answers again" in "".join(said)
     assert (tmp_path / "ended").read_text() == "\n"
     assert owners.containers() == [owners.name]

@@ -8,11 +8,13 @@ import typer
 from autotune.cli import app
 from autotune.errors import InputError
 from autotune.records import Goal, Target, Trial
+from autotune.space import Space, changes
 from autotune.store import Store
 from autotune.study.limits import extended, for_a_try
 from autotune.study.loop import run_trials
 from autotune.study.options import OPTIONS, Options, read_options
-from autotune.study.succession import lessons_for
+from autotune.study.succession import earlier_study, succeeding
+from tests.report import studies
 from tests.study.bench import STUDY, Bench
 
 
@@ -115,15 +117,25 @@ def test_the_first_objective_other_than_quality_leads(given, lead, objectives):
     assert (goal.lead, goal.objectives) == (lead, objectives)
 
 
+def test_from_tries_a_winner_again_that_was_the_owners_idea_and_lies_outside_the_space():
+    earlier = studies.night()
+    winner = succeeding(earlier, earlier).lessons.favourites[0]
+    narrow = replace(earlier, space=Space(earlier.space.knobs[:1]), baseline={"dtype": "auto"}, trials=())
+
+    assert succeeding(narrow, earlier).tries == ()
+    (again,) = succeeding(narrow, replace(earlier, tries=(winner,))).tries
+    assert again == {"dtype": "auto", **changes(earlier.baseline, winner)}
+
+
 def test_from_takes_the_lessons_of_a_study_that_has_some(tmp_path):
     stored, bench = Store.open().create(STUDY), Bench({1: "crash"})
     options = read_options({"from": "loop", "storage": str(tmp_path / "another.db")})
     with pytest.raises(InputError, match="learned nothing"):
-        lessons_for(options)
+        earlier_study(options)
     with pytest.raises(InputError, match=r"from: .*Did you mean 'loop'"):
-        lessons_for(read_options({"from": "lopo"}))
+        earlier_study(read_options({"from": "lopo"}))
     run_trials(stored, bench, bench)
 
-    lessons = lessons_for(options)
+    lessons = succeeding(STUDY, earlier_study(options)).lessons
 
     assert (lessons.study, lessons.failed) == ("loop", (bench.booted[1],))

@@ -19,6 +19,7 @@ __all__ = [
     "keep_time_for_hand_back",
     "remember_on_end",
     "settle",
+    "still_paused",
     "unpaused_servers",
 ]
 
@@ -58,6 +59,13 @@ def settle(stored: StoredStudy, say: Callable[[str], None]) -> None:
     if not is_in_use and on_end.claim(stored):
         on_end.run(stored, say)
     _raise(left_down)
+
+
+def still_paused(stored: StoredStudy) -> str | None:
+    """A warning, if a run has ended without starting the owner's containers again."""
+    names = [name for loan in loans_of(stored, print) for name in loan.abandoned()]
+    fix = f"`autotune study stop {stored.name}` starts it again."
+    return f"Your server is still paused: {', '.join(names)}. {fix}" if names else None
 
 
 class StillPaused(AutotuneError):

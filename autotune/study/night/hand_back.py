@@ -74,6 +74,16 @@ class Loan:
             self._lock.acquire(timeout=_WIND_DOWN_S)
         return self._lock.is_locked
 
+    def abandoned(self) -> list[str]:
+        """The containers that are paused though no run holds the host, as after a kill."""
+        if not (ledger := self._read()):
+            return []
+        try:
+            with self._lock.acquire(blocking=False):
+                return [self._called(name) for name in ledger]
+        except filelock.Timeout:
+            return []
+
     def pause(self, names: Sequence[str]) -> None:
         """Every one is made ready to come back before the first is stopped."""
         if not names:
