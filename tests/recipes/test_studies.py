@@ -59,4 +59,4 @@ def test_a_leader_is_exported_only_while_it_is_not_slower_than_the_baseline(monk
     monkeypatch.setattr(export, "write_back", lambda *_, **__: export.Exported("", 0, "", ()))
     result = export.export_study(study)
     assert result.trial == exported
-    assert any("slower than the baseline" in warning for warning in result.warnings) == (exported == 0)
+    assert any("measured slower than" in warning for warning in result.warnings) == (exported == 0)
