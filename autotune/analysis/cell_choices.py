@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import statistics
+from collections.abc import Iterator
 
 from autotune.analysis import criteria
 from autotune.analysis.contest import Contest
@@ -27,6 +28,17 @@ def speedup_in(contest: Contest, cell: CellKey, candidate: Candidate, other: Can
 def _compared(contest: Contest, cell: CellKey, candidate: Candidate, other: Candidate) -> Comparison:
     timed = contest.timing.timed
     return Comparison.of(matched(timed(candidate.measured), timed(other.measured), cell), cell)
+
+
+def unscored_leaders(contest: Contest) -> Iterator[tuple[CellKey, Candidate]]:
+    """Each further named cell whose clearly fastest settings cannot be recommended until they have run the suite."""
+    baseline, running = contest.evidence.baseline, list(filter(contest.is_running, contest.evidence.sound))
+    for cell in named_cells(contest.study.probes)[1:]:
+        gains = [(found.estimate, c) for c in running if (found := speedup_in(contest, cell.key, c, baseline))]
+        usable = max((gain for gain, c in gains if c is baseline or contest.is_acceptable(c)), default=1.0)
+        gain, leader = max(gains, key=lambda pair: pair[0], default=(1.0, baseline))
+        if gain > criteria.CLEAR_LEAD * usable and not contest.scoring.has_passed(leader):
+            yield cell.key, leader
 
 
 class CellChoices:

@@ -121,7 +121,7 @@ def gain(speedup: Interval | None) -> Toned:
     if span := wording.bounds(speedup):
         low, high = (wording.percent(bound).removesuffix("%") for bound in span)
         text += f" ({low} to {high})"
-    return Toned(text, tone_of(speedup))
+    return Toned(text, tone_of(speedup) if span else tone("speed", 1.0, speedup.estimate))
 
 
 def compared(objective: Objective, speedup: float) -> str:

@@ -24,7 +24,7 @@ _LEGEND: dict[Role, str] = {
     "other": "others",
     "damaged": "broken replies",
     "front": "unbeaten",
-    "baseline": "before tuning",
+    "baseline": "original recipe",
     "verdict": "best",
 }
 _MARKS: dict[Role, dict[str, Any]] = {

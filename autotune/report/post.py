@@ -155,7 +155,8 @@ class _Post:
 
     def _pictures(self) -> list[Chart]:
         review = self._review
-        fronts = front.front_charts(review, lambda candidate: self._letters.get(candidate.trial, ""))
+        fronts = list(front.front_charts(review, lambda candidate: self._letters.get(candidate.trial, "")))
+        fronts.sort(key=lambda chart: not chart.name.endswith("quality"))
         gains = effects.effect_charts(review, review.effects.effects)
         # What the study asked about comes first: several concurrencies, or many draft lengths.
         asked: list[Chart] = []
@@ -163,7 +164,7 @@ class _Post:
             asked += islice(concurrency_charts(review, self._name, ("latency", "throughput")), 1)
         if any(sum(point.measured for point in curve.points) >= _LONG_CURVE for curve in review.effects.curves):
             asked += islice(effects.draft_charts(review), 1)
-        return [*asked, *islice(fronts, 1), *islice(gains, 1)][:_MOST_PICTURES]
+        return [*asked, *fronts[:1], *islice(gains, 1)][:_MOST_PICTURES]
 
     def _name(self, candidate: Candidate | None) -> str:
         if candidate is None:

@@ -65,6 +65,16 @@ class Review:
         return one_story.cells(self.findings)
 
     @cached_property
+    def unscored_leaders(self) -> dict[tuple[str, int, int], int]:
+        """By cell, the trial that was faster there than the one to use, and has not run the quality tests."""
+        from autotune.analysis.cell_choices import unscored_leaders
+        from autotune.analysis.contest import contest_of
+
+        if len(self.findings.cells) < 2:
+            return {}
+        return {cell: leader.trial for cell, leader in unscored_leaders(contest_of(self.study))}
+
+    @cached_property
     def effects(self) -> Sensitivity:
         return one_story.effects(self.study, self.sensitivity, self.verdict, self.candidates)
 

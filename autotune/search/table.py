@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from autotune.analysis.cell_choices import unscored_leaders
 from autotune.analysis.contest import Contest
 from autotune.analysis.findings import Candidate
 from autotune.search import policy
@@ -25,9 +26,12 @@ def once_values(contest: Contest) -> Proposal | None:
 
 
 def next_gap(contest: Contest) -> Proposal | None:
-    """A value that has no figure for its speed, or none for its quality. A token count is known by its curve."""
+    """A cell's unscored leader, or a value with no figure for its speed or quality. A token count has its curve."""
     if step := once_values(contest):
         return step
+    for _, leader in unscored_leaders(contest):
+        if all(trial.purpose != "repeat" for trial in leader.boots):
+            return Proposal(leader.settings, "repeat")
     for knob, value, having in _values(contest):
         if not having and value not in knob.once:
             if step := _with_value(contest, knob, value):

@@ -10,6 +10,8 @@ from autotune.analysis.pairs import Comparison
 from autotune.analysis.sensitivity import sensitivity
 from autotune.models.figures import Noise
 from autotune.records import Conversation, Target, Workload
+from autotune.report.review import Review
+from autotune.report.verdict.cells import sentences
 from autotune.space import METHOD, TOKENS, Knob, Space, holds
 from tests.support.simulator import EXACT, NO_SUITE, World, run
 
@@ -221,3 +223,15 @@ def test_a_host_that_is_always_slow_costs_few_boots():
 
     assert sum(trial.purpose == "repeat" for trial in study.trials) <= 2
     assert conclude(study).verdict.kind == "better"
+
+
+def test_settings_that_lead_only_at_many_streams_are_scored_and_until_then_named():
+    space = Space((Knob(METHOD, ("none", "draft", "lookup")),))
+    gains, busy = [(DRAFT, 2.0), ({METHOD: "lookup"}, 1.3)], [(DRAFT, 0.5)]
+    truth = World(space, {METHOD: "none"}, gains, busy_gains=busy, workload=Workload("chat", (1, 16)))
+    study = run(replace(truth, reading=lambda settings: 0.0), budget_s=12 * HOUR)
+    searched = max(trial.number for trial in study.trials if trial.purpose == "search")
+    early = Review(replace(study, trials=study.trials[: searched + 1], state="running"))
+
+    assert [study.trials[cell.trial].settings[METHOD] for cell in conclude(study).cells] == ["draft", "lookup"]
+    assert "lookup) was faster still on chat at 16 streams" in " ".join(sentences(early, early.verdict))

@@ -12,6 +12,7 @@ from autotune.report import amounts, charts, wording
 from autotune.report.blocks import Block, Chart, Table, Text
 from autotune.report.review import Review, figure
 from autotune.report.sections import ranking
+from autotune.report.verdict.speed import most_streams
 
 Namer = Callable[[Candidate], str]
 
@@ -80,6 +81,9 @@ def _against(
     both = [candidate for candidate in ran if up in candidate.objectives]
     x_label, x_factor = amounts.axis(across, (c.objectives[across].estimate for c in ran))
     y_label, y_factor = amounts.axis(up, (c.objectives[up].estimate for c in both))
+    if streams := most_streams(review):
+        at = f"Throughput at {wording.count(streams, 'stream')},\n"
+        x_label, y_label = (label.replace("Throughput, ", at) for label in (x_label, y_label))
     points = [
         charts.Point(
             name(c),

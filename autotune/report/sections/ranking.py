@@ -28,7 +28,7 @@ def cell(review: Review, candidate: Candidate | None, objective: Objective) -> T
         tone = "plain"
     elif objective == "quality":
         tone = "bad" if _is_lossy(review, candidate) else "plain"
-    elif objective == review.lead:
+    elif objective == review.lead and candidate.speedup and wording.bounds(candidate.speedup):
         tone = amounts.tone_of(candidate.speedup)
     else:
         tone = amounts.tone(objective, figure(review.baseline, objective), value)

@@ -37,7 +37,7 @@ def reproduce(review: Review) -> Iterator[Block]:
     if study.sources:  # a simulated study has no recipe
         yield Text("The study", "heading")
         yield from _study(review)
-    for candidate in review.principals:
+    for candidate in {c.trial: c for c in (*review.principals, *review.recommended)}.values():
         if (trial := review.trial(candidate.trial)).argv:
             yield Text(f"The server: {review.name(candidate)}", "heading")
             yield Code(commands.server(trial), "sh")

@@ -34,6 +34,11 @@ def sentences(review: Review, verdict: Verdict) -> Iterator[str]:
     for stretch in stretches:
         if stretch not in own:
             yield wording.capitalised(f"{stretch.where}, {_advice(review, stretch)}.")
+    for trial in dict.fromkeys(review.unscored_leaders.values()):
+        led = (cell for cell, leader in review.unscored_leaders.items() if leader == trial)
+        places = wording.listed([wording.conditions(review.workload(name), *load) for name, *load in led])
+        label = wording.label(review.study, review.trial(trial).settings)
+        yield f"Trial {trial} ({label}) was faster still on {places}, but has not run the quality tests."
     if unknown:
         places = wording.listed(
             [wording.conditions(review.workload(c.workload), c.concurrency, c.depth) for c in unknown]

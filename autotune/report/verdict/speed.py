@@ -67,7 +67,8 @@ def basis(review: Review, verdict: Verdict) -> Iterator[Text]:
         boots = f"{wording.count(verdict.fresh_boots, 'fresh boot')} each"
         unseen = f", on {wording.count(verdict.fresh_turns, 'turn')} that the search never saw"
         parts.append(boots + unseen if verdict.fresh_turns else boots)
-    if parts:
+    is_in_headline = verdict.kind == "keep" and len(review.recommended) > 1 and not verdict.fresh_boots
+    if parts and not is_in_headline:
         yield Text(f"{'; '.join(parts)}.")
     own = review.study.probes.workloads[0].prompts
     if verdict.fresh_boots and not verdict.fresh_turns and own and review.study.goal.lead:
