@@ -13,7 +13,7 @@ from autotune.models import priors
 from autotune.models.figures import CellKey, Figure, Noise, grouped, speed_in
 from autotune.models.fits import log_gain, objective_model
 from autotune.models.memo import Floats, Ints
-from autotune.models.turns import Turns, has_factors
+from autotune.models.turns import Turns, has_factors, hides_drafting
 from autotune.objectives import OBJECTIVES, lead_of
 from autotune.records import Objective, Trial
 
@@ -78,7 +78,7 @@ class Timing:
 
     def _turns_in(self, cell: CellKey) -> Turns | None:
         trials = self._fitted("latency", self.raw("latency", cell))
-        if not trials or not all(has_factors(trial, cell) for trial in trials):
+        if not trials or hides_drafting(self._evidence.encoding) or not all(has_factors(t, cell) for t in trials):
             return None
         return Turns(self._evidence.encoding, trials, cell)
 

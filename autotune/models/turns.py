@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import re
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -27,8 +28,9 @@ from autotune.models.fits import host_variance, observations
 from autotune.models.memo import Floats, Ints, per_record
 from autotune.models.regression import Fit, Observations, Shape
 from autotune.records import Sample, Speed, Trial
-from autotune.space import PREFIX_CACHING, Settings
+from autotune.space import PREFIX_CACHING, RECIPE, Settings
 
+_DRAFTING_FLAG = re.compile(r"(-|env\.).*(spec|draft|ngram|mtp|eagle)", re.IGNORECASE)
 _REQUEST_TOKENS = 32  # a request's own overhead, as prompt tokens, so that a whole cache hit still takes some time
 _HIT_SHARE = 0.5  # of what could be cached, from which a boot counts as getting its hits
 _COST_GRID = np.linspace(-3, 3, 19)  # in prior spreads
@@ -44,6 +46,12 @@ def _conversations(speed: Speed) -> dict[int, list[Sample]] | None:
     usable = [s for s in speed.samples if s.conversation is not None and s.prompt_tokens and s.ttft_ms]
     by_number = grouped(usable, lambda sample: sample.conversation or 0)
     return {number: turns for number, turns in by_number.items() if any(turn.decode_tps for turn in turns)} or None
+
+
+def hides_drafting(encoding: Encoding) -> bool:
+    """Whether a whole recipe or a raw flag may change the drafts. Tokens per step are pooled by the named knobs."""
+    varied = (knob.name for knob in encoding.knobs if len(knob.values) > 1)
+    return any(name == RECIPE or _DRAFTING_FLAG.match(name) for name in varied)
 
 
 def has_factors(trial: Trial, cell: CellKey) -> bool:

@@ -12,7 +12,7 @@ from autotune.models.figures import Noise
 from autotune.records import Conversation, Target, Workload
 from autotune.report.review import Review
 from autotune.report.verdict.cells import sentences
-from autotune.space import METHOD, TOKENS, Knob, Space, holds
+from autotune.space import METHOD, RECIPE, TOKENS, Knob, Space, holds
 from tests.support.simulator import EXACT, NO_SUITE, World, run
 
 HOUR = 3600
@@ -235,3 +235,14 @@ def test_settings_that_lead_only_at_many_streams_are_scored_and_until_then_named
 
     assert [study.trials[cell.trial].settings[METHOD] for cell in conclude(study).cells] == ["draft", "lookup"]
     assert "lookup) was faster still on chat at 16 streams" in " ".join(sentences(early, early.verdict))
+
+
+@pytest.mark.parametrize("knob", [RECIPE, "--spec-draft-n-max"])
+def test_drafting_that_no_named_knob_describes_is_ranked_by_its_whole_turn(knob):
+    space = Space((Knob(knob, ("none", "short", "long")),))
+    yields, steps = [({knob: "short"}, 1.8), ({knob: "long"}, 3.0)], [({knob: "short"}, 0.9), ({knob: "long"}, 0.75)]
+    truth = World(space, {knob: "none"}, steps, yields, counters=True, suite=NO_SUITE)
+    ranked = conclude(run(truth, trials=9)).candidates
+
+    assert [candidate.settings[knob] for candidate in ranked] == ["long", "short", "none"]
+    assert [candidate.speedup.estimate for candidate in ranked] == pytest.approx([2.25, 1.62, 1], rel=0.1)
