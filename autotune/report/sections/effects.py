@@ -90,7 +90,8 @@ def _change(review: Review, effect: Effect) -> str:
 
 def _gain(review: Review, effect: Effect) -> Toned:
     if effect.speedup is None:
-        return Toned(_NOT_TESTED)
+        is_joint = any(other.speedup and holds(other.values, effect.values) for other in review.effects.effects)
+        return Toned("not tried by itself" if is_joint else _NOT_TESTED)
     gain, span = amounts.gain(effect.speedup), wording.bounds(effect.speedup)
     if span and gain.tone == "plain" and not amounts.is_noise(effect.speedup):
         return Toned(f"none seen ({' to '.join(map(wording.percent, span))})")
