@@ -103,8 +103,8 @@ def test_the_plan_promises_new_text_only_if_a_study_can_keep_some_back(tmp_path,
 
 def test_a_turn_with_no_count_of_hits_had_none_if_other_turns_have_counts(tmp_path):
     cold, warm = (replace(turn, prompt_tokens=1000) for turn in agent_turns("one", 2))
-    write(tmp_path / "a.jsonl", [cold, replace(warm, cached_tokens=800)])
-    assert "the server's did serve 40%" in " ".join(load(tmp_path / "a.jsonl").about)
+    write(tmp_path / "a.jsonl", [cold, replace(warm, cached_tokens=900)])
+    assert "could serve 45% of the prompt tokens, and the server's did serve 45%" in " ".join(load(tmp_path / "a.jsonl").about)
 
 
 @pytest.mark.parametrize(("cached_tokens", "timed"), [(139, [True, False, True]), (100, [True, True])])

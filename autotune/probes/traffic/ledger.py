@@ -52,7 +52,8 @@ class Entry:
 
     @property
     def cacheable_tokens(self) -> float:
-        return self.tokens * self.cacheable_chars / max(1, self.chars)
+        """By its text, or what the server's cache did serve if that is more, as a template can make it."""
+        return max(self.tokens * self.cacheable_chars / max(1, self.chars), self.exchange.cached_tokens or 0)
 
     @property
     def is_cold(self) -> bool:

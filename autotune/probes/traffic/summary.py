@@ -36,7 +36,8 @@ def count(number: int, noun: str) -> str:
 
 def _turns(entries: Sequence[Entry]) -> str:
     conversations = count(len({entry.conversation for entry in entries}), "conversation")
-    protocols = " and ".join(dict.fromkeys(entry.exchange.protocol.title for entry in entries))
+    *others, last = dict.fromkeys(entry.exchange.protocol.title for entry in entries)
+    protocols = f"{', '.join(others)} and {last}" if others else last
     with_tools = sum(bool(entry.exchange.fields.get("tools")) for entry in entries)
     tools = f"; {with_tools:,} with tools" if with_tools else ""
     return f"{count(len(entries), 'turn')} in {conversations}, in {protocols}{tools}."
