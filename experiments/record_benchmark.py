@@ -147,8 +147,8 @@ def replay(folder):
 
     flags = ("--cache-ram", "256")  # as in the demo's recipe
     with running_llama(*flags) as url, Recorder(url, folder / "day.jsonl") as recorder:
-        session = Session(recorder.url, system=text.prose("system", 1500), turns=4, reply_tokens=32)
-        for number, converse in enumerate((session.chat, session.responses, session.messages) * 2):
+        session = Session(recorder.url, system=text.prose("system", 1500), turns=3, reply_tokens=32)
+        for number, converse in enumerate((session.chat, session.responses, session.messages) * 3):  # enough to split
             converse(number)
         print(recorder.ctrl_c()[0])
     workload = load(folder / "day.jsonl")
