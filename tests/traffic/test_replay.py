@@ -104,7 +104,9 @@ def test_the_plan_promises_new_text_only_if_a_study_can_keep_some_back(tmp_path,
 def test_a_turn_with_no_count_of_hits_had_none_if_other_turns_have_counts(tmp_path):
     cold, warm = (replace(turn, prompt_tokens=1000) for turn in agent_turns("one", 2))
     write(tmp_path / "a.jsonl", [cold, replace(warm, cached_tokens=900)])
-    assert "could serve 45% of the prompt tokens, and the server's did serve 45%" in " ".join(load(tmp_path / "a.jsonl").about)
+    assert "could serve 45% of the prompt tokens, and the server's did serve 45%" in " ".join(
+        load(tmp_path / "a.jsonl").about
+    )
 
 
 @pytest.mark.parametrize(("cached_tokens", "timed"), [(139, [True, False, True]), (100, [True, True])])
@@ -117,6 +119,12 @@ def test_the_recorded_reply_is_put_in_the_cache_only_if_the_server_had_it_there(
     assert [request.timed for request in requests] == timed
     for primer in (request for request in requests if not request.timed):
         assert ([message["content"] for message in primer.messages], primer.max_tokens) == ([question, answer, "."], 1)
+
+
+def test_text_that_the_server_had_cached_before_the_recording_is_put_in_the_cache(tmp_path):
+    (turn,) = agent_turns("one", 1)
+    write(tmp_path / "a.jsonl", [replace(turn, prompt_tokens=1000, cached_tokens=800)])
+    assert figures(load(tmp_path / "a.jsonl"), [0], salted=False)[0] == pytest.approx(0.8, abs=0.03)
 
 
 def test_a_conversation_is_followed_through_what_agents_change():

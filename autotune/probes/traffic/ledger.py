@@ -105,7 +105,11 @@ class Ledger:
         self._conversations += before is None
         conversation = before.conversation if before else self._conversations
         cacheable = max(self._cache.held_chars(parts), _cached_with_reply(before, exchange, parts))
-        entry = Entry(exchange, conversation, parts, sum(part.chars for part in parts), cacheable)
+        chars = sum(part.chars for part in parts)
+        served = min(1.0, (exchange.cached_tokens or 0) / exchange.prompt_tokens) if exchange.prompt_tokens else 0
+        if cacheable < _COLD_SHARE * chars <= served * chars:  # it met this text earlier, or in another protocol
+            cacheable = int(served * chars)
+        entry = Entry(exchange, conversation, parts, chars, cacheable)
         if exchange.status != 200:
             self.left_out[UNANSWERED] += 1
         elif any(key in fields for key in _STATE_KEYS):
