@@ -25,15 +25,10 @@ RULES: dict[str, tuple[str, Any]] = {
     "factors": ("analysis.timing.has_factors", lambda *_: False),
     "new-text": ("search.conversations.has_factors", lambda *_: False),
     "divergence": ("analysis.scoring.Scoring.divergences", None),
-    "hidden-pairs": ("models.priors.HIDDEN_PAIR", 1.0),
     "risk-price": ("analysis.criteria.RISK_PRICE", 0.0),
     "burst": ("search.policy.BURST_FRAILTY", 1.0),
-    "audit": ("search.policy.AUDIT_RISK", 1.0),
-    "audits-wait": ("search.policy.AUDITS_FROM", 0.0),
+    "audit": ("search.policy.AT_STAKE", 0.0),
     "plain-skips": ("search.policy.PLAIN_PASS_SHARE", math.inf),
-    "second-pass": ("search.policy.SECOND_PASS_SHARE", 0.0),
-    "crash-cost": ("search.gain._Outlook._cost_of_a_crash", lambda _: 1.0),
-    "baseline-in-doubt": ("search.schedule._baseline_in_doubt", lambda *_: None),
     "incumbency": ("analysis.criteria.INCUMBENCY", 0.0),
 }
 

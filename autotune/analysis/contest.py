@@ -192,10 +192,13 @@ class Contest:
             self._running[candidate.key] = self.is_acceptable(candidate) or self.is_borderline(candidate)
         return self._running[candidate.key]
 
+    def has_earned(self, candidate: Candidate) -> bool:
+        """Whether fresh boots have shown all that is asked of its speed. A repair need not be faster."""
+        return self.is_faster(candidate) or (self.needs_repair and bool(self.pairs(candidate)))
+
     def is_confirmed(self, candidate: Candidate) -> bool:
-        earned = self.is_faster(candidate) or (self.needs_repair and bool(self.pairs(candidate)))
         scored = not self.scoring.awaits_standard and self.scoring.has_passed(candidate)
-        return earned and scored and candidate.soaked and self.is_acceptable(candidate)
+        return self.has_earned(candidate) and scored and candidate.soaked and self.is_acceptable(candidate)
 
     @cached_property
     def challengers(self) -> list[Candidate]:

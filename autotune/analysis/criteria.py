@@ -9,7 +9,9 @@ FIRST_RELEASE_PRICE = (0.25, 0.009, 0.015)  # so that its studies keep their lea
 CREDIBLE_GAIN = 0.6  # standard deviations by which a rival must lead to be worth fresh boots: about three to one
 # Each attempt is a chance of a false `better`, so after each failed one a rival must lead by this many more.
 AFTER_A_REFUTATION = 2.0
-INCUMBENCY = 0.015  # by which a rival must lead before a confirmation under way is abandoned; about a boot's noise
+# By which a rival must lead before a confirmation under way is abandoned: about a boot's noise. It earns nothing in
+# simulation, but the leaders of the first release's unconfirmed studies rest on it.
+INCUMBENCY = 0.015
 TRIVIAL_GAIN = 1.01  # not worth changing a recipe for
 LARGE_GAIN = 1.08  # while the interval allows this much, the recipe is not called the one to keep
 DOUBTFUL_PAIRS = 4  # after so many pairs with no verdict, a small gain is given up

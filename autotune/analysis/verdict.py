@@ -66,7 +66,8 @@ def _decision(contest: Contest) -> tuple[Kind, Candidate, str]:
 
 def _may_lead(contest: Contest, candidate: Candidate) -> bool:
     """Whether an owner who acts on an unconfirmed verdict is likely to be no worse off."""
-    likely_sound = contest.is_acceptable(candidate) or contest.risk(candidate) < criteria.ACCEPTABLE_RISK
+    untested = criteria.SAFE_RISK if contest.study.goal.lead else criteria.ACCEPTABLE_RISK
+    likely_sound = contest.is_acceptable(candidate) or contest.risk(candidate) < untested
     return likely_sound and (_looks_faster(contest, candidate) or not contest.study.goal.lead)
 
 
@@ -152,8 +153,8 @@ def _with_turns(contest: Contest, chosen: Candidate, found: Verdict) -> Verdict:
             after = replace(after, latency_ms=before.latency_ms / found.speedup.estimate)
     changed = {name: comparison.speedup(name, timing.pair_noise) for name in _NOTICED}
     worse = [name for name, by in changed.items() if by and by.estimate < criteria.CLEARLY_WORSE and (by.high or 1) < 1]
-    searched = {s.conversation for t in timing.trials if t.purpose != "confirmation" for s in t.speeds[0].samples}
-    fresh = [sample for side, _ in comparison.sides for sample in side.samples if sample.conversation not in searched]
+    searched = {s.prompt for t in timing.trials if t.purpose != "confirmation" for s in t.speeds[0].samples}
+    fresh = {sample.prompt for side, _ in comparison.sides for sample in side.samples} - searched
     return replace(found, before=before, after=after, worse=tuple(worse), fresh_turns=len(fresh) if pairs else 0)
 
 

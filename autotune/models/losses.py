@@ -39,10 +39,6 @@ class Losses:
         self._causes, self._scored, self._divergences, self._unit = causes, scored, divergences, unit
         unseen = dict.fromkeys(priors.HIDDEN_FROM_DIVERGENCE, 1.0)
         self._weights = causes.weights * causes.scaled(unseen, priors.SEEN_BY_DIVERGENCE if divergences else 1.0)
-        # Where nothing but speculation and the cache is left to do harm, they do it together as often as alone.
-        if divergences:
-            together = causes.is_pair & (causes.scaled(unseen, 0.0) > 0)
-            self._weights = self._weights * np.where(together, priors.HIDDEN_PAIR, 1.0)
         self._rng = np.random.default_rng(0)
         # What the sum of causes may miss of one settings' loss.
         self._misfit = (priors.LOSS_MISFIT * unit) ** 2 + (priors.LOSS_MISFIT_SHARE * scored.losses) ** 2

@@ -126,10 +126,9 @@ OTHER_VALUES_WEIGHT = 0.5  # every value but the sound one fails
 # ---- Quality. Sizes are in units of the loss that the suite tolerates by default.
 
 HARM_ODDS = 0.07  # that one value costs quality; a guess
-# Teacher forcing shows damage to the numerics, so little of that is left unseen. It cannot see speculation or hits.
-SEEN_BY_DIVERGENCE = 0.15
+# Teacher forcing shows damage to the numerics, so less of that is left unseen. It cannot see speculation or hits.
+SEEN_BY_DIVERGENCE = 0.4  # a factor on the odds. At 0.15, simulated harm that it missed was blamed on the drafter
 HIDDEN_FROM_DIVERGENCE = (METHOD, TOKENS, PREFIX_CACHING)
-HIDDEN_PAIR = 4.0  # a factor on two of those together, which is how most public reports have it
 # The forum's seven settings differ by 1.6 points (sd), and a wrong parser or dtype loses nearly all. Shares: guesses.
 HARM_SIZES = (0.3, 0.7, 1.15, 1.6, 2.2, 3.2, 6.0, 12.0, 25.0)
 HARM_SHARES = (0.17, 0.12, 0.13, 0.17, 0.17, 0.10, 0.06, 0.04, 0.04)

@@ -21,7 +21,6 @@ class Budget:
             self.left_s = min(self.left_s, goal.until - goal.handback_s - now)
         self.total_s = max(elapsed_s + self.left_s, 1e-9)
         self.boots_left = math.inf if goal.trials is None else goal.trials - study.boots
-        self.progress = max(elapsed_s / self.total_s, study.boots / (goal.trials or math.inf))
         self._ran = [t for t in study.trials if t.outcome in ("measured", "damaged") and t.spent_s][-policy.RECENT :]
         self._scored = [t for t in study.trials if t.items and t.spent_s.get("suite")][-policy.RECENT :]
         # A search trial without its suite and soak; the first boot may have compiled or fetched, so the median.

@@ -66,9 +66,11 @@ def next_confirmation(contest: Contest, budget: Budget) -> Proposal | None:
         mine = opened.count(finalist.key)
         first_pass_s = 0.0 if contest.scoring.has_passed(finalist) else suite_s(contest, budget, finalist)
         fits = budget.fits(0, 2, first_pass_s / 2) and budget.boots_left >= 2 + mine
-        if fits and _wants_pair(contest, budget, finalist, mine):
-            return Proposal(finalist.settings, "confirmation")
-        if not mine and (step := _for_quality(contest, budget, finalist)):
+        is_wanted = fits and _wants_pair(contest, budget, finalist, mine)
+        pair = Proposal(finalist.settings, "confirmation") if is_wanted else None
+        quality = None if mine else _for_quality(contest, budget, finalist)
+        # Once a pair has shown the gain, further pairs matter less than doubts about quality.
+        if step := (quality or pair) if contest.has_earned(finalist) else (pair or quality):
             return step
         # Only a finalist whose first pass does not fit gives way to the next.
         if not first_pass_s or mine:

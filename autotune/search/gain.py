@@ -1,4 +1,4 @@
-"""Expected improvement: the boot that is expected to better the best usable settings most, for each second it takes.
+"""Expected improvement: the boot that is expected to better the best usable settings most.
 
 An improvement counts only in those draws of the beliefs about failures and quality in which the settings are usable.
 """
@@ -6,7 +6,6 @@ An improvement counts only in those draws of the beliefs about failures and qual
 from __future__ import annotations
 
 import math
-import statistics
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,7 +18,6 @@ from autotune.models.figures import CellKey
 from autotune.models.memo import Floats, Ints
 from autotune.records import Objective
 from autotune.search import policy
-from autotune.search.budget import Budget
 from autotune.search.earlier import Earlier
 from autotune.search.pool import Pool, distinct
 from autotune.search.reach import searched_space
@@ -84,36 +82,26 @@ class _Outlook:
         # What each draw's best is worth, on the scale on which the anchor gains nothing.
         self._bars, self._draws = np.unique(values[holders] - values[anchor], return_inverse=True)
         self._bars -= contest.price(self._anchor[None])
-        self._crash_cost = self._cost_of_a_crash()
-
-    def _cost_of_a_crash(self) -> float:
-        """Over that of a usual trial. Under a limit on trials, every boot costs the same."""
-        budget = Budget(self._contest.study)
-        if math.isinf(budget.total_s) or not budget.trial_s:
-            return 1.0
-        crashes = [t.ended_at - t.started_at for t in self._contest.evidence.finished if t.outcome == "crashed"]
-        return statistics.fmean([budget.trial_s, *crashes]) / budget.trial_s
 
     def choose(self) -> Choice | None:
         """Climb from the best settings so far, and from random ones."""
         pool = self._pool
-        rows, gains, rates = self._known[:0], np.zeros(0), np.zeros(0)
+        rows, gains = self._known[:0], np.zeros(0)
         starts = [pool.neighbours(self._anchor[None]), pool.mutants(self._best, policy.MUTANTS)]
         fresh = np.concatenate([*starts, pool.random(policy.STRANGERS)])
         for _ in range(policy.SHORTLIST_CLIMBS + 1):
             fresh = distinct(fresh, np.concatenate([self._known, rows]))
             if not len(fresh):
                 break
-            gain, rate = self._weigh(fresh)
-            rows, gains, rates = np.concatenate([rows, fresh]), np.append(gains, gain), np.append(rates, rate)
-            fresh = pool.neighbours(rows[np.argsort(-rates)[:_CLIMBERS]])
-        if rates.max(initial=-1.0) < 0:
+            rows, gains = np.concatenate([rows, fresh]), np.append(gains, self._weigh(fresh))
+            fresh = pool.neighbours(rows[np.argsort(-gains)[:_CLIMBERS]])
+        if gains.max(initial=-1.0) < 0:
             return None
-        best = int(rates.argmax())
+        best = int(gains.argmax())
         return Choice(self._contest.evidence.encoding.decode(rows[best]), float(gains[best]))
 
-    def _weigh(self, rows: Ints) -> tuple[Floats, Floats]:
-        """Each row's expected improvement, and the same for each usual trial's time; negative if it is ruled out."""
+    def _weigh(self, rows: Ints) -> Floats:
+        """Each row's expected improvement; negative if it is ruled out."""
         contest = self._contest
         leads, doubts = self._beliefs.against(rows, self._anchor)
         survives = survival(contest, rows)
@@ -125,7 +113,7 @@ class _Outlook:
         usable = ~contest.scoring.harms(rows)
         gains = survives * (excess[self._draws] * (usable + 1e-4)).mean(axis=0)
         gains *= np.prod(1 - policy.NEAR_COPY ** (rows[:, None] != self._flying).sum(axis=-1), axis=1)
-        return gains, np.where(ruled_out, -1.0, gains / (survives + (1 - survives) * self._crash_cost))
+        return np.where(ruled_out, -1.0, gains)
 
 
 def _expected_excess(leads: Floats) -> Floats:

@@ -119,10 +119,13 @@ class Race:
         return not self._study.goal.racing or self._study.is_comparison or self._trial.purpose == "try"
 
     @property
+    def _pass_s(self) -> float:
+        return len(self._scoring.items) * self._budget.item_s(self._trial.speed)
+
+    @property
     def _is_cheap(self) -> bool:
         """Whether a pass takes no time that matters from the search."""
-        pass_s = len(self._scoring.items) * self._budget.item_s(self._trial.speed)
-        return math.isinf(self._budget.total_s) or pass_s <= policy.CHEAP_SUITE * self._budget.trial_s
+        return math.isinf(self._budget.total_s) or self._pass_s <= policy.CHEAP_SUITE * self._budget.trial_s
 
     def _wants_more(self) -> bool:
         contest, scoring, me = self._contest, self._scoring, self._me
@@ -141,12 +144,9 @@ class Race:
         return ahead < (2 if is_urgent else 1) and (is_urgent or self._trial.purpose != "search")
 
     def _deserves_audit(self) -> bool:
-        """A dear suite goes to a doubtful leader, so that the search hears of harm while it can still turn."""
-        budget, searches = self._budget, [trial for trial in self._study.trials if trial.purpose == "search"]
-        spent_s = sum(trial.spent_s.get("suite", 0.0) for trial in searches)
-        if budget.progress < policy.AUDITS_FROM or spent_s > policy.AUDIT_SHARE * self._study.elapsed_s:
-            return False
-        return (self._contest.risk(self._me) > policy.AUDIT_RISK and self._leads) or self._wins_another_cell
+        """A dear suite goes to a leader if the search expects to lose more by building on it unheard than it costs."""
+        at_stake_s = policy.AT_STAKE * self._contest.risk(self._me) * self._left_s
+        return (self._leads and at_stake_s > self._pass_s) or self._wins_another_cell
 
     @property
     def _wins_another_cell(self) -> bool:

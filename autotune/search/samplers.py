@@ -76,7 +76,7 @@ class WholeSettingsSampler(BaseSampler):
 
 
 class GainSampler(WholeSettingsSampler):
-    """The default: the untried settings with the highest expected improvement per second, if it is `least_gain`."""
+    """The default: the untried settings with the highest expected improvement, if it is `least_gain`."""
 
     def __init__(self, seed: int, least_gain: float) -> None:
         super().__init__()

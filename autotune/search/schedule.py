@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from autotune.analysis import criteria
 from autotune.analysis.contest import Contest, contest_of
 from autotune.analysis.evidence import measured_again
 from autotune.models.figures import grouped, settings_key
@@ -124,26 +123,12 @@ def _searches(contest: Contest, budget: Budget) -> Iterator[Proposal | None]:
         if all(trial.outcome == "interrupted" and trial.purpose == "search" for trial in trials):
             yield Proposal(trials[0].settings, "search")
     yield from (Proposal(settings, "search") for settings in favourites(study) if key_of(settings) not in boots)
-    yield _baseline_in_doubt(contest, budget)
     searches = sum(trial.purpose == "search" for trial in study.trials)
     if searches >= policy.ONCE_AFTER and leaves_room(contest, budget, policy.ONCE_AFTER):
         yield once_values(contest)
     yield _sampled(contest, policy.NOTHING_TO_LEARN)
     if study.goal.trials is not None:
         yield next_gap(contest) or _sampled(contest, 0.0)
-
-
-def _baseline_in_doubt(contest: Contest, budget: Budget) -> Proposal | None:
-    """Boot the baseline or plain settings again, where it is still open whether the recipe needs a repair."""
-    evidence, scoring, baseline = contest.evidence, contest.scoring, contest.evidence.baseline
-    if not contest.is_borderline(baseline) or contest.risk(baseline) < criteria.ACCEPTABLE_RISK or contest.needs_repair:
-        return None
-    repeats = [trial for trial in contest.study.trials if trial.purpose == "repeat"]
-    if len(repeats) >= policy.MOST_REPEATS or any(trial.outcome is None for trial in repeats):
-        return None
-    if not leaves_room(contest, budget, 2 * policy.ONCE_AFTER):
-        return None
-    return Proposal(min(baseline, evidence.reference, key=scoring.rounds).settings, "repeat")
 
 
 def _sampled(contest: Contest, least_gain: float) -> Proposal | None:

@@ -181,11 +181,8 @@ class _Examination:
             is_dear = len(had) * budget.item_s(self._trial.speed) > policy.PLAIN_PASS_SHARE * budget.total_s
             if had and is_dear and not self._sitting.race().doubts_baseline:
                 return
-        if names and self._run_items(suite, names, within_s) and is_capped and not suite.geometric:
-            pass_s = self._trial.spent_s["suite"]
-            is_last_word = self._reference is not None or study.plain is None
-            if is_last_word and pass_s < policy.SECOND_PASS_SHARE * budget.total_s < math.inf:
-                self._run_items(suite, names, math.inf)
+        if names:
+            self._run_items(suite, names, within_s)
 
     def _suite(self, race: Race, names: list[str]) -> bool:
         suite = self._study.suite
