@@ -114,7 +114,7 @@ class Contest:
         if not speedup or self.is_faster(candidate):
             return False
         high = speedup.high or math.inf
-        if high >= criteria.LARGE_GAIN and self.study.goal.lead:
+        if self.study.goal.lead and (high >= criteria.LARGE_GAIN or speedup.estimate >= criteria.NOTICED_GAIN):
             return False
         trivial = pairs >= 2 and speedup.estimate < criteria.TRIVIAL_GAIN
         return trivial or pairs >= criteria.DOUBTFUL_PAIRS or high < 1
@@ -137,11 +137,12 @@ class Contest:
 
     @cached_property
     def _endurance(self) -> Floats:
-        return self.evidence.survival(self._rows, ("load", "overlap"))
+        return self.evidence.survival(self._rows, passed=("boot", "checks"))
 
     def frailty(self, candidate: Candidate) -> float:
         """The chance that it fails under load, although it has not yet."""
-        return 0.0 if candidate.soaked else 1 - float(self._endurance[self._places[candidate.key]])
+        is_moot = candidate.soaked or not self.study.goal.lead  # the first release did not weigh it
+        return 0.0 if is_moot else 1 - float(self._endurance[self._places[candidate.key]])
 
     def is_acceptable(self, candidate: Candidate) -> bool:
         """Its own measured loss is within the limit, and neither its relatives nor its divergence say otherwise."""
@@ -205,6 +206,7 @@ class Contest:
         """Those that may deserve to replace the baseline, the most promising first."""
         evidence = self.evidence
         rivals = [c for c in evidence.sound if c is not evidence.baseline and self.is_running(c)]
+        rivals = [c for c in rivals if self.frailty(c) < criteria.HOPELESS_RISK]
         if not self.needs_repair:
             refuted = [candidate for candidate in rivals if self.is_refuted(candidate)]
             bar = max([0.0, *map(self.merit, refuted)])
@@ -218,8 +220,7 @@ class Contest:
 
     def promise(self, candidate: Candidate) -> float:
         under_way = any(trial.purpose == "confirmation" for trial in candidate.boots)
-        frailty = self.frailty(candidate) if self.study.goal.lead else 0.0  # the first release did not weigh it
-        caution = criteria.RISK_PRICE * (self.risk(candidate) + frailty)
+        caution = criteria.RISK_PRICE * (self.risk(candidate) + self.frailty(candidate))
         return self.merit(candidate) + criteria.INCUMBENCY * under_way - caution
 
 

@@ -4,7 +4,7 @@
 
 # What a change must earn, so that among ties the fewest changes win: this share of one boot's noise, within bounds
 # that lie well under the 3% that an owner would notice.
-PRICE = (0.5, 0.004, 0.015)
+PRICE = (0.5, 0.004, 0.01)
 FIRST_RELEASE_PRICE = (0.25, 0.009, 0.015)  # so that its studies keep their leader among near ties
 CREDIBLE_GAIN = 0.6  # standard deviations by which a rival must lead to be worth fresh boots: about three to one
 # Each attempt is a chance of a false `better`, so after each failed one a rival must lead by this many more.
@@ -14,6 +14,7 @@ AFTER_A_REFUTATION = 2.0
 INCUMBENCY = 0.015
 TRIVIAL_GAIN = 1.01  # not worth changing a recipe for
 LARGE_GAIN = 1.08  # while the interval allows this much, the recipe is not called the one to keep
+NOTICED_GAIN = 1.03  # nor while the estimate is this much, which an owner would notice
 DOUBTFUL_PAIRS = 4  # after so many pairs with no verdict, a small gain is given up
 CLEARLY_WORSE = 0.95  # a figure that falls to this, with an interval that excludes no change, is pointed out
 CLEAR_LEAD = 1.02  # for other settings to be named in a cell, besides half the interval's margin

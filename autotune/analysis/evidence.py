@@ -92,24 +92,34 @@ class Evidence:
         under_load = [trial for trial in crashed if trial.failure and trial.failure.phase != "boot"]
         damaged = [trial for trial in self.finished if trial.outcome == "damaged"]
         booted = self.measured + damaged + under_load
-        corrupt = [trial for trial in damaged if trial.cause and trial.cause.endswith(flaws.UNDER_LOAD)]
-        damaged = [trial for trial in damaged if not (trial.cause and trial.cause.endswith(flaws.UNDER_LOAD))]
+        corrupt = [trial for trial in damaged if _ends(trial, flaws.UNDER_LOAD)]
+        worn = [trial for trial in damaged if trial.soaked and not _ends(trial, flaws.UNDER_LOAD)]
+        damaged = [trial for trial in damaged if not trial.soaked and not _ends(trial, flaws.UNDER_LOAD)]
         damaged += self.baseline.measured[:1] if self.baseline_failures else []
         sound = [trial for candidate in self.sound for trial in candidate.measured]
         checked = [t for t in sound if not (self.baseline_failures and settings_key(t) == self.baseline.key)]
         use = [priors.LONG_USE if trial.soaked or trial.items else 1 for trial in sound]
         overlap = [flaws.overlapping_replies([trial]) for trial in checked]
-        return {
+        found = {
             "boot": Faults(self.encoding, self.causes, priors.BOOT_CRASH, at_boot, booted),
             "load": Faults(self.encoding, self.causes, priors.LOAD_CRASH, under_load, sound, use),
             "checks": Faults(self.encoding, self.causes, priors.FAILED_CHECK, damaged, checked),
             "overlap": Faults(self.encoding, self.causes, priors.CORRUPTION, corrupt, checked, overlap),
         }
+        if worn:  # these passed the checks until the soak, so only a soak clears their relatives
+            soaked = [trial for trial in checked if trial.soaked]
+            found["wear"] = Faults(self.encoding, self.causes, priors.FAILED_CHECK, worn, soaked)
+        return found
 
-    def survival(self, codes: Ints, stages: Sequence[str] = ("boot", "load", "checks", "overlap")) -> Floats:
-        """The chance that each row gets past those stages."""
-        chance: Floats = np.prod([1 - self.faults[stage].chance(codes) for stage in stages], axis=0)
+    def survival(self, codes: Ints, passed: Sequence[str] = ()) -> Floats:
+        """The chance that each row gets past every stage but those."""
+        ahead = [faults for stage, faults in self.faults.items() if stage not in passed]
+        chance: Floats = np.prod([1 - faults.chance(codes) for faults in ahead], axis=0)
         return chance
+
+
+def _ends(trial: Trial, words: str) -> bool:
+    return (trial.cause or "").endswith(words)
 
 
 def _candidate(trials: Sequence[Trial], *, is_anchor: bool) -> Candidate:

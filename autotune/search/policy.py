@@ -42,13 +42,13 @@ STANDARD_SHARE = 0.14  # the most for the standard's first pass (tuned)
 PLAIN_PASS_SHARE = 0.03  # plain settings repeat a dear suite if it takes less, or if the baseline is in doubt (tuned)
 AT_STAKE = 0.7  # of the time that is left, what an unheard harmful leader wastes (tuned: 0.4 and 1 did alike)
 STEADY_TURN = 4  # one in so many steady items joins each round, or a close call that went one way would never show
-MOST_REPEATS = 2  # boots of one settings only to run more items
+MOST_REPEATS = 2  # boots of one settings only to run more items, or to be timed on a calm host
 TIE = 0.01  # in log speed, within which two settings both lead
 
 # ---- The search
 
 SHORTLIST_CLIMBS, MUTANTS, STRANGERS = 2, 80, 60  # how widely a proposal looks; more changed nothing but its cost
-RULED_OUT = 0.1  # a chance of surviving under which settings are never booted
+RULED_OUT = 0.3  # a chance of surviving under which settings are never booted; at 0.1 one crash came four times
 NOTHING_TO_LEARN = 2e-4  # an expected gain, in log speed, that is not worth a boot (tuned)
 TRADE_OFF_TURN = 3  # every third search trial serves another objective or cell, if there are any
 NEAR_COPY = 0.6  # of a trial in flight's lesson, that settings one change away would teach again

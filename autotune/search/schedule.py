@@ -123,12 +123,29 @@ def _searches(contest: Contest, budget: Budget) -> Iterator[Proposal | None]:
         if all(trial.outcome == "interrupted" and trial.purpose == "search" for trial in trials):
             yield Proposal(trials[0].settings, "search")
     yield from (Proposal(settings, "search") for settings in favourites(study) if key_of(settings) not in boots)
+    yield _clouded(contest)
     searches = sum(trial.purpose == "search" for trial in study.trials)
     if searches >= policy.ONCE_AFTER and leaves_room(contest, budget, policy.ONCE_AFTER):
         yield once_values(contest)
     yield _sampled(contest, policy.NOTHING_TO_LEARN)
     if study.goal.trials is not None:
         yield next_gap(contest) or _sampled(contest, 0.0)
+
+
+def _clouded(contest: Contest) -> Proposal | None:
+    """Once the host is calm: the baseline, and settings that could be the best, if only timed while it was slow."""
+    evidence = contest.evidence
+    disturbed = [bool(trial.readings.disturbance) for trial in evidence.measured]
+    if disturbed[-1] or not any(disturbed):
+        return None
+    running = sorted(filter(contest.is_running, evidence.sound), key=contest.merit, reverse=True)
+    hopeful = [c for c in running if contest.merit(c) + 2 * contest.doubt(c) >= contest.merit(running[0])]
+    boots = grouped(contest.study.trials, settings_key)
+    for candidate in (evidence.baseline, *hopeful):
+        own = boots[candidate.key]
+        if len(own) <= policy.MOST_REPEATS and all(trial.readings.disturbance for trial in own):
+            return Proposal(candidate.settings, "repeat")
+    return None
 
 
 def _sampled(contest: Contest, least_gain: float) -> Proposal | None:

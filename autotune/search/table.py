@@ -9,10 +9,11 @@ import numpy as np
 from autotune.analysis.cell_choices import unscored_leaders
 from autotune.analysis.contest import Contest
 from autotune.analysis.findings import Candidate
-from autotune.search import policy
 from autotune.search.gain import survival
 from autotune.search.proposal import Proposal
 from autotune.space import TOKENS, Knob, Settings, Value, holds, key_of
+
+_AS_SAFE = 0.1  # chances of surviving that differ by less count as equal, and the earlier settings are taken
 
 
 def once_values(contest: Contest) -> Proposal | None:
@@ -67,7 +68,7 @@ def _with_value(contest: Contest, knob: Knob, value: Value) -> Proposal | None:
     # Nothing is to be won here, so it takes better than even odds.
     if chances.max(initial=0.0) < 1 / 2:
         return None
-    return Proposal(options[int(np.argmax(chances > chances.max() - policy.RULED_OUT))], "search")
+    return Proposal(options[int(np.argmax(chances > chances.max() - _AS_SAFE))], "search")
 
 
 def _changed(contest: Contest, settings: Settings, knob: Knob, value: Value) -> Settings | None:

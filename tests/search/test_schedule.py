@@ -9,7 +9,7 @@ from autotune.analysis.conclusions import conclude
 from autotune.records import LOCAL, Failure, Trial
 from autotune.search import Proposal, Wait, propose
 from autotune.space import METHOD, RECIPE, Exclusion, Knob, Space, holds, key_of
-from tests.support.simulator import BASELINE, EXACT, SPACE, World, carry_on, random_world, run
+from tests.support.simulator import BASELINE, EXACT, NO_SUITE, SPACE, World, carry_on, random_world, run
 
 HOUR = 3600
 SAMPLERS = ["default", "tpe", "nsga2", "random", "grid"]
@@ -171,7 +171,28 @@ def test_a_comparison_interleaves_every_recipe_and_ranks_them_with_ties():
 
 def test_the_default_sampler_gets_closer_to_the_best_than_random_search():
     def reached(sampler):
-        worlds = map(random_world, range(3))
-        return sum(w.speed(conclude(run(w, trials=20, sampler=sampler)).verdict.settings) for w in worlds)
+        picks = [(w, conclude(run(w, trials=20, sampler=sampler)).verdict) for w in map(random_world, range(3))]
+        return sum(w.latency(w.baseline) / w.latency(verdict.settings) for w, verdict in picks)
 
     assert reached("default") > 1.03 * reached("random")
+
+
+def test_a_drafter_whose_crash_blames_nothing_is_booted_twice_at_most():
+    study = run(World(crashes=[{METHOD: "draft"}], counters=True, suite=NO_SUITE), trials=14)
+
+    assert 1 <= sum(trial.outcome == "crashed" for trial in study.trials) <= 2
+
+
+def test_a_failure_after_the_soak_counts_against_relatives_that_passed_their_checks():
+    truth = random_world(4)
+    study = run(truth, trials=20)
+
+    assert truth.wears and 1 <= sum(trial.outcome == "damaged" for trial in study.trials) <= 3
+    assert conclude(study).verdict.kind == "better"
+
+
+def test_a_leader_is_never_named_untested_beside_harmful_relatives():
+    truth = random_world(8)
+    verdict = conclude(run(truth, budget_s=2 * 3600)).verdict
+
+    assert truth.losses and verdict.trial and truth.loss(verdict.settings) == 0

@@ -218,6 +218,14 @@ def test_a_trial_on_a_slow_host_is_measured_again_and_its_timing_set_aside():
     assert any("slow during trial 2: another program" in warning for warning in findings.warnings)
 
 
+def test_a_baseline_that_was_only_timed_on_a_slow_host_gets_another_boot_once_it_is_calm():
+    study = run(world(gains=[(FUSED, 1.3)], disturbed=range(3)), trials=14)
+    verdict = conclude(study).verdict
+
+    assert (study.trials[4].purpose, study.trials[4].settings) == ("repeat", PLAIN)
+    assert (verdict.kind, verdict.settings) == ("better", {**PLAIN, **FUSED})
+
+
 def test_a_host_that_is_always_slow_costs_few_boots():
     study = run(world(gains=[(FUSED, 1.3)], disturbed=range(99)), trials=14)
 

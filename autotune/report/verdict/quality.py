@@ -65,7 +65,7 @@ def _loss(review: Review, candidate: Candidate) -> str:
         return f"The loss of {amounts.points(loss.estimate)} is over the limit of {limit:g}."
     if span is None:
         return "That is too few to show a loss."
-    if span[0] > 0:
+    if span[0] > 0 and round(loss.estimate, 2):
         return f"The loss of {amounts.points(loss.estimate)} is real, but within the limit of {limit:g}."
     if span[1] <= 0:
         return ""
