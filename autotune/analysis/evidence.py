@@ -33,9 +33,12 @@ def failed_checks(trial: Trial, reference: Trial) -> list[Check]:
 
 
 def measured_again(trials: Sequence[Trial]) -> set[int]:
-    """Trials that a slow host disturbed, and whose settings were the next to be measured on it."""
+    """Trials that a slow host disturbed, and whose settings were measured next on it, or in calm at any time."""
     numbers = set()
     for here in grouped((t for t in trials if t.outcome == "measured"), lambda trial: trial.host).values():
+        calm = {settings_key(trial) for trial in here if not trial.readings.disturbance}
+        unpaired = [trial for trial in here if trial.readings.disturbance and trial.purpose != "confirmation"]
+        numbers |= {trial.number for trial in unpaired if settings_key(trial) in calm}
         for before, trial, after in zip([None, *here], here, here[1:], strict=False):
             is_second = before is not None and before.number in numbers
             if trial.readings.disturbance and settings_key(trial) == settings_key(after) and not is_second:

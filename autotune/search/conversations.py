@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from autotune.cells import FEWEST_TO_SPLIT, Cell, named_cells
+from autotune.models.encoding import encoding_of
 from autotune.models.figures import settings_key, speed_in
-from autotune.models.turns import has_factors
+from autotune.models.turns import has_factors, hides_drafting
 from autotune.objectives import lead_of
 from autotune.records import Study, Trial
 from autotune.search import policy
@@ -48,7 +49,8 @@ def _searching(study: Study, trial: Trial, cell: Cell, *, decides: bool) -> Batc
     """
     streams, method = cell.concurrency, trial.settings.get(METHOD)
     counted = [other for other in study.trials if other.outcome == "measured" and other.purpose != "confirmation"]
-    pooled = decides and lead_of(study.goal) == "latency" and all(has_factors(other, cell.key) for other in counted)
+    by_factors = decides and lead_of(study.goal) == "latency" and not hides_drafting(encoding_of(study))
+    pooled = by_factors and all(has_factors(other, cell.key) for other in counted)
     if not pooled and cell.workload.prompts and counted and (firsts := _had(counted[0], cell)):
         return Batches(_in_batches(firsts, streams), math.inf)  # the owner's differ in size, so none may be left out
     kin = [other for other in counted if pooled and other.settings.get(METHOD) == method]
