@@ -110,6 +110,8 @@ class Workload:
 
 @dataclass(frozen=True)
 class ProbeOptions:
+    """What each trial is measured with."""
+
     workloads: tuple[Workload, ...] = (Workload("mixed"),)
     quality: str = "auto"  # auto, tools, fidelity, none, or the name of the file that `own_items` came from
     own_items: tuple[Conversation, ...] = ()
@@ -120,6 +122,8 @@ class ProbeOptions:
 
 @dataclass(frozen=True)
 class LaunchOptions:
+    """Where and how each trial's server is started."""
+
     launcher: LauncherName = "docker"
     hosts: tuple[str, ...] = (LOCAL,)
     boot_timeout_s: float | None = None  # None waits while the log grows; only real progress outlasts a number

@@ -72,6 +72,8 @@ class Capacity:
 
 @dataclass(frozen=True)
 class Verdict:
+    """The recommendation, with its evidence."""
+
     kind: Literal["better", "keep", "unconfirmed"]
     trial: int
     settings: Settings
@@ -103,6 +105,8 @@ class Avoid:
 
 @dataclass(frozen=True)
 class WorkloadWinner:
+    """The best settings in a cell that was measured, whether or not the user named it."""
+
     workload: str
     concurrency: int
     depth: int
@@ -125,6 +129,8 @@ class CellChoice:
 
 @dataclass(frozen=True)
 class Findings:
+    """All that a study concludes."""
+
     candidates: tuple[Candidate, ...]  # best first, failed ones last
     front: tuple[int, ...]
     verdict: Verdict | None  # None until the baseline is measured
@@ -165,6 +171,8 @@ class TokenPoint:
 
 @dataclass(frozen=True)
 class TokenCurve:
+    """One speculative method's speed-up at each token count."""
+
     method: str
     points: tuple[TokenPoint, ...]
     acceptance: tuple[float, ...]  # by position
@@ -172,6 +180,8 @@ class TokenCurve:
 
 @dataclass(frozen=True)
 class Sensitivity:
+    """What each knob does."""
+
     effects: tuple[Effect, ...] = ()  # each value of each knob against the baseline's
     interactions: tuple[Effect, ...] = ()  # only those that matter
     contributions: tuple[Effect, ...] = ()  # each of the winner's changes, given its others

@@ -17,7 +17,6 @@ from autotune.study.options import Options
 if TYPE_CHECKING:
     from autotune.report.progress import Progress
     from autotune.store import StoredStudy
-    from autotune.study.study_file import Request
 
 _FILE = "A launch file (path, https URL or @registry/name), container:NAME, org/model or a study file."
 
@@ -115,16 +114,16 @@ def try_(name: Name = None, as_json: Json = False, *, options: Options) -> None:
     _follow(lambda progress: try_settings(stored, options, progress), as_json)
 
 
-def _comparison(recipes: list[str], options: Options) -> "Request":
-    from autotune.study.study_file import Request
+def _comparison(recipes: list[str], options: Options) -> "StudyRequest":
+    from autotune.study.study_file import StudyRequest
 
     for option in options.given():
         if "compare" not in option.also:
             raise InputError(f"--{option.flag}: several files are a comparison, which has no search. Leave it out.")
-    return Request(tuple(recipes), replace(options, racing=False))
+    return StudyRequest(tuple(recipes), replace(options, racing=False))
 
 
-def _plan(request: "Request", as_json: bool) -> None:
+def _plan(request: "StudyRequest", as_json: bool) -> None:
     from autotune.cli.plan_view import plan_document, plan_lines
     from autotune.study.plan import make_plan
     from autotune.study.setup import set_up_study
@@ -138,7 +137,7 @@ def _plan(request: "Request", as_json: bool) -> None:
         say("\n".join(plan_lines(planned)))
 
 
-def _start(request: "Request", as_json: bool) -> None:
+def _start(request: "StudyRequest", as_json: bool) -> None:
     from autotune.study import running
     from autotune.study.setup import set_up_study
 

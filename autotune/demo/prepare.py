@@ -23,6 +23,8 @@ RECIPE_FILE = "smollm2.yaml"
 
 @dataclass(frozen=True)
 class Demo:
+    """A study file that is ready to run, and the launcher that it needs."""
+
     study_file: Path
     launcher: DemoLauncher
 

@@ -15,9 +15,9 @@ from autotune.errors import ServerFault
 from autotune.probes import text, workloads
 from autotune.probes.client import TooLong, is_too_long, together, user
 from autotune.probes.reply import Reply, total_rate
-from autotune.probes.target import Target
-from autotune.probes.timing import Batch, History, Turn, Wave, speed_of, why_failed
-from autotune.probes.workloads import Request, Script
+from autotune.probes.target import Endpoint
+from autotune.probes.timing import Batch, History, RoundTrip, Wave, speed_of, why_failed
+from autotune.probes.workloads import CellRequests, Request
 from autotune.records import Speed
 
 _AIM_S = 180.0  # a server that would need longer for one batch gets shorter replies
@@ -56,7 +56,7 @@ class _CellState:
 class Batches:
     """The batches of one boot. It remembers what the server has seen, so that no conversation finds itself cached."""
 
-    def __init__(self, target: Target, *, temperature: float | None, first_release: bool) -> None:
+    def __init__(self, target: Endpoint, *, temperature: float | None, first_release: bool) -> None:
         self._target, self._temperature, self._first_release = target, temperature, first_release
         self._cells: defaultdict[tuple[str, int, int], _CellState] = defaultdict(_CellState)
         self._first_cells: dict[str, Cell] = {}  # by workload: the one that may send the user's prompts unlabelled
@@ -113,14 +113,14 @@ class Batches:
             await together(*(self._talk(batch, wave, stream) for stream in wave_streams))
             wave.after = counters = await target.counters()
 
-    def _script(self, cell: Cell, number: int, chars_per_token: float) -> Script:
+    def _script(self, cell: Cell, number: int, chars_per_token: float) -> CellRequests:
         """A conversation that this server has seen gets another opening, and the same text after it."""
         target, sent = self._target, self._cells[cell.key].sent
         sent[number] += 1
         is_first_cell = self._first_cells.setdefault(cell.workload.name, cell).key == cell.key
         recorded = any(prompt.turns for prompt in cell.workload.prompts)
         seen_before = bool(target.nonce) and (recorded or target.ignores_salt)  # on a server that is not ours
-        return Script(
+        return CellRequests(
             cell,
             tag=f"{target.nonce}{cell.workload.name}/{cell.concurrency}/{cell.depth}/{sent[number]}",
             context=target.context(cell.concurrency),
@@ -175,7 +175,7 @@ class Batches:
         for request in stream.requests:
             reply = await self._ask(batch, request)
             if request.timed:
-                wave.turns.append(Turn(stream.conversation, request, reply))
+                wave.turns.append(RoundTrip(stream.conversation, request, reply))
             else:
                 wave.primed = True
 

@@ -17,7 +17,7 @@ from autotune.probes.client import parse_json, together, user
 from autotune.probes.judging import NATURAL, flaw_of
 from autotune.probes.questions import ask
 from autotune.probes.reply import Reply
-from autotune.probes.target import Target, counted
+from autotune.probes.target import Endpoint, counted
 from autotune.records import Check
 
 TOOL_CALL = "tool_call"
@@ -76,7 +76,7 @@ class _Try:
 class Checker:
     """One run of every check."""
 
-    def __init__(self, target: Target, *, has_draft_model: bool | None, reference: Sequence[Check]) -> None:
+    def __init__(self, target: Endpoint, *, has_draft_model: bool | None, reference: Sequence[Check]) -> None:
         self._reference = {check.name: check.passed for check in reference}
         self._target, self._has_draft_model = target, has_draft_model
         self._tries: list[_Try] = []

@@ -65,7 +65,7 @@ def read_prompts(path: Path, name: str, *, most_streams: int) -> Workload:
 
 def _traffic(path: Path, records: Iterable[tuple[str, Any]]) -> Ledger:
     ledger = Ledger()
-    recorded = recording.Reader(ledger)
+    recorded = recording.LineReader(ledger)
     for where, record in records:
         with _named(path, where):
             if recording.is_line(record):

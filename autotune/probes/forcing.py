@@ -12,7 +12,7 @@ from typing import Any
 from autotune.probes import logprobs, pieces
 from autotune.probes.suites import divergence
 from autotune.probes.suites.divergence import ONE_TOKEN_METHODS, WHOLE_TEXT_METHODS, Reading, Top
-from autotune.probes.target import Target
+from autotune.probes.target import Endpoint
 from autotune.records import Divergence
 
 # Seconds in full and quick. A GPU reads 10,000 positions whole in a few; one at a time they would take ten minutes.
@@ -29,7 +29,7 @@ class Reader:
     """Reads each piece at most once on a boot, for `divergence` and the `fidelity` suite alike."""
 
     def __init__(
-        self, target: Target, contexts: Sequence[Sequence[Mapping[str, Any]]], reference: Divergence | None
+        self, target: Endpoint, contexts: Sequence[Sequence[Mapping[str, Any]]], reference: Divergence | None
     ) -> None:
         self._target, self._contexts = target, contexts
         self._reference = reference

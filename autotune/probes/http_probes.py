@@ -17,7 +17,7 @@ from autotune.probes.forcing import Reader
 from autotune.probes.pauses import run_unpaused
 from autotune.probes.suites import fidelity
 from autotune.probes.suites.protocol import Subject, SuiteModule
-from autotune.probes.target import Target
+from autotune.probes.target import Endpoint
 from autotune.probes.traffic import replay
 from autotune.records import Check, Divergence, Item, ProbeOptions, Speed, Suite
 
@@ -63,7 +63,7 @@ class HttpProbes:
         root = url.rstrip("/").removesuffix("/v1")
         self._client = Client(root, api_key=api_key, model=model, stall_timeout_s=options.stall_timeout_s)
         self._client.salt, self._client.on_streams = nonce or None, on_streams
-        self._target = Target(
+        self._target = Endpoint(
             self._client, quick=options.quick, context_tokens=context_tokens, nonce=nonce, speculates=speculates
         )
         self._options, self._has_draft_model, self._reference_checks = options, has_draft_model, reference_checks

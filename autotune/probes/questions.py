@@ -7,16 +7,16 @@ from typing import Any
 from autotune.probes import symptoms
 from autotune.probes.client import NO_THINKING, is_too_long
 from autotune.probes.reply import Reply
-from autotune.probes.target import Target
+from autotune.probes.target import Endpoint
 
 _THINKING_TOKENS = 2048
 
 
-def thinking_room(target: Target) -> int:
+def thinking_room(target: Endpoint) -> int:
     return min(_THINKING_TOKENS, target.context() // 4)
 
 
-async def ask(target: Target, messages: Any, max_tokens: int, **fields: Any) -> Reply:
+async def ask(target: Endpoint, messages: Any, max_tokens: int, **fields: Any) -> Reply:
     """Ask with thinking off, and leave room for it where it will not go off."""
     reply = None
     if not target.thinks:

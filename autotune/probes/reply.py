@@ -15,6 +15,8 @@ _SAME_BURST_S = 0.0004  # chunks this close together left the server as one step
 
 
 class Arrival(NamedTuple):
+    """One chunk of a streamed reply."""
+
     at: float
     chars: int
     tokens_so_far: int | None  # where the server counts as it goes

@@ -38,7 +38,7 @@ class Counted:
     cache_hit_rate: float | None = None
 
 
-class Target:
+class Endpoint:
     """The server under test, and what the probes have learnt of it."""
 
     def __init__(

@@ -14,7 +14,7 @@ from autotune.probes import workloads
 from autotune.probes.client import is_too_long
 from autotune.probes.judging import NATURAL, flaw_of
 from autotune.probes.reply import Reply, busy_rate, total_rate
-from autotune.probes.target import Target, counted
+from autotune.probes.target import Endpoint, counted
 from autotune.probes.workloads import Request
 from autotune.records import Flaw, Sample, Speed
 
@@ -29,7 +29,7 @@ _CHUNKS_ARE_STEPS = 0.15  # how near the count of chunks must be to that of step
 
 
 @dataclass
-class Turn:
+class RoundTrip:
     """One request and its reply."""
 
     conversation: int
@@ -44,7 +44,7 @@ class Wave:
 
     before: Counters
     after: Counters = field(default_factory=Counters)
-    turns: list[Turn] = field(default_factory=list)
+    turns: list[RoundTrip] = field(default_factory=list)
     primed: bool = False  # an untimed request filled the cache between turns, and is in the counters too
 
 
@@ -59,7 +59,7 @@ class Batch:
     cut: bool = False  # by the time cap
 
     @property
-    def turns(self) -> list[Turn]:
+    def turns(self) -> list[RoundTrip]:
         return [turn for wave in self.waves for turn in wave.turns]
 
 
@@ -71,7 +71,7 @@ class History:
     timed: set[str] = field(default_factory=set)
 
 
-def speed_of(batch: Batch, history: History, target: Target) -> Speed:
+def speed_of(batch: Batch, history: History, target: Endpoint) -> Speed:
     """Judge and time `batch`, and add it to `history`."""
     cell, turns = batch.cell, batch.turns
     for turn in turns:
@@ -103,7 +103,7 @@ def why_failed(reply: Reply, cell: Cell) -> str:
     return (reply.plain_fault if cell.workload.prompts else reply.fault) or ""
 
 
-def _flaw(turn: Turn, kind: str, cell: Cell) -> Flaw:
+def _flaw(turn: RoundTrip, kind: str, cell: Cell) -> Flaw:
     kept = None if cell.workload.prompts else turn.reply.text[-_KEPT_CHARS:]
     return Flaw(turn.request.name, kind, kept, natural=kind in NATURAL)
 
@@ -120,8 +120,8 @@ def _reasons(batch: Batch) -> list[str]:
     return [f"{why} ({count} of {len(batch.turns)} requests)" for why, count in reasons.most_common(_MOST_REASONS)]
 
 
-def _timed(judged: Speed, batch: Batch, history: History, target: Target) -> Speed:
-    def counts(turn: Turn) -> bool:
+def _timed(judged: Speed, batch: Batch, history: History, target: Endpoint) -> Speed:
+    def counts(turn: RoundTrip) -> bool:
         """A loop drafts almost perfectly, so it is no speed; but a part that does nothing else has no other."""
         return not turn.reply.fault and not (turn.flaw and turn.request.part in history.sound)
 
@@ -167,7 +167,7 @@ def _timed(judged: Speed, batch: Batch, history: History, target: Target) -> Spe
     )
 
 
-def _sample(turn: Turn, *, arena: bool) -> Sample:
+def _sample(turn: RoundTrip, *, arena: bool) -> Sample:
     reply = turn.reply
     return Sample(
         turn.request.name,

@@ -22,6 +22,8 @@ _NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False, "thinking": F
 
 
 class Size(NamedTuple):
+    """Of a turn, in tokens."""
+
     prompt: int
     reply: int
 
@@ -96,7 +98,7 @@ def is_exact(cell: Cell) -> bool:
 
 
 @dataclass(frozen=True)
-class Script:
+class CellRequests:
     """The requests of one cell on one server."""
 
     cell: Cell

@@ -33,7 +33,7 @@ class Text:
 
 
 @dataclass(frozen=True)
-class Reading:
+class Tile:
     """One figure of the verdict's settings. `before` is the recipe's own, and empty if nothing changes."""
 
     name: str
@@ -52,7 +52,7 @@ class Reading:
 class Readings:
     """A few figures side by side."""
 
-    items: Sequence[Reading]
+    items: Sequence[Tile]
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from autotune.space import METHOD, NO_SPECULATION, key_of
 
 
 @dataclass(frozen=True)
-class Batches:
+class BatchPlan:
     """Conversations to send, a batch at a time. After the first `least`, none begins that would end after `aim_s`."""
 
     numbers: Sequence[Sequence[int]]
@@ -26,13 +26,13 @@ class Batches:
     least: int = 1
 
 
-def for_trial(study: Study, trial: Trial, cell: Cell, *, decides: bool, gain: float) -> Batches:
+def for_trial(study: Study, trial: Trial, cell: Cell, *, decides: bool, gain: float) -> BatchPlan:
     """`study` holds the other trials. `gain` is what is expected of these settings, as a log."""
     is_swept = not study.goal.targets and cell.key not in [named.key for named in named_cells(study.probes)]
     if trial.purpose != "confirmation" or is_swept:
         return _searching(study, trial, cell, decides=decides)
     if partner := _partner(study, trial, cell):
-        return Batches(_in_batches(partner, cell.concurrency), math.inf)
+        return BatchPlan(_in_batches(partner, cell.concurrency), math.inf)
     return _fresh(study, trial, cell, decides=decides, gain=gain)
 
 
@@ -41,7 +41,7 @@ def _aim_s(study: Study, *, decides: bool) -> float:
     return aim_s if decides else policy.OTHER_CELL_SHARE * aim_s
 
 
-def _searching(study: Study, trial: Trial, cell: Cell, *, decides: bool) -> Batches:
+def _searching(study: Study, trial: Trial, cell: Cell, *, decides: bool) -> BatchPlan:
     """Every trial has the same conversations, so that their figures compare.
 
     Where drafts are pooled by method, a boot keeps only the first batch, for its clock, and then takes up where its
@@ -52,7 +52,7 @@ def _searching(study: Study, trial: Trial, cell: Cell, *, decides: bool) -> Batc
     by_factors = decides and lead_of(study.goal) == "latency" and not hides_drafting(encoding_of(study))
     pooled = by_factors and all(has_factors(other, cell.key) for other in counted)
     if not pooled and cell.workload.prompts and counted and (firsts := _had(counted[0], cell)):
-        return Batches(_in_batches(firsts, streams), math.inf)  # the owner's differ in size, so none may be left out
+        return BatchPlan(_in_batches(firsts, streams), math.inf)  # the owner's differ in size, so none may be left out
     kin = [other for other in counted if pooled and other.settings.get(METHOD) == method]
     had = len({number for other in kin for number in _had(other, cell)})
     batches, least = policy.MOST_BATCHES, 1
@@ -61,10 +61,10 @@ def _searching(study: Study, trial: Trial, cell: Cell, *, decides: bool) -> Batc
     start = max(had, streams) if method != NO_SPECULATION else streams
     places = [*range(streams), *range(start, start + (batches - 1) * streams)]
     numbers = _numbers(cell, places, fresh=False)
-    return Batches(_in_batches(numbers, streams), _aim_s(study, decides=decides), least)
+    return BatchPlan(_in_batches(numbers, streams), _aim_s(study, decides=decides), least)
 
 
-def _fresh(study: Study, trial: Trial, cell: Cell, *, decides: bool, gain: float) -> Batches:
+def _fresh(study: Study, trial: Trial, cell: Cell, *, decides: bool, gain: float) -> BatchPlan:
     """Conversations that no trial has had: enough to show the expected gain, as far as the time allows."""
     confirming = [other for other in study.trials if other.purpose == "confirmation"]
     start = max((place + 1 for other in confirming for place in _fresh_places(other, cell)), default=0)
@@ -74,10 +74,12 @@ def _fresh(study: Study, trial: Trial, cell: Cell, *, decides: bool, gain: float
     batches = math.ceil(count / cell.concurrency)
     numbers = _numbers(cell, range(start, start + batches * cell.concurrency), fresh=True)
     if not decides:
-        return Batches(_in_batches(numbers, cell.concurrency), _aim_s(study, decides=False))
+        return BatchPlan(_in_batches(numbers, cell.concurrency), _aim_s(study, decides=False))
     # The slower side of the pair has to get through as many.
     aim_s = Budget(study).fresh_s * math.exp(-max(gain, 0.0))
-    return Batches(_in_batches(numbers, cell.concurrency), aim_s, math.ceil(policy.FEWEST_FRESH / 2 / cell.concurrency))
+    return BatchPlan(
+        _in_batches(numbers, cell.concurrency), aim_s, math.ceil(policy.FEWEST_FRESH / 2 / cell.concurrency)
+    )
 
 
 def _partner(study: Study, trial: Trial, cell: Cell) -> list[int]:

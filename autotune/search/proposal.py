@@ -10,6 +10,8 @@ from autotune.space import Settings
 
 @dataclass(frozen=True)
 class Proposal:
+    """What to boot next, and why."""
+
     settings: Settings
     purpose: Purpose
 

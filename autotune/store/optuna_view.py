@@ -23,7 +23,7 @@ _CONSTRAINTS = "constraints"
 
 
 @dataclass(frozen=True)
-class Ending:
+class FinalState:
     """What Optuna is told of a trial once its outcome is final."""
 
     state: TrialState
@@ -92,7 +92,7 @@ class OptunaView:
             return FloatDistribution(low, high)
         return IntDistribution(int(low), int(high)) if isinstance(value, int) else None
 
-    def ending(self, study: Study, trial: Trial) -> Ending:
+    def ending(self, study: Study, trial: Trial) -> FinalState:
         """FAIL is kept for the machine's faults, since Optuna's samplers take a failed region for unexplored."""
         figures = figures_of(trial, study.goal)
         quality, loss = _quality_and_loss(study, trial)
@@ -103,9 +103,9 @@ class OptunaView:
         known = {key: value for key, value in attributes.items() if value is not None}
         constraints = {} if loss is None else {_CONSTRAINTS: [loss - study.max_loss]}
         if trial.outcome == "measured" and figures.keys() >= set(self.objectives):
-            return Ending(TrialState.COMPLETE, [figures[name] for name in self.objectives], known, constraints)
+            return FinalState(TrialState.COMPLETE, [figures[name] for name in self.objectives], known, constraints)
         state = TrialState.FAIL if trial.outcome == "interrupted" else TrialState.PRUNED
-        return Ending(state, None, known, constraints)
+        return FinalState(state, None, known, constraints)
 
 
 def _with_unit(objective: Objective) -> str:

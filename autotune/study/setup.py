@@ -34,14 +34,14 @@ from autotune.study.confounders import confounders
 from autotune.study.machine import this_machine
 from autotune.study.options import COMMAND_LINE, Options
 from autotune.study.sources import notes_of, open_source
-from autotune.study.study_file import Request
+from autotune.study.study_file import StudyRequest
 
 
 @dataclass(frozen=True)
 class _Tuning:
     """What a space is fitted from. It is fitted for the plan, and again once the engine has been asked."""
 
-    request: Request
+    request: StudyRequest
     sets: Settings
     prospects: Prospects
     relatives: tuple[Relative, ...]
@@ -112,7 +112,7 @@ def _each_value_once(study: Study) -> Iterator[Settings]:
             yield study.space.complete(wanted, random.Random(0))
 
 
-def set_up_study(request: Request) -> NewStudy:
+def set_up_study(request: StudyRequest) -> NewStudy:
     options = request.options
     sets, lifted = lift_secrets(options.set)
     sources: dict[str, Source] = {}
@@ -163,7 +163,7 @@ def ask_engines(new: NewStudy, say: Callable[[str], None]) -> NewStudy:
     return _fitted(replace(new, study=replace(new.study, usages=usages)), new.tuning) if usages else new
 
 
-def _tuning(new: NewStudy, sets: Settings, request: Request) -> NewStudy:
+def _tuning(new: NewStudy, sets: Settings, request: StudyRequest) -> NewStudy:
     study, options = new.study, new.options
     launch = _with_its_model(study.source_of({}), sets, study.launch)
     read_space(options.space, launch.engine, request.origin)  # so that a bad one is refused before the host is asked

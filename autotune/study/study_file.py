@@ -18,7 +18,7 @@ _ONLY_IN_RECIPES = {"model", "command", "container", "include"}
 
 
 @dataclass(frozen=True)
-class Request:
+class StudyRequest:
     """What to study, and how."""
 
     recipes: tuple[str, ...]  # several make a comparison
@@ -27,18 +27,18 @@ class Request:
     origin: str = COMMAND_LINE
 
 
-def read_request(reference: str, overrides: Options) -> Request:
+def read_request(reference: str, overrides: Options) -> StudyRequest:
     """`reference` is a recipe or a study file. The command line's options override the file's."""
     path = Path(reference).expanduser()
     document = _study_document(path) if _is_file(path) else None
     if document is None:
-        return Request((reference,), overrides)
+        return StudyRequest((reference,), overrides)
     recipe = document.pop("recipe")
     if not isinstance(recipe, str) or not recipe.strip():
         raise InputError(f"{path}: recipe: found {recipe!r}. Give one recipe's path, https URL or @registry/name.")
     folder = path.absolute().parent
     options = read_options(document, origin=str(path), folder=folder)
-    return Request((recipe.strip(),), options.under(overrides), folder, str(path))
+    return StudyRequest((recipe.strip(),), options.under(overrides), folder, str(path))
 
 
 def _is_file(path: Path) -> bool:

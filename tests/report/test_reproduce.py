@@ -14,7 +14,7 @@ from autotune.report.sections.reproduce import reproduce
 from autotune.study.options import Options, read_options
 from autotune.study.plan import make_plan
 from autotune.study.setup import set_up_study
-from autotune.study.study_file import Request, read_request
+from autotune.study.study_file import StudyRequest, read_request
 
 RECIPE = """\
 model: example/model
@@ -84,7 +84,7 @@ def test_the_study_file_plans_the_same_study(folder, asked):
 
 def test_a_comparison_is_a_command_with_the_same_options():
     given = {"set": ["seqs=4"], "workloads": ["chat", "day.jsonl"], "concurrency": "2,8", "budget": "2h", "quick": True}
-    first = set_up_study(Request(("model.yaml", "other.yaml"), read_options(given))).study
+    first = set_up_study(StudyRequest(("model.yaml", "other.yaml"), read_options(given))).study
 
     _, _, one, other, *words = study_file.comparison_words(first)
 
@@ -93,7 +93,7 @@ def test_a_comparison_is_a_command_with_the_same_options():
         flag, _, value = phrase.partition(" ")
         flags.setdefault(flag, []).append(value or True)
     options = read_options({flag: values if len(values) > 1 else values[0] for flag, values in flags.items()})
-    assert_same(set_up_study(Request((one, other), options)).study, first)
+    assert_same(set_up_study(StudyRequest((one, other), options)).study, first)
 
 
 def test_a_shell_gets_the_words_of_a_command_and_fills_in_only_its_secrets():

@@ -12,7 +12,7 @@ from autotune.space import METHOD, TOKENS
 from autotune.spaces.file import MOST_KNOBS
 from autotune.study.options import read_options
 from autotune.study.setup import launch_of, set_up_study, settings_for_try
-from autotune.study.study_file import Request
+from autotune.study.study_file import StudyRequest
 from tests.support.owner import AS_PROCESS, RECIPE, Owner
 
 LONG_JSON = {f"a_rather_long_key_{number}": "some, text" for number in range(6)}
@@ -40,7 +40,7 @@ def cache(owner, name, config):
 
 
 def new_study(owner, **options):
-    return set_up_study(Request((str(owner.folder / "recipe.yaml"),), read_options(options, folder=owner.folder)))
+    return set_up_study(StudyRequest((str(owner.folder / "recipe.yaml"),), read_options(options, folder=owner.folder)))
 
 
 def test_a_drafter_on_disk_is_tried_and_another_checkpoint_is_offered_with_the_flag_that_adds_it(owner):

@@ -15,7 +15,7 @@ from autotune.probes import read_workload, text
 from autotune.probes.traffic.ledger import Exchange
 from autotune.probes.traffic.protocols import CHAT
 from autotune.probes.traffic.recording import Writer
-from autotune.probes.workloads import Script
+from autotune.probes.workloads import CellRequests
 
 SCHEMA = {"type": "object", "properties": {"path": {"type": "string"}}, "required": ["path"]}
 TOOLS = [{"type": "function", "function": {"name": "read", "description": "Read a file.", "parameters": SCHEMA}}]
@@ -117,7 +117,7 @@ def load(path, **keys):
 
 
 def script(workload, *, streams=1, depth=0, context=200_000, brevity=0, verbatim=True, tag="tag", **options):
-    return Script(Cell(workload, streams, depth), tag, context, 4.0, brevity, verbatim, **options)
+    return CellRequests(Cell(workload, streams, depth), tag, context, 4.0, brevity, verbatim, **options)
 
 
 def replayed(workload, **options):

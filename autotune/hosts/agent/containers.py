@@ -15,6 +15,8 @@ from autotune.hosts.agent import machine
 
 
 class Holder(TypedDict):
+    """A process that holds the GPU or much memory."""
+
     pid: int
     name: str
     container: str | None

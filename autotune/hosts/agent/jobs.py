@@ -28,6 +28,8 @@ _MARK = "AUTOTUNE_JOB"
 
 
 class Spec(TypedDict, total=False):
+    """What a job runs and watches."""
+
     argv: list[str]
     env: dict[str, str]
     hidden: dict[str, str]  # text that must not reach the disk -> what stands for it
@@ -37,6 +39,8 @@ class Spec(TypedDict, total=False):
 
 
 class State(TypedDict):
+    """How a job is doing."""
+
     status: int | None
     extremes: watchdog.Extremes
     lost: bool  # the job was removed or its keeper killed, or the host restarted

@@ -30,6 +30,8 @@ class GpuLoad(TypedDict):
 
 
 class CpuSample(NamedTuple):
+    """Processor time so far: the host's, the server's and autotune's own."""
+
     at: float
     cores: int
     busy_s: float  # of all cores since the host booted

@@ -24,6 +24,8 @@ _PORTS = range(12000, 32768 - 10000)
 
 
 class Account(TypedDict):
+    """The user that the agent runs as."""
+
     home: str
     cwd: str
     user: str

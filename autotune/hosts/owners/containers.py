@@ -16,7 +16,14 @@ from docker.errors import APIError, NotFound
 from autotune.errors import InputError
 from autotune.hosts.dockerd import Dockerd
 from autotune.hosts.host import open_host
-from autotune.hosts.owners.processes import Process, ancestors, from_program, list_processes, server_words, surroundings
+from autotune.hosts.owners.processes import (
+    ContainerProcess,
+    ancestors,
+    from_program,
+    list_processes,
+    server_words,
+    surroundings,
+)
 from autotune.recipes.programs import engine_of
 from autotune.spelling import did_you_mean
 
@@ -26,7 +33,7 @@ RESTART_NOTE = "/.autotune-restart.json"
 
 
 @dataclass(frozen=True)
-class ServerCommand:
+class ServerProcess:
     """All that it takes to start a server in its container."""
 
     argv: tuple[str, ...]
@@ -75,23 +82,23 @@ class OwnersContainer:
         return (self.dockerd.image(self.attrs["Image"]) or {}).get("Config") or {}
 
     @cached_property
-    def processes(self) -> list[Process]:
+    def processes(self) -> list[ContainerProcess]:
         if self.attrs["State"]["Status"] != "running":
             return []
         return list_processes(self.dockerd, self.id, shares_table=bool(self.host_config.get("PidMode")))
 
     @cached_property
-    def servers(self) -> list[Process]:
+    def servers(self) -> list[ContainerProcess]:
         """Without the workers that they forked."""
         found = [process for process in self.processes if server_words(process.argv)]
         return [process for process in found if not set(ancestors(process, self.processes)) & set(found)]
 
-    def starts_with_container(self, process: Process) -> bool:
+    def starts_with_container(self, process: ContainerProcess) -> bool:
         """`docker exec` gives each command a session of its own, and a start-up script keeps to the container's."""
         is_typed = any(one.is_prompt for one in ancestors(process, self.processes))
         return not is_typed and process.session == self.processes[0].session
 
-    def server(self) -> ServerCommand | None:
+    def server(self) -> ServerProcess | None:
         """What serves in it; or, if autotune has paused it, what did."""
         if len(self.servers) > 1:
             raise InputError(
@@ -100,7 +107,7 @@ class OwnersContainer:
             )
         if engine_of(self.command):
             env = variables_of(self.config)
-            return ServerCommand(self.command, env, self.config["WorkingDir"], self.config["User"], True)
+            return ServerProcess(self.command, env, self.config["WorkingDir"], self.config["User"], True)
         if not self.servers:
             return self.restart_note()
         process = self.servers[0]
@@ -112,9 +119,9 @@ class OwnersContainer:
             )
         user = self.config["User"] if process.user == self.processes[0].user else process.user
         argv = server_words(process.argv) or ()
-        return ServerCommand(argv, found[1], found[0], user, self.starts_with_container(process))
+        return ServerProcess(argv, found[1], found[0], user, self.starts_with_container(process))
 
-    def leave_restart_note(self, server: ServerCommand) -> None:
+    def leave_restart_note(self, server: ServerProcess) -> None:
         data, packed = json.dumps(asdict(server)).encode(), io.BytesIO()
         entry = tarfile.TarInfo(RESTART_NOTE.lstrip("/"))
         entry.size, entry.mode = len(data), 0o600
@@ -128,7 +135,7 @@ class OwnersContainer:
             with self.dockerd.client() as client:
                 client.api.exec_start(client.api.exec_create(self.id, ["rm", "-f", RESTART_NOTE], user="0")["Id"])
 
-    def restart_note(self) -> ServerCommand | None:
+    def restart_note(self) -> ServerProcess | None:
         with self.dockerd.client() as client:
             try:
                 chunks, _ = client.api.get_archive(self.id, RESTART_NOTE)
@@ -136,7 +143,7 @@ class OwnersContainer:
                 return None
             with tarfile.open(fileobj=io.BytesIO(b"".join(chunks))) as archive:
                 fields = json.load(archive.extractfile(RESTART_NOTE.lstrip("/")) or io.BytesIO())
-        return ServerCommand(**{**fields, "argv": tuple(fields["argv"])})
+        return ServerProcess(**{**fields, "argv": tuple(fields["argv"])})
 
 
 def variables_of(config: Mapping[str, Any]) -> dict[str, str]:

@@ -19,8 +19,8 @@ from autotune.hosts.agent import machine
 from autotune.hosts.dockerd import Dockerd
 from autotune.hosts.host import Host
 from autotune.hosts.job import pauses
-from autotune.hosts.owners.containers import OwnersContainer, ServerCommand, find_container
-from autotune.hosts.owners.processes import Process, ancestors, from_program
+from autotune.hosts.owners.containers import OwnersContainer, ServerProcess, find_container
+from autotune.hosts.owners.processes import ContainerProcess, ancestors, from_program
 from autotune.hosts.owners.twin import discard, make_twin
 from autotune.recipes.launch import Launch
 
@@ -38,7 +38,7 @@ _TO_THE_LOG = 'if [ -w "$0" ]; then exec "$@" >>"$0" 2>&1; fi; exec "$@" >/dev/n
 
 
 @dataclass(frozen=True)
-class Pause:
+class PausedContainer:
     """What it takes to bring one container back. It holds no secret."""
 
     name: str
@@ -84,14 +84,14 @@ def _unseen_commands(container: OwnersContainer) -> str | None:
     return "something runs in it under `docker exec`, and it has no shell to say what" if running else None
 
 
-def _strangers(container: OwnersContainer) -> list[Process]:
+def _strangers(container: OwnersContainer) -> list[ContainerProcess]:
     """Processes that neither the container nor its server would start again."""
     needed = set(container.servers)
     for server in container.servers:
         needed.update(ancestors(server, container.processes))
     server_sessions = {server.session for server in container.servers}
 
-    def is_stranger(process: Process) -> bool:
+    def is_stranger(process: ContainerProcess) -> bool:
         if process in needed or process.is_shell or _ONLOOKER.fullmatch(process.argv[0].rpartition("/")[2]):
             return False
         if set(ancestors(process, container.processes)) & set(container.servers):
@@ -103,7 +103,7 @@ def _strangers(container: OwnersContainer) -> list[Process]:
     return list(filter(is_stranger, container.processes))
 
 
-def prepare(container: OwnersContainer) -> Pause:
+def prepare(container: OwnersContainer) -> PausedContainer:
     """Make sure that it can come back. It goes on running."""
     refuse_unless_restorable(container)
     server = container.server() if len(container.servers) <= 1 else None
@@ -114,10 +114,10 @@ def prepare(container: OwnersContainer) -> Pause:
     if server and server.argv != container.command and not container.host_config.get("ReadonlyRootfs"):
         (twin or container).leave_restart_note(server)
     needs_exec = bool(server and container.servers and not server.starts_with_container)
-    return Pause(container.name, container.id, twin.id if twin else None, needs_exec, tuple(ports), address)
+    return PausedContainer(container.name, container.id, twin.id if twin else None, needs_exec, tuple(ports), address)
 
 
-def stop(dockerd: Dockerd, pause: Pause) -> None:
+def stop(dockerd: Dockerd, pause: PausedContainer) -> None:
     """Returns once it has stopped, and is gone if it removes itself. It gets the time to end that its owner set."""
     with dockerd.client() as client, suppress(NotFound):
         grace_s = client.api.inspect_container(pause.id)["Config"].get("StopTimeout")
@@ -139,7 +139,7 @@ def wait_for_memory(host: Host, wanted_gib: float | None) -> None:
         time.sleep(0.5)
 
 
-def start_again(dockerd: Dockerd, pause: Pause) -> str | None:
+def start_again(dockerd: Dockerd, pause: PausedContainer) -> str | None:
     """Does only what is left to do. Returns the id of the `docker exec` that runs the server, if it made one."""
     container = _to_start(dockerd, pause)
     with dockerd.client() as client:
@@ -154,7 +154,7 @@ def start_again(dockerd: Dockerd, pause: Pause) -> str | None:
     return _exec(started, server) if server else None
 
 
-def _to_start(dockerd: Dockerd, pause: Pause) -> OwnersContainer:
+def _to_start(dockerd: Dockerd, pause: PausedContainer) -> OwnersContainer:
     """If someone has made a new container of that name meanwhile, it is theirs that serves."""
     named = find_container(dockerd, pause.id) or find_container(dockerd, pause.name)
     twin = find_container(dockerd, pause.twin_id or "")
@@ -169,7 +169,7 @@ def _to_start(dockerd: Dockerd, pause: Pause) -> OwnersContainer:
     return named
 
 
-def _exec(container: OwnersContainer, server: ServerCommand) -> str:
+def _exec(container: OwnersContainer, server: ServerProcess) -> str:
     log = "/dev/null" if container.host_config.get("PidMode") else "/proc/1/fd/1"
     with container.dockerd.client() as client:
         made = client.api.exec_create(
@@ -183,7 +183,7 @@ def _exec(container: OwnersContainer, server: ServerCommand) -> str:
     return str(made["Id"])
 
 
-def wait_for_answer(dockerd: Dockerd, pause: Pause, exec_id: str | None) -> str | None:
+def wait_for_answer(dockerd: Dockerd, pause: PausedContainer, exec_id: str | None) -> str | None:
     """The address at which it answers again; None if it answered at none before."""
     deadline = time.monotonic() + _ANSWER_S
     for wait_s in pauses():
@@ -203,7 +203,7 @@ def wait_for_answer(dockerd: Dockerd, pause: Pause, exec_id: str | None) -> str 
     return reached and f"{reached[0]}:{reached[1]}"
 
 
-def _has_ended(container: OwnersContainer, pause: Pause, exec_id: str | None) -> bool:
+def _has_ended(container: OwnersContainer, pause: PausedContainer, exec_id: str | None) -> bool:
     if container.attrs["State"]["Status"] != "running":
         return True
     if exec_id:
@@ -213,7 +213,7 @@ def _has_ended(container: OwnersContainer, pause: Pause, exec_id: str | None) ->
     return pause.needs_exec and container.id in (pause.id, pause.twin_id) and not container.servers
 
 
-def _listening(container: OwnersContainer, server: ServerCommand | None) -> tuple[str, list[int]]:
+def _listening(container: OwnersContainer, server: ServerProcess | None) -> tuple[str, list[int]]:
     """Where it may answer: at its server's port, or else at those that it publishes."""
     if server is None or any(_ON_DEMAND.fullmatch(process.argv[0]) for process in container.processes):
         published = container.attrs["NetworkSettings"].get("Ports") or {}

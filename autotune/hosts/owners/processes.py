@@ -28,7 +28,9 @@ _PARENT, _SESSION, _STARTED = 1, 3, 19
 
 
 @dataclass(frozen=True)
-class Process:
+class ContainerProcess:
+    """A process in one of the owner's containers."""
+
     pid: int
     parent: int
     session: int
@@ -62,7 +64,7 @@ def from_program(argv: Sequence[str]) -> tuple[str, ...]:
     return next((tuple(argv[at:]) for at in range(len(argv)) if engine_of(argv[at:])), ())
 
 
-def list_processes(dockerd: Dockerd, container: str, *, shares_table: bool) -> list[Process]:
+def list_processes(dockerd: Dockerd, container: str, *, shares_table: bool) -> list[ContainerProcess]:
     """Oldest first. Empty if the container has no shell to ask."""
     parts = _ask(dockerd, container, _LIST, "shared" if shares_table else "", user="0")
     found = []
@@ -74,11 +76,11 @@ def list_processes(dockerd: Dockerd, container: str, *, shares_table: bool) -> l
         fields = stat.rpartition(")")[2].split()
         parent, session, started = (int(fields[at]) for at in (_PARENT, _SESSION, _STARTED))
         argv = tuple(command_line.removesuffix("\0").split("\0"))
-        found.append(Process(int(stat.split()[0]), parent, session, started, ":".join(ids), argv))
+        found.append(ContainerProcess(int(stat.split()[0]), parent, session, started, ":".join(ids), argv))
     return sorted(found, key=lambda process: (process.started, process.pid))
 
 
-def surroundings(dockerd: Dockerd, container: str, process: Process) -> tuple[str, dict[str, str]] | None:
+def surroundings(dockerd: Dockerd, container: str, process: ContainerProcess) -> tuple[str, dict[str, str]] | None:
     """Its working folder and environment. Without CAP_SYS_PTRACE only its own user may read those, not even root."""
     parts = _ask(dockerd, container, _SURROUNDINGS, str(process.pid), user=process.user)
     if len(parts) != 2:
@@ -87,9 +89,9 @@ def surroundings(dockerd: Dockerd, container: str, process: Process) -> tuple[st
     return parts[0].removesuffix("\n"), {name: value for name, equals, value in pairs if equals}
 
 
-def ancestors(process: Process, processes: Sequence[Process]) -> list[Process]:
+def ancestors(process: ContainerProcess, processes: Sequence[ContainerProcess]) -> list[ContainerProcess]:
     by_pid = {one.pid: one for one in processes}
-    found: list[Process] = []
+    found: list[ContainerProcess] = []
     while process.parent in by_pid and by_pid[process.parent] not in found:
         process = by_pid[process.parent]
         found.append(process)

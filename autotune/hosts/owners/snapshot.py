@@ -11,7 +11,7 @@ from pathlib import PurePosixPath
 import docker
 
 from autotune.hosts.dockerd import Dockerd
-from autotune.hosts.owners.containers import RESTART_NOTE, OwnersContainer, ServerCommand, variables_of
+from autotune.hosts.owners.containers import RESTART_NOTE, OwnersContainer, ServerProcess, variables_of
 from autotune.secrets import is_secret_name
 
 _MODIFIED = 0  # in Docker's list of changes
@@ -42,7 +42,7 @@ def changed_files(container: OwnersContainer) -> list[str]:
     return sorted(path for path in paths if not _INJECTED.match(path))
 
 
-def that_matter(paths: Sequence[str], server: ServerCommand) -> list[str]:
+def that_matter(paths: Sequence[str], server: ServerProcess) -> list[str]:
     """Those that may change what the server does: all but scratch files, and those too if its command names them."""
     words = [*server.argv, *(value for name, value in server.env.items() if name != "HOME"), server.folder]
     named = {path.rstrip("/") for word in words for path in re.findall(r"/[^\s:,=\"']+", word)} - {"/tmp"}

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from autotune.probes.forcing import Reader
-from autotune.probes.target import Target
+from autotune.probes.target import Endpoint
 from autotune.records import Item, ProbeOptions, Suite
 
 # They change every later token's numerics, and neither the task nor the language in which it is answered.
@@ -18,7 +18,7 @@ _GREETINGS = ("Hi. ", "Hello! ", "OK. ", "Hey. ", "Hi! ", "Okay. ", "Hello. ")
 class Subject:
     """The boot that a suite scores."""
 
-    target: Target
+    target: Endpoint
     options: ProbeOptions
     engine: str
     reader: Reader

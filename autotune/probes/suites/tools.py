@@ -14,7 +14,7 @@ from tool_eval_bench.evals.scenarios import ALL_SCENARIOS
 from autotune.probes.client import NO_THINKING, Stalled, is_too_long, user
 from autotune.probes.suites.protocol import Subject, reworded
 from autotune.probes.suites.relay import Relay, open_relay
-from autotune.probes.target import Target
+from autotune.probes.target import Endpoint
 from autotune.records import Item, Suite
 
 _SCENARIOS = {scenario.id: scenario for scenario in ALL_SCENARIOS}
@@ -55,7 +55,7 @@ async def item(subject: Subject, name: str, variant: int) -> tuple[Item, str]:
     return scored, result["raw_log"]
 
 
-async def _run(target: Target, relay: Relay, scenario: Any, engine: str) -> Any:
+async def _run(target: Endpoint, relay: Relay, scenario: Any, engine: str) -> Any:
     tokens = min(_QUICK_TURN_TOKENS if target.quick else _TURN_TOKENS, target.context() // 4)
     benchmark = asyncio.ensure_future(
         run_benchmark(

@@ -49,7 +49,7 @@ def lines(path: Path) -> Iterator[tuple[str, Any]]:
                 yield f"line {number}", {MARK: FORMAT}
 
 
-class Reader:
+class LineReader:
     """Puts recorded lines into a ledger, and makes each request whole from the lines before it."""
 
     def __init__(self, ledger: Ledger) -> None:
@@ -109,7 +109,7 @@ class Writer:
         refusal = f"{path} exists, and is not a recording that can be added to. Give another file with -o."
         if not is_recording(path):
             raise InputError(refusal)
-        reader = Reader(self.ledger)
+        reader = LineReader(self.ledger)
         try:
             for _, line in lines(path):
                 if is_line(line):

@@ -27,7 +27,7 @@ _LEAST_SHARE = 0.2  # of all windows, in the smaller half; with less, whole conv
 
 
 @dataclass(frozen=True)
-class Sample:
+class Halves:
     """Two halves of one length, or a second with one window more. The start of each is like the whole traffic.
 
     Traffic that is too little to be split is all in the first.
@@ -38,14 +38,14 @@ class Sample:
     shares_conversations: bool  # there were too few to give each half its own
 
 
-def draw(entries: Sequence[Entry]) -> Sample:
+def draw(entries: Sequence[Entry]) -> Halves:
     conversations: defaultdict[int, list[Entry]] = defaultdict(list)
     for entry in entries:
         conversations[entry.conversation].append(entry)
     groups = [list(_windows(turns)) for turns in conversations.values()]
     windows = [window for group in groups for window in group]
     if len(windows) < FEWEST_TO_SPLIT:
-        return Sample(windows, [], shares_conversations=False)
+        return Halves(windows, [], shares_conversations=False)
     halves = _halves(groups)
     shares = len(halves[0]) < max(_LEAST_SHARE * len(windows), FEWEST_TO_SPLIT / 2)
     if shares:
@@ -53,7 +53,7 @@ def draw(entries: Sequence[Entry]) -> Sample:
     traits = _Traits(entries)
     search, confirmation = (_fairest_first(half, traits) for half in halves)
     search = search[: len(confirmation)]
-    return Sample(search, confirmation[: len(search) + 1], shares)
+    return Halves(search, confirmation[: len(search) + 1], shares)
 
 
 def _windows(turns: Sequence[Entry]) -> Iterator[Window]:

@@ -13,7 +13,7 @@ from autotune.probes.traffic.protocols import CHAT
 from autotune.probes.traffic.protocols.base import blocks
 from autotune.probes.traffic.recording import common_length
 from autotune.probes.traffic.replay import MOST_REPLY_TOKENS
-from autotune.probes.traffic.sample import Sample, Window, draw
+from autotune.probes.traffic.sample import Halves, Window, draw
 from autotune.records import Conversation, Turn, Workload
 
 # A turn whose cache hits would be further than this from the recorded ones is put right.
@@ -118,7 +118,7 @@ def _stored(name: str, requests: Sequence[tuple[Exchange, bool]], mask: Masker) 
     return Conversation((), name=name, protocol=protocol.name, turns=tuple(turns))
 
 
-def _describe(sample: Sample) -> str:
+def _describe(sample: Halves) -> str:
     search, kept = ([turn for window in half for turn in window] for half in (sample.search, sample.confirmation))
     if not kept:
         return f"All of it is replayed. {summary.NONE_KEPT_BACK}"

@@ -35,13 +35,15 @@ _SWITCHED = {"privileged": "--privileged", "auto_remove": "--rm"}
 
 
 @dataclass(frozen=True)
-class Option:
+class DockerOption:
+    """One option of `docker run`, with the words that spell it."""
+
     name: str
     value: str | None
     words: tuple[Word, ...]
 
 
-def read_options(words: Sequence[Word]) -> tuple[list[Option], int]:
+def read_options(words: Sequence[Word]) -> tuple[list[DockerOption], int]:
     """The options that lead `words`, by long name, and the index of the image that follows them."""
     options = []
     at = 0
@@ -50,13 +52,13 @@ def read_options(words: Sequence[Word]) -> tuple[list[Option], int]:
         for name, value in _spelled_out(words[at]):
             if _SWITCH.fullmatch(name):
                 if value is None or is_true(value):
-                    options.append(Option(name, None, (words[at],)))
+                    options.append(DockerOption(name, None, (words[at],)))
                 continue
             if value is None:
                 at += 1
                 if at == len(words):
                     raise ShellError(f"docker's {name} has no value. Add it, then the image.", words[first].start)
-            options.append(Option(name, words[at].text if value is None else value, tuple(words[first : at + 1])))
+            options.append(DockerOption(name, words[at].text if value is None else value, tuple(words[first : at + 1])))
         at += 1
     return options, at + (at < len(words) and words[at].text == "--")
 

@@ -13,6 +13,8 @@ SUFFIXES = (".yaml", ".yml")
 
 @dataclass(frozen=True)
 class Registry:
+    """One of sparkrun's collections of recipes and mods, on disk."""
+
     name: str
     root: Path
     recipes: Path

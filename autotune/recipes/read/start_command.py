@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from autotune.recipes.programs import engine_of, engine_of_flags, engine_of_image, programs
-from autotune.recipes.read.docker_flags import Option, read_options
+from autotune.recipes.read.docker_flags import DockerOption, read_options
 from autotune.recipes.read.server import ServerCommand, check_continuations, find_server, is_flag, script_of
 from autotune.recipes.script.starts import Start, is_docker_run, program_at, why_unread
 from autotune.recipes.text.shell import ASSIGNMENT, ShellError, Word, commands, quote
@@ -28,7 +28,7 @@ class StartCommand:
     script: Word | None  # under `bash -c`
     server: ServerCommand
     image: Word | None = None  # None on the host
-    options: tuple[Option, ...] = ()
+    options: tuple[DockerOption, ...] = ()
     lead: tuple[str, ...] = ()  # the words of the container's command that come before `arguments`
     is_lead_implied: bool = False  # by the image, where --entrypoint does not state it
     passed: tuple[Word, ...] = ()  # the arguments that `script` hands to the server, as "$@"

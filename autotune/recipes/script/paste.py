@@ -11,7 +11,7 @@ from contextlib import suppress
 from autotune.recipes.script import assignments
 from autotune.recipes.script.expansion import Expander
 from autotune.recipes.script.starts import DOCKER_RUN, Start, program_at
-from autotune.recipes.script.structure import Choice, Group, Not, Simple, parse
+from autotune.recipes.script.structure import Branch, Group, Not, Simple, parse
 from autotune.recipes.script.variables import Scope
 from autotune.recipes.text.shell import ShellError, commands
 
@@ -56,8 +56,8 @@ def pasted_starts(text: str, expander: Expander, *, strict: bool) -> list[Start]
 
 def _assign(text: str, found: re.Match[str], expander: Expander, *, strict: bool) -> None:
     node = next(parse(text, found.end()))
-    while isinstance(node, Choice | Group | Not):
-        node = node.condition if isinstance(node, Choice) else node.body[0] if isinstance(node, Group) else node.body
+    while isinstance(node, Branch | Group | Not):
+        node = node.condition if isinstance(node, Branch) else node.body[0] if isinstance(node, Group) else node.body
     if not isinstance(node, Simple):
         return
     expander.position = found.end()

@@ -14,12 +14,16 @@ _DEEPEST = 40  # far more than people write, and far less than Python's stack
 
 @dataclass(frozen=True)
 class Simple:
+    """One command, with its assignments and arguments."""
+
     words: tuple[Word, ...]
     arrays: Mapping[Word, tuple[Word, ...]] = field(default_factory=dict)  # the items after each `NAME=(`
 
 
 @dataclass(frozen=True)
 class Group:
+    """Commands in sequence."""
+
     body: tuple[Node, ...] = ()
     is_subshell: bool = False
 
@@ -30,7 +34,7 @@ class Not:
 
 
 @dataclass(frozen=True)
-class Choice:
+class Branch:
     """An `if`, `&&` or `||`. Where a side is None, the condition's own status stands."""
 
     condition: Node
@@ -62,7 +66,7 @@ class Function:
     body: Node
 
 
-Node = Simple | Group | Not | Choice | Case | Loop | Function
+Node = Simple | Group | Not | Branch | Case | Loop | Function
 
 
 def parse(text: str, position: int = 0) -> Iterator[Node]:
@@ -149,7 +153,7 @@ class _Parser:
             self._skip("\n")
             right = self._pipeline()
             then, otherwise = (right, None) if operator == "&&" else (None, right)
-            node = Choice(node, then, otherwise, start, self._end)
+            node = Branch(node, then, otherwise, start, self._end)
         return node
 
     def _pipeline(self) -> Node:
@@ -191,7 +195,7 @@ class _Parser:
             return self._function(self._word())
         return None
 
-    def _if(self, start: int) -> Choice:
+    def _if(self, start: int) -> Branch:
         condition, then = self._until("then"), self._until()
         following = self._start
         otherwise: Node
@@ -200,7 +204,7 @@ class _Parser:
         else:
             self._takes("else")
             otherwise = self._until("fi")
-        return Choice(condition, then, otherwise, start, self._end)
+        return Branch(condition, then, otherwise, start, self._end)
 
     def _case(self, start: int) -> Case:
         subject = self._word()

@@ -17,7 +17,7 @@ from autotune.recipes.read.server import only_names
 from autotune.recipes.script import assignments, conditions
 from autotune.recipes.script.expansion import Expander, changes_a_number
 from autotune.recipes.script.starts import Start, may_start, mentions_server
-from autotune.recipes.script.structure import Case, Choice, Function, Group, Loop, Node, Not, Simple, parse
+from autotune.recipes.script.structure import Branch, Case, Function, Group, Loop, Node, Not, Simple, parse
 from autotune.recipes.script.variables import ARGUMENTS, DOUBT, STEPS, Held, Scope, joined, literal, unescaped
 from autotune.recipes.text.shell import ShellError, Word
 
@@ -68,7 +68,7 @@ class Walk:
                 return self._group(node)
             case Not():
                 return conditions.negated(self.run(node.body))
-            case Choice():
+            case Branch():
                 return self._choice(node)
             case Case():
                 return self._case(node)
@@ -99,7 +99,7 @@ class Walk:
             self._expander.scope, self._is_alive = outer, True
         return None if outer else status
 
-    def _choice(self, node: Choice) -> Status:
+    def _choice(self, node: Branch) -> Status:
         decided = self.run(node.condition)
         if decided is None or self._is_guard(node):
             then = partial(self.run, node.then) if node.then else (lambda: True)
@@ -125,7 +125,7 @@ class Walk:
         paths = [partial(self.run, body) for body in possible]
         return self._either(paths, node.start, "a `case` that only running the script would decide")
 
-    def _is_guard(self, node: Choice | Case) -> bool:
+    def _is_guard(self, node: Branch | Case) -> bool:
         if not self._ignores_guards:
             return False
         words = re.findall(r"[\w./-]+", self._text[node.start : node.end])

@@ -68,6 +68,8 @@ class Command:
 
 @dataclass(frozen=True)
 class Operator:
+    """A separator, bracket or redirection, and where it stands."""
+
     text: str
     start: int
     end: int

@@ -8,7 +8,7 @@ from autotune.analysis.findings import Candidate, Verdict
 from autotune.objectives import ladder
 from autotune.records import Objective, Speed
 from autotune.report import amounts, wording
-from autotune.report.blocks import Reading, Readings, Text, Tone
+from autotune.report.blocks import Readings, Text, Tile, Tone
 from autotune.report.review import Review, figure
 from autotune.space import PREFIX_CACHING, holds
 
@@ -83,12 +83,12 @@ def before_and_after(review: Review, verdict: Verdict) -> Iterator[Text | Readin
         if after:
             was = amounts.amount(objective, before) if is_change else ""
             tone = _tone(review, verdict, objective)
-            readings.append(Reading(amounts.name(objective), was, amounts.amount(objective, after), tone))
+            readings.append(Tile(amounts.name(objective), was, amounts.amount(objective, after), tone))
     hits_before, hits = verdict.before.cache_hit_rate, verdict.after.cache_hit_rate
     if hits_before is None and is_change and holds(review.study.baseline, {PREFIX_CACHING: False}):
         hits_before = 0.0  # a server with no cache does not count its misses
     if hits is not None and (hits or hits_before):
-        readings.append(Reading("cache hits", wording.share(hits_before) if is_change else "", wording.share(hits)))
+        readings.append(Tile("cache hits", wording.share(hits_before) if is_change else "", wording.share(hits)))
     if readings:
         yield Readings(readings)
     # The headline has said so where the deciding objective itself got worse, as under a repair.

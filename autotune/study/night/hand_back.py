@@ -183,8 +183,8 @@ def _not_interrupted() -> Iterator[None]:
             signal.signal(number, handler)
 
 
-def _pause_of(entry: dict[str, Any]) -> pausing.Pause:
-    return pausing.Pause(**{**entry["pause"], "ports": tuple(entry["pause"]["ports"])})
+def _pause_of(entry: dict[str, Any]) -> pausing.PausedContainer:
+    return pausing.PausedContainer(**{**entry["pause"], "ports": tuple(entry["pause"]["ports"])})
 
 
 def loans_of(stored: StoredStudy, say: Callable[[str], None]) -> list[Loan]:

@@ -11,7 +11,7 @@ from autotune.errors import InputError
 from autotune.hosts.dockerd import Dockerd
 from autotune.hosts.owners.containers import (
     OwnersContainer,
-    ServerCommand,
+    ServerProcess,
     find_container,
     no_such_container,
     open_docker,
@@ -49,7 +49,7 @@ def read_container(name: str, host: str) -> tuple[Source, dict[str, str]]:
     return source, secrets
 
 
-def _check_reading(source: Source, secrets: Mapping[str, str], server: ServerCommand) -> None:
+def _check_reading(source: Source, secrets: Mapping[str, str], server: ServerProcess) -> None:
     """Scripts are read with repairs for pasted text, which must not change what a real process was given."""
     read = render(source, cluster=True).argv
     revealed = [REFERENCE.sub(lambda match: secrets.get(match[1], match[0]), word) for word in read]
@@ -68,7 +68,7 @@ def container_secrets(name: str, host: str) -> dict[str, str]:
         return _docker_run(container, server, image_name(container))[1]
 
 
-def _serving(dockerd: Dockerd, name: str) -> tuple[OwnersContainer, ServerCommand]:
+def _serving(dockerd: Dockerd, name: str) -> tuple[OwnersContainer, ServerProcess]:
     container = find_container(dockerd, name) or find_container(dockerd, twin_name(name))
     if container is None:
         raise InputError(f"{CONTAINER}{name}: {no_such_container(dockerd, name)}")
@@ -79,7 +79,7 @@ def _serving(dockerd: Dockerd, name: str) -> tuple[OwnersContainer, ServerComman
     return container, server
 
 
-def _docker_run(container: OwnersContainer, server: ServerCommand, image: str) -> tuple[str, dict[str, str]]:
+def _docker_run(container: OwnersContainer, server: ServerProcess, image: str) -> tuple[str, dict[str, str]]:
     env = _own_variables(container, server)
     secrets = {name: value for name, value in env.items() if _is_secret(name, value)}
     lines = ["docker run -d", *map(shlex.join, run_options(container))]
@@ -97,7 +97,7 @@ def _is_secret(name: str, value: str) -> bool:
     return is_secret_name(name) and name.isidentifier() and bool(without_secrets(f"{name}={unquotable}")[1])
 
 
-def _image(container: OwnersContainer, server: ServerCommand) -> tuple[str, list[str]]:
+def _image(container: OwnersContainer, server: ServerProcess) -> tuple[str, list[str]]:
     changed = that_matter(changed_files(container), server)
     if not changed:
         return image_name(container), []
@@ -114,7 +114,7 @@ def _image(container: OwnersContainer, server: ServerCommand) -> tuple[str, list
     ]
 
 
-def _own_variables(container: OwnersContainer, server: ServerCommand) -> dict[str, str]:
+def _own_variables(container: OwnersContainer, server: ServerProcess) -> dict[str, str]:
     """Those that a new container of its image would not have anyway."""
     given = variables_of(container.config)
     anyway = {"HOME": "/root", **variables_of(container.image_config)}
@@ -127,7 +127,7 @@ def _own_variables(container: OwnersContainer, server: ServerCommand) -> dict[st
     }
 
 
-def _start_options(container: OwnersContainer, server: ServerCommand) -> Iterator[Option]:
+def _start_options(container: OwnersContainer, server: ServerProcess) -> Iterator[Option]:
     of_image = container.image_config
     if server.user != (of_image.get("User") or "") or server.user != container.config["User"]:
         yield "--user", server.user or "0"
