@@ -17,6 +17,7 @@ from autotune.study.options import Options
 if TYPE_CHECKING:
     from autotune.report.progress import Progress
     from autotune.store import StoredStudy
+    from autotune.study.study_file import StudyRequest
 
 _FILE = "A launch file (path, https URL or @registry/name), container:NAME, org/model or a study file."
 

@@ -125,3 +125,9 @@ def test_doctor_sees_a_stuck_clock_and_a_gpu_in_use(stuck_and_shared_gpu):
     checks = {check.name: check for check in doctor(LOCAL)}
     assert checks["gpu"].status == checks["gpu load"].status == "warn"
     assert "805 MHz" in checks["gpu"].detail and "comfyui" in checks["gpu load"].detail
+
+
+def test_our_own_child_is_still_ours_between_its_end_and_its_reaping():
+    with subprocess.Popen([sys.executable, "-c", "import time\nwhile time.process_time() < 0.1: pass"]) as child:
+        os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOWAIT)
+        assert load.sample_cpu((), [os.getpid()]).autotune[child.pid] > 0

@@ -47,7 +47,7 @@ def sample_cpu(server_leaders: Collection[int], autotune_leaders: Collection[int
         return None
     # Interrupts are left out, since they serve whoever works. Steal is what a virtual machine's neighbours took.
     user, nice, system, _idle, _waiting, _hard, _soft, steal = map(int, stat.split()[1:9])
-    everyone = list(machine.processes())
+    everyone = list(machine.processes(unreaped=True))
     server = {one.pid: one.cpu_s for one in machine.family_among(everyone, server_leaders)}
     autotune = {one.pid: one.cpu_s for one in machine.family_among(everyone, autotune_leaders) if one.pid not in server}
     return CpuSample(
@@ -78,7 +78,7 @@ def cpu_between(first: CpuSample, last: CpuSample) -> CpuLoad:
 
 
 def _spent_s(first: dict[int, float], last: dict[int, float]) -> float:
-    """A process that ends passes its seconds to its parent, so only the family's sum is continuous."""
+    """A process that is reaped passes its seconds to its parent, so only the family's sum is continuous."""
     return max(0.0, sum(last.values()) - sum(first.values()))
 
 

@@ -210,13 +210,13 @@ def gpu() -> Gpu | None:
     return None
 
 
-def process(pid: int) -> Process | None:
-    """None once it has ended, even if nothing has reaped it."""
+def process(pid: int, *, unreaped: bool = False) -> Process | None:
+    """None once it has ended, or with `unreaped` only once its parent has taken over its processor time."""
     if not Path("/proc/self").exists():
         return _process_without_proc(pid)
     head, _, rest = (read(f"/proc/{pid}/stat", 4096) or "").rpartition(")")
     fields = rest.split()  # proc(5) numbers them from 3
-    if not fields or (fields[0] in "ZX" and int(fields[17]) <= 1):
+    if not fields or (fields[0] in "ZX" and int(fields[17]) <= 1 and not unreaped):
         return None
     return Process(
         pid,
@@ -235,9 +235,9 @@ def _process_without_proc(pid: int) -> Process | None:
     return Process(pid, 0, pid, int(re.sub(r"\D", "", started)), 0.0) if state and state[0] != "Z" else None
 
 
-def processes() -> Iterator[Process]:
+def processes(*, unreaped: bool = False) -> Iterator[Process]:
     for entry in Path("/proc").glob("[0-9]*"):
-        if found := process(int(entry.name)):
+        if found := process(int(entry.name), unreaped=unreaped):
             yield found
 
 
