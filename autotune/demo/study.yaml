@@ -1,6 +1,6 @@
 # The study that `autotune demo` runs. To change it, edit a copy and give that to `autotune study start`.
 recipe: smollm2.yaml
-trials: 14
+trials: 12
 quick: true
 quality: fidelity
 workloads:

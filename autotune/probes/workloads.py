@@ -15,6 +15,7 @@ from autotune.records import Conversation
 MIXED = "mixed"
 _TEMPLATE_TOKENS = 96  # left free for the chat template and the instruction
 _TURN_TOKENS = 96  # what each earlier turn adds to an agent's prompt
+_ANSWER_TOKENS = 72  # of those. On a CPU, llama.cpp reads fewer than 64 new tokens six times more slowly
 _SOAK_PREFIXES = 3
 _AGENT_TURNS = 3
 # Else a thinking model would spend a reply on prose, and write no code.
@@ -45,6 +46,7 @@ SHIPPED = (MIXED, *_SIZES)
 # What a study of the first release goes on sending. It never reached a number above 12 rounds of 32 streams.
 _FIRST_BLEND = ("chat", "code", "agent", "long-context")
 _FIRST_SMALL_AGENT = Size(128, 10)
+_FIRST_ANSWER_TOKENS = 40
 _FIRST_NUMBERS = 12 * 32
 
 
@@ -211,7 +213,10 @@ class CellRequests:
         for turn in range(2 if self.first_release and self.brevity else _AGENT_TURNS):
             messages = [*messages, {"role": "user", "content": self._task(number, turn)}]
             requests.append(Request(f"{name}.{turn}", "agent", messages, size.reply, warm=turn > 0))
-            messages = [*messages, {"role": "assistant", "content": self._prose(f"{name}.{turn}", 40, office)}]
+            answer = self._prose(
+                f"{name}.{turn}", _FIRST_ANSWER_TOKENS if self.first_release else _ANSWER_TOKENS, office
+            )
+            messages = [*messages, {"role": "assistant", "content": answer}]
         return requests
 
     def _own(self, index: int) -> Request:
