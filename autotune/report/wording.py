@@ -119,7 +119,7 @@ def assignments(settings: Settings) -> str:
 def avoided(avoid: Avoid) -> str:
     """The values to avoid, and any that they were never tried without."""
     partners = listed([f"{name}={spell(value)}" for name, value in avoid.only_with.items()])
-    return assignments(avoid.values) + (f", only tried with {partners}" if partners else "")
+    return assignments(avoid.values) + (f", seen only with {partners}" if partners else "")
 
 
 def telling(study: Study, values: Settings) -> Settings:

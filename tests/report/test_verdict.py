@@ -196,4 +196,4 @@ def test_durations_read_as_budgets_are_written(seconds, text):
 def test_a_value_to_avoid_is_named_with_what_it_was_only_tried_with():
     avoid = Avoid({"prefix_caching": True}, "damaged", "wrong recall", (4,), {"speculative_method": "mtp"})
     lines = told(avoid=(avoid,))
-    assert "Avoid: prefix_caching=true, only tried with speculative_method=mtp (wrong recall)." in lines
+    assert "Avoid: prefix_caching=true, seen only with speculative_method=mtp (wrong recall)." in lines

@@ -112,7 +112,7 @@ def _quality(review: Review, effect: Effect) -> Toned:
 
 def _points(gained: Interval, limit: float) -> str:
     span = wording.bounds(gained)
-    if amounts.tone_of(gained, 0) != "plain":
+    if amounts.tone_of(gained, 0) != "plain" and round(gained.estimate, 2):
         return f"{'gains' if gained.estimate > 0 else 'loses'} {amounts.points(gained.estimate)}"
     if span is None or -span[0] > _NOISY_IN_LIMITS * max(limit, 1):
         return f"score {amounts.TOO_NOISY}"
