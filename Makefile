@@ -7,6 +7,7 @@ demo: .venv/.demo
 	$(BIN)/autotune demo
 
 test: .venv/.dev
+	$(BIN)/python -m compileall -q autotune tests/support
 	$(BIN)/pytest -n 2
 
 lint: .venv/.dev

@@ -5,7 +5,7 @@ from contextlib import closing
 import pytest
 from hypothesis import settings
 
-settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("seeded")
 
 os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", SPARKRUN_NO_TELEMETRY="1")

@@ -48,8 +48,11 @@ def test_a_dropped_link_is_not_held_against_the_settings(owner, sshd):
 def test_a_worker_joins_through_postgres_and_outlasts_one_that_is_killed(owner, sshd):
     with running_postgres() as url:
         where = {"name": "shared", "storage": url}
-        first = owner.spawn(*START, "--name", "shared", "--storage", url, "--host", "spark-a", "--trials", 7)
-        owner.wait_for_trial(0, **where)
+        first = owner.spawn(*START, "--name", "shared", "--storage", url, "--host", "spark-a", "--trials", 4)
+        wait_until(owner.boots)
+        owner.script(hang_at_boot=True)  # so that the first worker is within its next trial, however late the second is
+        wait_until(lambda: owner.boots()[1:])
+        owner.script(decode_tps=300)
         elsewhere = {"AUTOTUNE_HOME": str(owner.folder / "another-machine")}
         second = owner.spawn("study", "resume", "shared", "--storage", url, "--host", "spark-b", env=elsewhere)
         wait_until(lambda: {t.host for t in owner.study(**where).trials if not t.outcome} == {"spark-a", "spark-b"})
@@ -57,7 +60,7 @@ def test_a_worker_joins_through_postgres_and_outlasts_one_that_is_killed(owner, 
         output = finish(second)
 
         study = owner.study(**where)
-        assert (study.state, study.boots) == ("finished", 7)
+        assert (study.state, study.boots) == ("finished", 4)
         assert_nothing_doubled(study)
         # The study's folder remembers the database, but not its password.
         assert "PGPASSWORD" in owner.run("study", "status", exits=2).stderr

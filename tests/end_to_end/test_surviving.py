@@ -129,7 +129,7 @@ def test_stop_removes_the_server_that_a_kill_left(owner):
 
 
 def test_a_finished_study_is_extended_by_a_higher_total_and_by_a_try(owner):
-    assert "MLflow" in owner.run(*START, "--trials", 2).stdout  # it is down, and the study ended well all the same
+    assert "MLflow" in owner.run(*START, "--trials", 2).stdout  # it is broken, and the study ended well all the same
     assert "is finished" in owner.run("study", "resume").stdout
     assert "already spent 2 trials" in owner.run("study", "resume", "--trials", 1, exits=2).stderr
 

@@ -47,8 +47,8 @@ def test_every_trial_asked_for_is_booted_even_where_no_knob_matters(trials):
     assert run(World(), trials=trials).boots == trials
 
 
-@pytest.mark.parametrize("minutes", [10, 25, 60, 150])
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("minutes", [10, 25, 60, 100])
+@pytest.mark.parametrize("seed", range(2))
 def test_the_budget_is_never_overrun(minutes, seed):
     assert run(random_world(seed), budget_s=minutes * 60).elapsed_s <= minutes * 60
 

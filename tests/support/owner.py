@@ -4,7 +4,6 @@ import io
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -43,7 +42,7 @@ AS_PROCESS = ("--launcher", "process")
 
 
 class Owner:
-    """MLflow is down unless `mlflow` is set: its address is a port that is held here and never listens."""
+    """MLflow is broken unless `mlflow` is set: importing it fails, which spares every study seconds of work."""
 
     def __init__(self, folder, *, mlflow=False):
         self.folder = Path(folder)
@@ -52,8 +51,6 @@ class Owner:
         self.locks = self.folder / "owner-locks"
         self.boot_record = self.folder / "boots.jsonl"
         self._children = []
-        self._dead_end = socket.socket()
-        self._dead_end.bind(("127.0.0.1", 0))
         self.env = {
             **os.environ,
             **write_shims(self.folder / "bin"),
@@ -63,7 +60,8 @@ class Owner:
             "HF_HUB_OFFLINE": "1",
         }
         if not mlflow:
-            self.env["MLFLOW_TRACKING_URI"] = f"http://127.0.0.1:{self._dead_end.getsockname()[1]}"
+            broken = self.write("no-mlflow/mlflow.py", "raise ImportError('MLflow is broken')\n").parent
+            self.env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(broken), os.environ.get("PYTHONPATH")]))
         self.script()
         self.write("recipe.yaml", RECIPE)
         self.write("space.yaml", SPACE)
@@ -144,7 +142,6 @@ class Owner:
         for pid in self.processes():
             with suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGKILL)
-        self._dead_end.close()
 
 
 def finish(child, exits=0):
