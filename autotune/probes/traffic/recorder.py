@@ -27,6 +27,7 @@ from autotune.probes.traffic.scribe import Scribe
 from autotune.secrets import hide_password
 
 _LOOPBACK = "127.0.0.1"
+_NICENESS = 10  # behind the proxy, and still not starved on a busy machine
 _NEWS_EVERY_S = 30.0  # often enough to see that it works, and seldom enough to scroll through a day
 _SCRIBE_GONE = "The process that writes the recording has ended, so nothing more is recorded. Start the recorder again."
 
@@ -44,6 +45,7 @@ def record(url: str, path: Path, *, port: int, say: Callable[[str], None], tell:
         inbox, outbox = multiprocessing.Pipe(duplex=False)
 
         def write() -> None:
+            os.nice(_NICENESS)  # it reads a turn at the very moment when an agent sends the next
             listener.close()
             outbox.close()
             _write_until_closed(inbox, scribe, tell_if_possible)
