@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 
 from autotune.recipes.launch import Launch
 from autotune.records import Study, Target, Workload, host_name
+from autotune.report.wording import transitions
 from autotune.space import Knob, changes, describe, holds, spell
 from autotune.spaces.relatives import Relative
 from autotune.study.plan import Plan
@@ -170,9 +171,7 @@ def _further(knob: Knob) -> str:
 def _differences(study: Study) -> Iterator[str]:
     (_, first), *others = study.recipe_knobs.items()
     for label, knobs in others:
-        changed = changes(first, knobs)
-        listed = [f"{knob} {spell(first.get(knob))} -> {spell(value)}" for knob, value in changed.items()]
-        yield f"{label}: {', '.join(listed) or 'in no knob'}"
+        yield f"{label}: {'; '.join(transitions(first, knobs)) or 'in no knob'}"
 
 
 def _offer(offer: Relative) -> Iterator[str]:

@@ -20,11 +20,10 @@ def differences(launches: Mapping[str, Launch]) -> dict[str, Settings]:
     differing: dict[str, dict[str, Value]] = {label: {} for label in launches}
     for knob in dict.fromkeys(_knobs(list(launches.values()))):
         values = _values(launches, knob)
-        if knob in (TOKENS, DRAFTER):
-            values = {label: value for label, value in values.items() if value is not None}
         if len(set(map(repr, values.values()))) > 1:
             for label, value in values.items():
-                differing[label][knob] = value
+                if value is not None or knob not in (TOKENS, DRAFTER):
+                    differing[label][knob] = value
     return dict(differing)
 
 

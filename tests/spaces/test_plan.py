@@ -69,13 +69,15 @@ def test_the_plan_fits_80_columns_and_its_command_still_pastes(owner):
 
 def test_a_comparison_has_a_plan_and_keeps_the_knobs_in_which_its_recipes_differ(owner):
     other = RECIPE.replace("--max-model-len 4096", "--max_model_len=4096 --enforce-eager -sc.method ngram")
+    other = other.replace("ngram", "ngram -sc.num_speculative_tokens 3")
     owner.write("other.yaml", other.replace("port: 8000", "port: 9"))
     recipes = json.loads(plan(owner, "recipe.yaml", "other.yaml", "--json").stdout)["recipes"]
     assert {entry["label"]: entry["knobs"] for entry in recipes} == {
         "recipe": {METHOD: "none", "--enforce-eager": False},
-        "other": {METHOD: "ngram", "--enforce-eager": True},
+        "other": {METHOD: "ngram", "num_speculative_tokens": 3, "--enforce-eager": True},
     }
-    assert "--enforce-eager false -> true" in plan(owner, "recipe.yaml", "other.yaml").stdout
+    text = " ".join(plan(owner, "recipe.yaml", "other.yaml").stdout.split())
+    assert "other: speculative_method none -> ngram, 3 tokens; --enforce-eager false -> true" in text
 
 
 def test_too_many_knobs_are_refused_with_the_limit(owner):
