@@ -28,7 +28,6 @@ RULES: dict[str, tuple[str, Any]] = {
     "risk-price": ("analysis.criteria.RISK_PRICE", 0.0),
     "burst": ("search.policy.BURST_FRAILTY", 1.0),
     "audit": ("search.policy.AT_STAKE", 0.0),
-    "plain-skips": ("search.policy.PLAIN_PASS_SHARE", math.inf),
     "incumbency": ("analysis.criteria.INCUMBENCY", 0.0),
 }
 

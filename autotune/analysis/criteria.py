@@ -25,7 +25,9 @@ MOST_TRIALS = 100  # that the search's regressions take, the best and the latest
 SAFE_RISK = 0.05  # the same one in twenty as the intervals; below it a case is closed
 ACCEPTABLE_RISK = 0.2  # one pass of a noisy suite cannot do much better
 HOPELESS_RISK = 0.75  # above it settings are dropped, and a baseline is repaired
-RISK_PRICE = 0.15  # the gain that certain harm outweighs when finalists are put in order; the suite comes after
+# The gain that certain harm outweighs when finalists are put in order; the suite comes after. Like INCUMBENCY, it earns
+# nothing in simulation, but the first release chose the leaders of its unconfirmed studies with such a price.
+RISK_PRICE = 0.15
 FEWEST_ITEMS = 8  # from which anything is concluded
 MOST_ROUNDS = 5  # of the unsteady items; the standard error then hardly falls with one more
 STOP_MARGIN = 1.25  # a pass is tested again and again as items come in, so stopping it asks more than the interval

@@ -33,7 +33,7 @@ def is_hopeless(pair: Paired | None, max_loss: float) -> bool:
 class Scoring:
     """Every candidate's items, paired with the standard's.
 
-    The standard is the reference, or else the baseline where a dear suite was not run on plain settings as well.
+    The standard is the reference, or else the baseline where plain settings ran no item.
     """
 
     def __init__(self, evidence: Evidence) -> None:

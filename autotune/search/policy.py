@@ -40,7 +40,6 @@ SOAK_SHARE, BURST_SHARE = 0.03, 0.01
 
 CHEAP_SUITE = 0.35  # of a trial's other costs: such a suite runs wherever it could change the front
 STANDARD_SHARE = 0.14  # the most for the standard's first pass: about the 15 minutes of one, in two hours
-PLAIN_PASS_SHARE = 0.03  # plain settings skip a dearer suite unless the baseline is in doubt, which earns
 AT_STAKE = 0.7  # of the time that is left, what an unheard harmful leader wastes; 0.4 and 1 scored alike
 STEADY_TURN = 4  # one in so many steady items joins each round, or a close call that went one way would never show
 MOST_REPEATS = 2  # boots of one settings only to run more items, or to be timed on a calm host

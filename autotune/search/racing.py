@@ -77,13 +77,6 @@ class Race:
 
     # ---- The suite
 
-    @property
-    def doubts_baseline(self) -> bool:
-        """Whether its divergence, or the lack of a reading, leaves it open that the recipe itself does harm."""
-        baseline = self._evidence.baseline
-        read = any(trial.divergence and trial.divergence.kl is not None for trial in baseline.boots)
-        return not read or self._contest.risk(baseline) > criteria.ACCEPTABLE_RISK
-
     def next_items(self) -> list[str]:
         """The items to run before deciding again; none when this boot has run enough."""
         scoring = self._scoring

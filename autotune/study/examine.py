@@ -175,12 +175,6 @@ class _Examination:
         study, budget = self._study, self._budget
         names, is_capped = shuffled(study, suite.items), study.goal.racing and not study.is_comparison
         within_s = policy.STANDARD_SHARE * budget.total_s if is_capped else math.inf
-        if is_capped and self._reference and not self._earlier and not suite.geometric:
-            # These are plain settings, often the slowest of all, and the baseline's pass can stand in for theirs.
-            had = list(dict.fromkeys(item.name for item in self._reference.items))
-            is_dear = len(had) * budget.item_s(self._trial.speed) > policy.PLAIN_PASS_SHARE * budget.total_s
-            if had and is_dear and not self._sitting.race().doubts_baseline:
-                return
         if names:
             self._run_items(suite, names, within_s)
 
