@@ -45,7 +45,7 @@ def runs_here(words):
 @pytest.fixture(scope="module")
 def reader(tmp_path_factory):
     with closing(Owner(tmp_path_factory.mktemp("manual"))) as owner:
-        for name in ("qwen.yaml", "heron.yaml", "strangers-recipe.yaml"):
+        for name in ("qwen.yaml", "heron.yaml", "smol.yaml", "strangers-recipe.yaml"):
             owner.write(name, RECIPE)
         for name in PROMPT_FILES:
             owner.write(name, PROMPTS)
