@@ -69,6 +69,7 @@ def fit_space(
     if asked.shipped and METHOD in asked.knobs and not has_drafter and builder.own(METHOD) not in NEEDS_DRAFTER:
         reason = "they need a drafter, and none that fits is on the host's disk; --drafter NAME adds one"
         builder.ruled_out[f"{METHOD}=dflash, eagle3 or draft_model"] = reason
+    _add_unvaried_knobs(builder, _plain(builder) or {})
     finished = builder.space()
     for drafter in prospects.drafters if asked.shipped else ():
         if any(drafter.name in knob.values for knob in finished.knobs):
@@ -136,6 +137,18 @@ def _details(
         if _is_detail(knob) and {DRAFTER: takes_drafter, TOKENS: has_count}.get(knob, True):
             yield knob, choices
     yield from asked.under_method.get(name, {}).items()
+
+
+def _add_unvaried_knobs(builder: SpaceBuilder, plain: Settings) -> None:
+    """Add each knob that only plain settings name, at the recipe's value, so that every trial states what it runs."""
+    varied = {name for knob in builder.knobs for name in (knob.name, builder.engine.named_knob_of(knob.name))}
+    for name in plain:
+        if name in varied:
+            continue
+        own = builder.own(name)
+        builder.add(name, Choices((own,)), builder.origin)
+        if name == METHOD and own != NO_SPECULATION and (count := builder.own(TOKENS)) is not None:
+            builder.add(TOKENS, Choices((count,)), builder.origin, method=own)
 
 
 def _is_unquantised(kv_dtype: str) -> bool:

@@ -1,8 +1,10 @@
+import itertools
 import shlex
 from dataclasses import replace
 
 import pytest
 
+from autotune.engines import engine_for
 from autotune.errors import InputError
 from autotune.recipes import render
 from autotune.records import ModelFacts
@@ -84,7 +86,8 @@ def test_aliases_are_one_value_and_the_baseline_joins():
             "--max_num_seqs": [4, 16],
         },
     )
-    assert values(found) == {"dtype": ("auto", "half"), "kv_cache_dtype": ("fp8",), "--max_num_seqs": (4, 8, 16)}
+    listed = {"dtype": ("auto", "half"), "kv_cache_dtype": ("fp8",), "--max_num_seqs": (4, 8, 16)}
+    assert values(found) == {**listed, METHOD: ("none",), "prefix_caching": (True,)}
     assert dict(found.ruled_out)["dtype=bfloat16"] == "the same run as auto"
 
 
@@ -102,7 +105,8 @@ def test_only_the_baseline_leaves_a_switch_to_an_unknown_default():
 def test_set_changes_the_baseline_and_pins_what_the_space_lacks():
     sets = {METHOD: "mtp", TOKENS: "5", "--max-num-seqs": "4", "env.A": "true"}
     found = fitted(DFLASH, {METHOD: ["none", "mtp", "ngram"]}, HYBRID, sets)
-    assert (found.baseline, found.fixed) == ({METHOD: "mtp", TOKENS: 5}, {"--max-num-seqs": 4, "env.A": "true"})
+    assert found.baseline == {METHOD: "mtp", TOKENS: 5, "kv_cache_dtype": "auto", "prefix_caching": None}
+    assert found.fixed == {"--max-num-seqs": 4, "env.A": "true"}
     assert values(found)[f"{TOKENS}[ngram]"] == (5,)
 
 
@@ -113,7 +117,7 @@ def test_a_top_level_count_applies_to_the_recipes_method():
 
 def test_sglangs_eagle_without_a_drafter_is_the_recipes_own_mtp():
     found = fitted(f"{SGLANG} --speculative-algorithm EAGLE", {METHOD: {"EAGLE": [2, 3]}}, HYBRID)
-    assert values(found) == {METHOD: ("mtp",), f"{TOKENS}[mtp]": (2, 3)}
+    assert (values(found)[METHOD], values(found)[f"{TOKENS}[mtp]"]) == (("mtp",), (2, 3))
 
 
 def test_a_top_level_count_passes_over_a_method_that_has_none():
@@ -150,6 +154,17 @@ def test_a_baseline_that_speculates_or_quantises_its_cache_gets_plain_settings(c
 @pytest.mark.parametrize("command", [f"{VLLM} --enable-prefix-caching", f"{SGLANG} --kv-cache-dtype bf16", LLAMA])
 def test_other_baselines_are_their_own_reference(command):
     assert fitted(command, facts=UNKNOWN).plain is None
+
+
+@pytest.mark.parametrize("space", [*shipped_spaces(), {"env.A": [1]}, {"prefix_caching": [False, True]}])
+@pytest.mark.parametrize("command", [DFLASH, f"{VLLM} -sc.method mtp -sc.{TOKENS} 2 --kv-cache-dtype fp8"])
+def test_every_trial_states_each_knob_that_plain_settings_change(command, space):
+    found = fitted(command, space, HYBRID)
+    own = engine_for("vllm").speculation(render(recipe(command)))
+    assert (found.baseline[METHOD], found.baseline[TOKENS]) == (own.method, own.tokens)
+    assert launch_for(recipe(command), found.baseline, HYBRID) == render(recipe(command))
+    for settings in itertools.islice(found.space.all_settings(), 50):
+        assert found.plain.keys() <= settings.keys()
 
 
 def test_lossy_acceptance_is_never_proposed_and_is_warned_of():
