@@ -21,6 +21,8 @@ Sampler = Literal["default", "tpe", "nsga2", "random", "grid"]
 LauncherName = Literal["docker", "process", "sparkrun"]
 
 LOCAL = "local"
+# Raised whenever the probes' prompts or sampling change. Timings and scores compare only within one revision.
+PROBE_REVISION = 3
 
 
 def host_name(host: str) -> str:
@@ -385,6 +387,8 @@ class Trial:
     soak: Speed | None = None  # the replies under the soak's load
     progress: tuple[int, int] | None = None  # steps of the phase that are done, and how many there are
     paused_s: float = 0.0  # for which autotune itself stood still; already left out of `ended_at` and `spent_s`
+    probe_revision: int = PROBE_REVISION
+    fast_loader: bool = False  # whether it asked for the image's fast weight loader in place of the recipe's own
 
     @property
     def cause(self) -> str | None:

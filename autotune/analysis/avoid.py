@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from autotune.analysis.contest import Contest
+from autotune.analysis.assessment import Assessment
 from autotune.analysis.evidence import Evidence
 from autotune.analysis.findings import Avoid, Candidate
 from autotune.models import priors
@@ -15,11 +15,11 @@ from autotune.models.figures import grouped, settings_key
 from autotune.space import Settings, changes, holds, key_of
 
 
-def values_to_avoid(contest: Contest, recommended: Sequence[Settings]) -> tuple[Avoid, ...]:
+def values_to_avoid(assessment: Assessment, recommended: Sequence[Settings]) -> tuple[Avoid, ...]:
     """Nothing that is recommended is also to be avoided: its own trials have cleared it."""
-    found = [*_failures(contest.evidence), *_losses(contest)]
+    found = [*_failures(assessment.evidence), *_losses(assessment)]
     found = [avoid for avoid in found if not any(holds(settings, avoid.values) for settings in recommended)]
-    return tuple(_merged(contest.evidence, alike) for alike in grouped(found, lambda a: key_of(a.values)).values())
+    return tuple(_merged(assessment.evidence, alike) for alike in grouped(found, lambda a: key_of(a.values)).values())
 
 
 def _failures(evidence: Evidence) -> Iterator[Avoid]:
@@ -31,8 +31,8 @@ def _failures(evidence: Evidence) -> Iterator[Avoid]:
             yield Avoid(values, "crashed" if stage in ("boot", "load") else "damaged", cause, numbers)
 
 
-def _losses(contest: Contest) -> Iterator[Avoid]:
-    evidence, scoring = contest.evidence, contest.scoring
+def _losses(assessment: Assessment) -> Iterator[Avoid]:
+    evidence, scoring = assessment.evidence, assessment.scoring
     losses = {c.key: loss.estimate for c in evidence.sound if (loss := scoring.loss(c))}
 
     def is_harmed(candidate: Candidate) -> bool:

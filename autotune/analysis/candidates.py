@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from autotune.analysis.contest import Contest
+from autotune.analysis.assessment import Assessment
 from autotune.analysis.findings import Candidate
 from autotune.analysis.scoring import Scoring
 from autotune.models.figures import Figure, Noise, grouped, log_figures, t95
@@ -20,19 +20,19 @@ from autotune.records import Objective, Trial
 _MODELLED_FREEDOM = 10  # that the regression's figure for the noise is worth
 
 
-def ranked(contest: Contest) -> tuple[Candidate, ...]:
+def ranked(assessment: Assessment) -> tuple[Candidate, ...]:
     """Fastest first; then those that lose too much quality, or by their relatives likely do; then those that failed."""
-    evidence, timing = contest.evidence, contest.timing
-    suspects = {c.key for c in evidence.sound if contest.risk(c) > 1 / 2 and not contest.is_acceptable(c)}
-    if contest.needs_repair:
+    evidence, timing = assessment.evidence, assessment.timing
+    suspects = {c.key for c in evidence.sound if assessment.risk(c) > 1 / 2 and not assessment.is_acceptable(c)}
+    if assessment.needs_repair:
         suspects.add(evidence.baseline.key)
-    pools = {objective: _Pool(contest, timing.figure(objective)) for objective in OBJECTIVES}
-    pooled = [_with_figures(contest, candidate, pools) for candidate in evidence.candidates.values()]
+    pools = {objective: _Pool(assessment, timing.figure(objective)) for objective in OBJECTIVES}
+    pooled = [_with_figures(assessment, candidate, pools) for candidate in evidence.candidates.values()]
 
     def tier(candidate: Candidate) -> int:
         if candidate.outcome != "measured":
             return 2
-        lossy = candidate.loss is not None and candidate.loss.estimate > contest.scoring.max_loss
+        lossy = candidate.loss is not None and candidate.loss.estimate > assessment.scoring.max_loss
         return int(lossy or candidate.key in suspects or bool(candidate.safety_regressions))
 
     # Until some settings has been repeated, only the regression has a figure for the noise.
@@ -46,11 +46,11 @@ def ranked(contest: Contest) -> tuple[Candidate, ...]:
     return tuple(ordered)
 
 
-def front(contest: Contest, pooled: Sequence[Candidate]) -> tuple[int, ...]:
+def front(assessment: Assessment, pooled: Sequence[Candidate]) -> tuple[int, ...]:
     """An objective that no trial could measure drops out; of the others, a member has been measured on every one."""
     measured = [candidate for candidate in pooled if candidate.outcome == "measured"]
-    wanted = contest.study.goal.objectives
-    objectives = [name for name in wanted if any(name in c.objectives for c in measured)] or [contest.timing.lead]
+    wanted = assessment.study.goal.objectives
+    objectives = [name for name in wanted if any(name in c.objectives for c in measured)] or [assessment.timing.lead]
     whole = [candidate for candidate in measured if all(name in candidate.objectives for name in objectives)]
     signs = [-1 if OBJECTIVES[name].minimised else 1 for name in objectives]
     points = np.array([[candidate.objectives[name].estimate for name in objectives] for candidate in whole]) * signs
@@ -70,9 +70,9 @@ def _is_slower(candidate: Candidate, head: Candidate, noise: Noise) -> bool:
 class _Pool:
     """Averages one figure over boots, on the scale of the first host."""
 
-    def __init__(self, contest: Contest, figure: Figure) -> None:
-        self._figure, self._noise = figure, Noise.between_boots(contest.timing.trials, figure)
-        by_host = grouped(contest.timing.timed(contest.evidence.baseline.measured), lambda trial: trial.host)
+    def __init__(self, assessment: Assessment, figure: Figure) -> None:
+        self._figure, self._noise = figure, Noise.between_boots(assessment.timing.trials, figure)
+        by_host = grouped(assessment.timing.timed(assessment.evidence.baseline.measured), lambda trial: trial.host)
         logs = {host: log_figures(trials, figure) for host, trials in by_host.items()}
         means = {host: statistics.fmean(values) for host, values in logs.items() if values}
         self._levels = {host: mean - next(iter(means.values())) for host, mean in means.items()}
@@ -82,14 +82,14 @@ class _Pool:
         return self._noise.around(statistics.fmean(logs), 1 / len(logs)) if logs else None
 
 
-def _with_figures(contest: Contest, candidate: Candidate, pools: dict[Objective, _Pool]) -> Candidate:
-    scoring, timing, baseline = contest.scoring, contest.timing, contest.evidence.baseline
+def _with_figures(assessment: Assessment, candidate: Candidate, pools: dict[Objective, _Pool]) -> Candidate:
+    scoring, timing, baseline = assessment.scoring, assessment.timing, assessment.evidence.baseline
     ran = timing.timed(candidate.boots) + [trial for trial in candidate.boots if trial.outcome == "damaged"]
     objectives = {name: figure for name, pool in pools.items() if (figure := pool.of(ran))}
     loss = scoring.loss(candidate)
     if loss and (quality := _quality(scoring, candidate, loss)):
         objectives["quality"] = quality
-    speedup = contest.seen_speedup(ran, timing.timed(baseline.measured))
+    speedup = assessment.seen_speedup(ran, timing.timed(baseline.measured))
     if speedup and timing.lead == "latency" and timing.turns:
         luck = timing.turns.decode_share * timing.turns.text_doubt(candidate.settings, baseline.settings)
         speedup = speedup.widened(luck)

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from autotune.analysis import criteria
-from autotune.analysis.contest import Contest
+from autotune.analysis.assessment import Assessment
 from autotune.cells import summed_errors
 from autotune.models.figures import Noise, grouped, log_figures, ratio, settings_key
 from autotune.models.interval import Interval
@@ -17,12 +17,12 @@ from autotune.space import describe, key_of
 _MOST_NAMED = 8  # trials in one sentence
 
 
-def drift(contest: Contest) -> Interval | None:
+def drift(assessment: Assessment) -> Interval | None:
     """The speed-up of the later half of the baseline's boots on each host over the earlier half."""
-    timing = contest.timing
+    timing = assessment.timing
     early: list[Trial] = []
     late: list[Trial] = []
-    for boots in grouped(timing.timed(contest.evidence.baseline.measured), lambda trial: trial.host).values():
+    for boots in grouped(timing.timed(assessment.evidence.baseline.measured), lambda trial: trial.host).values():
         # Halves in time, since confirmation boots come close together.
         middle = (boots[0].number + boots[-1].number) / 2
         early += [trial for trial in boots if trial.number <= middle]
@@ -35,22 +35,22 @@ def drift(contest: Contest) -> Interval | None:
     return ratio(early, late, figure, noise) if OBJECTIVES[timing.lead].minimised else ratio(late, early, figure, noise)
 
 
-def alarm(contest: Contest) -> str | None:
-    scoring = contest.scoring
-    quality = scoring.scores(contest.evidence.baseline).quality
+def alarm(assessment: Assessment) -> str | None:
+    scoring = assessment.scoring
+    quality = scoring.scores(assessment.evidence.baseline).quality
     if quality is None or quality >= criteria.FAILING_SUITE or scoring.suite.geometric:
         return None
     advice = "The usual cause is the wrong tool-call parser or chat template, which no knob repairs."
-    if contest.needs_repair:
+    if assessment.needs_repair:
         advice = "Plain settings do clearly better."
     return f"Your recipe scores only {quality:.0f} of 100 on the quality tests. {advice}"
 
 
-def warnings(contest: Contest, drifted: Interval | None) -> Iterator[str]:
-    evidence = contest.evidence
+def warnings(assessment: Assessment, drifted: Interval | None) -> Iterator[str]:
+    evidence = assessment.evidence
     if throttled := [trial for trial in evidence.measured if trial.readings.throttled]:
         yield f"The GPU was throttled during {_named(throttled)}, which may understate the speed."
-    yield from _disturbances(contest)
+    yield from _disturbances(assessment)
     idle = [(t, knob, why) for t in evidence.finished if t.boot for knob, why in t.boot.no_effect.items()]
     for knob, rows in grouped(idle, lambda row: row[1]).items():
         yield f"{knob} had no effect in {_named([row[0] for row in rows])}: {rows[0][2].rstrip('.')}."
@@ -62,20 +62,20 @@ def warnings(contest: Contest, drifted: Interval | None) -> Iterator[str]:
         change = f"{abs(drifted.estimate - 1):.0%} {'faster' if drifted.estimate > 1 else 'slower'}"
         if not 1 / criteria.CLEAR_LEAD < drifted.estimate < criteria.CLEAR_LEAD:
             yield f"Your recipe itself ran {change} late in the study than early, so the machine was not steady."
-    yield from _gaps(contest)
-    yield from _replay(contest)
+    yield from _gaps(assessment)
+    yield from _replay(assessment)
 
 
-def _disturbances(contest: Contest) -> Iterator[str]:
-    disturbed = [trial for trial in contest.evidence.measured if trial.readings.disturbance]
-    for counts, trials in grouped(disturbed, lambda trial: bool(contest.timing.timed([trial]))).items():
+def _disturbances(assessment: Assessment) -> Iterator[str]:
+    disturbed = [trial for trial in assessment.evidence.measured if trial.readings.disturbance]
+    for counts, trials in grouped(disturbed, lambda trial: bool(assessment.timing.timed([trial]))).items():
         outcome = "Those timings count for less" if counts else "Those settings were measured again"
         why = (trials[0].readings.disturbance or "").rstrip(".")
         yield f"The machine was slow during {_named(trials)}: {why[:1].lower()}{why[1:]}. {outcome}."
 
 
-def _gaps(contest: Contest) -> Iterator[str]:
-    evidence, scoring, study = contest.evidence, contest.scoring, contest.study
+def _gaps(assessment: Assessment) -> Iterator[str]:
+    evidence, scoring, study = assessment.evidence, assessment.scoring, assessment.study
     plain = evidence.candidates.get(key_of(study.plain)) if study.plain is not None else None
     if plain and not plain.measured:
         yield f"Plain settings ({describe(plain.settings)}) failed, so damage in your own recipe would go unseen."
@@ -90,14 +90,14 @@ def _gaps(contest: Contest) -> Iterator[str]:
         details = Counter(item.detail for trial in blank for item in trial.items if item.score is None and item.detail)
         yield from (f"{why[:1].upper()}{why[1:].rstrip('.')}." for why, _ in details.most_common(1))
     for objective in study.goal.objectives:
-        if objective != "quality" and not any(map(contest.timing.raw(objective), evidence.measured)):
+        if objective != "quality" and not any(map(assessment.timing.raw(objective), evidence.measured)):
             yield f"No trial could measure {objective}, so the front leaves it out."
 
 
-def _replay(contest: Contest) -> Iterator[str]:
+def _replay(assessment: Assessment) -> Iterator[str]:
     """Turns of the owner's that did not fit, were refused or converted, or got a broken reply."""
-    measured = contest.evidence.measured
-    for workload in (workload for workload in contest.study.probes.workloads if workload.prompts):
+    measured = assessment.evidence.measured
+    for workload in (workload for workload in assessment.study.probes.workloads if workload.prompts):
         speeds = [speed for trial in measured for speed in trial.speeds if speed.workload == workload.name]
         yield from (f"On {workload.file or workload.name}, over all trials: {why}." for why in summed_errors(speeds))
 

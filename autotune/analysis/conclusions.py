@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from autotune.analysis import caveats
+from autotune.analysis.assessment import Assessment
 from autotune.analysis.avoid import values_to_avoid
 from autotune.analysis.candidates import front, ranked
 from autotune.analysis.cell_choices import CellChoices
-from autotune.analysis.contest import Contest
 from autotune.analysis.evidence import blind_checks
 from autotune.analysis.findings import Findings
 from autotune.analysis.verdict import verdict
@@ -21,22 +21,22 @@ def conclude(study: Study) -> Findings:
     """Trials in flight and interrupted ones play no part."""
     if not any(trial.outcome == "measured" and trial.purpose == "baseline" for trial in study.trials):
         return Findings((), (), None)
-    contest = Contest(study)
-    candidates, decided, drift = ranked(contest), verdict(contest), caveats.drift(contest)
-    choices = CellChoices(contest, decided)
+    assessment = Assessment(study)
+    candidates, decided, drift = ranked(assessment), verdict(assessment), caveats.drift(assessment)
+    choices = CellChoices(assessment, decided)
     cells, winners = choices.named(), choices.winners()
     chosen = {decided.trial, *(cell.trial for cell in cells), *(winner.trial for winner in winners)}
-    if contest.needs_repair:
-        chosen.discard(contest.evidence.baseline.trial)
+    if assessment.needs_repair:
+        chosen.discard(assessment.evidence.baseline.trial)
     return Findings(
         candidates,
-        front(contest, candidates),
+        front(assessment, candidates),
         decided,
-        values_to_avoid(contest, [candidate.settings for candidate in candidates if candidate.trial in chosen]),
+        values_to_avoid(assessment, [candidate.settings for candidate in candidates if candidate.trial in chosen]),
         winners,
         drift,
-        blind_checks(contest.evidence.reference_trial),
-        tuple(caveats.warnings(contest, drift)),
+        blind_checks(assessment.evidence.reference_trial),
+        tuple(caveats.warnings(assessment, drift)),
         cells,
-        caveats.alarm(contest),
+        caveats.alarm(assessment),
     )

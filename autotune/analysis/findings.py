@@ -59,6 +59,16 @@ class TurnFigures:
     ttft_ms: float | None = None
     decode_tps: float | None = None
     cache_hit_rate: float | None = None
+    kv_tokens: int | None = None  # the size of the KV pool, as the server reported it
+
+
+@dataclass(frozen=True)
+class SampleSize:
+    """How much measurement stands behind one side of the verdict, on the workload and concurrency that decide."""
+
+    boots: int = 0
+    timed_turns: int = 0
+    drafted_turns: int = 0  # further turns, sent in wide batches only to count accepted drafts
 
 
 @dataclass(frozen=True)
@@ -90,6 +100,12 @@ class Verdict:
     worse: tuple[Objective, ...] = ()  # of latency, ttft and speed, those that it makes clearly worse
     fresh_turns: int = 0  # on each side, of prompts that the search never saw; 0 if it had to reuse its own
     capacity: Capacity | None = None
+    # For latency, ttft, speed and kv_capacity: the factor by which it improves, so above 1 is better.
+    gains: Mapping[Objective, Interval] = field(default_factory=dict)
+    before_sample: SampleSize = SampleSize()
+    after_sample: SampleSize = SampleSize()
+    unverified: tuple[str, ...] = ()  # sentences that say what no probe has verified of these settings
+    settling_s: float | None = None  # of an unconfirmed verdict: the further time that is expected to settle it
 
 
 @dataclass(frozen=True)
@@ -159,6 +175,8 @@ class Effect:
     trials: int
     speedup: Interval | None = None  # on the deciding objective, above 1 when better; `speed` is decode speed
     speedup_reading: Reading = "not tested"
+    # For latency, ttft, speed and kv_capacity: the factor by which it improves. A missing one was not measured.
+    gains: Mapping[Objective, Interval] = field(default_factory=dict)
     divergence: Interval | None = None  # teacher-forced KL that it adds, in nats
 
 

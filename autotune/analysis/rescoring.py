@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from autotune.models.memo import per_record
-from autotune.probes.suites.divergence import between, rescored
+from autotune.quality.suites.divergence import between, rescored
 from autotune.records import Study, Trial
 
 

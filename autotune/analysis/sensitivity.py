@@ -10,8 +10,8 @@ from dataclasses import replace
 import numpy as np
 
 from autotune.analysis import criteria
+from autotune.analysis.assessment import Assessment
 from autotune.analysis.compared import by_knobs
-from autotune.analysis.contest import Contest
 from autotune.analysis.contrasts import Change, Contrasts, independent_pairs, unshrunk
 from autotune.analysis.findings import Effect, Findings, Reading, Sensitivity, TokenCurve, TokenPoint
 from autotune.models import priors
@@ -82,8 +82,8 @@ class _Reader:
     """Puts questions to the regressions of the deciding objective, of decode speed and of quality."""
 
     def __init__(self, study: Study, findings: Findings) -> None:
-        self._contest = contest = Contest(study)
-        self._study, self._encoding, timing = contest.study, contest.evidence.encoding, contest.timing
+        self._assessment = assessment = Assessment(study)
+        self._study, self._encoding, timing = assessment.study, assessment.evidence.encoding, assessment.timing
         self._crashes = [avoid.values for avoid in findings.avoid if avoid.harm == "crashed"]
         self.ran = [trial for trial in self._study.trials if trial.outcome in ("measured", "damaged")]
         self._sound = [trial for trial in timing.trials if trial.speed]
@@ -123,8 +123,8 @@ class _Reader:
 
     def _of_quality(self) -> Iterator[Contrasts]:
         """Its noise is known from the spread of the items."""
-        scoring = self._contest.scoring
-        scored = [(c, pair) for c in self._contest.evidence.candidates.values() if (pair := scoring.pair(c))]
+        scoring = self._assessment.scoring
+        scored = [(c, pair) for c in self._assessment.evidence.candidates.values() if (pair := scoring.pair(c))]
         if not scored:
             return
         standard = [candidate for candidate, _ in scored].index(scoring.standard)
@@ -136,7 +136,7 @@ class _Reader:
         yield Contrasts(self._study, free, (t for t in self.ran if t.items), self._boots, noise_known=True)
 
     def _boots(self, settings: Settings) -> bool:
-        asked = key_of(settings) in self._contest.evidence.candidates
+        asked = key_of(settings) in self._assessment.evidence.candidates
         return (asked or self._study.space.allows(settings)) and not any(
             holds(settings, part) for part in self._crashes
         )
@@ -153,7 +153,7 @@ class _Reader:
 
     def _effect(self, change: Change, contexts: Contexts) -> Effect:
         effect = self._ask(change, lambda contrasts: contrasts.effect(change, contexts(contrasts, change)))
-        divergences = self._contest.scoring.divergences
+        divergences = self._assessment.scoring.divergences
         return replace(effect, divergence=divergences.effect(change.values, change.instead_of) if divergences else None)
 
     def interactions(self, singles: Sequence[Change]) -> tuple[Effect, ...]:

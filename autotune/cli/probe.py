@@ -23,11 +23,11 @@ def probe(
 ) -> None:
     """Measure speed and quality of a running OpenAI-compatible server.
 
-    Its API key is read from AUTOTUNE_API_KEY, OPENAI_API_KEY or VLLM_API_KEY.
+    Its API key is read from autotune_API_KEY, OPENAI_API_KEY or VLLM_API_KEY.
     """
-    from autotune.probes import probe_server
     from autotune.report.documents import probe_document
     from autotune.report.terminal import show_probe
+    from autotune.trial.standalone import probe_server
 
     api_key = next(filter(None, map(os.environ.get, _KEY_VARIABLES)), None)
     result = probe_server(url, options.probe_options(), api_key=api_key, model=model, say=tell)

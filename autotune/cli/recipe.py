@@ -20,9 +20,9 @@ def render(
     options: Options,
 ) -> None:
     """Print the command that a recipe would run; -o writes the file back with your changes."""
+    from autotune.sources import notes_of
     from autotune.study.export import save_recipe
     from autotune.study.rendering import command_lines, render_recipe
-    from autotune.study.sources import notes_of
 
     host = options.launch_options().hosts[0]
     rendered = render_recipe(recipe, options.set, host=host, service=options.service)

@@ -21,6 +21,6 @@ def record(
 
     Point your client at the address that this prints, work as usual, and end it with Ctrl-C.
     """
-    from autotune.probes.traffic import recorder
+    from autotune.traffic import recorder
 
     recorder.record(url, output, port=port, say=say, tell=tell)

@@ -38,7 +38,7 @@ def _loaded(name: str | None, storage: str | None) -> "Study":
     stored = find_study(name, storage)
     study = stored.load()
     if study.launch.pause:
-        from autotune.study.night import still_paused  # Docker's SDK is slow to load
+        from autotune.study.unattended import still_paused  # Docker's SDK is slow to load
 
         if warning := still_paused(stored):
             tell(f"Warning: {warning}")

@@ -33,7 +33,7 @@ def plan(
     options: Options,
 ) -> None:
     """Show what would run, how long it takes and what is missing. Boots nothing."""
-    from autotune.study.sources.listing import listing, servers_document
+    from autotune.sources.listing import listing, servers_document
     from autotune.study.study_file import read_request
 
     if files:
@@ -126,9 +126,9 @@ def _comparison(recipes: list[str], options: Options) -> "StudyRequest":
 
 def _plan(request: "StudyRequest", as_json: bool) -> None:
     from autotune.cli.plan_view import plan_document, plan_lines
+    from autotune.study.earlier_study import earlier_study, succeeding
     from autotune.study.plan import make_plan
     from autotune.study.setup import set_up_study
-    from autotune.study.succession import earlier_study, succeeding
 
     new = set_up_study(request)
     planned = make_plan(replace(new, study=succeeding(new.study, earlier_study(new.options))))

@@ -8,16 +8,16 @@ from typing import TYPE_CHECKING, Any
 
 from autotune.analysis.findings import Candidate, Effect, Sensitivity, TurnFigures
 from autotune.models.interval import Interval
-from autotune.probes.figures import latency_percentiles, ttft_percentiles
-from autotune.probes.suites import scorecard
+from autotune.quality.suites import scorecard
 from autotune.records import Check, Divergence, Speed, Study, Trial
 from autotune.report.progress import log_path, time_left
 from autotune.report.review import Review
 from autotune.report.verdict import headline
 from autotune.report.wording import finite
+from autotune.speed.figures import latency_percentiles, ttft_percentiles
 
 if TYPE_CHECKING:
-    from autotune.probes import ProbeResult
+    from autotune.probe_result import ProbeResult
 
 Document = dict[str, Any]
 

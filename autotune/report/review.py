@@ -67,12 +67,12 @@ class Review:
     @cached_property
     def unscored_leaders(self) -> dict[tuple[str, int, int], int]:
         """By cell, the trial that was faster there than the one to use, and has not run the quality tests."""
+        from autotune.analysis.assessment import assess
         from autotune.analysis.cell_choices import unscored_leaders
-        from autotune.analysis.contest import contest_of
 
         if len(self.findings.cells) < 2:
             return {}
-        return {cell: leader.trial for cell, leader in unscored_leaders(contest_of(self.study))}
+        return {cell: leader.trial for cell, leader in unscored_leaders(assess(self.study))}
 
     @cached_property
     def effects(self) -> Sensitivity:

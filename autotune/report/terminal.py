@@ -21,7 +21,7 @@ from autotune.report.sections.provenance import subtitle
 from autotune.report.verdict import alarms, best_so_far, headline, verdict_blocks
 
 if TYPE_CHECKING:
-    from autotune.probes import ProbeResult
+    from autotune.probe_result import ProbeResult
 
 # With more trials than this the verdict has scrolled out of sight, so its first line is said again.
 _SCREENFUL = 5

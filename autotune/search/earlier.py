@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from autotune.analysis.contest import Contest
+from autotune.analysis.assessment import Assessment
 from autotune.models import priors
 from autotune.models.faults import Faults
 from autotune.models.fits import observations
@@ -37,8 +37,8 @@ def favourites(study: Study) -> Iterator[Settings]:
 class Earlier:
     """The earlier study's speed-ups and failures, spread over their relatives as a study's own would be."""
 
-    def __init__(self, contest: Contest, lessons: Lessons) -> None:
-        study, evidence = contest.study, contest.evidence
+    def __init__(self, assessment: Assessment, lessons: Lessons) -> None:
+        study, evidence = assessment.study, assessment.evidence
         timed = [(found, ratio) for settings, ratio in lessons.speedups if (found := fitted(study, settings))]
         ran = [Trial(number, settings, "search") for number, (settings, _) in enumerate(timed)]
         logs = [math.log(ratio) for _, ratio in timed]
@@ -51,8 +51,8 @@ class Earlier:
         self._faults = Faults(evidence.encoding, evidence.causes, priors.BOOT_CRASH, failed, ran + evidence.measured)
 
     @classmethod
-    def of(cls, contest: Contest) -> Earlier | None:
-        return cls(contest, contest.study.lessons) if contest.study.lessons else None
+    def of(cls, assessment: Assessment) -> Earlier | None:
+        return cls(assessment, assessment.study.lessons) if assessment.study.lessons else None
 
     def survival(self, rows: Ints) -> Floats:
         return 1 - priors.OLD_FAILURE_HOLDS * self._faults.chance(rows)

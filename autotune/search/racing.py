@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from autotune.analysis import criteria
+from autotune.analysis.assessment import Assessment
 from autotune.analysis.cell_choices import speedup_in
-from autotune.analysis.contest import Contest
 from autotune.analysis.findings import Candidate
 from autotune.analysis.scoring import is_hopeless
 from autotune.cells import named_cells
@@ -36,9 +36,9 @@ class Race:
     def __init__(self, study: Study, trial: Trial, left_s: float) -> None:
         self._study = replace(study, trials=(*study.trials, replace(trial, outcome="measured")))
         self._trial, self._budget, self._left_s = trial, Budget(self._study), left_s
-        self._contest = contest = Contest(self._study)
-        self._evidence, self._scoring = contest.evidence, contest.scoring
-        self._me = contest.evidence.candidates[settings_key(trial)]
+        self._assessment = assessment = Assessment(self._study)
+        self._evidence, self._scoring = assessment.evidence, assessment.scoring
+        self._me = assessment.evidence.candidates[settings_key(trial)]
 
     @property
     def _is_sound(self) -> bool:
@@ -46,10 +46,10 @@ class Race:
 
     @property
     def _leads(self) -> bool:
-        contest = self._contest
-        if not self._is_sound or self._me not in contest.challengers:
+        assessment = self._assessment
+        if not self._is_sound or self._me not in assessment.challengers:
             return False
-        return contest.promise(self._me) > contest.promise(contest.challengers[0]) - policy.TIE
+        return assessment.promise(self._me) > assessment.promise(assessment.challengers[0]) - policy.TIE
 
     # ---- Cells and load
 
@@ -58,9 +58,9 @@ class Race:
         return self._is_sound and any(self._share_of_best(cell) >= policy.SERIOUS_RIVAL for cell in cells)
 
     def _share_of_best(self, cell: CellKey) -> float:
-        contest, baseline = self._contest, self._evidence.baseline
-        rivals = [c for c in self._evidence.sound if c is self._me or contest.is_running(c)]
-        speedups = {c.key: found.estimate for c in rivals if (found := speedup_in(contest, cell, c, baseline))}
+        assessment, baseline = self._assessment, self._evidence.baseline
+        rivals = [c for c in self._evidence.sound if c is self._me or assessment.is_running(c)]
+        speedups = {c.key: found.estimate for c in rivals if (found := speedup_in(assessment, cell, c, baseline))}
         return speedups.get(self._me.key, 0.0) / max(speedups.values(), default=1.0)
 
     @property
@@ -68,12 +68,12 @@ class Race:
         """Whether this boot should be soaked and swept, if its settings have not been."""
         if self._trial.purpose == "search" or self._me is self._evidence.baseline or not self._is_sound:
             return False
-        return self._study.is_comparison or self._trial.purpose == "try" or self._me in self._contest.challengers
+        return self._study.is_comparison or self._trial.purpose == "try" or self._me in self._assessment.challengers
 
     @property
     def needs_burst(self) -> bool:
         """Whether a short overlap of requests should come now, before the search builds on these settings."""
-        return self._is_sound and self._contest.frailty(self._me) > policy.BURST_FRAILTY and self._leads
+        return self._is_sound and self._assessment.frailty(self._me) > policy.BURST_FRAILTY and self._leads
 
     # ---- The suite
 
@@ -121,61 +121,61 @@ class Race:
         return math.isinf(self._budget.total_s) or self._pass_s <= policy.CHEAP_SUITE * self._budget.trial_s
 
     def _wants_more(self) -> bool:
-        contest, scoring, me = self._contest, self._scoring, self._me
+        assessment, scoring, me = self._assessment, self._scoring, self._me
         if me in (self._evidence.baseline, self._evidence.reference):
             return self._is_too_thin_to_judge_by()
         if not scoring.has_passed(me):
             # With a cheap suite the front is worth knowing, harmful settings included.
             if self._trial.purpose == "search" and not self._trial.items:
                 return not self._is_dominated() if self._is_cheap else self._deserves_audit()
-            return contest.is_borderline(me) or (self._trial.purpose == "repeat" and not self._trial.items)
-        if not self._leads or not contest.is_borderline(me) or self._left_s < suite_s(contest, self._budget, me):
+            return assessment.is_borderline(me) or (self._trial.purpose == "repeat" and not self._trial.items)
+        if not self._leads or not assessment.is_borderline(me) or self._left_s < suite_s(assessment, self._budget, me):
             return False
         # The standard's error is in every difference too, so rounds on one side alone soon stop helping.
         ahead = scoring.rounds(me) - scoring.rounds(scoring.standard)
-        is_urgent = not contest.is_acceptable(me)
+        is_urgent = not assessment.is_acceptable(me)
         return ahead < (2 if is_urgent else 1) and (is_urgent or self._trial.purpose != "search")
 
     def _deserves_audit(self) -> bool:
         """A dear suite goes to a leader if the search expects to lose more by building on it unheard than it costs."""
-        at_stake_s = policy.AT_STAKE * self._contest.risk(self._me) * self._left_s
+        at_stake_s = policy.AT_STAKE * self._assessment.risk(self._me) * self._left_s
         return (self._leads and at_stake_s > self._pass_s) or self._wins_another_cell
 
     @property
     def _wins_another_cell(self) -> bool:
         cells = [cell.key for cell in named_cells(self._study.probes)[1:]]
-        return self._contest.is_running(self._me) and any(self._share_of_best(cell) >= 1 for cell in cells)
+        return self._assessment.is_running(self._me) and any(self._share_of_best(cell) >= 1 for cell in cells)
 
     def _is_too_thin_to_judge_by(self) -> bool:
         """Whether the baseline or plain settings should catch up with a doubtful rival's rounds."""
-        contest, scoring, me = self._contest, self._scoring, self._me
+        assessment, scoring, me = self._assessment, self._scoring, self._me
         if self._trial.purpose == "baseline" or scoring.rounds(me) >= criteria.MOST_ROUNDS:
             return False
         if self._trial.purpose == "repeat" and not self._trial.items:
             return not scoring.is_deterministic
-        doubtful = [c for c in contest.challengers[:1] if contest.is_borderline(c) and scoring.has_passed(c)]
+        doubtful = [c for c in assessment.challengers[:1] if assessment.is_borderline(c) and scoring.has_passed(c)]
         behind = any(scoring.rounds(me) < scoring.rounds(rival) for rival in doubtful)
-        return behind and self._left_s > suite_s(contest, self._budget, me)
+        return behind and self._left_s > suite_s(assessment, self._budget, me)
 
     def _is_dominated(self) -> bool:
         """Whether some scored settings is as good on every other objective, and loses nothing that this could save."""
-        contest, scoring, me = self._contest, self._scoring, self._me
+        assessment, scoring, me = self._assessment, self._scoring, self._me
         is_only_chance = any(holds(me.settings, {k.name: value}) for k in self._study.space.knobs for value in k.once)
-        if me in contest.challengers[:1] or self._wins_another_cell or (is_only_chance and not scoring.divergences):
+        if me in assessment.challengers[:1] or self._wins_another_cell or (is_only_chance and not scoring.divergences):
             return False
-        is_harmful = contest.risk(me) > criteria.HOPELESS_RISK
+        is_harmful = assessment.risk(me) > criteria.HOPELESS_RISK
         for rival in self._evidence.sound:
             pair = scoring.pair(rival)
-            if rival is me or not pair or not scoring.is_scored(rival) or contest.gain(rival) < contest.gain(me):
+            if rival is me or not pair or not scoring.is_scored(rival) or assessment.gain(rival) < assessment.gain(me):
                 continue
-            is_lossless = contest.is_acceptable(rival) and pair.loss.estimate <= pair.error
+            is_lossless = assessment.is_acceptable(rival) and pair.loss.estimate <= pair.error
             if (is_lossless or is_harmful) and self._is_matched_by(rival):
                 return True
         return False
 
     def _is_matched_by(self, rival: Candidate) -> bool:
-        for objective in set(self._study.goal.objectives) - {"quality", self._contest.timing.lead}:
-            mine, theirs = map(self._contest.timing.figure(objective), (self._trial, rival.measured[-1]))
+        for objective in set(self._study.goal.objectives) - {"quality", self._assessment.timing.lead}:
+            mine, theirs = map(self._assessment.timing.figure(objective), (self._trial, rival.measured[-1]))
             if mine and (not theirs or log_gain(objective, mine) - log_gain(objective, theirs) > policy.TIE):
                 return False
         return True

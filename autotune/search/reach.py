@@ -4,31 +4,31 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from autotune.analysis.contest import Contest
+from autotune.analysis.assessment import Assessment
 from autotune.search import policy
 from autotune.space import Knob, Space, Value, same
 
 
-def searched_space(contest: Contest) -> Space:
-    space = contest.study.space
-    return replace(space, knobs=tuple(replace(knob, values=_values(contest, knob)) for knob in space.knobs))
+def searched_space(assessment: Assessment) -> Space:
+    space = assessment.study.space
+    return replace(space, knobs=tuple(replace(knob, values=_values(assessment, knob)) for knob in space.knobs))
 
 
-def _values(contest: Contest, knob: Knob) -> tuple[Value, ...]:
+def _values(assessment: Assessment, knob: Knob) -> tuple[Value, ...]:
     crossed = tuple(value for value in knob.values if not any(same(value, once) for once in knob.once))
-    return (crossed or knob.values) + _further(contest, knob)
+    return (crossed or knob.values) + _further(assessment, knob)
 
 
-def _further(contest: Contest, knob: Knob) -> tuple[Value, ...]:
+def _further(assessment: Assessment, knob: Knob) -> tuple[Value, ...]:
     """Numbers of `beyond`, for as long as the best that is believed of the branch lies at the edge so far."""
     numbers = [value for value in knob.values if type(value) is int]
     beyond = sorted(value for value in knob.beyond if type(value) is int)
-    branch = [c for c in contest.evidence.sound if knob.active(c.settings) and knob.name in c.settings]
+    branch = [c for c in assessment.evidence.sound if knob.active(c.settings) and knob.name in c.settings]
     if not numbers or not beyond or not branch:
         return ()
-    best, every = max(branch, key=contest.merit), sorted(numbers + beyond)
-    rows = contest.evidence.encoding.encode({**best.settings, knob.name: number} for number in every)
-    gains = dict(zip(every, contest.timing.beliefs.against(rows, rows[0])[0], strict=True))
+    best, every = max(branch, key=assessment.merit), sorted(numbers + beyond)
+    rows = assessment.evidence.encoding.encode({**best.settings, knob.name: number} for number in every)
+    gains = dict(zip(every, assessment.timing.beliefs.against(rows, rows[0])[0], strict=True))
     booted = [value for candidate in branch if type(value := candidate.settings[knob.name]) is int]
     reached = [number for number in every if min(numbers + booted) <= number <= max(numbers + booted)]
     peak = max(reached, key=gains.__getitem__)

@@ -17,7 +17,7 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution, IntD
 from optuna.samplers import BaseSampler, NSGAIISampler, RandomSampler, TPESampler
 from optuna.trial import FrozenTrial, TrialState
 
-from autotune.analysis.contest import Contest, contest_of
+from autotune.analysis.assessment import Assessment, assess
 from autotune.models.figures import settings_key
 from autotune.models.fits import log_gain
 from autotune.records import Objective, Study, Trial
@@ -50,16 +50,16 @@ class WholeSettingsSampler(BaseSampler):
     def __init__(self) -> None:
         self._params: dict[str, int] = {}
 
-    def choose(self, contest: Contest) -> Settings | None:
+    def choose(self, assessment: Assessment) -> Settings | None:
         raise NotImplementedError
 
     def before_trial(self, study: optuna.Study, trial: FrozenTrial) -> None:
         frozen = study.get_trials(deepcopy=False)
         trials = tuple(each.user_attrs[RECORD].value for each in frozen if RECORD in each.user_attrs)
-        contest = contest_of(replace(study.user_attrs[RECORD].value, trials=trials))
-        if (settings := self.choose(contest)) is None:
+        assessment = assess(replace(study.user_attrs[RECORD].value, trials=trials))
+        if (settings := self.choose(assessment)) is None:
             raise NothingToPropose
-        self._params = _params(searched_space(contest), settings)
+        self._params = _params(searched_space(assessment), settings)
 
     def infer_relative_search_space(self, study: optuna.Study, trial: FrozenTrial) -> dict[str, BaseDistribution]:
         return {}
@@ -82,22 +82,22 @@ class GainSampler(WholeSettingsSampler):
         super().__init__()
         self._rng, self._least_gain = np.random.default_rng(seed), least_gain
 
-    def choose(self, contest: Contest) -> Settings | None:
-        choice = best_choice(contest, self._rng)
+    def choose(self, assessment: Assessment) -> Settings | None:
+        choice = best_choice(assessment, self._rng)
         return choice.settings if choice and choice.gain >= self._least_gain else None
 
 
 class GridSampler(WholeSettingsSampler):
     """Every allowed settings in order. Optuna's own grid knows neither conditional knobs nor exclusions."""
 
-    def choose(self, contest: Contest) -> Settings | None:
-        taken = _taken(contest.study)
-        return next((one for one in searched_space(contest).all_settings() if key_of(one) not in taken), None)
+    def choose(self, assessment: Assessment) -> Settings | None:
+        taken = _taken(assessment.study)
+        return next((one for one in searched_space(assessment).all_settings() if key_of(one) not in taken), None)
 
 
-def sample(contest: Contest, *, least_gain: float) -> Settings | None:
+def sample(assessment: Assessment, *, least_gain: float) -> Settings | None:
     """Allowed settings that have never been booted; None if there are none, or none worth a boot."""
-    study, space = contest.study, searched_space(contest)
+    study, space = assessment.study, searched_space(assessment)
     taken, rng = _taken(study), random.Random(f"{study.goal.seed} {len(study.trials)}")
     sampler = _sampler(study, rng.getrandbits(31), least_gain)
     is_own = isinstance(sampler, WholeSettingsSampler)
@@ -105,11 +105,13 @@ def sample(contest: Contest, *, least_gain: float) -> Settings | None:
     def is_new(settings: Settings) -> bool:
         if key_of(settings) in taken or not space.allows(settings):
             return False
-        return is_own or bool(survival(contest, contest.evidence.encoding.encode([settings]))[0] >= policy.RULED_OUT)
+        return is_own or bool(
+            survival(assessment, assessment.evidence.encoding.encode([settings]))[0] >= policy.RULED_OUT
+        )
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", optuna.exceptions.ExperimentalWarning)
-        copy = _optuna_study(contest, space, sampler)
+        copy = _optuna_study(assessment, space, sampler)
         try:
             for _ in range(policy.ASKS):
                 if is_new(settings := _suggest(copy.ask(), space)):
@@ -175,40 +177,40 @@ def _params(space: Space, settings: Settings) -> dict[str, int]:
     }
 
 
-def _optuna_study(contest: Contest, space: Space, sampler: BaseSampler) -> optuna.Study:
-    objectives: list[Objective] = [name for name in contest.study.goal.objectives if name != "quality"]
-    objectives = objectives or [contest.timing.lead]
+def _optuna_study(assessment: Assessment, space: Space, sampler: BaseSampler) -> optuna.Study:
+    objectives: list[Objective] = [name for name in assessment.study.goal.objectives if name != "quality"]
+    objectives = objectives or [assessment.timing.lead]
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     copy = optuna.create_study(sampler=sampler, directions=["maximize"] * len(objectives))
-    copy.set_user_attr(RECORD, Record(contest.source))
+    copy.set_user_attr(RECORD, Record(assessment.source))
     is_stock = not isinstance(sampler, WholeSettingsSampler)
     distributions = {knob.param: distribution(knob) for knob in space.knobs}
-    for trial in contest.source.trials[-policy.HISTORY if is_stock else 0 :]:
+    for trial in assessment.source.trials[-policy.HISTORY if is_stock else 0 :]:
         params = _params(space, trial.settings)
         copy.add_trial(
             optuna.create_trial(
                 params=params,
                 distributions={name: distributions[name] for name in params},
                 user_attrs={RECORD: Record(trial)},
-                **_result(contest, trial, objectives),
+                **_result(assessment, trial, objectives),
             )
         )
     return copy
 
 
-def _result(contest: Contest, trial: Trial, objectives: list[Objective]) -> dict[str, Any]:
+def _result(assessment: Assessment, trial: Trial, objectives: list[Objective]) -> dict[str, Any]:
     """Failures and losses of quality go in as a violated constraint: a sampler takes FAIL for unexplored."""
     if trial.outcome in (None, "interrupted"):
         return {"state": TrialState.FAIL}
-    candidate, baseline = contest.evidence.candidates[settings_key(trial)], contest.evidence.baseline
+    candidate, baseline = assessment.evidence.candidates[settings_key(trial)], assessment.evidence.baseline
     beside = next((boot for boot in baseline.measured if boot.host == trial.host), baseline.measured[0])
     values = []
     for objective in objectives:
-        own, theirs = map(contest.timing.figure(objective), (trial, beside))
+        own, theirs = map(assessment.timing.figure(objective), (trial, beside))
         values.append(float(np.exp(log_gain(objective, own) - log_gain(objective, theirs))) if own and theirs else 0.0)
-    is_usable = candidate.outcome == "measured" and contest.is_running(candidate)
+    is_usable = candidate.outcome == "measured" and assessment.is_running(candidate)
     return {
         "values": values,
-        "constraints": {"usable": contest.risk(candidate) - 1 / 2 if is_usable else 1.0},
+        "constraints": {"usable": assessment.risk(candidate) - 1 / 2 if is_usable else 1.0},
         "system_attrs": {"NSGAIISampler:generation": trial.number // policy.POPULATION},
     }

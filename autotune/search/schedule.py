@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from autotune.analysis.contest import Contest, contest_of
+from autotune.analysis.assessment import Assessment, assess
 from autotune.analysis.evidence import measured_again
 from autotune.models.figures import grouped, settings_key
 from autotune.models.threads import on_one_thread
@@ -40,7 +40,7 @@ def _owners_idea(study: Study, counted: list[Trial], host: str) -> Proposal | No
         return None
     confirming = [trial for trial in counted if trial.host == host][-1]
     is_half_a_pair = confirming.purpose == "confirmation" and settings_key(confirming) != key_of(study.baseline)
-    if is_half_a_pair and not study.is_comparison and closing_boot(contest_of(study), Budget(study), host):
+    if is_half_a_pair and not study.is_comparison and closing_boot(assess(study), Budget(study), host):
         return None
     return Proposal(waiting[0], "try")
 
@@ -56,20 +56,20 @@ def _next(study: Study, host: str, counted: list[Trial], budget: Budget) -> Prop
             return Proposal(study.plain, "reference") if budget.fits(1) else None
         if references[0].outcome is None:
             return None
-    contest = contest_of(study)
-    if _standard_was_cut_short(contest, budget):
+    assessment = assess(study)
+    if _standard_was_cut_short(assessment, budget):
         flying = any(trial.outcome is None for trial in counted)
-        return None if flying else Proposal(contest.evidence.reference.settings, "reference")
-    if step := _after_a_slow_host(contest, budget, here):
+        return None if flying else Proposal(assessment.evidence.reference.settings, "reference")
+    if step := _after_a_slow_host(assessment, budget, here):
         return step
     if study.is_comparison:
-        return _comparison(contest, here) if budget.fits(1) else None
-    return closing_boot(contest, budget, host) or next(filter(None, _tuning(contest, budget, host, here)), None)
+        return _comparison(assessment, here) if budget.fits(1) else None
+    return closing_boot(assessment, budget, host) or next(filter(None, _tuning(assessment, budget, host, here)), None)
 
 
-def _standard_was_cut_short(contest: Contest, budget: Budget) -> bool:
+def _standard_was_cut_short(assessment: Assessment, budget: Budget) -> bool:
     """Whether an earlier limit stopped its pass, and the present one allows at least twice as much."""
-    scoring, reference = contest.scoring, contest.evidence.reference
+    scoring, reference = assessment.scoring, assessment.evidence.reference
     first = scoring.standard.measured[0]
     retried = (
         sum(trial.purpose in ("baseline", "reference") and trial.host == first.host for trial in reference.boots) > 1
@@ -79,68 +79,68 @@ def _standard_was_cut_short(contest: Contest, budget: Budget) -> bool:
     return len(scoring.items) < len(scoring.suite.items) and not retried and room_s > needed_s and budget.fits(1)
 
 
-def _after_a_slow_host(contest: Contest, budget: Budget, here: list[Trial]) -> Proposal | None:
+def _after_a_slow_host(assessment: Assessment, budget: Budget, here: list[Trial]) -> Proposal | None:
     """Measure a disturbed trial again, once. A host that is disturbed more often than not is simply that slow."""
     last, measured = here[-1], [trial for trial in here if trial.outcome == "measured"]
     if last.outcome != "measured" or not last.readings.disturbance:
         return None
     is_second = len(measured) > 1 and measured[-2].number in measured_again(measured)
     is_usual = 2 * sum(bool(trial.readings.disturbance) for trial in measured[:-1]) > len(measured)
-    owed = last.host in open_boots(contest)
+    owed = last.host in open_boots(assessment)
     if is_second or is_usual or not budget.fits(0, 1 + owed):
         return None
     return Proposal(last.settings, "confirmation" if last.purpose == "confirmation" else "repeat")
 
 
-def _tuning(contest: Contest, budget: Budget, host: str, here: list[Trial]) -> Iterator[Proposal | None]:
+def _tuning(assessment: Assessment, budget: Budget, host: str, here: list[Trial]) -> Iterator[Proposal | None]:
     """What might be booted, in order of preference."""
-    study, challengers = contest.study, contest.challengers
+    study, challengers = assessment.study, assessment.challengers
     flying = [trial for trial in study.trials if trial.outcome is None]
     finalist = challengers[0] if challengers else None
     if finalist and here[-1].purpose == "confirmation" and finalist.key in map(settings_key, here[-2:]):
-        yield next_confirmation(contest, budget)
-    if leaves_room(contest, budget, 1):
-        yield from _searches(contest, budget)
+        yield next_confirmation(assessment, budget)
+    if leaves_room(assessment, budget, 1):
+        yield from _searches(assessment, budget)
     # The finalist is chosen once every search trial is in, and its first fresh boot may still unseat it.
-    if any(trial.purpose != "confirmation" or not finalist or not contest.pairs(finalist) for trial in flying):
+    if any(trial.purpose != "confirmation" or not finalist or not assessment.pairs(finalist) for trial in flying):
         return
-    yield next_confirmation(contest, budget)
-    owed = sum(place != host for place in open_boots(contest)) if finalist else 0
+    yield next_confirmation(assessment, budget)
+    owed = sum(place != host for place in open_boots(assessment)) if finalist else 0
     if flying or not budget.fits(1) or budget.boots_left <= owed:
         return
     # What the decision does not need completes the table, and a number of trials is spent to the last.
-    if not finalist or not contest.is_confirmed(finalist) or leaves_room(contest, budget, 1):
-        yield _sampled(contest, policy.NOTHING_TO_LEARN)
-    yield next_gap(contest)
+    if not finalist or not assessment.is_confirmed(finalist) or leaves_room(assessment, budget, 1):
+        yield _sampled(assessment, policy.NOTHING_TO_LEARN)
+    yield next_gap(assessment)
     if study.goal.trials is not None:
-        yield _sampled(contest, 0.0)
+        yield _sampled(assessment, 0.0)
 
 
-def _searches(contest: Contest, budget: Budget) -> Iterator[Proposal | None]:
-    study = contest.study
+def _searches(assessment: Assessment, budget: Budget) -> Iterator[Proposal | None]:
+    study = assessment.study
     boots = grouped(study.trials, settings_key)
     for trials in boots.values():
         if all(trial.outcome == "interrupted" and trial.purpose == "search" for trial in trials):
             yield Proposal(trials[0].settings, "search")
     yield from (Proposal(settings, "search") for settings in favourites(study) if key_of(settings) not in boots)
-    yield _clouded(contest)
+    yield _clouded(assessment)
     searches = sum(trial.purpose == "search" for trial in study.trials)
-    if searches >= policy.ONCE_AFTER and leaves_room(contest, budget, policy.ONCE_AFTER):
-        yield once_values(contest)
-    yield _sampled(contest, policy.NOTHING_TO_LEARN)
+    if searches >= policy.ONCE_AFTER and leaves_room(assessment, budget, policy.ONCE_AFTER):
+        yield once_values(assessment)
+    yield _sampled(assessment, policy.NOTHING_TO_LEARN)
     if study.goal.trials is not None:
-        yield next_gap(contest) or _sampled(contest, 0.0)
+        yield next_gap(assessment) or _sampled(assessment, 0.0)
 
 
-def _clouded(contest: Contest) -> Proposal | None:
+def _clouded(assessment: Assessment) -> Proposal | None:
     """Once the host is calm: the baseline, and settings that could be the best, if only timed while it was slow."""
-    evidence = contest.evidence
+    evidence = assessment.evidence
     disturbed = [bool(trial.readings.disturbance) for trial in evidence.measured]
     if disturbed[-1] or not any(disturbed):
         return None
-    running = sorted(filter(contest.is_running, evidence.sound), key=contest.merit, reverse=True)
-    hopeful = [c for c in running if contest.merit(c) + 2 * contest.doubt(c) >= contest.merit(running[0])]
-    boots = grouped(contest.study.trials, settings_key)
+    running = sorted(filter(assessment.is_running, evidence.sound), key=assessment.merit, reverse=True)
+    hopeful = [c for c in running if assessment.merit(c) + 2 * assessment.doubt(c) >= assessment.merit(running[0])]
+    boots = grouped(assessment.study.trials, settings_key)
     for candidate in (evidence.baseline, *hopeful):
         own = boots[candidate.key]
         if len(own) <= policy.MOST_REPEATS and all(trial.readings.disturbance for trial in own):
@@ -148,14 +148,14 @@ def _clouded(contest: Contest) -> Proposal | None:
     return None
 
 
-def _sampled(contest: Contest, least_gain: float) -> Proposal | None:
-    settings = sample(contest, least_gain=least_gain)
+def _sampled(assessment: Assessment, least_gain: float) -> Proposal | None:
+    settings = sample(assessment, least_gain=least_gain)
     return None if settings is None else Proposal(settings, "search")
 
 
-def _comparison(contest: Contest, here: list[Trial]) -> Proposal | None:
+def _comparison(assessment: Assessment, here: list[Trial]) -> Proposal | None:
     """Rounds of every recipe with the baseline first. The first round only introduces them; the rest confirm."""
-    evidence, study = contest.evidence, contest.study
+    evidence, study = assessment.evidence, assessment.study
     failed = {key for key, candidate in evidence.candidates.items() if candidate.outcome != "measured"}
     flying = {settings_key(trial) for trial in study.trials if trial.outcome is None}
     recipes = sorted(study.space.all_settings(), key=lambda settings: key_of(settings) != evidence.baseline.key)

@@ -18,9 +18,9 @@ from autotune.recipes import write_back
 from autotune.records import Objective, Source, Study, Trial
 from autotune.report.verdict import export_comment
 from autotune.report.wording import baseline_name
+from autotune.sources import export_lines
 from autotune.spaces.apply import placeholder_values
 from autotune.study.setup import launch_of
-from autotune.study.sources import export_lines
 
 Pick = Literal["best", "fastest", "quality"]
 Format = Literal["recipe", "docker"]

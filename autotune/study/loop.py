@@ -14,8 +14,8 @@ from autotune.report import wording
 from autotune.search import Proposal, Wait, propose
 from autotune.space import changes, describe
 from autotune.store import StoredStudy
-from autotune.study.examine import examine
-from autotune.study.seams import Clock, Testbed
+from autotune.trial.examine import examine
+from autotune.trial.seams import Clock, Testbed
 
 # Waits before each further attempt on a host or database at fault; 18 minutes in all, enough for it to restart.
 BACK_OFF_S = (2, 4, 8, 15, 30, 60, 120, 240, 300, 300)

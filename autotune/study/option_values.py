@@ -192,7 +192,7 @@ def address(value: object, place: Place) -> str:
 
 
 def workloads(value: object, place: Place) -> tuple[Workload, ...]:
-    from autotune.probes import read_workload
+    from autotune.study.probe_inputs import read_workload
 
     specs = [spec if isinstance(spec, Mapping) else text(spec) for spec in _several(value)]
     found = tuple(read_workload(spec, relative_to=place.folder, origin=place.origin) for spec in specs)
@@ -203,6 +203,6 @@ def workloads(value: object, place: Place) -> tuple[Workload, ...]:
 
 
 def quality(value: object, place: Place) -> tuple[str, tuple[Conversation, ...]]:
-    from autotune.probes import read_quality
+    from autotune.study.probe_inputs import read_quality
 
     return read_quality(text(value), relative_to=place.folder)

@@ -17,7 +17,7 @@ from autotune.records import Study
 from autotune.report.wording import count, duration
 from autotune.space import RECIPE, Space
 from autotune.spaces.relatives import Relative
-from autotune.study import night
+from autotune.study import unattended
 from autotune.study.setup import NewStudy, distinct_launches, launch_of
 
 # Assumptions for the estimate alone, from published runs on a Spark. A running study goes by its own timings.
@@ -70,7 +70,7 @@ def make_plan(new: NewStudy) -> Plan:
             estimate=estimate,
             missing=tuple(dict.fromkeys(_missing(new, launches))),
             offers=tuple(offers),
-            advice=(*night.unpaused_servers(study.launch), *_faster_boots(study, launches[0])),
+            advice=(*unattended.unpaused_servers(study.launch), *_faster_boots(study, launches[0])),
             compared=tuple((label, launch_of(study, {RECIPE: label})) for label in labels),
         )
 
@@ -130,7 +130,7 @@ def _missing(new: NewStudy, launches: list[Launch]) -> Iterator[str]:
             yield str(error)
     try:
         if options.pause:
-            night.check(options, lambda _: None)
+            unattended.check(options, lambda _: None)
     except (HostUnavailable, InputError) as error:
         yield str(error)
 

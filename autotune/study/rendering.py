@@ -10,10 +10,10 @@ from pathlib import Path
 from autotune.recipes import Export, write_back
 from autotune.recipes.launch import Launch
 from autotune.records import LOCAL, LaunchOptions, ModelFacts, Source
+from autotune.sources import export_lines, open_source
 from autotune.space import Settings
 from autotune.spaces.apply import apply_sets, launch_for, placeholder_values
 from autotune.study.setup import facts_for, lift_secrets
-from autotune.study.sources import export_lines, open_source
 
 
 @dataclass(frozen=True)

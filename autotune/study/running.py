@@ -12,11 +12,13 @@ from autotune.records import Goal, LaunchOptions, Pins, Study
 from autotune.report.progress import Progress
 from autotune.report.wording import count
 from autotune.secrets import REFERENCE, Secrets, hide_password, is_secret_name
+from autotune.sources import secrets_again
 from autotune.store import Store, StoredStudy
 from autotune.store.catalogue import name_taken, remember
-from autotune.study import night, stopping
+from autotune.study import stopping, unattended
 from autotune.study.deadline import TimeIsUp, clock_time, hard_stop, has_passed, with_time_to_clean_up
 from autotune.study.detach import detach
+from autotune.study.earlier_study import earlier_study, succeeding
 from autotune.study.limits import describe_limits, extended
 from autotune.study.loop import Watcher
 from autotune.study.machine import label_of
@@ -24,8 +26,6 @@ from autotune.study.mirroring import Mirror
 from autotune.study.options import Options
 from autotune.study.plan import shell_of
 from autotune.study.setup import NewStudy, ask_engines, distinct_launches, first_free
-from autotune.study.sources import secrets_again
-from autotune.study.succession import earlier_study, succeeding
 from autotune.study.testbed import HostTestbed, open_testbeds
 from autotune.study.workers import run_workers
 
@@ -53,13 +53,13 @@ class _Run:
     def in_the_foreground(self, testbeds: Sequence[HostTestbed], afterwards: ExitStack) -> None:
         """`afterwards` unwinds once the hosts' locks are free: the hand-back, --on-end, and the last mirroring."""
         stored, say = self.stored, self.progress.say
-        night.remember_on_end(stored, self.options.on_end)
+        unattended.remember_on_end(stored, self.options.on_end)
         if self.options.detach:
             return
         self.progress.update(stored.load())
         afterwards.enter_context(self._failing_with_the_study())
         mirror = afterwards.enter_context(Mirror(stored, self.options.tracking_uri, say))
-        afterwards.enter_context(night.borrowed(stored, self.options.hosts or stored.header.launch.hosts, say))
+        afterwards.enter_context(unattended.borrowed(stored, self.options.hosts or stored.header.launch.hosts, say))
         self._run_in_time(testbeds, self._watcher(mirror))
 
     def in_the_background(self) -> StoredStudy:
@@ -94,7 +94,7 @@ class _Run:
         def changed() -> None:
             nonlocal mirrored
             study = self.stored.load()
-            night.keep_time_for_hand_back(self.stored, study)
+            unattended.keep_time_for_hand_back(self.stored, study)
             ended = sum(trial.outcome is not None for trial in study.trials)
             if ended != mirrored:
                 mirrored = ended
@@ -114,7 +114,7 @@ def start(new: NewStudy, progress: Progress) -> StoredStudy:
     earlier = earlier_study(new.options)
     for command in dict.fromkeys(command for launch in distinct_launches(new.study) for command in shell_of(launch)):
         progress.say(f"The recipe runs, {command}")
-    night.check(new.study.launch, progress.say)
+    unattended.check(new.study.launch, progress.say)
     with _before_any_trial(goal):
         new = ask_engines(new, progress.say)
     name, launch = first_free(new.study.name, names), _to_store(new.study.launch)
@@ -175,7 +175,7 @@ def take_up(
         open_testbeds(here, secrets, progress.say) as testbeds,
     ):
         _refuse_lost_secrets(here, secrets)
-        night.check(here.launch, progress.say, is_new=False)
+        unattended.check(here.launch, progress.say, is_new=False)
         pins = _prepare(testbeds, _in_time(goal))
         if goal != study.goal and not only_tries:
             stored.mark_finished(None)

@@ -20,6 +20,7 @@ from autotune.mlflow import anchored
 from autotune.recipes.launch import Launch
 from autotune.records import LaunchOptions, ModelFacts, Source, Study, Usage
 from autotune.secrets import Secrets, hide_password
+from autotune.sources import notes_of, open_source
 from autotune.space import RECIPE, Knob, Settings, Space, Value
 from autotune.spaces.apply import LaunchMaker, apply_sets, knob_values, launch_for
 from autotune.spaces.changes import with_changes
@@ -33,7 +34,6 @@ from autotune.spaces.widen import Prospects, prospects_of
 from autotune.study.confounders import confounders
 from autotune.study.machine import this_machine
 from autotune.study.options import COMMAND_LINE, Options
-from autotune.study.sources import notes_of, open_source
 from autotune.study.study_file import StudyRequest
 
 

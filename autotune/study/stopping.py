@@ -16,7 +16,7 @@ from autotune.launchers import clean_up
 from autotune.records import Study
 from autotune.store import StoredStudy
 from autotune.store.home import state_folder
-from autotune.study import night
+from autotune.study import unattended
 from autotune.study.loop import settle_lost_trials
 from autotune.study.machine import host_of
 
@@ -50,7 +50,7 @@ def delete(stored: StoredStudy, say: Callable[[str], None], *, regardless: bool)
     except AutotuneError as error:
         say(f"The server of an interrupted trial may still be there: {error}")
     try:
-        night.settle(stored, say)
+        unattended.settle(stored, say)
     except AutotuneError as error:
         if not regardless:
             raise AutotuneError(
@@ -81,7 +81,7 @@ def tidy_up(stored: StoredStudy, say: Callable[[str], None]) -> None:
     try:
         _settle_trials(stored, say)
     finally:
-        night.settle(stored, say)
+        unattended.settle(stored, say)
 
 
 def _settle_trials(stored: StoredStudy, say: Callable[[str], None]) -> None:

@@ -13,8 +13,8 @@ from autotune.records import Boot, HostReadings, Pins, Study, Trial
 from autotune.secrets import Secrets
 from autotune.store.home import log_file, state_folder, study_folder
 from autotune.study.machine import label_of
-from autotune.study.seams import Probes
 from autotune.study.setup import distinct_launches, launch_of
+from autotune.trial.seams import Probes
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class HostTestbed:
 
     @contextmanager
     def serve(self, study: Study, trial: Trial) -> Iterator[_Server]:
-        from autotune.probes import HttpProbes
+        from autotune.trial.http_probes import HttpProbes
 
         launch, folder = launch_of(study, trial.settings), study_folder(study)
         speculation = engine_for(launch.engine).speculation(launch)

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from autotune.analysis.contest import Contest
+from autotune.analysis.assessment import Assessment
 from autotune.records import Sample, Speed, Study, Trial
 from autotune.space import METHOD, TOKENS, Knob, Space
 
@@ -34,7 +34,7 @@ def test_effects_and_an_interaction_are_recovered_across_hosts_that_differ():
         host = "fast" if rng.random() < 0.2 + 0.6 * settings["d"] else "slow"
         log = 0.2 * settings["a"] - 0.15 * settings["b"] * settings["c"] + 0.5 * (host == "fast")
         rows.append((settings, 30 * math.exp(log + rng.gauss(0, 0.01)), host, ()))
-    fit = Contest(study_of(space, rows)).timing.beliefs
+    fit = Assessment(study_of(space, rows)).timing.beliefs
 
     def at(*names):
         return {name: int(name in names) for name in "abcd"}
@@ -54,7 +54,7 @@ def test_acceptance_read_in_one_boot_predicts_the_other_token_counts(decay, per_
         return (1 + sum(shares[:count])) / (1.1 + per_token * count)
 
     plain, drafted = {METHOD: "none"}, [{METHOD: "draft", TOKENS: count} for count in range(1, 9)]
-    fit = Contest(
+    fit = Assessment(
         study_of(space, [(plain, 30, "h", ()), (drafted[5], 30 * speedup(6), "h", tuple(shares[:6]))])
     ).timing.beliefs
 

@@ -4,8 +4,8 @@ import pytest
 
 from autotune.cells import SOAK, Cell
 from autotune.errors import ServerFault
-from autotune.probes import HttpProbes
 from autotune.records import ProbeOptions
+from autotune.trial.http_probes import HttpProbes
 from tests.support.scripted_server import serve
 
 QUICK = ProbeOptions(quick=True, quality="fidelity")

@@ -6,9 +6,10 @@ from dataclasses import replace
 
 import pytest
 
-from autotune.probes import HttpProbes, text
-from autotune.probes.suites.divergence import between, kl
+from autotune.client import text
+from autotune.quality.suites.divergence import between, kl
 from autotune.records import Conversation, ProbeOptions, Workload
+from autotune.trial.http_probes import HttpProbes
 from tests.support.scripted_server import serve
 
 SHIFT = 0.2  # of the scripted logits, which gives a KL of about SHIFT^2 / 2

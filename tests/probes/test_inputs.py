@@ -4,8 +4,8 @@ import re
 import pytest
 
 from autotune.errors import InputError
-from autotune.probes import read_quality, read_workload
 from autotune.records import Workload
+from autotune.study.probe_inputs import read_quality, read_workload
 
 HELLO = ({"role": "user", "content": "Café?"},)
 

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from autotune.probes import text
-from autotune.probes.judging import flaw_of
-from autotune.probes.reply import Reply
-from autotune.probes.symptoms import symptom
+from autotune.client import text
+from autotune.client.reply import Reply
+from autotune.client.symptoms import symptom
+from autotune.speed.judging import flaw_of
 
 OPENING = "The seasons change because the axis of the Earth is tilted. "
 TOOL = {

@@ -8,10 +8,12 @@ from dataclasses import replace
 import pytest
 
 from autotune.cells import SOAK, Cell, joined
+from autotune.client import suspension, text
+from autotune.client.reply import Reply, busy_rate, total_rate
 from autotune.errors import ServerFault
-from autotune.probes import HttpProbes, batches, figures, pauses, text
-from autotune.probes.reply import Reply, busy_rate, total_rate
 from autotune.records import Conversation, ProbeOptions, Sample, Speed, Workload
+from autotune.speed import batches, figures
+from autotune.trial.http_probes import HttpProbes
 from tests.support.llama import running_llama
 from tests.support.scripted_server import serve
 
@@ -235,7 +237,7 @@ def test_a_batch_during_which_autotune_stood_still_is_measured_again(monkeypatch
                 server.behaviour.stall_on = None
             return time.monotonic() + 3600 * bool(server.counts["stalls"])
 
-        monkeypatch.setattr(pauses, "time", types.SimpleNamespace(time=wall_clock, monotonic=time.monotonic))
+        monkeypatch.setattr(suspension, "time", types.SimpleNamespace(time=wall_clock, monotonic=time.monotonic))
         (sample,) = batch(probes(server), own("Wait.")).samples
     assert sum("Wait" in str(request) for request in server.requests) == 2
     assert sample.decode_tps

@@ -1,9 +1,10 @@
 import pytest
 
 from autotune.errors import AutotuneError, InputError
-from autotune.probes import HttpProbes, probe_server
-from autotune.probes.sweep import sweep
 from autotune.records import ProbeOptions, Workload
+from autotune.trial.http_probes import HttpProbes
+from autotune.trial.standalone import probe_server
+from autotune.trial.sweep import sweep
 from tests.support.scripted_server import serve
 
 OPTIONS = ProbeOptions((Workload("long-context"),), quality="none", quick=True)

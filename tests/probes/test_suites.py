@@ -4,11 +4,14 @@ import pytest
 from tool_eval_bench.domain.scenarios import responsiveness_score
 
 from autotune.errors import ServerFault
-from autotune.probes import HttpProbes, probe_server, read_quality, suites
-from autotune.probes.suites import scorecard
-from autotune.probes.suites.divergence import rescored
-from autotune.probes.suites.own_suite import is_right
+from autotune.quality import suites
+from autotune.quality.suites import scorecard
+from autotune.quality.suites.divergence import rescored
+from autotune.quality.suites.own_suite import is_right
 from autotune.records import Conversation, Item, ProbeOptions, Workload
+from autotune.study.probe_inputs import read_quality
+from autotune.trial.http_probes import HttpProbes
+from autotune.trial.standalone import probe_server
 from tests.support.llama import running_llama
 from tests.support.scripted_server import serve
 
@@ -93,8 +96,8 @@ def test_a_study_of_the_first_release_keeps_its_items_and_they_are_rescored():
 def test_a_new_suite_is_one_file(tmp_path, monkeypatch):
     (tmp_path / "manners.py").write_text(MANNERS)
     monkeypatch.setattr(suites, "__path__", [*suites.__path__, str(tmp_path)])
-    monkeypatch.setitem(sys.modules, "autotune.probes.suites.manners", None)
-    del sys.modules["autotune.probes.suites.manners"]  # and monkeypatch drops it again afterwards
+    monkeypatch.setitem(sys.modules, "autotune.quality.suites.manners", None)
+    del sys.modules["autotune.quality.suites.manners"]  # and monkeypatch drops it again afterwards
     quality, _ = read_quality("manners", relative_to=tmp_path)
     with serve(answers={"Thank": "You are welcome."}) as server:
         result = probe_server(server.url, ProbeOptions((Workload("chat", (1,)),), quality=quality, quick=True))

@@ -8,7 +8,7 @@ import pytest
 
 from autotune.recipes import write_back
 from autotune.records import Source
-from experiments.recipe_survey import agrees, dry_run, served
+from benchmarks.recipe_survey import agrees, dry_run, served
 from tests.recipes import samples
 from tests.recipes.samples import rendered
 from tests.support.needs import need

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from autotune.analysis.findings import Candidate, CellChoice, Findings, TurnFigures, Verdict
 from autotune.models.interval import Interval
-from autotune.probes import ProbeResult
+from autotune.probe_result import ProbeResult
 from autotune.records import (
     Boot,
     Check,

@@ -6,7 +6,7 @@ from types import MappingProxyType, SimpleNamespace
 
 import pytest
 
-SCRIPT = Path(__file__).parents[2] / "experiments" / "search_benchmark.py"
+SCRIPT = Path(__file__).parents[2] / "benchmarks" / "search.py"
 RATES = {"slow": 30, "quick": 45, "wrong": 70, "corrupt": 90}
 
 

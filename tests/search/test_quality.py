@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import pytest
 
+from autotune.analysis.assessment import Assessment
 from autotune.analysis.conclusions import conclude
-from autotune.analysis.contest import Contest
 from autotune.analysis.lessons import lessons_from
 from autotune.analysis.sensitivity import sensitivity
 from autotune.records import LOCAL, Failure, Item
@@ -125,7 +125,7 @@ def test_a_comparison_gives_effects_for_the_knobs_in_which_its_recipes_differ():
 def test_the_default_sampler_chooses_from_the_trials_of_the_optuna_study_that_asks_it():
     study = run(World(gains=[(FUSED, 1.3)], suite=EXACT), trials=4)
     space = study.space
-    asking = samplers._optuna_study(Contest(study), space, samplers.GainSampler(0, 0.0))
+    asking = samplers._optuna_study(Assessment(study), space, samplers.GainSampler(0, 0.0))
 
     assert [trial.user_attrs[samplers.RECORD].value for trial in asking.trials] == list(study.trials)
     assert all(trial.params and trial.values for trial in asking.trials)

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import pytest
 
+from autotune.analysis.assessment import Assessment
 from autotune.analysis.conclusions import conclude
-from autotune.analysis.contest import Contest
 from autotune.analysis.pairs import Comparison
 from autotune.analysis.sensitivity import sensitivity
 from autotune.models.figures import Noise
@@ -106,17 +106,19 @@ def test_settings_gain_nothing_by_failing_a_conversations_slow_turn():
     pair = (replace(whole, speeds=(cached_only,)), whole)
 
     assert cached_only.latency_ms < 0.8 * speed.latency_ms
-    comparison = Comparison.of([pair], Contest(study).timing.cell)
+    comparison = Comparison.of([pair], Assessment(study).timing.cell)
     assert comparison.speedup("latency", Noise(0.0004, 1)).estimate == pytest.approx(1)
 
 
 def test_one_boot_of_a_drafter_prices_its_other_token_counts():
     truth = world(**drafting(0.8, 0.07))
-    contest = Contest(run(truth, trials=2))
+    assessment = Assessment(run(truth, trials=2))
     drafts = [{**PLAIN, **DRAFT, TOKENS: count} for count in (1, 2, 3, 4)]
-    gains, _ = contest.timing.beliefs.against(contest.evidence.encoding.encode(drafts), contest.evidence.baseline_row)
+    gains, _ = assessment.timing.beliefs.against(
+        assessment.evidence.encoding.encode(drafts), assessment.evidence.baseline_row
+    )
 
-    assert holds(contest.study.trials[1].settings, DRAFT)
+    assert holds(assessment.study.trials[1].settings, DRAFT)
     assert 2.718281828**gains == pytest.approx([truth.latency(PLAIN) / truth.latency(one) for one in drafts], rel=0.1)
 
 
@@ -148,8 +150,8 @@ def test_luck_of_the_text_is_rarely_called_better():
 def test_the_recipe_is_not_kept_while_the_interval_allows_a_large_gain():
     for seed in range(6):
         study = run(world(boot_noise=0.15, suite=NO_SUITE, seed=seed), budget_s=3 * HOUR)
-        contest, verdict = Contest(study), conclude(study).verdict
-        highs = [contest.fresh_speedup(c).high for c in contest.evidence.sound if contest.pairs(c)]
+        assessment, verdict = Assessment(study), conclude(study).verdict
+        highs = [assessment.fresh_speedup(c).high for c in assessment.evidence.sound if assessment.pairs(c)]
 
         assert verdict.kind != "keep" or max(highs, default=1) < 1.08
         assert verdict.trial == 0 or verdict.speedup.estimate > 1

@@ -7,7 +7,7 @@ import pytest
 from autotune.errors import ServerFault
 from autotune.records import Check, Conversation, Trial, Workload
 from autotune.search import policy
-from autotune.study.examine import examine
+from autotune.trial.examine import examine
 from tests.support.simulator import BASELINE, EXACT, GRADED, NO_SUITE, Machine, World, run
 
 FUSED = {**BASELINE, "--fused": True}

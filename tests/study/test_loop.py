@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 
 from autotune.errors import AutotuneError
-from autotune.probes.timing import NO_TIME
 from autotune.records import Speed, Trial
+from autotune.speed.timing import NO_TIME
 from autotune.store import Store
 from autotune.study.loop import BACK_OFF_S, Watcher, run_trials
 from tests.study.bench import STUDY, Bench

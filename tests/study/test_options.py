@@ -10,10 +10,10 @@ from autotune.errors import InputError
 from autotune.records import Goal, Target, Trial
 from autotune.space import Space, changes
 from autotune.store import Store
+from autotune.study.earlier_study import earlier_study, succeeding
 from autotune.study.limits import extended, for_a_try
 from autotune.study.loop import run_trials
 from autotune.study.options import OPTIONS, Options, read_options
-from autotune.study.succession import earlier_study, succeeding
 from tests.report import studies
 from tests.study.bench import STUDY, Bench
 

@@ -33,8 +33,8 @@ from autotune.records import (
 from autotune.search import Proposal, propose
 from autotune.space import METHOD, TOKENS, Knob, Space, holds
 from autotune.store import Store
-from autotune.study.examine import examine
 from autotune.study.loop import run_trials
+from autotune.trial.examine import examine
 
 SPACE = Space(
     (

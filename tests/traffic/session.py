@@ -3,7 +3,8 @@
 import anthropic
 import openai
 
-from autotune.probes import subjects, text
+from autotune.client import text
+from autotune.speed import subjects
 from tests.traffic.support import SCHEMA, TOOLS
 
 KEY = "an-owners-own-key-0123456789"

@@ -11,11 +11,12 @@ import threading
 from pathlib import Path
 
 from autotune.cells import Cell
-from autotune.probes import read_workload, text
-from autotune.probes.traffic.ledger import Exchange
-from autotune.probes.traffic.protocols import CHAT
-from autotune.probes.traffic.recording import Writer
-from autotune.probes.workloads import CellRequests
+from autotune.client import text
+from autotune.speed.workloads import CellRequests
+from autotune.study.probe_inputs import read_workload
+from autotune.traffic.protocols import CHAT
+from autotune.traffic.recording import Writer
+from autotune.traffic.request_log import Exchange
 
 SCHEMA = {"type": "object", "properties": {"path": {"type": "string"}}, "required": ["path"]}
 TOOLS = [{"type": "function", "function": {"name": "read", "description": "Read a file.", "parameters": SCHEMA}}]

@@ -2,8 +2,8 @@ import json
 from contextlib import closing
 from dataclasses import replace
 
-from autotune.probes.traffic.ledger import Exchange
-from autotune.probes.traffic.protocols import MESSAGES
+from autotune.traffic.protocols import MESSAGES
+from autotune.traffic.request_log import Exchange
 from tests.support.owner import AS_PROCESS, Owner
 from tests.traffic.support import agent_turns, write
 

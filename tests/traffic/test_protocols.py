@@ -2,9 +2,9 @@ import json
 
 import pytest
 
+from autotune.client.reply import Reply
 from autotune.errors import InputError
-from autotune.probes.reply import Reply
-from autotune.probes.traffic.protocols import MESSAGES, RESPONSES
+from autotune.traffic.protocols import MESSAGES, RESPONSES
 from tests.traffic.support import SCHEMA, TOOLS, load, replayed
 
 ARGUMENTS = '{"path": "a.py"}'

@@ -3,8 +3,8 @@ import json
 import pytest
 
 from autotune.cells import Cell, joined
-from autotune.probes import HttpProbes
 from autotune.records import ProbeOptions
+from autotune.trial.http_probes import HttpProbes
 from tests.support.llama import running_llama
 from tests.traffic.session import KEY, Session
 from tests.traffic.support import Recorder, load

@@ -10,9 +10,9 @@ import httpx
 import pytest
 
 from autotune.errors import InputError
-from autotune.probes.traffic.proxy import Capture
-from autotune.probes.traffic.recorder import record
-from autotune.probes.traffic.scribe import Scribe
+from autotune.traffic.proxy import Capture
+from autotune.traffic.recorder import record
+from autotune.traffic.writer import Scribe
 from tests.traffic.support import Recorder, load, replayed, upstream, word
 
 KEY = "an-owners-own-key-0123456789"

@@ -5,14 +5,14 @@ from dataclasses import asdict, replace
 import pytest
 
 from autotune.cells import named_cells
+from autotune.client import text
 from autotune.errors import InputError
-from autotune.probes import text
-from autotune.probes.traffic import calls, entries, prompts
-from autotune.probes.traffic.ledger import Exchange, Ledger
-from autotune.probes.traffic.masking import Masker
-from autotune.probes.traffic.protocols import CHAT, MESSAGES
-from autotune.probes.traffic.replay import contexts
 from autotune.records import ProbeOptions
+from autotune.traffic import calls, entries, prompts
+from autotune.traffic.masking import Masker
+from autotune.traffic.protocols import CHAT, MESSAGES
+from autotune.traffic.replay import contexts
+from autotune.traffic.request_log import Exchange, Ledger
 from tests.traffic.support import TOOLS, agent_turns, load, replayed, script, write
 
 

@@ -4,8 +4,8 @@ import json
 import pytest
 
 from autotune.cells import SOAK, all_cells
-from autotune.probes.traffic.recording import common_length
 from autotune.records import ProbeOptions, Workload
+from autotune.traffic.recording import common_length
 from tests.traffic.support import script
 
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from types import MappingProxyType
 
 from autotune.recipes import nodes
-from autotune.recipes.forms import FORMS, Form
+from autotune.recipes.formats import FORMS, Form
 from autotune.recipes.launch import Launch
 from autotune.recipes.read.companions import Companions
 from autotune.recipes.read.kinds import is_docker_command

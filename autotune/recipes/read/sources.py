@@ -10,7 +10,7 @@ from pathlib import Path
 
 from autotune.errors import InputError
 from autotune.files import LIMIT_BYTES, decode, load_yaml, read_text
-from autotune.recipes.forms import FORMS
+from autotune.recipes.formats import FORMS
 from autotune.recipes.read.companions import Companions
 from autotune.recipes.read.document import LIMIT_INCLUDES, parse
 from autotune.recipes.read.kinds import kind_of

@@ -10,7 +10,7 @@ from typing import Literal
 
 from autotune.errors import AutotuneError, InputError
 from autotune.recipes.conventions import conventions_of
-from autotune.recipes.forms import FORMS
+from autotune.recipes.formats import FORMS
 from autotune.recipes.launch import Copy, Launch
 from autotune.recipes.read.companions import files_in
 from autotune.recipes.read.rendering import NO_VALUES, form_name, form_of, placeholders, render, tidied

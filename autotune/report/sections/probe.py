@@ -7,17 +7,17 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from autotune.objectives import OBJECTIVES
-from autotune.probes.figures import arena_table, latency_percentiles, ttft_percentiles
-from autotune.probes.suites import scorecard
+from autotune.quality.suites import scorecard
 from autotune.records import Objective, Speed
 from autotune.report import amounts, wording
 from autotune.report.blocks import Block, Bullets, Code, Facts, Section, Table, Text
 from autotune.report.sections.failures import broken_replies, failed_check
 from autotune.report.sections.quality import grade
 from autotune.report.sections.speed import accepted_share, times
+from autotune.speed.figures import arena_table, latency_percentiles, ttft_percentiles
 
 if TYPE_CHECKING:
-    from autotune.probes import ProbeResult
+    from autotune.probe_result import ProbeResult
 
 _RESULTS = {True: "passed", False: "FAILED", None: "does not apply"}
 _FIGURES: tuple[Objective, ...] = (*amounts.NOTICED, "throughput", "prefill")

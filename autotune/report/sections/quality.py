@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 
 from autotune.analysis.findings import Candidate
-from autotune.probes.suites import scorecard as bench
+from autotune.quality.suites import scorecard as bench
 from autotune.records import Item
 from autotune.report import amounts, charts, wording
 from autotune.report.blocks import Block, Bullets, Chart, Table, Text

@@ -10,11 +10,11 @@ from functools import partial
 
 from autotune.analysis.findings import Candidate
 from autotune.objectives import OBJECTIVES
-from autotune.probes.figures import arena_table, percentiles
 from autotune.records import Objective, Speed
 from autotune.report import amounts, charts, wording
 from autotune.report.blocks import Block, Chart, Code, Table, Text
 from autotune.report.review import Review, figure
+from autotune.speed.figures import arena_table, percentiles
 
 _DRAWN: tuple[Objective, ...] = ("latency", "prefill", "speed", "throughput")
 _LISTED: tuple[Objective, ...] = (*amounts.NOTICED, "throughput", "prefill")

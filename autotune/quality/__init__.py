@@ -1,0 +1,1 @@
+"""The quality probes: quick checks, teacher-forced divergence and scored suites."""

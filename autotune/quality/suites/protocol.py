@@ -1,0 +1,44 @@
+"""What a suite is given, and what it gives."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Protocol
+
+from autotune.client.endpoint import Endpoint
+from autotune.quality.teacher_forcing import Reader
+from autotune.records import Item, ProbeOptions, Suite
+
+# They change every later token's numerics, and neither the task nor the language in which it is answered.
+_GREETINGS = ("Hi. ", "Hello! ", "OK. ", "Hey. ", "Hi! ", "Okay. ", "Hello. ")
+
+
+@dataclass(frozen=True)
+class Subject:
+    """The boot that a suite scores."""
+
+    target: Endpoint
+    options: ProbeOptions
+    engine: str
+    reader: Reader
+    reference: Mapping[str, Item]  # the reference's results by name; empty on the reference itself
+    first_release: bool  # whether the study keeps the items of the first release
+
+
+class SuiteModule(Protocol):
+    """A module of this package with these two functions is a suite."""
+
+    async def suite(self, subject: Subject) -> Suite:
+        """The items that every trial of the study will get. Its name is the module's."""
+
+    async def item(self, subject: Subject, name: str, variant: int) -> tuple[Item, str]:
+        """One item's result, and a transcript or "". A variant above 0 asks the same task a little otherwise."""
+
+
+def reworded(question: str, variant: int) -> str:
+    """`question` as that variant asks it, in every trial alike. No two variants are the same."""
+    if not variant:
+        return question
+    breaks, at = divmod(variant - 1, len(_GREETINGS))
+    return _GREETINGS[at] + "\n" * breaks + question

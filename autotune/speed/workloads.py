@@ -1,0 +1,270 @@
+"""The shipped workloads, and the requests that any workload makes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+from autotune.cells import ARENA, SOAK, SPARK_ARENA, Cell
+from autotune.client import text
+from autotune.records import Conversation
+from autotune.speed import subjects
+from autotune.traffic import prompts, replay
+from autotune.traffic.protocols import CHAT, Json, Protocol, Reader
+
+MIXED = "mixed"
+_TEMPLATE_TOKENS = 96  # left free for the chat template and the instruction
+_TURN_TOKENS = 96  # what each earlier turn adds to an agent's prompt
+_ANSWER_TOKENS = 72  # of those. On a CPU, llama.cpp reads fewer than 64 new tokens six times more slowly
+_SOAK_PREFIXES = 3
+_AGENT_TURNS = 3
+# Else a thinking model would spend a reply on prose, and write no code.
+_NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False, "thinking": False}}
+
+
+class Size(NamedTuple):
+    """Of a turn, in tokens."""
+
+    prompt: int
+    reply: int
+
+
+# In full, quick, and quick on a small context. Replies are long so that one burst of drafts cannot sway a rate.
+_SIZES = {
+    "chat": (Size(0, 400), Size(0, 64), Size(0, 20)),
+    "code": (Size(600, 400), Size(200, 64), Size(40, 32)),
+    "new-code": (Size(0, 400), Size(0, 64), Size(0, 20)),
+    # Even on a CPU, the prefix must take much longer to read than the rest of a turn, or its caching would not show.
+    "agent": (Size(8000, 160), Size(2500, 48), Size(512, 10)),
+    "long-context": (Size(10_000, 400), Size(2500, 64), Size(160, 16)),
+    ARENA: (Size(2048, 128), Size(2048, 128), Size(256, 32)),
+    SPARK_ARENA: (Size(2048, 128), Size(2048, 128), Size(256, 32)),
+}
+_SOAK_SIZES = (Size(10_000, 256), Size(4000, 48), Size(160, 8))
+_BLEND = ("chat", "code", "new-code", "agent", "long-context")
+SHIPPED = (MIXED, *_SIZES)
+# What a study of the first release goes on sending. It never reached a number above 12 rounds of 32 streams.
+_FIRST_BLEND = ("chat", "code", "agent", "long-context")
+_FIRST_SMALL_AGENT = Size(128, 10)
+_FIRST_ANSWER_TOKENS = 40
+_FIRST_NUMBERS = 12 * 32
+
+
+@dataclass(frozen=True)
+class Native:
+    """A request in the protocol that its client spoke, for a server that has that endpoint."""
+
+    protocol: Protocol
+    body: Mapping[str, Any]  # whole, but for `model`, `stream` and the limit on the reply
+    fallback: str  # what to tell the user if it is sent as a chat instead
+
+    @property
+    def path(self) -> str:
+        return self.protocol.path
+
+    @property
+    def reader(self) -> Callable[[], Reader]:
+        return self.protocol.reader
+
+
+@dataclass(frozen=True)
+class Request:
+    """One turn of a conversation, as a Chat Completions request."""
+
+    name: str  # the same in every trial
+    part: str
+    messages: Sequence[Mapping[str, Any]]
+    max_tokens: int
+    warm: bool = False  # its prefix is meant to be cached
+    fields: Mapping[str, Any] = field(default_factory=dict)  # the rest of the body: tools, sampling and the like
+    timed: bool = True  # False if it only fills the cache as the turns before it did
+    native: Native | None = None
+
+    @property
+    def body(self) -> dict[str, Any]:
+        return {"messages": self.messages, "max_tokens": self.max_tokens, **self.fields}
+
+    @property
+    def native_body(self) -> dict[str, Any]:
+        """The body for `native.path`, or that of the chat if there is no other."""
+        return {**self.native.body, self.native.protocol.limit_keys[0]: self.max_tokens} if self.native else self.body
+
+
+def is_arena(cell: Cell) -> bool:
+    return cell.workload.name in (ARENA, SPARK_ARENA) and not cell.workload.prompts
+
+
+def is_exact(cell: Cell) -> bool:
+    """Whether its lengths were asked for by number."""
+    return is_arena(cell) or bool(cell.depth or cell.workload.prompt_tokens)
+
+
+@dataclass(frozen=True)
+class CellRequests:
+    """The requests of one cell on one server."""
+
+    cell: Cell
+    tag: str  # under a new tag, no conversation finds anything of an earlier one in the server's cache
+    context: int
+    chars_per_token: float
+    brevity: int  # index into the sizes
+    verbatim: bool  # the user's prompts are new to this server, and need no label to keep them out of its cache
+    temperature: float | None = None  # in place of the requests' own
+    first_release: bool = False  # a study that the first release began keeps its prompts
+
+    @property
+    def parts(self) -> tuple[str, ...]:
+        workload = self.cell.workload
+        if workload.name != MIXED or workload.prompts:
+            return (workload.name,)
+        return _FIRST_BLEND if self.first_release else _BLEND
+
+    def size(self, part: str) -> Size:
+        workload, usual = self.cell.workload, _SIZES[part][self.brevity]
+        if self.first_release and usual == _SIZES["agent"][-1]:
+            usual = _FIRST_SMALL_AGENT
+        reply = min(workload.max_tokens or usual.reply, self.context // (2 if workload.max_tokens else 4))
+        free = self.context - self.cell.depth - reply - _TEMPLATE_TOKENS - (2 * _TURN_TOKENS if part == "agent" else 0)
+        room = int(free * (0.7 if part == "code" else 0.9))
+        return Size(max(0, min(workload.prompt_tokens or usual.prompt, room)), reply)
+
+    @property
+    def fits(self) -> bool:
+        return not self.cell.depth or self.cell.depth + 512 <= self.context * 0.95
+
+    def conversation(self, number: int) -> list[Request]:
+        """Its turns in order. A blend has one conversation of each part, so that any one is a fair sample."""
+        if own := self.cell.workload.prompts:
+            if own[number % len(own)].turns:
+                return self._recorded(number, own[number % len(own)])
+            turns = [self._own(number)]
+        elif self.cell.workload == SOAK:
+            turns = [self._soak(number)]
+        else:
+            turns = [turn for part in self.parts for turn in self._shipped(part, number)]
+        if self.temperature is None:
+            return turns
+        return [replace(turn, fields={**turn.fields, "temperature": self.temperature}) for turn in turns]
+
+    def _soak(self, number: int) -> Request:
+        """Conversations that run together share a long prefix, and it comes back a few batches later."""
+        usual = _SOAK_SIZES[self.brevity]
+        tokens = min(usual.prompt, self.context // 2)
+        shared = f"{self.tag}{number // self.cell.concurrency % _SOAK_PREFIXES}"
+        prefix = f"[{text.label(shared)}] {self._prose(shared, tokens)}"
+        question = f"{self._prose(f'soak+{number}', tokens / 20)}\n\n{subjects.task_on_notes(number)}"
+        messages = [{"role": "user", "content": f"{prefix}\n\n{question}"}]
+        return Request(f"soak-{number}", SOAK.name, messages, min(usual.reply, self.context // 4))
+
+    def _prose(self, seed: str, tokens: float, office: int = 0) -> str:
+        return text.prose(seed, int(tokens * self.chars_per_token), office)
+
+    def _opening(self, name: str) -> tuple[str, list[dict[str, Any]]]:
+        """The label for the first message, and the messages that give the depth."""
+        label = f"[{text.label(self.tag + name)}] "
+        if not self.cell.depth:
+            return label, []
+        return "", [{"role": "system", "content": label + self._prose(f"depth{name}", self.cell.depth)}]
+
+    def _is_of_first_release(self, number: int) -> bool:
+        return self.first_release and number < _FIRST_NUMBERS
+
+    def _office(self, number: int) -> int:
+        """Lengths that were asked for by number keep to the notes on which characters per token were measured."""
+        return 0 if self._is_of_first_release(number) or is_exact(self.cell) else number % len(text.OFFICES)
+
+    def _task(self, number: int, turn: int = 0) -> str:
+        if self._is_of_first_release(number):
+            return text.TASKS[(number + turn) % len(text.TASKS)]
+        return subjects.task_on_notes(number * _AGENT_TURNS + turn)
+
+    def _shipped(self, part: str, number: int) -> list[Request]:
+        name, size = f"{part}-{number}", self.size(part)
+        label, deep = self._opening(name)
+        if part == "agent":
+            return self._session(name, number, "".join(f"{message['content']}\n" for message in deep) + label, size)
+        fields: Json = _NO_THINKING if part in ("code", "new-code") else {}
+        if is_arena(self.cell):
+            fields = {"min_tokens": size.reply, "ignore_eos": True}
+        messages = [*deep, {"role": "user", "content": label + self._question(part, number, size.prompt)}]
+        request = Request(name, part, messages, size.reply, fields=fields)
+        if part == SPARK_ARENA and deep:  # its profile has the server read the depth first, and times what follows
+            return [Request(f"{name}.depth", part, [*deep, {"role": "user", "content": "."}], 1, timed=False), request]
+        return [request]
+
+    def _question(self, part: str, number: int, tokens: int) -> str:
+        name, is_old = f"{part}-{number}", self._is_of_first_release(number)
+        if part == "code":
+            return text.edit_request(text.code(name, int(tokens * self.chars_per_token * 0.7), varied=not is_old))
+        notes = self._prose(name, tokens - 40, self._office(number))
+        if part == "new-code":
+            question = subjects.program(number)
+        elif part == "chat":
+            question = subjects.question(number % len(text.QUESTIONS) if is_old else number)
+        else:
+            return f"{notes}\n\n{self._task(number)}"
+        return f"{notes}\n\nNow, something else. {question}" if tokens > 60 else question
+
+    def _session(self, name: str, number: int, opening: str, size: Size) -> list[Request]:
+        """Turns over one long prefix. Earlier answers are scripted, so that every trial reads the same text."""
+        office = self._office(number)
+        brief = f"{opening}You help {text.OFFICES[office]}. Its notes:\n{self._prose(name, size.prompt, office)}"
+        messages, requests = [{"role": "system", "content": brief}], []
+        for turn in range(2 if self.first_release and self.brevity else _AGENT_TURNS):
+            messages = [*messages, {"role": "user", "content": self._task(number, turn)}]
+            requests.append(Request(f"{name}.{turn}", "agent", messages, size.reply, warm=turn > 0))
+            answer = self._prose(
+                f"{name}.{turn}", _FIRST_ANSWER_TOKENS if self.first_release else _ANSWER_TOKENS, office
+            )
+            messages = [*messages, {"role": "assistant", "content": answer}]
+        return requests
+
+    def _own(self, index: int) -> Request:
+        workload = self.cell.workload
+        lap, at = divmod(index, len(workload.prompts))
+        prompt = workload.prompts[at]
+        messages = [dict(message) for message in prompt.messages]
+        label, deep = self._opening(f"lap{lap}")  # one for the whole lap, so prefixes that the prompts share stay so
+        if deep and messages[0]["role"] == "system":
+            label, deep = f"{deep[0]['content']}\n", []
+        if lap or not self.verbatim or self.cell.depth:
+            _, messages = prompts.opened_with(label, CHAT, {}, messages)
+        limit = workload.max_tokens or prompt.max_tokens
+        usual = min(_SIZES["chat"][self.brevity].reply, self.context // 4)
+        return Request(f"{workload.name}-{index}", workload.name, [*deep, *messages], limit or usual)
+
+    def _recorded(self, number: int, conversation: Conversation) -> list[Request]:
+        """As it was recorded, unless the server may have seen it: then it opens with a label."""
+        workload = self.cell.workload
+        label, deep = self._opening(f"recorded{number}")
+        opening = f"{deep[0]['content']}\n" if deep else label
+        most = min(replay.MOST_REPLY_TOKENS[self.brevity], self.context // 4)
+        requests = []
+        for at, recorded in enumerate(replay.requests(conversation)):
+            protocol, fields, messages = recorded.protocol, recorded.fields, recorded.messages
+            if deep or not self.verbatim or number >= len(workload.prompts):
+                fields, messages = prompts.opened_with(opening, protocol, fields, messages)
+            temperature = fields.get("temperature", 0) if self.temperature is None else self.temperature
+            fields = {**fields, "temperature": temperature}
+            lost: set[str] = set()
+            chat = protocol.to_chat(fields, messages, lost)
+            native = Native(protocol, {**fields, protocol.messages_key: messages}, _fallback(protocol, lost))
+            requests.append(
+                Request(
+                    f"{workload.name}-{number}.{at}",
+                    workload.name,
+                    chat.pop("messages"),
+                    max_tokens=(workload.max_tokens or recorded.limit(most)) if recorded.turn.timed else 1,
+                    warm=at > 0,
+                    fields=chat,
+                    timed=recorded.turn.timed,
+                    native=None if protocol is CHAT else native,
+                )
+            )
+        return requests
+
+
+def _fallback(protocol: Protocol, lost: set[str]) -> str:
+    without = f", without {', '.join(sorted(lost))}" if lost else ""
+    return f"the server did not take {protocol.title}, so requests were converted to {CHAT.title}{without}"

@@ -1,0 +1,187 @@
+"""Requests in the order of their replies: whose conversation each is, and how much of it a cache could serve."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections import Counter
+from dataclasses import dataclass, replace
+from typing import Any
+
+from autotune.traffic import prompts
+from autotune.traffic.prompts import CHARS_PER_TOKEN, Part
+from autotune.traffic.protocols import Json, Protocol
+
+# Each completes "Left out: 3 requests ...".
+UNANSWERED = "that the server did not answer"
+STATEFUL = "built on a response that only the server kept"
+_STATE_KEYS = ("previous_response_id", "conversation")
+_COLD_SHARE = 0.5  # a turn is cold if a cache could serve less of it than this
+_ENDING_MESSAGES = 3  # so many, in a row, are seldom alike in two conversations
+_KEY_BYTES = 8  # two of a million pieces share a key once in 40 million files
+
+
+@dataclass(frozen=True)
+class Exchange:
+    """One request, and what is known of its reply. Of a request saved by hand nothing is."""
+
+    protocol: Protocol
+    fields: Json
+    messages: list[Json]
+    at: float | None = None  # seconds of the epoch
+    seconds: float | None = None
+    status: int = 200
+    prompt_tokens: int | None = None
+    cached_tokens: int | None = None
+    reply_tokens: int | None = None
+
+
+@dataclass(frozen=True)
+class Entry:
+    """An exchange in its place among the others."""
+
+    exchange: Exchange
+    conversation: int
+    parts: list[Part]
+    chars: int
+    cacheable_chars: int
+
+    @property
+    def tokens(self) -> int:
+        return self.exchange.prompt_tokens or max(1, self.chars // CHARS_PER_TOKEN)
+
+    @property
+    def cacheable_tokens(self) -> float:
+        """By its text, or what the server's cache did serve if that is more, as a template can make it."""
+        return max(self.tokens * self.cacheable_chars / max(1, self.chars), self.exchange.cached_tokens or 0)
+
+    @property
+    def is_cold(self) -> bool:
+        return self.cacheable_tokens < _COLD_SHARE * self.tokens
+
+
+class Pieces:
+    """Each message and field once, under a key made from its content, however often it is sent."""
+
+    def __init__(self) -> None:
+        self.by_key: dict[str, Any] = {}
+        self._keys: dict[int, str] = {}  # by the identity of a value in `by_key`
+
+    def put(self, key: str, value: Any) -> None:
+        self._keys[id(self.by_key.setdefault(key, value))] = key
+
+    def key(self, value: Any) -> str:
+        if id(value) in self._keys:
+            return self._keys[id(value)]
+        key = hashlib.blake2b(json.dumps(value).encode(), digest_size=_KEY_BYTES).hexdigest()
+        self.put(key, value)
+        return key
+
+    def shared(self, value: Any) -> Any:
+        """The one copy of `value` that is kept."""
+        return self.by_key[self.key(value)]
+
+
+class Ledger:
+    """All the traffic of one file. `entries` are the turns that can be replayed; `left_out` counts the rest."""
+
+    def __init__(self) -> None:
+        self.entries: list[Entry] = []
+        self.left_out: Counter[str] = Counter()
+        self.unconverted: set[str] = set()  # what a server that speaks only Chat Completions cannot be sent
+        self.pieces = Pieces()
+        self._parts: dict[int, Part] = {}  # by the identity of a piece
+        self._cache = prompts.Cache()
+        self._continued_by: dict[int, Entry] = {}  # a mark of how a turn ended -> the latest turn to bear it
+        self._conversations = 0
+
+    def add(self, exchange: Exchange) -> Entry:
+        """Raises ValueError if the request is not one of its protocol."""
+        fields = {key: self.pieces.shared(value) for key, value in exchange.fields.items()}
+        exchange = replace(exchange, fields=fields, messages=list(map(self.pieces.shared, exchange.messages)))
+        parts = self._parts_of(exchange)
+        marks = _marks(exchange.protocol, parts)
+        before = self._turn_before(marks)
+        self._conversations += before is None
+        conversation = before.conversation if before else self._conversations
+        cacheable = max(self._cache.held_chars(parts), _cached_with_reply(before, exchange, parts))
+        chars = sum(part.chars for part in parts)
+        served = min(1.0, (exchange.cached_tokens or 0) / exchange.prompt_tokens) if exchange.prompt_tokens else 0
+        if cacheable < _COLD_SHARE * chars <= served * chars:  # it met this text earlier, or in another protocol
+            cacheable = int(served * chars)
+        entry = Entry(exchange, conversation, parts, chars, cacheable)
+        if exchange.status != 200:
+            self.left_out[UNANSWERED] += 1
+        elif any(key in fields for key in _STATE_KEYS):
+            self.left_out[STATEFUL] += 1
+        else:
+            self.entries.append(entry)
+            self._cache.add(parts)
+            self._remember(entry, marks)
+        return entry
+
+    def _parts_of(self, exchange: Exchange) -> list[Part]:
+        protocol, fields = exchange.protocol, exchange.fields
+        unseen = [message for message in exchange.messages if id(message) not in self._parts]
+        try:
+            protocol.to_chat(protocol.without_limit(fields), unseen, self.unconverted)
+        except (LookupError, TypeError, AttributeError, ValueError):
+            raise ValueError(f"it is not a request of {protocol.title}. Check its messages and tools.") from None
+        pieces: list[tuple[Any, str | None]] = []
+        pieces += [(fields[key], side) for key, side in prompts.preamble(protocol).items() if key in fields]
+        pieces += [(message, None) for message in exchange.messages]
+        for piece, side in pieces:
+            if id(piece) not in self._parts:
+                self._parts[id(piece)] = prompts.part(piece, side)
+        return [self._parts[id(piece)] for piece, _ in pieces]
+
+    def _turn_before(self, marks: list[_Marks]) -> Entry | None:
+        for mark in reversed(marks[:-1]):
+            for digest in (mark.prompt, mark.dialogue, mark.ending):
+                if digest in self._continued_by:
+                    return self._continued_by[digest]
+        return None
+
+    def _remember(self, entry: Entry, marks: list[_Marks]) -> None:
+        """Its last reply marks it too, since some clients add a reminder to the last message and take it out again."""
+        last_reply = [mark for mark in marks if mark.side == "model"][-1:]
+        for mark in [*last_reply, *marks[-1:]]:
+            self._continued_by |= dict.fromkeys((mark.prompt, mark.dialogue, mark.ending), entry)
+
+
+@dataclass(frozen=True, slots=True)
+class _Marks:
+    """Digests of a prompt up to one message, from the surest sign of a conversation to the weakest."""
+
+    side: str
+    prompt: int
+    dialogue: int  # without the system text, which may hold the time of day
+    ending: int  # of the last few messages, for clients that trim or prune what is older
+
+
+def _marks(protocol: Protocol, parts: list[Part]) -> list[_Marks]:
+    marks = []
+    prompt, dialogue = hash((protocol.name, "prompt")), hash((protocol.name, "dialogue"))
+    ending: tuple[int, ...] = ()
+    for part in parts:
+        prompt = hash((prompt, part.blocks[-1]))
+        if part.side in ("user", "model"):
+            dialogue = hash((dialogue, part.blocks[-1]))
+            ending = (*ending, part.blocks[-1])[-_ENDING_MESSAGES:]
+            marks.append(_Marks(part.side, prompt, dialogue, hash((protocol.name, ending))))
+    return marks
+
+
+def _cached_with_reply(before: Entry | None, exchange: Exchange, parts: list[Part]) -> int:
+    """The prompt up to the end of the last reply, if the server's counts show that it had that reply in its cache.
+
+    Not every server has: many templates write a reply into the next prompt otherwise than it was generated.
+    """
+    if not (before and before.exchange.prompt_tokens and exchange.cached_tokens):
+        return 0
+    if exchange.cached_tokens <= before.exchange.prompt_tokens + (before.exchange.reply_tokens or 0) / 2:
+        return 0
+    end = len(before.parts)
+    while end < len(parts) and parts[end].side == "model":
+        end += 1
+    return sum(part.chars for part in parts[:end])

@@ -1,0 +1,72 @@
+"""The speed of every cell for `autotune probe`: batches until the interval is tight or the time is up."""
+
+from __future__ import annotations
+
+import math
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from scipy.special import stdtrit
+
+from autotune import cells
+from autotune.cells import Cell
+from autotune.records import ProbeOptions, Speed
+from autotune.speed.batches import OnlyErrors
+from autotune.speed.timing import NO_TIME
+from autotune.trial.http_probes import HttpProbes
+
+_FIRST_CELL_S, _CELL_S, _QUICK_CELL_S = 110.0, 60.0, 3.0
+_LEAST_BATCHES, _MOST_BATCHES = 3, 12
+_TIGHT = 0.02  # half the 95% interval of log speed
+_ARENA_TOKENS = 2560  # its prompt and reply, beside the depth
+
+
+def sweep(probes: HttpProbes, options: ProbeOptions, say: Callable[[str], None]) -> tuple[Speed, ...]:
+    speeds: list[Speed] = []
+    for cell in cells.all_cells(options):
+        if cell.depth and not cell.workload.depth and cell.depth + _ARENA_TOKENS > probes.context_tokens:
+            continue  # nobody asked for this depth
+        streams = f"{cell.concurrency} stream{'s' if cell.concurrency > 1 else ''}"
+        say(f"{cell.workload.name}, {streams}{f', depth {cell.depth}' if cell.depth else ''}")
+        usual_s = _QUICK_CELL_S if options.quick else _CELL_S if speeds else _FIRST_CELL_S
+        try:
+            speeds.append(_measure(probes, cell, cell.workload.time_cap_s or usual_s, quick=options.quick))
+        except OnlyErrors as error:
+            if not speeds:
+                raise
+            speeds.append(Speed(*cell.key, samples=(), errors=(str(error),)))
+    return tuple(speeds)
+
+
+def _measure(probes: HttpProbes, cell: Cell, aim_s: float, *, quick: bool) -> Speed:
+    """No batch starts that would end after `aim_s`. The user's own prompts are each sent once, if time allows."""
+    one_lap = math.ceil(len(cell.workload.prompts) / cell.concurrency)
+    most = max(one_lap, _LEAST_BATCHES if quick or one_lap else _MOST_BATCHES)
+    batches: list[Speed] = []
+    start = time.monotonic()
+    for number in range(most):
+        began = time.monotonic()
+        left_s = (cell.workload.time_cap_s or math.inf) - (began - start)
+        numbers = range(number * cell.concurrency, (number + 1) * cell.concurrency)
+        batch = probes.converse(cell, numbers, within_s=left_s)
+        if NO_TIME in batch.errors and batches:
+            batch = replace(batch, errors=tuple(error for error in batch.errors if error != NO_TIME))
+        batches.append(batch)
+        now, so_far = time.monotonic(), cells.joined(batches)
+        out_of_time = now - start + (now - began) > aim_s
+        has_spread = sum(bool(sample.decode_tps) for sample in so_far.samples) > 1
+        if out_of_time and (has_spread or len(batches) >= _LEAST_BATCHES):
+            break
+        if not one_lap and _is_tight(batches):
+            break
+    return cells.joined(batches)
+
+
+def _is_tight(batches: Sequence[Speed]) -> bool:
+    logs = [math.log(batch.decode_tps) for batch in batches if batch.decode_tps]
+    if len(logs) < _LEAST_BATCHES:
+        return not logs and len(batches) >= _LEAST_BATCHES  # more of the same would tell nothing
+    t = float(stdtrit(len(logs) - 1, 0.975))
+    return t * statistics.stdev(logs) / math.sqrt(len(logs)) <= _TIGHT
