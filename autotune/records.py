@@ -18,6 +18,8 @@ Purpose = Literal["baseline", "reference", "search", "repeat", "confirmation", "
 State = Literal["running", "interrupted", "finished"]
 Objective = Literal["latency", "speed", "quality", "throughput", "ttft", "prefill", "capacity", "kv_capacity", "memory"]
 Sampler = Literal["default", "tpe", "nsga2", "random", "grid"]
+# The failures that decisions tell apart: replies that break only while requests overlap, and a fault of autotune's own.
+FailureKind = Literal["other", "overlap", "own"]
 LauncherName = Literal["docker", "process", "sparkrun"]
 
 LOCAL = "local"
@@ -126,7 +128,9 @@ class ProbeOptions:
 class LaunchOptions:
     """Where and how each trial's server is started."""
 
-    launcher: LauncherName = "docker"
+    launcher: # The failures that decisions tell apart: replies that break only while requests overlap, and a fault of autotune's own.
+FailureKind = Literal["other", "overlap", "own"]
+LauncherName = "docker"
     hosts: tuple[str, ...] = (LOCAL,)
     boot_timeout_s: float | None = None  # None waits while the log grows; only real progress outlasts a number
     memory_floor_gib: float = 2.0
@@ -356,6 +360,7 @@ class Failure:
     advice: str | None = None
     lines: tuple[str, ...] = ()  # the most telling lines of the log
     blames: tuple[str, ...] = ()  # knobs that the log points to, whatever the others' values; empty if it does not say
+    kind: FailureKind = "other"
 
 
 @dataclass(frozen=True)
