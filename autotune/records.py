@@ -442,6 +442,7 @@ class Study:
     created_at: float = 0.0
     version: str = ""  # of autotune, when the study began
     tries: tuple[Settings, ...] = ()  # the owner's own ideas, whole and in order; they may lie outside the space
+    suggestions: tuple[Settings, ...] = ()  # fixes for what diagnosis found: whole, within the space, likeliest first
     lessons: Lessons | None = None
     # The study-file keys that shaped the space: a shipped space's name, drafters, checkpoints, service.
     asked: Mapping[str, Any] = field(default_factory=dict)
