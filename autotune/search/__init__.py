@@ -1,6 +1,6 @@
 """What to boot next, and how long to probe it."""
 
-from autotune.search.proposal import Proposal, Wait
+from autotune.search.proposal import Ask, Proposal, Wait
 from autotune.search.schedule import propose
 
-__all__ = ["Proposal", "Wait", "propose"]
+__all__ = ["Ask", "Proposal", "Wait", "propose"]

@@ -17,5 +17,10 @@ class Proposal:
 
 
 @dataclass(frozen=True)
+class Ask:
+    """Boot new settings, which the study's sampler is to choose."""
+
+
+@dataclass(frozen=True)
 class Wait:
     """There is nothing to do until trials in flight on other hosts end."""

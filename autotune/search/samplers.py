@@ -95,6 +95,18 @@ class GridSampler(WholeSettingsSampler):
         return next((one for one in searched_space(assessment).all_settings() if key_of(one) not in taken), None)
 
 
+def has_proposal(assessment: Assessment, least_gain: float) -> bool:
+    """Tell whether the study's sampler, if it were asked now, would have new settings that are worth a boot."""
+    return sample(assessment, least_gain=least_gain) is not None
+
+
+def next_settings(study: Study) -> Settings:
+    """Return the settings that the sampler chooses once `has_proposal` holds."""
+    settings = sample(assess(study), least_gain=0.0)
+    assert settings is not None
+    return settings
+
+
 def sample(assessment: Assessment, *, least_gain: float) -> Settings | None:
     """Allowed settings that have never been booted; None if there are none, or none worth a boot."""
     study, space = assessment.study, searched_space(assessment)

@@ -13,14 +13,14 @@ from autotune.search import policy
 from autotune.search.budget import Budget
 from autotune.search.confirmation import closing_boot, leaves_room, next_confirmation, open_boots
 from autotune.search.earlier import favourites
-from autotune.search.proposal import Proposal, Wait
-from autotune.search.samplers import sample
+from autotune.search.proposal import Ask, Proposal, Wait
+from autotune.search.samplers import has_proposal
 from autotune.search.table import next_gap, once_values
 from autotune.space import key_of
 
 
 @on_one_thread
-def propose(study: Study, host: str, now: float | None = None) -> Proposal | Wait | None:
+def propose(study: Study, host: str, now: float | None = None) -> Proposal | Ask | Wait | None:
     """None means that the study is done. `now` matters only to a study that ends by the wall clock."""
     counted = [trial for trial in study.trials if trial.outcome != "interrupted"]
     if not counted:
@@ -45,7 +45,7 @@ def _owners_idea(study: Study, counted: list[Trial], host: str) -> Proposal | No
     return Proposal(waiting[0], "try")
 
 
-def _next(study: Study, host: str, counted: list[Trial], budget: Budget) -> Proposal | None:
+def _next(study: Study, host: str, counted: list[Trial], budget: Budget) -> Proposal | Ask | None:
     here = [trial for trial in counted if trial.host == host]
     baseline_key = key_of(study.baseline)
     if not any(settings_key(trial) == baseline_key and trial.outcome == "measured" for trial in here):
@@ -92,7 +92,7 @@ def _after_a_slow_host(assessment: Assessment, budget: Budget, here: list[Trial]
     return Proposal(last.settings, "confirmation" if last.purpose == "confirmation" else "repeat")
 
 
-def _tuning(assessment: Assessment, budget: Budget, host: str, here: list[Trial]) -> Iterator[Proposal | None]:
+def _tuning(assessment: Assessment, budget: Budget, host: str, here: list[Trial]) -> Iterator[Proposal | Ask | None]:
     """What might be booted, in order of preference."""
     study, challengers = assessment.study, assessment.challengers
     flying = [trial for trial in study.trials if trial.outcome is None]
@@ -116,7 +116,7 @@ def _tuning(assessment: Assessment, budget: Budget, host: str, here: list[Trial]
         yield _sampled(assessment, 0.0)
 
 
-def _searches(assessment: Assessment, budget: Budget) -> Iterator[Proposal | None]:
+def _searches(assessment: Assessment, budget: Budget) -> Iterator[Proposal | Ask | None]:
     study = assessment.study
     boots = grouped(study.trials, settings_key)
     for trials in boots.values():
@@ -148,9 +148,8 @@ def _clouded(assessment: Assessment) -> Proposal | None:
     return None
 
 
-def _sampled(assessment: Assessment, least_gain: float) -> Proposal | None:
-    settings = sample(assessment, least_gain=least_gain)
-    return None if settings is None else Proposal(settings, "search")
+def _sampled(assessment: Assessment, least_gain: float) -> Ask | None:
+    return Ask() if has_proposal(assessment, least_gain) else None
 
 
 def _comparison(assessment: Assessment, here: list[Trial]) -> Proposal | None:

@@ -11,7 +11,8 @@ from typing import TypeVar
 from autotune.errors import AutotuneError, DatabaseUnavailable, HostUnavailable, ServerDied
 from autotune.records import Failure, Study, Trial, host_name
 from autotune.report import wording
-from autotune.search import Proposal, Wait, propose
+from autotune.search import Ask, Proposal, Wait, propose
+from autotune.search.samplers import next_settings
 from autotune.space import changes, describe
 from autotune.store import StoredStudy
 from autotune.trial.examine import examine
@@ -233,6 +234,8 @@ def _next_step(study: Study, host: str, now: float) -> Trial | Wait | None:
     if study.trials[0].outcome is None:
         return Wait()
     step = propose(study, host, now)
+    if isinstance(step, Ask):
+        step = Proposal(next_settings(study), "search")
     return Trial(len(study.trials), step.settings, step.purpose, host) if isinstance(step, Proposal) else step
 
 

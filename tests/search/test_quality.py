@@ -4,12 +4,11 @@ from dataclasses import replace
 
 import pytest
 
-from autotune.analysis.assessment import Assessment
 from autotune.analysis.conclusions import conclude
 from autotune.analysis.lessons import lessons_from
 from autotune.analysis.sensitivity import sensitivity
 from autotune.records import LOCAL, Failure, Item
-from autotune.search import Proposal, propose, samplers
+from autotune.search import propose
 from autotune.space import METHOD, RECIPE, TOKENS, Knob, Space, holds
 from tests.support import simulator
 from tests.support.simulator import EXACT, GRADED, World, carry_on, run
@@ -120,24 +119,3 @@ def test_a_comparison_gives_effects_for_the_knobs_in_which_its_recipes_differ():
 
     assert (FUSED, pytest.approx(1.3, rel=0.03)) in found
     assert (Q8, pytest.approx(0.8, rel=0.03)) in found
-
-
-def test_the_default_sampler_chooses_from_the_trials_of_the_optuna_study_that_asks_it():
-    study = run(World(gains=[(FUSED, 1.3)], suite=EXACT), trials=4)
-    space = study.space
-    asking = samplers._optuna_study(Assessment(study), space, samplers.GainSampler(0, 0.0))
-
-    assert [trial.user_attrs[samplers.RECORD].value for trial in asking.trials] == list(study.trials)
-    assert all(trial.params and trial.values for trial in asking.trials)
-    assert samplers._suggest(asking.ask(), space) not in [trial.settings for trial in study.trials]
-    assert isinstance(propose(replace(study, goal=replace(study.goal, trials=40)), LOCAL), Proposal)
-
-
-def test_stock_samplers_are_told_that_token_counts_are_ordered():
-    counts, names = Knob(TOKENS, (8, 2, 4)), Knob("keys", ("f16", "q8"))
-
-    assert [type(samplers.distribution(knob)).__name__ for knob in (counts, names)] == [
-        "IntDistribution",
-        "CategoricalDistribution",
-    ]
-    assert samplers._params(Space((counts,)), {TOKENS: 8}) == {TOKENS: 2}

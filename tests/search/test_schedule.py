@@ -9,7 +9,7 @@ from autotune.analysis.conclusions import conclude
 from autotune.records import LOCAL, Failure, Trial
 from autotune.search import Proposal, Wait, propose
 from autotune.space import METHOD, RECIPE, Exclusion, Knob, Space, holds, key_of
-from tests.support.simulator import BASELINE, EXACT, NO_SUITE, SPACE, World, carry_on, random_world, run
+from tests.support.simulator import BASELINE, EXACT, NO_SUITE, SPACE, World, carry_on, next_step, random_world, run
 
 HOUR = 3600
 SAMPLERS = ["default", "tpe", "nsga2", "random", "grid"]
@@ -95,7 +95,7 @@ def test_a_proposal_depends_on_the_study_alone():
     study = run(random_world(1), trials=12)
 
     for count in range(1, 12):
-        assert propose(replace(study, trials=study.trials[:count]), LOCAL).settings == study.trials[count].settings
+        assert next_step(replace(study, trials=study.trials[:count]), LOCAL).settings == study.trials[count].settings
 
 
 def test_interrupted_settings_are_tried_again_and_do_not_count():

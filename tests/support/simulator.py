@@ -30,7 +30,8 @@ from autotune.records import (
     Trial,
     Workload,
 )
-from autotune.search import Proposal, propose
+from autotune.search import Ask, Proposal, propose
+from autotune.search.samplers import next_settings
 from autotune.space import METHOD, TOKENS, Knob, Space, holds
 from autotune.store import Store
 from autotune.study.loop import run_trials
@@ -277,6 +278,12 @@ def run(world, plain=None, **goal):
     return stored.load()
 
 
+def next_step(study, host):
+    """What `propose` says, with the default sampler's choice in place of an `Ask`."""
+    step = propose(study, host)
+    return Proposal(next_settings(study), "search") if isinstance(step, Ask) else step
+
+
 def carry_on(world, study):
     """Finish `study` on all the world's hosts side by side, each seeing the others' trials only once they end."""
     start = max((trial.ended_at for trial in study.trials), default=0.0)
@@ -285,7 +292,7 @@ def carry_on(world, study):
     while machines:
         machine = min(machines, key=Machine.time)
         seen = [t if t.ended_at <= machine.now else _in_flight(t, machine.now) for t in trials]
-        step = propose(study := replace(study, trials=tuple(seen)), machine.host)
+        step = next_step(study := replace(study, trials=tuple(seen)), machine.host)
         if isinstance(step, Proposal):
             trials.append(
                 _boot(study, machine, Trial(len(trials), step.settings, step.purpose, machine.host, machine.now))
