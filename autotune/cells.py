@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import itertools
-import re
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from autotune.records import ProbeOptions, Speed, Workload
+from autotune.records import ProbeOptions, Problem, Speed, Workload
 
 ARENA, SPARK_ARENA = "arena", "spark-arena"
 # Streams and depths. The second is Spark Arena's own profile, spark-arena-v2.
@@ -18,6 +16,7 @@ _ARENA_GRIDS = {
 }
 # Long requests that share prefixes. Under such load speculation and caching break, so its replies are only judged.
 SOAK = Workload("soak")
+_MOST_NAMED = 5  # requests in one sentence
 FEWEST_TO_SPLIT = 8  # of the owner's conversations, for half to be kept back; fewer give no useful interval
 
 
@@ -74,7 +73,7 @@ def joined(batches: Sequence[Speed]) -> Speed:
         counts = [getattr(batch, name) for batch in batches if getattr(batch, name) is not None]
         return sum(counts) if counts else None
 
-    lists = ("samples", "flaws", "batch_tps", "batch_prefill_tps", "batch_peak_tps")
+    lists = ("samples", "flaws", "endings", "batch_tps", "batch_prefill_tps", "batch_peak_tps")
     positions = max(len(batch.acceptance) for batch in batches)
     acceptance = [
         _weighted([(b.acceptance[at], b.drafted_tokens or 1) for b in batches if at < len(b.acceptance)])
@@ -88,7 +87,8 @@ def joined(batches: Sequence[Speed]) -> Speed:
     return replace(
         batches[0],
         **{name: chained(name) for name in lists},  # type: ignore[arg-type]
-        errors=summed_errors(batches),
+        errors=_summed_errors(batches),
+        cut=any(batch.cut for batch in batches),
         replies=sum(batch.replies for batch in batches),
         drafted_tokens=total("drafted_tokens"),
         accepted_tokens=total("accepted_tokens"),
@@ -97,18 +97,27 @@ def joined(batches: Sequence[Speed]) -> Speed:
     )
 
 
-def summed_errors(batches: Sequence[Speed]) -> tuple[str, ...]:
-    """Each reason once. One that ends in "(2 of 7 requests)" is counted over all the batches."""
-    counts: Counter[str] = Counter()
-    requests = 0
-    for batch in batches:
-        sent = batch.replies
-        for error in batch.errors:
-            counted = re.fullmatch(r"(.*) \((\d+) of (\d+) requests\)", error)
-            counts[counted[1] if counted else error] += int(counted[2]) if counted else 0
-            sent = int(counted[3]) if counted else sent
-        requests += sent
-    return tuple(f"{why} ({count} of {requests} requests)" if count else why for why, count in counts.items())
+def _summed_errors(speeds: Sequence[Speed]) -> tuple[Problem, ...]:
+    """Return each problem once, with its requests counted over all of `speeds`."""
+    summed: dict[tuple[str, str], Problem] = {}
+    for problem in (problem for speed in speeds for problem in speed.errors):
+        earlier = summed.get((problem.kind, problem.text), replace(problem, count=0))
+        named = tuple(dict.fromkeys(earlier.named + problem.named))
+        summed[problem.kind, problem.text] = replace(problem, count=earlier.count + problem.count, named=named)
+    return tuple(summed.values())
+
+
+def describe_errors(*speeds: Speed) -> list[str]:
+    """Put into words what went wrong in these measurements, each problem once."""
+    requests = sum(len(speed.endings) for speed in speeds)
+    phrases = []
+    for problem in _summed_errors(speeds):
+        names = ", ".join(problem.named[:_MOST_NAMED]) + (" and others" if problem.named[_MOST_NAMED:] else "")
+        detail = f"{problem.count} of {requests} requests" + (f": {names}" if names else "")
+        phrases.append(f"{problem.text} ({detail})" if problem.count else problem.text)
+    if any(speed.cut for speed in speeds):
+        phrases.append("the time cap came before one whole batch")
+    return phrases
 
 
 def _weighted(pairs: Sequence[tuple[float, int]]) -> float:

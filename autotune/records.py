@@ -128,9 +128,7 @@ class ProbeOptions:
 class LaunchOptions:
     """Where and how each trial's server is started."""
 
-    launcher: # The failures that decisions tell apart: replies that break only while requests overlap, and a fault of autotune's own.
-FailureKind = Literal["other", "overlap", "own"]
-LauncherName = "docker"
+    launcher: LauncherName = "docker"
     hosts: tuple[str, ...] = (LOCAL,)
     boot_timeout_s: float | None = None  # None waits while the log grows; only real progress outlasts a number
     memory_floor_gib: float = 2.0
@@ -195,6 +193,28 @@ class Flaw:
 
 
 @dataclass(frozen=True)
+class Ending:
+    """How the server dealt with one timed request, whether or not it gave a sample."""
+
+    prompt: str  # as in `Sample`: the same id means the same request, in every trial and cell of the workload
+    result: Literal["served", "refused", "too_long", "failed"]  # "refused" is HTTP 400, 413 or 422
+    status: int | None = None  # of HTTP; an error inside a stream has 200, and a failed connection None
+    finish: str | None = None  # the server's finish reason; "length" wherever the reply reached its limit
+    completion_tokens: int | None = None
+    answered: bool = False  # the reply held an answer or a tool call, and not only thinking
+
+
+@dataclass(frozen=True)
+class Problem:
+    """One reason why requests gave no speed, or were not sent as they were meant to be."""
+
+    kind: Literal["refused", "too_long", "failed", "broken", "untimed", "converted", "other"]
+    text: str
+    count: int = 0  # of requests; 0 if it concerns the whole cell
+    named: tuple[str, ...] = ()  # where the owner finds these requests in their own file
+
+
+@dataclass(frozen=True)
 class Speed:
     """One workload at one concurrency and depth. Figures are geometric means that weigh a blend's parts equally."""
 
@@ -207,13 +227,15 @@ class Speed:
     drafted_tokens: int | None = None
     accepted_tokens: int | None = None
     cache_hit_rate: float | None = None
-    errors: tuple[str, ...] = ()  # why requests were left out
+    errors: tuple[Problem, ...] = ()
     batch_prefill_tps: tuple[float, ...] = ()  # arena: all streams together, one for each batch
     batch_peak_tps: tuple[float, ...] = ()  # arena: likewise
     replies: int = 0  # that came back and were judged
     flaws: tuple[Flaw, ...] = ()
     # The study's usual reply tokens, by part. Latency is taken at these, so that saying less gains nothing.
     reply_lengths: Mapping[str, float] = field(default_factory=dict)
+    endings: tuple[Ending, ...] = ()  # one for each timed request that ended
+    cut: bool = False  # a batch ran into its time limit, and gave no samples
 
     @property
     def latency_ms(self) -> float | None:

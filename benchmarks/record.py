@@ -126,8 +126,8 @@ def day(folder):
     exchanges = []
     for at in range(20):
         exchanges += agent_turns(str(at), 100, start=1500 * at, system_chars=40_000, result_chars=3000)
-    ledger = write(folder / "day.jsonl", exchanges)
-    print(f"The client sent {sum(entry.chars for entry in ledger.entries) / 1e6:.0f} MB of text.")
+    log = write(folder / "day.jsonl", exchanges)
+    print(f"The client sent {sum(entry.chars for entry in log.entries) / 1e6:.0f} MB of text.")
     return loading(folder / "day.jsonl") < MOST_MEMORY_MB
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from autotune.analysis import criteria
 from autotune.analysis.assessment import Assessment
-from autotune.cells import summed_errors
+from autotune.cells import describe_errors
 from autotune.models.figures import Noise, grouped, log_figures, ratio, settings_key
 from autotune.models.interval import Interval
 from autotune.objectives import OBJECTIVES
@@ -99,7 +99,7 @@ def _replay(assessment: Assessment) -> Iterator[str]:
     measured = assessment.evidence.measured
     for workload in (workload for workload in assessment.study.probes.workloads if workload.prompts):
         speeds = [speed for trial in measured for speed in trial.speeds if speed.workload == workload.name]
-        yield from (f"On {workload.file or workload.name}, over all trials: {why}." for why in summed_errors(speeds))
+        yield from (f"On {workload.file or workload.name}, over all trials: {why}." for why in describe_errors(*speeds))
 
 
 def _named(trials: Sequence[Trial]) -> str:

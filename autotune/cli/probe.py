@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from autotune.cells import describe_errors
 from autotune.cli.flags import Json, with_options
 from autotune.cli.output import console, print_json, tell
 from autotune.errors import AutotuneError
@@ -23,7 +24,7 @@ def probe(
 ) -> None:
     """Measure speed and quality of a running OpenAI-compatible server.
 
-    Its API key is read from autotune_API_KEY, OPENAI_API_KEY or VLLM_API_KEY.
+    Its API key is read from AUTOTUNE_API_KEY, OPENAI_API_KEY or VLLM_API_KEY.
     """
     from autotune.report.documents import probe_document
     from autotune.report.terminal import show_probe
@@ -36,5 +37,5 @@ def probe(
     else:
         show_probe(console(), result)
     if not any(speed.decode_tps for speed in result.speeds):
-        reasons = "; ".join(dict.fromkeys(error for speed in result.speeds for error in speed.errors))
+        reasons = "; ".join(describe_errors(*result.speeds))
         raise AutotuneError(f"No speed could be measured: {reasons or 'no reply could be timed'}.")

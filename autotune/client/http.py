@@ -186,7 +186,7 @@ class Client:
 
     async def _watched(self, call: _Call) -> Reply:
         chars = len(str(call.body))
-        reply = Reply(started=time.perf_counter())
+        reply = Reply(started=time.perf_counter(), status=0)
         self._waiting_chars += chars
         self._streams += 1
         self.on_streams(self._streams)

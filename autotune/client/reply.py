@@ -37,7 +37,7 @@ class Reply:
     usage: Mapping[str, Any] = field(default_factory=dict)
     timings: Mapping[str, Any] = field(default_factory=dict)  # llama.cpp's own
     error: str | None = None
-    status: int = 200
+    status: int = 200  # 0 if no answer came
 
     def take(self, event: Mapping[str, Any], now: float) -> bool:
         """Add one event of the stream, and say whether it held output."""

@@ -93,11 +93,6 @@ QUESTIONS = (
     "Explain thoroughly what inflation is, what causes it and who gains or loses by it.",
     "Tell a long story about two strangers who are snowed in at a mountain station.",
 )
-TASKS = (
-    "Write a long report on these notes in your own words, with advice for next year.",
-    "Explain at length, in your own words, which risks in these notes matter most and why.",
-    "Draft a detailed letter to residents about the work in these notes, in your own words.",
-)
 
 _NOUNS = ("order", "sensor", "ticket", "parcel", "invoice", "booking", "reading", "member", "route", "lesson")
 _FIELDS = ("price", "weight", "score", "length", "age", "volume", "delay", "rating")

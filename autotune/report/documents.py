@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from autotune.analysis.findings import Candidate, Effect, Sensitivity, TurnFigures
+from autotune.cells import describe_errors
 from autotune.models.interval import Interval
 from autotune.quality.suites import scorecard
 from autotune.records import Check, Divergence, Speed, Study, Trial
@@ -133,7 +134,7 @@ def _workload(speed: Speed) -> Document:
         "acceptance": [finite(share) for share in speed.acceptance] or None,
         "cache_hit_rate": finite(speed.cache_hit_rate),
         "samples": len(speed.samples),
-        "errors": list(speed.errors),
+        "errors": describe_errors(speed),
         "replies": speed.replies,
         "flaws": [{"prompt": flaw.prompt, "kind": flaw.kind, "reply": flaw.reply} for flaw in speed.flaws],
     }

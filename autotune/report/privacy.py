@@ -46,7 +46,8 @@ class _Censor:
     def _speed(self, speed: Speed) -> Speed:
         is_own = any(workload.prompts and workload.name == speed.workload for workload in self._probes.workloads)
         flaws = tuple(replace(flaw, reply=None) for flaw in speed.flaws) if is_own else speed.flaws
-        return replace(speed, errors=tuple(map(self._cut, speed.errors)), flaws=flaws)
+        errors = tuple(replace(error, text=self._cut(error.text)) for error in speed.errors)
+        return replace(speed, errors=errors, flaws=flaws)
 
     def _failure(self, failure: Failure) -> Failure:
         """No prompt has been sent during a boot. After it, a log may hold replies too, which cannot be matched."""

@@ -16,7 +16,7 @@ from autotune.client.endpoint import Endpoint
 from autotune.client.http import TooLong, is_too_long, together, user
 from autotune.client.reply import Reply, total_rate
 from autotune.errors import ServerFault
-from autotune.records import Speed
+from autotune.records import Problem, Speed
 from autotune.speed import workloads
 from autotune.speed.timing import Batch, History, RoundTrip, Wave, speed_of, why_failed
 from autotune.speed.workloads import CellRequests, Request
@@ -57,8 +57,8 @@ class _CellState:
 class Batches:
     """The batches of one boot. It remembers what the server has seen, so that no conversation finds itself cached."""
 
-    def __init__(self, target: Endpoint, *, temperature: float | None, first_release: bool) -> None:
-        self._target, self._temperature, self._first_release = target, temperature, first_release
+    def __init__(self, target: Endpoint, *, temperature: float | None) -> None:
+        self._target, self._temperature = target, temperature
         self._cells: defaultdict[tuple[str, int, int], _CellState] = defaultdict(_CellState)
         self._first_cells: dict[str, Cell] = {}  # by workload: the one that may send the user's prompts unlabelled
         self._rates: dict[int, float | None] = {}  # rough tokens/s of a stream, by number of streams
@@ -99,7 +99,8 @@ class Batches:
         chars_per_token = await target.chars_per_token(exact=workloads.is_exact(cell))
         scripts = [self._script(cell, number, chars_per_token) for number in numbers]
         if not scripts[0].fits:
-            batch.notes.append(f"a depth of {cell.depth} does not fit in a context of {scripts[0].context} tokens")
+            why = f"a depth of {cell.depth} does not fit in a context of {scripts[0].context} tokens"
+            batch.problems.append(Problem("too_long", why))
             return
         batch.parts = scripts[0].parts
         streams = [_Stream(n, script.conversation(n)) for n, script in zip(numbers, scripts, strict=True)]
@@ -108,7 +109,7 @@ class Batches:
             streams = await self._shortened(streams, deadline)
         streams = await together(*(self._prime(batch, stream) for stream in streams))
         counters = await target.counters()
-        for wave_streams in self._waves(streams):
+        for wave_streams in _waves(streams):
             wave = Wave(counters)
             batch.waves.append(wave)
             await together(*(self._talk(batch, wave, stream) for stream in wave_streams))
@@ -129,18 +130,7 @@ class Batches:
             brevity=target.brevity,
             verbatim=is_first_cell and sent[number] == 1 and not seen_before,
             temperature=self._temperature,
-            first_release=self._first_release,
         )
-
-    def _waves(self, streams: Sequence[_Stream]) -> list[list[_Stream]]:
-        """Streams run freely. A lone one stops after each turn, so that the counters tell of that turn alone.
-
-        A study of the first release measured every stream's turns in step, and goes on doing so.
-        """
-        if len(streams) > 1 and not self._first_release:
-            return [list(streams)]
-        turns = [[replace(stream, requests=[request]) for request in stream.requests] for stream in streams]
-        return [list(filter(None, in_step)) for in_step in itertools.zip_longest(*turns)]
 
     async def _warm_up(self, streams: int) -> float | None:
         """Let kernels compile at this batch size, and return a rough rate for each stream."""
@@ -185,7 +175,7 @@ class Batches:
         if reply is None:
             reply = await self._target.client.stream(request.body)
             if request.native and not reply.failed:
-                batch.notes.append(request.native.fallback)
+                batch.problems.append(Problem("converted", request.native.fallback))
         if is_too_long(reply) and not batch.cell.workload.prompts:  # the user's own cannot be made shorter
             raise TooLong(f"A prompt did not fit in the server's context: {reply.error}")
         return reply
@@ -200,6 +190,13 @@ class Batches:
         if reply.status in _NO_SUCH_ENDPOINT:
             self._missing_paths.add(native.path)
         return reply if reply.status == 200 or is_too_long(reply) else None
+
+
+def _waves(streams: Sequence[_Stream]) -> list[list[_Stream]]:
+    """Let several streams run freely, but stop a lone one after each turn, so that the counters cover one turn."""
+    if len(streams) > 1:
+        return [list(streams)]
+    return [[replace(stream, requests=[request])] for stream in streams for request in stream.requests]
 
 
 def _only_errors(batch: Batch) -> bool:

@@ -4,25 +4,23 @@ from __future__ import annotations
 
 import bisect
 import itertools
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import Literal
 
-from autotune.cells import Cell
+from autotune.cells import Cell, joined
 from autotune.client.endpoint import Endpoint, counted
 from autotune.client.http import is_too_long
 from autotune.client.reply import Reply, busy_rate, total_rate
 from autotune.engines import Counters
-from autotune.records import Flaw, Sample, Speed
+from autotune.records import Ending, Flaw, Problem, Sample, Speed
 from autotune.speed import workloads
 from autotune.speed.judging import NATURAL, flaw_of
 from autotune.speed.workloads import Request
 
-NO_TIME = "the time cap came before one whole batch"
 _NO_COUNT = "the server gave no token count, and chunks are not tokens"
 _NO_SPAN = "the reply was too short to time, or came in one piece"
 _LEAST_PREFILL_TOKENS = 256  # below this, the time to the first token is mostly overhead
-_MOST_REASONS = 5
 _KEPT_CHARS = 300  # of a broken reply: enough to see how it is broken
 _MOST_SPOILT = 0.25  # of a wave's turns, beyond which its total speed is not that of sound replies
 _CHUNKS_ARE_STEPS = 0.15  # how near the count of chunks must be to that of steps
@@ -55,7 +53,7 @@ class Batch:
     cell: Cell
     parts: tuple[str, ...] = ()
     waves: list[Wave] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
+    problems: list[Problem] = field(default_factory=list)
     cut: bool = False  # by the time cap
 
     @property
@@ -82,8 +80,11 @@ def speed_of(batch: Batch, history: History, target: Endpoint) -> Speed:
         samples=(),
         replies=sum(not turn.reply.failed for turn in turns),
         flaws=tuple(_flaw(turn, turn.flaw, cell) for turn in turns if turn.flaw),
-        errors=(*_reasons(batch), *dict.fromkeys(batch.notes), *([NO_TIME] if batch.cut else [])),
+        errors=(*filter(None, (_problem(turn, cell) for turn in turns)), *batch.problems),
+        endings=tuple(map(_ending, turns)),
+        cut=batch.cut,
     )
+    judged = joined([judged])  # which counts like problems as one
     if batch.cut or not turns:
         return judged
     speed = _timed(judged, batch, history, target)
@@ -93,7 +94,7 @@ def speed_of(batch: Batch, history: History, target: Endpoint) -> Speed:
         return speed
     note = f"no decode speed for {', '.join(missing)}, and a blend of the rest would not compare"
     samples = tuple(replace(sample, decode_tps=None) for sample in speed.samples)
-    return replace(speed, samples=samples, batch_tps=(), errors=(*speed.errors, note))
+    return replace(speed, samples=samples, batch_tps=(), errors=(*speed.errors, Problem("untimed", note)))
 
 
 def why_failed(reply: Reply, cell: Cell) -> str:
@@ -108,16 +109,34 @@ def _flaw(turn: RoundTrip, kind: str, cell: Cell) -> Flaw:
     return Flaw(turn.request.name, kind, kept, natural=kind in NATURAL)
 
 
-def _reasons(batch: Batch) -> list[str]:
-    reasons: Counter[str] = Counter()
-    for turn in batch.turns:
-        if turn.reply.failed:
-            reasons[why_failed(turn.reply, batch.cell)] += 1
-        elif turn.flaw:
-            reasons[f"replies {turn.flaw}"] += 1
-        elif not turn.reply.decoded():
-            reasons[_NO_SPAN if turn.reply.completion_tokens else _NO_COUNT] += 1
-    return [f"{why} ({count} of {len(batch.turns)} requests)" for why, count in reasons.most_common(_MOST_REASONS)]
+def _ending(turn: RoundTrip) -> Ending:
+    reply = turn.reply
+    reached_limit = (reply.completion_tokens or 0) >= turn.request.max_tokens  # not every protocol says so
+    return Ending(
+        turn.request.name,
+        _failure_kind(reply) if reply.failed else "served",
+        status=reply.status or None,
+        finish="length" if reached_limit else reply.finish,
+        completion_tokens=reply.completion_tokens,
+        answered=bool(reply.answer or reply.calls),
+    )
+
+
+def _failure_kind(reply: Reply) -> Literal["refused", "too_long", "failed"]:
+    if is_too_long(reply):
+        return "too_long"
+    return "refused" if reply.refused else "failed"
+
+
+def _problem(turn: RoundTrip, cell: Cell) -> Problem | None:
+    reply = turn.reply
+    if reply.failed:
+        return Problem(_failure_kind(reply), why_failed(reply, cell), 1)
+    if turn.flaw:
+        return Problem("broken", f"replies {turn.flaw}", 1)
+    if not reply.decoded():
+        return Problem("untimed", _NO_SPAN if reply.completion_tokens else _NO_COUNT, 1)
+    return None
 
 
 def _timed(judged: Speed, batch: Batch, history: History, target: Endpoint) -> Speed:

@@ -44,11 +44,6 @@ _SIZES = {
 _SOAK_SIZES = (Size(10_000, 256), Size(4000, 48), Size(160, 8))
 _BLEND = ("chat", "code", "new-code", "agent", "long-context")
 SHIPPED = (MIXED, *_SIZES)
-# What a study of the first release goes on sending. It never reached a number above 12 rounds of 32 streams.
-_FIRST_BLEND = ("chat", "code", "agent", "long-context")
-_FIRST_SMALL_AGENT = Size(128, 10)
-_FIRST_ANSWER_TOKENS = 40
-_FIRST_NUMBERS = 12 * 32
 
 
 @dataclass(frozen=True)
@@ -111,19 +106,16 @@ class CellRequests:
     brevity: int  # index into the sizes
     verbatim: bool  # the user's prompts are new to this server, and need no label to keep them out of its cache
     temperature: float | None = None  # in place of the requests' own
-    first_release: bool = False  # a study that the first release began keeps its prompts
 
     @property
     def parts(self) -> tuple[str, ...]:
         workload = self.cell.workload
         if workload.name != MIXED or workload.prompts:
             return (workload.name,)
-        return _FIRST_BLEND if self.first_release else _BLEND
+        return _BLEND
 
     def size(self, part: str) -> Size:
         workload, usual = self.cell.workload, _SIZES[part][self.brevity]
-        if self.first_release and usual == _SIZES["agent"][-1]:
-            usual = _FIRST_SMALL_AGENT
         reply = min(workload.max_tokens or usual.reply, self.context // (2 if workload.max_tokens else 4))
         free = self.context - self.cell.depth - reply - _TEMPLATE_TOKENS - (2 * _TURN_TOKENS if part == "agent" else 0)
         room = int(free * (0.7 if part == "code" else 0.9))
@@ -167,16 +159,11 @@ class CellRequests:
             return label, []
         return "", [{"role": "system", "content": label + self._prose(f"depth{name}", self.cell.depth)}]
 
-    def _is_of_first_release(self, number: int) -> bool:
-        return self.first_release and number < _FIRST_NUMBERS
-
     def _office(self, number: int) -> int:
         """Lengths that were asked for by number keep to the notes on which characters per token were measured."""
-        return 0 if self._is_of_first_release(number) or is_exact(self.cell) else number % len(text.OFFICES)
+        return 0 if is_exact(self.cell) else number % len(text.OFFICES)
 
     def _task(self, number: int, turn: int = 0) -> str:
-        if self._is_of_first_release(number):
-            return text.TASKS[(number + turn) % len(text.TASKS)]
         return subjects.task_on_notes(number * _AGENT_TURNS + turn)
 
     def _shipped(self, part: str, number: int) -> list[Request]:
@@ -194,14 +181,14 @@ class CellRequests:
         return [request]
 
     def _question(self, part: str, number: int, tokens: int) -> str:
-        name, is_old = f"{part}-{number}", self._is_of_first_release(number)
+        name = f"{part}-{number}"
         if part == "code":
-            return text.edit_request(text.code(name, int(tokens * self.chars_per_token * 0.7), varied=not is_old))
+            return text.edit_request(text.code(name, int(tokens * self.chars_per_token * 0.7), varied=True))
         notes = self._prose(name, tokens - 40, self._office(number))
         if part == "new-code":
             question = subjects.program(number)
         elif part == "chat":
-            question = subjects.question(number % len(text.QUESTIONS) if is_old else number)
+            question = subjects.question(number)
         else:
             return f"{notes}\n\n{self._task(number)}"
         return f"{notes}\n\nNow, something else. {question}" if tokens > 60 else question
@@ -211,12 +198,10 @@ class CellRequests:
         office = self._office(number)
         brief = f"{opening}You help {text.OFFICES[office]}. Its notes:\n{self._prose(name, size.prompt, office)}"
         messages, requests = [{"role": "system", "content": brief}], []
-        for turn in range(2 if self.first_release and self.brevity else _AGENT_TURNS):
+        for turn in range(_AGENT_TURNS):
             messages = [*messages, {"role": "user", "content": self._task(number, turn)}]
             requests.append(Request(f"{name}.{turn}", "agent", messages, size.reply, warm=turn > 0))
-            answer = self._prose(
-                f"{name}.{turn}", _FIRST_ANSWER_TOKENS if self.first_release else _ANSWER_TOKENS, office
-            )
+            answer = self._prose(f"{name}.{turn}", _ANSWER_TOKENS, office)
             messages = [*messages, {"role": "assistant", "content": answer}]
         return requests
 
@@ -232,7 +217,7 @@ class CellRequests:
             _, messages = prompts.opened_with(label, CHAT, {}, messages)
         limit = workload.max_tokens or prompt.max_tokens
         usual = min(_SIZES["chat"][self.brevity].reply, self.context // 4)
-        return Request(f"{workload.name}-{index}", workload.name, [*deep, *messages], limit or usual)
+        return Request(f"{workload.name}-{at}", workload.name, [*deep, *messages], limit or usual)
 
     def _recorded(self, number: int, conversation: Conversation) -> list[Request]:
         """As it was recorded, unless the server may have seen it: then it opens with a label."""
@@ -252,7 +237,7 @@ class CellRequests:
             native = Native(protocol, {**fields, protocol.messages_key: messages}, _fallback(protocol, lost))
             requests.append(
                 Request(
-                    f"{workload.name}-{number}.{at}",
+                    f"{workload.name}-{number % len(workload.prompts)}.{at}",
                     workload.name,
                     chat.pop("messages"),
                     max_tokens=(workload.max_tokens or recorded.limit(most)) if recorded.turn.timed else 1,

@@ -17,7 +17,7 @@ from autotune.records import Conversation, Workload
 from autotune.traffic import entries, recording, saved
 from autotune.traffic.masking import Masker
 from autotune.traffic.protocols import CHAT
-from autotune.traffic.request_log import Exchange, Ledger
+from autotune.traffic.request_log import Exchange, RequestLog
 from autotune.traffic.summary import NONE_KEPT_BACK, count, describe
 
 _MOST_PROMPTS = 1000  # of a workload: they are stored with the study, and no time cap reaches more
@@ -63,26 +63,26 @@ def read_prompts(path: Path, name: str, *, most_streams: int) -> Workload:
     return Workload(name, prompts=prompts, about=tuple(about))
 
 
-def _traffic(path: Path, records: Iterable[tuple[str, Any]]) -> Ledger:
-    ledger = Ledger()
-    recorded = recording.LineReader(ledger)
+def _traffic(path: Path, records: Iterable[tuple[str, Any]]) -> RequestLog:
+    log = RequestLog()
+    recorded = recording.LineReader(log)
     for where, record in records:
         with _named(path, where):
             if recording.is_line(record):
                 recorded.read(record)
-            elif len(ledger.entries) >= _MOST_SAVED:
-                ledger.left_out[f"after the first {_MOST_SAVED:,}"] += 1
+            elif len(log.entries) >= _MOST_SAVED:
+                log.left_out[f"after the first {_MOST_SAVED:,}"] += 1
             elif saved.is_request(record):
                 _check_values(record, LIMIT_DEPTH)
-                ledger.add(saved.exchange(record))
+                log.add(saved.exchange(record))
             elif plain := _conversation(record, scored=False):
                 limit = {"max_tokens": plain.max_tokens} if plain.max_tokens else {}
-                ledger.add(Exchange(CHAT, limit, [dict(message) for message in plain.messages]))
+                log.add(Exchange(CHAT, limit, [dict(message) for message in plain.messages]))
             else:
-                ledger.left_out["with no message from the user"] += 1
-    if not ledger.entries:
-        raise InputError(f"{path} cannot be replayed. {' '.join(describe(ledger))} Record a session that succeeds.")
-    return ledger
+                log.left_out["with no message from the user"] += 1
+    if not log.entries:
+        raise InputError(f"{path} cannot be replayed. {' '.join(describe(log))} Record a session that succeeds.")
+    return log
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""`autotune record`: the proxy in this process, and the scribe in another.
+"""`autotune record`: the proxy in this process, and the writer in another.
 
 Parsing an agent's request holds Python's lock for milliseconds, and a disk may hang. In a process of its own, neither
 delays a token. That process also outlives a kill of the proxy, for as long as it takes to write what it was given.
@@ -23,13 +23,13 @@ from yarl import URL
 
 from autotune.errors import AutotuneError, InputError
 from autotune.secrets import hide_password
+from autotune.traffic.captures import CaptureWriter
 from autotune.traffic.proxy import ENDING_SIGNALS, Capture, Proxy
-from autotune.traffic.writer import Scribe
 
 _LOOPBACK = "127.0.0.1"
 _NICENESS = 10  # behind the proxy, and still not starved on a busy machine
 _NEWS_EVERY_S = 30.0  # often enough to see that it works, and seldom enough to scroll through a day
-_SCRIBE_GONE = "The process that writes the recording has ended, so nothing more is recorded. Start the recorder again."
+_WRITER_GONE = "The process that writes the recording has ended, so nothing more is recorded. Start the recorder again."
 
 
 def record(url: str, path: Path, *, port: int, say: Callable[[str], None], tell: Callable[[str], None]) -> None:
@@ -41,16 +41,16 @@ def record(url: str, path: Path, *, port: int, say: Callable[[str], None], tell:
 
     upstream = _upstream(url, port)
     with _listen(port) as listener:
-        scribe = Scribe(path, tell_if_possible)
+        captures = CaptureWriter(path, tell_if_possible)
         inbox, outbox = multiprocessing.Pipe(duplex=False)
 
         def write() -> None:
             os.nice(_NICENESS)  # it reads a turn at the very moment when an agent sends the next
             listener.close()
             outbox.close()
-            _write_until_closed(inbox, scribe, tell_if_possible)
+            _write_until_closed(inbox, captures, tell_if_possible)
             with contextlib.suppress(OSError):
-                say("\n".join([f"Recorded in {path}:", *(f"  {sentence}" for sentence in scribe.sentences())]))
+                say("\n".join([f"Recorded in {path}:", *(f"  {sentence}" for sentence in captures.sentences())]))
 
         def announce() -> None:
             address = f"http://{_LOOPBACK}:{listener.getsockname()[1]}"
@@ -62,14 +62,14 @@ def record(url: str, path: Path, *, port: int, say: Callable[[str], None], tell:
 
         writer = _start_uninterruptible(write)
         inbox.close()
-        scribe.close()
+        captures.close()
         try:
             _serve(upstream, listener, outbox, announce, tell_if_possible)
         finally:
             outbox.close()
             writer.join()
     if writer.exitcode:
-        raise AutotuneError(_SCRIBE_GONE)
+        raise AutotuneError(_WRITER_GONE)
 
 
 def _start_uninterruptible(work: Callable[[], None]) -> BaseProcess:
@@ -90,7 +90,7 @@ def _serve(
         try:
             outbox.send(capture)
         except OSError:
-            tell(f"Warning: {_SCRIBE_GONE}")
+            tell(f"Warning: {_WRITER_GONE}")
 
     def keep(capture: Capture) -> None:
         sender.submit(send, capture)
@@ -100,15 +100,15 @@ def _serve(
         uvloop.run(Proxy(upstream, keep=keep, tell=tell).serve(listener, ready))
 
 
-def _write_until_closed(inbox: Connection, scribe: Scribe, tell: Callable[[str], None]) -> None:
+def _write_until_closed(inbox: Connection, captures: CaptureWriter, tell: Callable[[str], None]) -> None:
     has_news, news_at = False, 0.0
     with contextlib.suppress(EOFError, OSError):  # the latter if the proxy was killed while it sent
         while True:
             if inbox.poll(max(0.0, news_at - time.monotonic()) if has_news else None):
-                scribe.take(inbox.recv())
+                captures.take(inbox.recv())
                 has_news = True
             if has_news and time.monotonic() >= news_at:
-                tell(f"{time.strftime('%H:%M')}  {' '.join(scribe.sentences())}")
+                tell(f"{time.strftime('%H:%M')}  {' '.join(captures.sentences())}")
                 has_news, news_at = False, time.monotonic() + _NEWS_EVERY_S
 
 

@@ -14,7 +14,7 @@ from typing import Any
 
 from autotune.errors import InputError
 from autotune.traffic.protocols import PROTOCOLS, Json
-from autotune.traffic.request_log import Entry, Exchange, Ledger
+from autotune.traffic.request_log import Entry, Exchange, RequestLog
 
 MARK, FORMAT = "autotune_record", 1  # the first key of every line, and its value
 # Each completes "Left out: 3 requests ...".
@@ -50,10 +50,10 @@ def lines(path: Path) -> Iterator[tuple[str, Any]]:
 
 
 class LineReader:
-    """Puts recorded lines into a ledger, and makes each request whole from the lines before it."""
+    """Puts recorded lines into a log, and makes each request whole from the lines before it."""
 
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
+    def __init__(self, log: RequestLog) -> None:
+        self._log = log
         self._histories: dict[str, list[str]] = {}  # the keys of each turn's messages
 
     def read(self, line: Json) -> None:
@@ -62,14 +62,14 @@ class LineReader:
             raise ValueError(f"it was recorded in format {line[MARK]!r}, not {FORMAT}. Upgrade autotune.")
         try:
             if exchange := self._exchange(line):
-                self._ledger.add(exchange)
+                self._log.add(exchange)
             else:
-                self._ledger.left_out[ORPHANED] += 1
+                self._log.left_out[ORPHANED] += 1
         except (LookupError, TypeError, AttributeError, ValueError, OverflowError):
-            self._ledger.left_out[DAMAGED] += 1
+            self._log.left_out[DAMAGED] += 1
 
     def _exchange(self, line: Json) -> Exchange | None:
-        pieces = self._ledger.pieces
+        pieces = self._log.pieces
         for key, value in line["pieces"].items():
             pieces.put(key, value)
         repeated = self._histories.get(line["after"], [])[: line["keep"]]
@@ -90,13 +90,13 @@ class LineReader:
 
 
 class Writer:
-    """Adds to a recording, which only its owner may read. `ledger` begins with what the file already held."""
+    """Adds to a recording, which only its owner may read. `log` begins with what the file already held."""
 
     def __init__(self, path: Path) -> None:
-        self.ledger = Ledger()
+        self.log = RequestLog()
         if path.is_file() and path.stat().st_size:
             self._load(path)
-        self._written = set(self.ledger.pieces.by_key)
+        self._written = set(self.log.pieces.by_key)
         self._latest: dict[int, tuple[str, list[str]]] = {}  # by conversation: its last written turn and history
         try:
             self._file = os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o600)
@@ -109,7 +109,7 @@ class Writer:
         refusal = f"{path} exists, and is not a recording that can be added to. Give another file with -o."
         if not is_recording(path):
             raise InputError(refusal)
-        reader = LineReader(self.ledger)
+        reader = LineReader(self.log)
         try:
             for _, line in lines(path):
                 if is_line(line):
@@ -119,7 +119,7 @@ class Writer:
 
     def write(self, entry: Entry) -> None:
         """Raises OSError if the line could not be written. Later lines then do not build on it."""
-        exchange, pieces = entry.exchange, self.ledger.pieces
+        exchange, pieces = entry.exchange, self.log.pieces
         history = list(map(pieces.key, exchange.messages))
         after, earlier = self._latest.get(entry.conversation, (None, []))
         keep = common_length(history, earlier)

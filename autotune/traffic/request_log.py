@@ -82,7 +82,7 @@ class Pieces:
         return self.by_key[self.key(value)]
 
 
-class Ledger:
+class RequestLog:
     """All the traffic of one file. `entries` are the turns that can be replayed; `left_out` counts the rest."""
 
     def __init__(self) -> None:

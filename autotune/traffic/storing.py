@@ -13,7 +13,7 @@ from autotune.traffic.protocols import CHAT
 from autotune.traffic.protocols.base import blocks
 from autotune.traffic.recording import common_length
 from autotune.traffic.replay import MOST_REPLY_TOKENS
-from autotune.traffic.request_log import Entry, Exchange, Ledger
+from autotune.traffic.request_log import Entry, Exchange, RequestLog
 from autotune.traffic.sample import Halves, Window, draw
 
 # A turn whose cache hits would be further than this from the recorded ones is put right.
@@ -25,8 +25,8 @@ _NOT_REPLAYED = {"n": 1, "best_of": 1, "background": False, "mcp_servers": []}
 _UNSENT = {*_PROBE_SETS, *_NOT_REPLAYED}
 
 
-def workload_of(name: str, ledger: Ledger, *, most_streams: int) -> Workload:
-    sample = draw(ledger.entries)
+def workload_of(name: str, log: RequestLog, *, most_streams: int) -> Workload:
+    sample = draw(log.entries)
     windows = [*sample.search, *sample.confirmation]
     removed: set[str] = set()
     server, mask, conversations = prompts.Cache(), Masker(), []
@@ -39,8 +39,8 @@ def workload_of(name: str, ledger: Ledger, *, most_streams: int) -> Workload:
             for turn in window:
                 server.add(turn.parts)
         conversations.append(_stored(f"conversation-{window[0].conversation}", requests, mask))
-    streams = summary.usual_concurrency(ledger.entries)
-    about = [*summary.describe(ledger), _describe(sample), *_caveats(ledger, windows, removed)]
+    streams = summary.usual_concurrency(log.entries)
+    about = [*summary.describe(log), _describe(sample), *_caveats(log, windows, removed)]
     if streams and streams > most_streams:
         about.append(f"The replay has {most_streams} streams, the most that can be measured.")
     usual_streams = streams and min(streams, most_streams)
@@ -129,13 +129,13 @@ def _describe(sample: Halves) -> str:
     )
 
 
-def _caveats(ledger: Ledger, windows: Sequence[Window], removed: set[str]) -> list[str]:
+def _caveats(log: RequestLog, windows: Sequence[Window], removed: set[str]) -> list[str]:
     exchanges = [turn.exchange for window in windows for turn in window]
     caveats = []
     if long := sum((exchange.reply_tokens or 0) > MOST_REPLY_TOKENS[0] for exchange in exchanges):
         caveats.append(f"Replies are cut at {MOST_REPLY_TOKENS[0]:,} tokens; {long:,} in the sample had more.")
     if removed:
         caveats.append(f"Not replayed: {', '.join(sorted(removed))}.")
-    if lost := ", ".join(sorted(ledger.unconverted - _UNSENT)):
+    if lost := ", ".join(sorted(log.unconverted - _UNSENT)):
         caveats.append(f"A server that speaks only {CHAT.title} is not sent: {lost}.")
     return caveats

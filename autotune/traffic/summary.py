@@ -6,18 +6,18 @@ import bisect
 import statistics
 from collections.abc import Iterable, Sequence
 
-from autotune.traffic.request_log import Entry, Ledger
+from autotune.traffic.request_log import Entry, RequestLog
 
 NONE_KEPT_BACK = "That is too little to keep any back, so a winner cannot be confirmed on new text."
 
 
-def describe(ledger: Ledger) -> list[str]:
-    entries = ledger.entries
+def describe(log: RequestLog) -> list[str]:
+    entries = log.entries
     sentences = [_turns(entries), _sizes(entries), _cache(entries)] if entries else ["No turns."]
     if overlaps := _overlaps(entries):
         usual = count(statistics.median_high(overlaps), "request")
         sentences.append(f"Usual concurrency: {usual} at a time, and {max(overlaps)} at most.")
-    return sentences + [f"Left out: {count(times, 'request')} {why}." for why, times in ledger.left_out.items()]
+    return sentences + [f"Left out: {count(times, 'request')} {why}." for why, times in log.left_out.items()]
 
 
 def usual_concurrency(entries: Sequence[Entry]) -> int | None:

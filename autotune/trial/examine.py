@@ -9,14 +9,13 @@ from dataclasses import replace
 
 from autotune.analysis import flaws
 from autotune.analysis.evidence import failed_checks
-from autotune.cells import all_cells
+from autotune.cells import all_cells, describe_errors
 from autotune.errors import ServerFault
 from autotune.models.figures import settings_key
 from autotune.models.threads import on_one_thread
 from autotune.records import Failure, Item, Study, Suite, Trial
 from autotune.search import policy
 from autotune.search.racing import Race, shuffled
-from autotune.speed.timing import NO_TIME
 from autotune.trial.running_trial import RunningTrial
 from autotune.trial.seams import Clock, Server
 from autotune.trial.speeds import Speeds
@@ -81,9 +80,9 @@ class _Examination:
             return failure
         if self._trial.speed:
             return None
-        errors = [error for speed in self._trial.speeds for error in speed.errors]
+        errors = describe_errors(*self._trial.speeds)
         is_late = self._running.left_s < self._budget.checks_s + policy.SHORTEST_BATCH_S
-        if is_late and NO_TIME in errors and self._reference is not None:
+        if is_late and any(speed.cut for speed in self._trial.speeds) and self._reference is not None:
             return _OUT_OF_TIME
         cause = "no request gave a valid speed" + (f": {errors[0]}" if errors else "")
         if self._sets_the_standard or self._trial.purpose == "baseline":

@@ -67,7 +67,7 @@ class HttpProbes:
             self._client, quick=options.quick, context_tokens=context_tokens, nonce=nonce, speculates=speculates
         )
         self._options, self._has_draft_model, self._reference_checks = options, has_draft_model, reference_checks
-        self._batches = Batches(self._target, temperature=options.temperature, first_release=first_release)
+        self._batches = Batches(self._target, temperature=options.temperature)
         contexts = [body["messages"] for workload in options.workloads for body in replay.contexts(workload)]
         self._reader = Reader(self._target, contexts, reference_divergence)
         first_results = {item.name: item for item in reversed(reference)}
@@ -92,7 +92,8 @@ class HttpProbes:
         """
         found = run_unpaused(lambda: self._batches.converse(cell, numbers, within_s))
         flaws = tuple(replace(flaw, reply=flaw.reply and self._clean(flaw.reply)) for flaw in found.flaws)
-        return replace(found, flaws=flaws, errors=tuple(map(self._clean, found.errors)))
+        errors = tuple(replace(error, text=self._clean(error.text)) for error in found.errors)
+        return replace(found, flaws=flaws, errors=errors)
 
     def checks(self) -> tuple[Check, ...]:
         def check() -> Awaitable[list[Check]]:

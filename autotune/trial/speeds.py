@@ -13,7 +13,6 @@ from autotune.models.figures import grouped, settings_key, speed_in
 from autotune.objectives import ladder, lead_of, strain, streams_held
 from autotune.records import Speed
 from autotune.search import conversations, policy
-from autotune.speed.timing import NO_TIME
 from autotune.trial.running_trial import RunningTrial
 
 
@@ -141,4 +140,4 @@ class Speeds:
 
 def _is_futile(cell: Cell, batch: Speed) -> bool:
     """Whether more batches would fare no better. One of the owner's conversations may be refused, and not the next."""
-    return not batch.samples and (not cell.workload.prompts or any(NO_TIME in error for error in batch.errors))
+    return not batch.samples and (not cell.workload.prompts or batch.cut)

@@ -12,9 +12,8 @@ from scipy.special import stdtrit
 
 from autotune import cells
 from autotune.cells import Cell
-from autotune.records import ProbeOptions, Speed
+from autotune.records import ProbeOptions, Problem, Speed
 from autotune.speed.batches import OnlyErrors
-from autotune.speed.timing import NO_TIME
 from autotune.trial.http_probes import HttpProbes
 
 _FIRST_CELL_S, _CELL_S, _QUICK_CELL_S = 110.0, 60.0, 3.0
@@ -36,7 +35,7 @@ def sweep(probes: HttpProbes, options: ProbeOptions, say: Callable[[str], None])
         except OnlyErrors as error:
             if not speeds:
                 raise
-            speeds.append(Speed(*cell.key, samples=(), errors=(str(error),)))
+            speeds.append(Speed(*cell.key, samples=(), errors=(Problem("failed", str(error)),)))
     return tuple(speeds)
 
 
@@ -51,9 +50,7 @@ def _measure(probes: HttpProbes, cell: Cell, aim_s: float, *, quick: bool) -> Sp
         left_s = (cell.workload.time_cap_s or math.inf) - (began - start)
         numbers = range(number * cell.concurrency, (number + 1) * cell.concurrency)
         batch = probes.converse(cell, numbers, within_s=left_s)
-        if NO_TIME in batch.errors and batches:
-            batch = replace(batch, errors=tuple(error for error in batch.errors if error != NO_TIME))
-        batches.append(batch)
+        batches.append(replace(batch, cut=False) if batches else batch)  # the time cap is expected to end a later one
         now, so_far = time.monotonic(), cells.joined(batches)
         out_of_time = now - start + (now - began) > aim_s
         has_spread = sum(bool(sample.decode_tps) for sample in so_far.samples) > 1

@@ -17,7 +17,7 @@ from mlflow import MlflowClient
 from autotune.errors import AutotuneError
 from autotune.mlflow import tracking_uri_for
 from autotune.mlflow.sync import Experiment, sync
-from autotune.records import Conversation, ProbeOptions, Workload
+from autotune.records import Conversation, ProbeOptions, Problem, Workload
 from autotune.report.review import Review
 from autotune.store import Store
 from autotune.study.mirroring import Mirror, open_ui
@@ -177,7 +177,9 @@ def test_the_owners_prompts_and_replies_stay_out_even_where_a_server_quoted_them
         replace(
             trial,
             failure=trial.failure and replace(trial.failure, phase="probe", lines=(private,)),
-            speeds=tuple(replace(speed, errors=(f"HTTP 400: {private}",)) for speed in trial.speeds),
+            speeds=tuple(
+                replace(speed, errors=(Problem("refused", f"HTTP 400: {private}"),)) for speed in trial.speeds
+            ),
         )
         for trial in study.trials
     )

@@ -44,14 +44,14 @@ def test_a_depth_that_does_not_fit_is_named_only_if_it_was_asked_for():
     with serve(context_tokens=4096) as server:
         arena, deep = probe_server(server.url, ProbeOptions(workloads, quality="none", quick=True)).speeds
     assert arena.depth == 0 and arena.decode_tps
-    assert "does not fit" in deep.errors[0]
+    assert "does not fit" in deep.errors[0].text
 
 
 def test_errors_in_a_later_cell_leave_the_first_standing():
     options = ProbeOptions((Workload("chat", concurrency=(1, 8)),), quick=True)
     with serve(out_of_memory_at_streams=2, decode_tps=400) as server:
         alone, crowded = sweep(HttpProbes(server.url, options), options, print)
-    assert alone.decode_tps and "only gave errors at 8 streams" in crowded.errors[0]
+    assert alone.decode_tps and "only gave errors at 8 streams" in crowded.errors[0].text
 
 
 def test_a_missing_key_or_an_unclear_model_is_explained():

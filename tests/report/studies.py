@@ -9,12 +9,14 @@ from autotune.probe_result import ProbeResult
 from autotune.records import (
     Boot,
     Check,
+    Ending,
     Failure,
     Goal,
     HostReadings,
     Item,
     Pins,
     ProbeOptions,
+    Problem,
     Sample,
     Source,
     Speed,
@@ -247,7 +249,14 @@ def hostile():
 def probed():
     rng = random.Random(0)
     arena = replace(speed(50, rng, "arena", 2, 4096), batch_prefill_tps=(5000.0,))
-    lost = Speed("code", 4, 0, (), errors=("an error inside a 200 stream (2 of 2 requests)",))
+    lost = Speed(
+        "code",
+        4,
+        0,
+        (),
+        errors=(Problem("failed", "an error inside a 200 stream", 2),),
+        endings=(Ending("code-0", "failed"),) * 2,
+    )
     checks = Check("loops", True), Check("recall", False, "the wrong code", HOSTILE), Check("drafts", None)
     scored = items(rng, failing=("TC-34",))
     quality = TOOLS.pool(item.score for item in scored)

@@ -6,7 +6,6 @@ import pytest
 
 from autotune.errors import AutotuneError
 from autotune.records import Speed, Trial
-from autotune.speed.timing import NO_TIME
 from autotune.store import Store
 from autotune.study.loop import BACK_OFF_S, Watcher, run_trials
 from tests.study.bench import STUDY, Bench
@@ -31,7 +30,7 @@ def test_a_boot_that_leaves_no_time_for_a_speed_is_not_held_against_its_settings
         def converse(self, cell, numbers, *, within_s):
             if within_s < 10:
                 self.sleep(within_s)
-                return Speed(cell.workload.name, cell.concurrency, cell.depth, (), errors=(NO_TIME,))
+                return Speed(cell.workload.name, cell.concurrency, cell.depth, (), cut=True)
             return super().converse(cell, numbers, within_s=within_s)
 
     bench = Slow({1: lambda: bench.sleep(795)})

@@ -23,6 +23,7 @@ from autotune.records import (
     Item,
     LaunchOptions,
     ProbeOptions,
+    Problem,
     Sample,
     Speed,
     Study,
@@ -222,7 +223,7 @@ class _Server:
     def converse(self, cell, numbers, *, within_s):
         world, streams = self._world, len(numbers)
         if _any(world.mute, self._settings):
-            return Speed(cell.workload.name, streams, 0, (), errors=("an empty reply",))
+            return Speed(cell.workload.name, streams, 0, (), errors=(Problem("broken", "an empty reply"),))
         self._soaked |= cell.workload.name == "soak"
         samples = [sample for number in numbers for sample in self._turns(number, streams)]
         self._machine.sleep(min(within_s, sum(sample.latency_ms for sample in samples) / 1000 / streams))

@@ -108,9 +108,9 @@ def agent_turns(name, turns, *, start=0.0, system_chars=2000, result_chars=600):
 def write(path, exchanges):
     writer = Writer(path)
     for exchange in sorted(exchanges, key=lambda exchange: exchange.at):
-        writer.write(writer.ledger.add(exchange))
+        writer.write(writer.log.add(exchange))
     writer.close()
-    return writer.ledger
+    return writer.log
 
 
 def load(path, **keys):

@@ -28,5 +28,5 @@ def test_a_session_of_real_sdks_is_recorded_and_its_replay_hits_the_cache_as_it_
     with running_llama("-np", "1") as url, HttpProbes(url, ProbeOptions((workload,), quick=True)) as probes:
         speed = joined([probes.converse(Cell(workload, 1), [number], within_s=300) for number in range(3)])
     assert speed.replies == 6
-    assert not [error for error in speed.errors if "converted" in error]
+    assert not [error for error in speed.errors if error.kind == "converted"]
     assert speed.cache_hit_rate == pytest.approx(session.hit_rate, abs=0.05)

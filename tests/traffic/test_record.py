@@ -10,9 +10,9 @@ import httpx
 import pytest
 
 from autotune.errors import InputError
+from autotune.traffic.captures import CaptureWriter
 from autotune.traffic.proxy import Capture
 from autotune.traffic.recorder import record
-from autotune.traffic.writer import Scribe
 from tests.traffic.support import Recorder, load, replayed, upstream, word
 
 KEY = "an-owners-own-key-0123456789"
@@ -104,20 +104,20 @@ def capture(body, reply=b"", path=CHAT):
 
 def test_recording_goes_on_after_a_full_disk_and_after_a_torn_line(tmp_path):
     path, told = tmp_path / "day.jsonl", []
-    scribe = Scribe(path, told.append)
-    scribe.take(capture(ask("first")))
+    captures = CaptureWriter(path, told.append)
+    captures.take(capture(ask("first")))
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (path.stat().st_size + 50, limits[1]))
     try:
-        scribe.take(capture(ask("second")))
+        captures.take(capture(ask("second")))
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     history = [*ask("second")["messages"], {"role": "assistant", "content": "Yes"}, *ask("third")["messages"]]
-    scribe.take(capture({"messages": history}))
-    scribe.take(capture(ask("torn")))
-    scribe.close()
+    captures.take(capture({"messages": history}))
+    captures.take(capture(ask("torn")))
+    captures.close()
     os.truncate(path, path.stat().st_size - 20)
-    again = Scribe(path, told.append)
+    again = CaptureWriter(path, told.append)
     again.take(capture(ask("fourth")))
     again.close()
 
@@ -130,19 +130,19 @@ def test_recording_goes_on_after_a_full_disk_and_after_a_torn_line(tmp_path):
 def test_a_response_that_is_continued_by_its_id_is_recorded_whole(tmp_path):
     said = {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": "Paris"}]}
     reply = {"object": "response", "id": "resp_1", "output": [said], "usage": {"input_tokens": 9, "output_tokens": 2}}
-    scribe = Scribe(tmp_path / "day.jsonl", print)
-    scribe.take(capture({"input": "France?"}, json.dumps(reply).encode(), "/v1/responses"))
-    scribe.take(capture({"input": "Spain?", "previous_response_id": "resp_1"}, path="/v1/responses"))
-    scribe.take(capture({"input": "Peru?", "previous_response_id": "resp_0"}, path="/v1/responses"))
-    scribe.take(capture("no request"))
-    scribe.take(capture({"prompt": "Once"}, path="/v1/completions"))
-    scribe.take(capture(ask("How long is this?"), path="/v1/messages/count_tokens"))
-    scribe.close()
+    captures = CaptureWriter(tmp_path / "day.jsonl", print)
+    captures.take(capture({"input": "France?"}, json.dumps(reply).encode(), "/v1/responses"))
+    captures.take(capture({"input": "Spain?", "previous_response_id": "resp_1"}, path="/v1/responses"))
+    captures.take(capture({"input": "Peru?", "previous_response_id": "resp_0"}, path="/v1/responses"))
+    captures.take(capture("no request"))
+    captures.take(capture({"prompt": "Once"}, path="/v1/completions"))
+    captures.take(capture(ask("How long is this?"), path="/v1/messages/count_tokens"))
+    captures.close()
 
     _, second = replayed(load(tmp_path / "day.jsonl"))
     assert [message["content"] for message in second.messages] == ["France?", "Paris", "Spain?"]
     assert "previous_response_id" not in second.native_body
-    assert "only the server kept" in scribe.sentences()[-2] and "no known protocol: 2" in scribe.sentences()[-1]
+    assert "only the server kept" in captures.sentences()[-2] and "no known protocol: 2" in captures.sentences()[-1]
 
 
 def test_bad_arguments_are_refused_and_no_file_is_harmed(tmp_path):

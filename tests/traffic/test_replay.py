@@ -12,7 +12,7 @@ from autotune.traffic import calls, entries, prompts
 from autotune.traffic.masking import Masker
 from autotune.traffic.protocols import CHAT, MESSAGES
 from autotune.traffic.replay import contexts
-from autotune.traffic.request_log import Exchange, Ledger
+from autotune.traffic.request_log import Exchange, RequestLog
 from tests.traffic.support import TOOLS, agent_turns, load, replayed, script, write
 
 
@@ -29,8 +29,8 @@ def day(tmp_path_factory):
 
 
 def test_the_file_holds_each_text_once_and_gives_every_request_back(day):
-    path, ledger, workload = day
-    sent = [entry.exchange for entry in ledger.entries]
+    path, log, workload = day
+    sent = [entry.exchange for entry in log.entries]
     assert path.stat().st_size < sum(len(json.dumps(exchange.messages)) for exchange in sent) / 15
     recorded = {json.dumps(exchange.messages) for exchange in sent}
     requests = replayed(workload)
@@ -64,14 +64,14 @@ def figures(workload, numbers, *, salted, **options):
 
 @pytest.mark.parametrize("salted", [True, False])
 def test_the_start_of_each_half_has_the_days_sizes_and_cache_hits(day, salted):
-    _, ledger, workload = day
-    chars = sum(entry.chars for entry in ledger.entries)
-    share = sum(entry.cacheable_chars for entry in ledger.entries) / chars
+    _, log, workload = day
+    chars = sum(entry.chars for entry in log.entries)
+    share = sum(entry.cacheable_chars for entry in log.entries) / chars
     middle = len(workload.prompts) // 2
     for numbers in (range(4), range(middle, middle + 4), range(len(workload.prompts), len(workload.prompts) + 4)):
         hits, size = figures(workload, numbers, salted=salted)
         assert hits == pytest.approx(share, abs=0.015)
-        assert size == pytest.approx(chars / len(ledger.entries), rel=0.15)
+        assert size == pytest.approx(chars / len(log.entries), rel=0.15)
     names = [conversation.name for conversation in workload.prompts]
     assert not set(names[:middle]) & set(names[middle:])
     assert len(contexts(workload)) == middle
@@ -141,9 +141,9 @@ def test_a_conversation_is_followed_through_what_agents_change():
     def system(words):
         return {"system": [{"type": "text", "text": line} for line in (words, "Be brief.")]}
 
-    ledger = Ledger()
+    log = RequestLog()
     entries = [
-        ledger.add(Exchange(MESSAGES, fields, messages))
+        log.add(Exchange(MESSAGES, fields, messages))
         for fields, messages in [
             (system("x-anthropic-billing-header: 1"), marked(history(1))),
             (system("x-anthropic-billing-header: 2"), marked(history(2))),

@@ -1,8 +1,3 @@
-import hashlib
-import json
-
-import pytest
-
 from autotune.cells import SOAK, all_cells
 from autotune.records import ProbeOptions, Workload
 from autotune.traffic.recording import common_length
@@ -14,27 +9,15 @@ def words(request):
     return " ".join(message["content"] for message in request.messages).partition("] ")[2]
 
 
-def test_a_study_of_the_first_release_keeps_its_prompts():
-    digest = hashlib.sha256()
-    for name in ("mixed", "arena"):
-        for brevity, context in enumerate((32_768, 32_768, 4096)):
-            old = script(Workload(name), context=context, brevity=brevity, first_release=True)
-            for request in (request for number in (0, 5, 13, 47) for request in old.conversation(number)):
-                digest.update(json.dumps([request.name, request.messages, request.max_tokens]).encode())
-    assert digest.hexdigest()[:16] == "7a3a295ca3b4b77c"  # from that release's own code
-
-
-@pytest.mark.parametrize("first_release", [False, True])
-def test_confirmation_gets_text_that_the_search_never_saw(first_release):
-    mixed = script(Workload("mixed"), context=4096, brevity=1, first_release=first_release)
+def test_confirmation_gets_text_that_the_search_never_saw():
+    mixed = script(Workload("mixed"), context=4096, brevity=1)
     search, confirmation = (
         [words(request) for number in range(start, start + 30) for request in mixed.conversation(number)]
         for start in (0, 100_000)
     )
     assert not set(search) & set(confirmation)
     assert len(set(confirmation)) == len(confirmation)
-    assert first_release or len(set(search)) == len(search)
-    assert ("new-code" in mixed.parts) != first_release
+    assert len(set(search)) == len(search)
 
 
 def test_most_of_an_agents_turn_is_shared_even_on_a_small_context():

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from autotune.cells import describe_errors
 from autotune.objectives import OBJECTIVES
 from autotune.quality.suites import scorecard
 from autotune.records import Objective, Speed
@@ -76,7 +77,7 @@ def _remarks(speed: Speed) -> Iterator[str]:
     if (accepted := accepted_share([speed])) is not None:
         positions = f"; by position {', '.join(map(wording.share, speed.acceptance))}" if speed.acceptance else ""
         yield f"{where}: {wording.share(accepted)} of drafted tokens accepted{positions}"
-    yield from (f"{where}: {error}" for error in speed.errors)
+    yield from (f"{where}: {error}" for error in describe_errors(speed))
 
 
 def _checks(result: ProbeResult) -> Iterator[Block]:

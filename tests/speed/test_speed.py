@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import pytest
 
-from autotune.cells import SOAK, Cell, joined
+from autotune.cells import SOAK, Cell, describe_errors, joined
 from autotune.client import suspension, text
 from autotune.client.reply import Reply, busy_rate, total_rate
 from autotune.errors import ServerFault
@@ -160,7 +160,10 @@ def test_a_bad_reply_is_never_speed(fault):
     with serve(fault=fault, fault_every=2, decode_tps=400) as server:
         found = batch(probes(server), CHAT, range(4))
     assert [sample.completion_tokens for sample in found.samples if sample.decode_tps] == [64, 64]
-    assert "(2 of 4 requests)" in found.errors[0]
+    assert "(2 of 4 requests)" in describe_errors(found)[0]
+    failed = [ending for ending in found.endings if ending.result == "failed"]
+    statuses = {"error": [200, 200], "http_500": [500, 500], "cut": [200, 200]}
+    assert [ending.status for ending in failed] == statuses.get(fault, [])
     assert (found.replies, len(found.flaws)) == ((4, 2) if fault in ("empty", "runaway") else (2, 0))
 
 
@@ -202,7 +205,7 @@ def test_a_blend_that_lacks_a_part_gives_no_figure():
     with serve(answers={"Rename": "No"}) as server:
         found = speed(server)
     assert found.decode_tps is None
-    assert "code" in found.errors[-1]
+    assert "code" in found.errors[-1].text
 
 
 def test_a_batch_that_is_cut_has_no_samples_but_its_finished_replies_are_judged():
@@ -211,7 +214,7 @@ def test_a_batch_that_is_cut_has_no_samples_but_its_finished_replies_are_judged(
         batch(each, workload, [0, 1])
         found = batch(each, workload, [2, 3], within_s=1.5)
     assert (found.samples, found.replies, [flaw.kind for flaw in found.flaws]) == ((), 1, ["turn to !!!!"])
-    assert "time cap" in found.errors[-1]
+    assert found.cut and "time cap" in describe_errors(found)[-1]
 
 
 def test_a_server_too_slow_for_whole_replies_gets_shorter_ones(monkeypatch):
@@ -294,7 +297,9 @@ def test_own_prompts_go_as_written_and_one_too_long_is_counted():
         found = speed(server, own("One?", "x " * 9000, "Three?"), conversations=3)
     assert [sample.conversation for sample in found.samples] == [0, 2]
     assert [{"role": "user", "content": "Three?"}] in [request["messages"] for request in server.requests]
-    assert "did not fit" in found.errors[0]
+    assert [(error.kind, error.count) for error in found.errors] == [("too_long", 1)]
+    endings = [(one.prompt, one.result, one.finish, one.answered) for one in found.endings]
+    assert endings[:2] == [("mine-0", "served", "length", True), ("mine-1", "too_long", None, False)]
 
 
 def test_no_word_of_own_prompts_or_their_replies_is_kept():
@@ -304,7 +309,7 @@ def test_no_word_of_own_prompts_or_their_replies_is_kept():
         server.behaviour.rejects = ["messages"]  # the refusal quotes a part of the request
         refused = batch(each, workload, [1])
     assert flawed.flaws and "tangerine" not in repr(flawed)
-    assert refused.errors == ("HTTP 400 (1 of 1 requests)",)
+    assert describe_errors(refused) == ["HTTP 400 (1 of 1 requests)"]
 
 
 def test_on_real_llama_cpp_a_turn_has_its_steps_and_its_cache_hits():

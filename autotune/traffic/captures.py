@@ -29,7 +29,7 @@ _ONLY_COUNTING = ("/count_tokens", "/input_tokens", "/tokenize")  # agents ask t
 _BAD_SHAPE = (ValueError, LookupError, TypeError, AttributeError, RecursionError, httpx.DecodingError)
 
 
-class Scribe:
+class CaptureWriter:
     """Keeps one recording. Nothing that goes wrong here reaches the client; the owner is told instead."""
 
     def __init__(self, path: Path, tell: Callable[[str], None]) -> None:
@@ -44,7 +44,7 @@ class Scribe:
             return
         try:
             exchange, output = self._exchange(capture)
-            entry = self._writer.ledger.add(exchange)
+            entry = self._writer.log.add(exchange)
         except _BAD_SHAPE:
             self._unread += 1
             return
@@ -69,7 +69,7 @@ class Scribe:
 
     def sentences(self) -> list[str]:
         """What it has so far."""
-        said = summary.describe(self._writer.ledger)
+        said = summary.describe(self._writer.log)
         if self._unread:
             said.append(
                 f"Passed on but not recorded, being of no known protocol: {summary.count(self._unread, 'request')}."
