@@ -160,7 +160,7 @@ def trial(options, flags, reference=(), reading=None):
         flaws = probes.converse(Cell(Workload("mixed"), 1), [0], within_s=120).flaws
         checks, divergence = probes.checks(), probes.divergence(10_000)
         suite = probes.choose_suite(checks)
-        return flaws, checks, divergence, [probes.item(suite, name) for name in suite.items], suite
+        return flaws, checks, divergence, probes.items(suite, suite.items), suite
 
 
 def damage(options):

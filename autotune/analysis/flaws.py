@@ -43,9 +43,11 @@ def corruption(trials: Sequence[Trial], reference: Sequence[Trial]) -> Failure |
                 clear = len(flaws) > criteria.STRAY_FLAWS
             if clear:
                 alone = len(flaws) > len(_tally(trials, overlapping=True)[0].get(kind, ()))
-                cause = f"replies {kind}" + ("" if alone or overlapping_replies(trials) == 0 else UNDER_LOAD)
+                under_load = not alone and overlapping_replies(trials) > 0
+                cause = f"replies {kind}{UNDER_LOAD * under_load}"
                 samples = [flaw.reply for flaw in flaws if flaw.reply]
-                return Failure(cause, "probe", lines=(f"{len(flaws)} of {replies} replies {kind}", *samples[:1]))
+                lines = (f"{len(flaws)} of {replies} replies {kind}", *samples[:1])
+                return Failure(cause, "probe", lines=lines, kind="overlap" if under_load else "other")
     return None
 
 

@@ -1,1 +1,1 @@
-"""The quality probes: quick checks, teacher-forced divergence and scored suites."""
+"""The quality probes: quick checks, the divergence of token probabilities and scored suites."""

@@ -11,7 +11,7 @@ from autotune.client import text
 
 # About 400 tokens. An engine holds a row of the whole vocabulary for each, which a long prompt could not afford.
 PIECE_BYTES = 1600
-OPENINGS = {
+_OPENINGS = {
     "story": "When the ferry finally reached the island, Mara found that the key her uncle had posted did not fit "
     "any door of the house, so she walked down to the harbour and asked who else might remember him",
     "science": "Bread rises because yeast feeds on sugars in the dough and gives off gas, which is trapped by a "
@@ -65,7 +65,7 @@ def _transcript(messages: Sequence[Mapping[str, Any]]) -> str:
 
 
 def _shipped(number: int, chars: int) -> str:
-    seed, openings = f"piece-{number}", list(OPENINGS.values())
+    seed, openings = f"piece-{number}", list(_OPENINGS.values())
     opening = f"{openings[number]}.\n\n" if number < len(openings) else ""
     kinds = (_report, _edit, _tool_use)
     lap, kind = divmod(number, len(kinds))

@@ -10,13 +10,13 @@ from typing import TypeVar
 
 from autotune.cells import Cell
 from autotune.client.endpoint import Endpoint
-from autotune.client.http import Client
+from autotune.client.http import Client, TooLong, together
 from autotune.client.suspension import run_unpaused
 from autotune.quality import suites
 from autotune.quality.checks import Checker, makes_tool_calls
 from autotune.quality.suites import fidelity
 from autotune.quality.suites.protocol import Subject, SuiteModule
-from autotune.quality.teacher_forcing import Reader
+from autotune.quality.token_probabilities import TokenProbabilities
 from autotune.records import Check, Divergence, Item, ProbeOptions, Speed, Suite
 from autotune.speed.batches import Batches
 from autotune.traffic import replay
@@ -69,9 +69,9 @@ class HttpProbes:
         self._options, self._has_draft_model, self._reference_checks = options, has_draft_model, reference_checks
         self._batches = Batches(self._target, temperature=options.temperature)
         contexts = [body["messages"] for workload in options.workloads for body in replay.contexts(workload)]
-        self._reader = Reader(self._target, contexts, reference_divergence)
+        self._probabilities = TokenProbabilities(self._target, contexts, reference_divergence)
         first_results = {item.name: item for item in reversed(reference)}
-        self._subject = Subject(self._target, options, engine, self._reader, first_results, first_release)
+        self._subject = Subject(self._target, options, engine, self._probabilities, first_results)
         self._transcripts, self._scrub = transcripts, scrub
 
     def __enter__(self) -> HttpProbes:
@@ -104,7 +104,7 @@ class HttpProbes:
 
     def divergence(self, positions: int) -> Divergence | None:
         """From the reference, or on the reference its own noise. None if the server gives no logprobs."""
-        return self._connected(lambda: self._reader.divergence(positions))
+        return self._connected(lambda: self._probabilities.divergence(positions))
 
     def choose_suite(self, checks: Sequence[Check]) -> Suite:
         name = self._options.quality
@@ -113,16 +113,36 @@ class HttpProbes:
         if name == "auto":
             name = "tools" if makes_tool_calls(checks) else fidelity.NAME
             # Speculation may be what hides the logprobs, and a plain reference would then have them.
-            if name == fidelity.NAME and not self._has_draft_model and not self._connected(self._reader.methods):
+            if name == fidelity.NAME and not self._has_draft_model and not self._connected(self._probabilities.methods):
                 return Suite("none", (), blind_spot=_NO_SUITE_FITS)
         module = self._module(name)
         return run_unpaused(lambda: module.suite(self._subject))
 
+    def items(self, suite: Suite, names: Sequence[str], variant: int = 0) -> list[Item]:
+        """Run these items at the same time, and return their results in the same order."""
+        results = self._connected(lambda: self._side_by_side(self._module(suite.name), names, variant))
+        for item, transcript in results:
+            self._keep(item.name, transcript)
+        return [replace(item, detail=self._clean(item.detail), variant=variant) for item, _ in results]
+
     def item(self, suite: Suite, name: str, variant: int = 0) -> Item:
-        module = self._module(suite.name)
-        item, transcript = self._connected(lambda: module.item(self._subject, name, variant))
-        self._keep(name, transcript)
-        return replace(item, detail=self._clean(item.detail), variant=variant)
+        return self.items(suite, [name], variant)[0]
+
+    async def _side_by_side(self, module: SuiteModule, names: Sequence[str], variant: int) -> list[tuple[Item, str]]:
+        """Streams may share one context, as in llama.cpp, so an item that runs out of room is run again alone."""
+        shared = replace(self._subject, alone=len(names) == 1)
+
+        async def attempt(name: str) -> tuple[Item, str] | None:
+            try:
+                return await module.item(shared, name, variant)
+            except TooLong:
+                return None
+
+        results = await together(*map(attempt, names))
+        return [
+            result or await module.item(self._subject, name, variant)
+            for name, result in zip(names, results, strict=True)
+        ]
 
     def _module(self, name: str) -> SuiteModule:
         return suites.named(suites.OWN if self._options.own_items else name)

@@ -13,7 +13,7 @@ from autotune.client.http import Client, run
 from autotune.errors import AutotuneError, InputError
 from autotune.probe_result import ProbeResult
 from autotune.quality.suites import fidelity
-from autotune.records import ProbeOptions
+from autotune.records import Item, ProbeOptions
 from autotune.secrets import Secrets, hide_password
 from autotune.trial.http_probes import HttpProbes
 from autotune.trial.sweep import sweep
@@ -32,7 +32,7 @@ def probe_server(
     model: str | None = None,
     say: Callable[[str], None] = lambda _: None,
 ) -> ProbeResult:
-    """Speed over the full sweep, then the checks, then the suite."""
+    """Measure speed, run the checks, and then run the suite at the highest concurrency that gave no errors."""
     root = _root(url)
     api_key = api_key.strip() if api_key else None
     if api_key and not (api_key.isascii() and api_key.isprintable()):
@@ -49,13 +49,17 @@ def probe_server(
     suite = probes.choose_suite(checks)
     if suite.name == fidelity.NAME and not options.own_items:
         return ProbeResult(model, speeds, checks, suite, (), None, (_NO_REFERENCE,))
-    items = []
-    for number, name in enumerate(suite.items, 1):
-        say(f"Running {suite.name}: {number} of {len(suite.items)}")
-        items.append(probes.item(suite, name))
+    width = max((speed.concurrency for speed in speeds if speed.samples and not speed.errors), default=1)
+    items: list[Item] = []
+    for start in range(0, len(suite.items), width):
+        names = suite.items[start : start + width]
+        say(f"Running {suite.name}: {start + len(names)} of {len(suite.items)}")
+        items += probes.items(suite, names)
     quality = suite.pool(item.score for item in items if item.score is not None)
     unscored = Counter(item.detail for item in items if item.score is None)
     notes = tuple(f"{count} of {len(items)} items were {why}" for why, count in unscored.items())
+    if min(width, len(items)) > 1:
+        notes += (f"Items ran up to {width} at a time, which lengthens their turns. --concurrency 1 runs each alone.",)
     return ProbeResult(model, speeds, checks, suite, tuple(items), quality, notes)
 
 

@@ -36,10 +36,10 @@ class Reading:
     """One boot's probabilities over some pieces of text. Without a piece's text, nothing tells its tokens."""
 
     pieces: Mapping[tuple[str, str], Sequence[Top]]  # by method and digest of the text
-    doubtful: bool = False  # the server may speculate, and MTP spoils vLLM's prompt logprobs for some requests
+    may_speculate: bool = False  # MTP spoils vLLM's prompt logprobs for some requests
 
     @classmethod
-    def of(cls, tops: Mapping[tuple[str, str], Sequence[Top]], *, doubtful: bool = False) -> Reading:
+    def of(cls, tops: Mapping[tuple[str, str], Sequence[Top]], *, may_speculate: bool = False) -> Reading:
         """From what the server said, by method and text."""
         pieces = {}
         for (method, text), rows in tops.items():
@@ -47,7 +47,7 @@ class Reading:
             if rows:
                 digest = hashlib.sha256(secret).hexdigest()[:12]
                 pieces[method, digest] = [_masked(top, secret + at.to_bytes(4)) for at, top in enumerate(rows)]
-        return cls(pieces, doubtful)
+        return cls(pieces, may_speculate)
 
     @property
     def methods(self) -> set[str]:
@@ -78,12 +78,12 @@ def between(reading: Divergence, reference: Divergence) -> Divergence:
 
 
 def compare(reading: Reading, reference: Reading) -> Divergence:
-    """By the best method that both share. Where one is doubtful, what the rest of it contradicts is left out."""
+    """Compare by the best method that both share. Under speculation, pieces that are gross outliers are left out."""
     whole_method, whole = _shared(reading, reference, WHOLE_TEXT_METHODS)
     single = _pooled(*_shared(reading, reference, ONE_TOKEN_METHODS))
     if not whole:
         return single
-    if not (reading.doubtful or reference.doubtful):
+    if not (reading.may_speculate or reference.may_speculate):
         return _pooled(whole_method, whole)
     usual = statistics.median_low(piece.mean_kl for piece in whole)
     if single.kl is not None and _is_gross(usual, single.kl):
@@ -93,12 +93,9 @@ def compare(reading: Reading, reference: Reading) -> Divergence:
 
 def rescored(item: Item, reference: Item) -> Item:
     """`item` with the score 100 x exp(-mean KL). An item without probabilities is returned as it is."""
-    if item.packed:
-        distance = compare(unpack(item.packed), unpack(reference.packed)).kl
-    elif item.logprobs:
-        distance = mean_kl(reference.logprobs, item.logprobs) if item.category == reference.category else None
-    else:
+    if not item.packed:
         return item
+    distance = compare(unpack(item.packed), unpack(reference.packed)).kl
     if distance is None:
         return replace(item, score=None, detail="the reference has no logprobs that compare with these")
     return replace(item, score=100 * math.exp(-distance), detail=f"mean KL {distance:.4f}")
@@ -118,15 +115,9 @@ def kl(reference: Top, other: Top) -> float:
     return max(0.0, sum(a * math.log(a / max(b, 1e-12)) for a, b in pairs if a > 0))
 
 
-def mean_kl(reference: Sequence[Top], other: Sequence[Top]) -> float | None:
-    """Over the positions that both have; None if those are under half."""
-    values = [kl(ours, theirs) for ours, theirs in zip(reference, other, strict=False) if ours and theirs]
-    return sum(values) / len(values) if values and 2 * len(values) >= max(len(reference), len(other)) else None
-
-
 def pack(reading: Reading) -> str:
     pieces = [[*key, _packed_rows(rows)] for key, rows in reading.pieces.items()]
-    return json.dumps({"doubtful": reading.doubtful, "pieces": pieces})
+    return json.dumps({"doubtful": reading.may_speculate, "pieces": pieces})
 
 
 def unpack(packed: str) -> Reading:

@@ -26,6 +26,8 @@ async def item(subject: Subject, name: str, variant: int) -> tuple[Item, str]:
     try:
         reply = await ask(target, messages, question.max_tokens or min(_ANSWER_TOKENS, target.context() // 4))
     except TooLong as error:
+        if not subject.alone:
+            raise
         return Item(name, 0.0, detail="the prompt did not fit in the server's context"), str(error)
     broken = [rule for rule, wanted in expected.items() if not is_right(reply.answer, {rule: wanted})]
     detail = reply.plain_fault or (f"the answer did not meet `{broken[0]}`" if broken else "")

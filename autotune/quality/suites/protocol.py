@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from autotune.client.endpoint import Endpoint
-from autotune.quality.teacher_forcing import Reader
+from autotune.quality.token_probabilities import TokenProbabilities
 from autotune.records import Item, ProbeOptions, Suite
 
 # They change every later token's numerics, and neither the task nor the language in which it is answered.
@@ -21,9 +21,9 @@ class Subject:
     target: Endpoint
     options: ProbeOptions
     engine: str
-    reader: Reader
+    probabilities: TokenProbabilities
     reference: Mapping[str, Item]  # the reference's results by name; empty on the reference itself
-    first_release: bool  # whether the study keeps the items of the first release
+    alone: bool = True  # False while other items run at the same time
 
 
 class SuiteModule(Protocol):
@@ -33,7 +33,10 @@ class SuiteModule(Protocol):
         """The items that every trial of the study will get. Its name is the module's."""
 
     async def item(self, subject: Subject, name: str, variant: int) -> tuple[Item, str]:
-        """One item's result, and a transcript or "". A variant above 0 asks the same task a little otherwise."""
+        """Return one item's result, and a transcript or "". A variant above 0 rewords the same task.
+
+        Raises TooLong if the server ran out of context while the item was not alone. It is then run again, alone.
+        """
 
 
 def reworded(question: str, variant: int) -> str:

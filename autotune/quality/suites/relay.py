@@ -28,7 +28,7 @@ class Relay:
         self.url = ""
         self.key = secrets.token_hex(16)
         self.lost: asyncio.Future[ServerFault] = asyncio.get_running_loop().create_future()
-        self.first_reply: Reply | None = None
+        self.replies: list[Reply] = []
         self._client = client
 
     async def serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -58,7 +58,7 @@ class Relay:
             started = True
 
         reply = await self._client.stream(body, send)
-        self.first_reply = self.first_reply or reply
+        self.replies.append(reply)
         error = {"error": {"message": reply.error, "code": 500 if reply.failed else 400}}
         if reply.status != 200:
             writer.write(_head(reply.status, "application/json") + json.dumps(error).encode())

@@ -1,4 +1,4 @@
-"""The `tools` suite: tool-eval-bench's scenarios, one at a time through its API."""
+"""The `tools` suite: tool-eval-bench's scenarios, each run by one call of its API."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from tool_eval_bench.domain.scenarios import CATEGORY_LABELS
 from tool_eval_bench.evals.scenarios import ALL_SCENARIOS
 
 from autotune.client.endpoint import Endpoint
-from autotune.client.http import NO_THINKING, Stalled, is_too_long, user
+from autotune.client.http import NO_THINKING, Stalled, TooLong, is_too_long, user
 from autotune.quality.suites.protocol import Subject, reworded
 from autotune.quality.suites.relay import Relay, open_relay
 from autotune.records import Item, Suite
@@ -46,7 +46,9 @@ async def item(subject: Subject, name: str, variant: int) -> tuple[Item, str]:
     except Stalled as stall:
         await target.client.chat(user("Say hello."), 2)  # raises if the whole server has stalled
         return replace(unscored, score=0.0, detail=str(stall)), str(stall)
-    first = relay.first_reply
+    if not subject.alone and any(map(is_too_long, relay.replies)):
+        raise TooLong(f"Scenario {name} did not fit in the context beside the others.")
+    first = next(iter(relay.replies), None)
     if first and first.refused:  # a later refusal is of what the model itself wrote, and counts
         why = "the scenario does not fit in the context" if is_too_long(first) else "the server refuses tools"
         return replace(unscored, detail=f"not scored: {why} ({first.error})"), result["raw_log"]

@@ -54,6 +54,8 @@ class Generation:
             return 404, f"The model `{self.request['model']}` does not exist."
         if needed > context:
             return 400, f"This model's maximum context length is {context} tokens. However, you requested {needed}."
+        if self.behaviour.shared_context and self.server.streams > 1:
+            return 500, "Context size has been exceeded."
         return (500, "Internal Server Error") if self.fault == "http_500" else None
 
     def _stalls(self, tick):

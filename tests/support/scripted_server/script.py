@@ -27,6 +27,7 @@ class Behaviour:
     reply_tokens: int = 2000  # where prose stops by itself
     # The model
     context_tokens: int = 32768  # unless a flag says otherwise
+    shared_context: bool = False  # a request fails if another is running, as when llama.cpp's one context is full
     thinking_tokens: int = 0
     thinking_switch: bool = True  # whether enable_thinking=false is obeyed
     thinking_field: str | None = None  # "content" writes <think> tags; the default is the engine's field

@@ -32,12 +32,12 @@ async def item(subject, name, variant):
 def fidelity(url, reference=(), **given):
     probes = HttpProbes(url, ProbeOptions(quality="fidelity", quick=True), reference=reference, **given)
     suite = probes.choose_suite(())
-    return suite, [probes.item(suite, name) for name in suite.items]
+    return suite, probes.items(suite, suite.items)
 
 
 def scenario(server, name="TC-01", stall_s=30, **given):
     probes = HttpProbes(server.url, ProbeOptions(quality="tools", quick=True, stall_timeout_s=stall_s), **given)
-    return probes.item(probes.choose_suite(()), name)
+    return probes.items(probes.choose_suite(()), [name])[0]
 
 
 @pytest.mark.parametrize(
@@ -80,17 +80,25 @@ def test_fidelity_scores_the_pieces_that_the_boot_has_read_already():
         probes = HttpProbes(server.url, ProbeOptions(quality="fidelity", quick=True))
         probes.divergence(2000)
         asked, suite = len(server.requests), probes.choose_suite(())
-        items = [probes.item(suite, name) for name in suite.items]
+        items = probes.items(suite, suite.items)
     assert len(server.requests) == asked and all(item.packed for item in items)
 
 
-def test_a_study_of_the_first_release_keeps_its_items_and_they_are_rescored():
-    with serve() as plain, serve(logprob_shift=0.3) as shifted:
-        suite, reference = fidelity(plain.url, first_release=True)
-        _, baseline = fidelity(shifted.url, first_release=True)
-    assert suite.items == ("story", "science", "code", "advice")
-    assert baseline[0].score == 100 and len(baseline[0].logprobs) == 5
-    assert 90 < rescored(baseline[0], reference[0]).score < 99
+OWN = tuple(Conversation(({"role": "user", "content": f"Question {n}?"},), {"contains": "yes"}) for n in range(4))
+
+
+@pytest.mark.parametrize("shared_context", [False, True])
+@pytest.mark.parametrize("options", [ProbeOptions(quality="tools", quick=True), ProbeOptions(own_items=OWN, quality="mine")])
+def test_items_run_side_by_side_and_score_as_they_do_alone(options, shared_context):
+    script = {"answers": {"Question 1": "yes", "temperature": "It is 8°C and overcast in Berlin."}, "reply_tokens": 20}
+    with serve(**script) as quiet, serve(prefill_tps=20_000, decode_tps=150, shared_context=shared_context, **script) as busy:
+        probes = HttpProbes(quiet.url, options)
+        suite = probes.choose_suite(())
+        names = suite.items[:4]
+        alone = [probes.items(suite, [name])[0] for name in names]
+        together = HttpProbes(busy.url, options).items(suite, names)
+    assert [(item.name, item.score) for item in together] == [(item.name, item.score) for item in alone]
+    assert len({item.score for item in alone}) > 1 and busy.peak_streams > 1
 
 
 def test_a_new_suite_is_one_file(tmp_path, monkeypatch):
@@ -112,7 +120,7 @@ def test_a_variant_asks_the_same_task_otherwise_and_alike_in_every_trial():
             probes = HttpProbes(server.url, options)
             suite = probes.choose_suite(())
             for variant in (0, 1, 8, 1):
-                item = probes.item(suite, suite.items[0], variant)
+                (item,) = probes.items(suite, suite.items[:1], variant)
                 asked.append(next(m["content"] for m in server.requests[-1]["messages"] if m["role"] == "user"))
                 scores.add(item.score)
                 assert item.variant == variant
@@ -193,7 +201,7 @@ def test_the_users_own_suite_is_scored_after_any_thinking(tmp_path):
     with serve(answers={"France": "It is Paris."}, thinking_tokens=600, thinking_switch=False) as server:
         probes = HttpProbes(server.url, ProbeOptions(quality="mine.jsonl", own_items=items), transcripts=tmp_path / "t")
         suite = probes.choose_suite(())
-        right, wrong = (probes.item(suite, name) for name in suite.items)
+        right, wrong = probes.items(suite, suite.items)
     assert (right.score, wrong.score, wrong.detail) == (100, 0, "the answer did not meet `contains`")
     assert len(list((tmp_path / "t").iterdir())) == 2
 

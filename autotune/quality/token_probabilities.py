@@ -1,4 +1,4 @@
-"""Teacher-forced reading: what one boot makes of fixed text, token by token, so that no reply's luck enters."""
+"""Reads the token probabilities that one boot gives to fixed text. Nothing is sampled, so there is no sampling noise."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _READ_TWICE = 0.25  # of the reference's pieces, for its own noise
 _WORD = re.compile(r"[!-\u024f]{1,16}|\S")  # scripts that have no spaces go by the character
 
 
-class Reader:
+class TokenProbabilities:
     """Reads each piece at most once on a boot, for `divergence` and the `fidelity` suite alike."""
 
     def __init__(
@@ -37,7 +37,7 @@ class Reader:
         self._read: dict[tuple[str, str], list[Top]] = {}  # by method and text
 
     async def divergence(self, positions: int) -> Divergence | None:
-        """Against the reference; or, with none, between two readings of a part."""
+        """Compare this boot with the reference. On the reference, read a part twice to measure its own noise."""
         methods = await self.methods()
         wanted = divergence.unpack(self._reference.packed).pieces if self._reference else {}
         texts: dict[str, list[str]] = {}
@@ -64,7 +64,7 @@ class Reader:
         return self._reading([(method, text) for method in methods])
 
     async def methods(self) -> list[str]:
-        """The best that this server offers, and a one-token one beside it where that may be needed."""
+        """Return the best method that this server offers, and a one-token method if it needs a cross-check."""
         if self._methods is None:
             whole, single = await self._offered(WHOLE_TEXT_METHODS), await self._offered(ONE_TOKEN_METHODS)
             known = divergence.unpack(self._reference.packed).methods if self._reference else set()
@@ -93,7 +93,7 @@ class Reader:
         return texts
 
     def _texts(self) -> Iterator[str]:
-        """No text has more tokens than bytes."""
+        """Yield pieces that fit in the context. A text never has more tokens than bytes."""
         return pieces.pieces(self._contexts, min(pieces.PIECE_BYTES, self._target.context() * 3 // 4))
 
     async def _tops(self, method: str, text: str) -> list[Top]:
@@ -111,4 +111,4 @@ class Reader:
         return tops[::-1]  # the last place first, so that readings of fewer places still line up
 
     def _reading(self, keys: Sequence[tuple[str, str]]) -> Reading:
-        return Reading.of({key: self._read[key] for key in keys}, doubtful=self._target.speculates is not False)
+        return Reading.of({key: self._read[key] for key in keys}, may_speculate=self._target.speculates is not False)
