@@ -1,4 +1,4 @@
-"""Reads the token probabilities that one boot gives to fixed text. Nothing is sampled, so there is no sampling noise."""
+"""Reads the token probabilities that one boot gives to fixed text. No sampling noise enters."""
 
 from __future__ import annotations
 

@@ -88,10 +88,15 @@ OWN = tuple(Conversation(({"role": "user", "content": f"Question {n}?"},), {"con
 
 
 @pytest.mark.parametrize("shared_context", [False, True])
-@pytest.mark.parametrize("options", [ProbeOptions(quality="tools", quick=True), ProbeOptions(own_items=OWN, quality="mine")])
+@pytest.mark.parametrize(
+    "options", [ProbeOptions(quality="tools", quick=True), ProbeOptions(own_items=OWN, quality="mine")]
+)
 def test_items_run_side_by_side_and_score_as_they_do_alone(options, shared_context):
     script = {"answers": {"Question 1": "yes", "temperature": "It is 8°C and overcast in Berlin."}, "reply_tokens": 20}
-    with serve(**script) as quiet, serve(prefill_tps=20_000, decode_tps=150, shared_context=shared_context, **script) as busy:
+    with (
+        serve(**script) as quiet,
+        serve(prefill_tps=20_000, decode_tps=150, shared_context=shared_context, **script) as busy,
+    ):
         probes = HttpProbes(quiet.url, options)
         suite = probes.choose_suite(())
         names = suite.items[:4]

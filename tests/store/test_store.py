@@ -6,6 +6,7 @@ import pytest
 
 from autotune.analysis.rescoring import against_reference
 from autotune.errors import InputError
+from autotune.quality.suites.divergence import Reading, pack
 from autotune.records import Check, Conversation, Item, ProbeOptions, Sample, Speed, Study, Suite, Trial, Turn, Workload
 from autotune.space import Exclusion, Knob, Space, key_of
 from autotune.store import Store, find_study, list_studies, workers
@@ -95,11 +96,12 @@ def test_a_study_from_a_later_release_asks_for_an_upgrade(home):
 def test_the_store_keeps_raw_scores_and_what_rescoring_needs():
     stored = Store.in_memory().create(replace(STUDY, plain={"--x": "plain"}))
     odds = [{"a": math.log(p), "b": math.log(1 - p)} for p in (0.2, 0.9)]
+    packed = [pack(Reading.of({("completion", "text"): [top]})) for top in odds]
     suite = Suite("fidelity", ("text",), geometric=True)
-    add(stored, replace(MEASURED, suite=suite, items=(Item("text", 100.0, logprobs=(odds[0],)),)))
+    add(stored, replace(MEASURED, suite=suite, items=(Item("text", 100.0, packed=packed[0]),)))
     plain = replace(MEASURED, number=1, settings={"--x": "plain"}, purpose="reference")
 
-    add(stored, replace(plain, items=(Item("text", 100.0, logprobs=(odds[1],)),)))
+    add(stored, replace(plain, items=(Item("text", 100.0, packed=packed[1]),)))
 
     divergence = 0.9 * math.log(0.9 / 0.2) + 0.1 * math.log(0.1 / 0.8)
     assert stored.load().trials[0].items[0].score == 100
