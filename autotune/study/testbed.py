@@ -68,7 +68,6 @@ class HostTestbed:
                 engine=launch.engine,
                 has_draft_model=bool(speculation and speculation.has_draft_model),
                 speculates=speculation is not None,
-                first_release=study.goal.lead is None,
                 reference_divergence=reference.divergence if reference else None,
                 reference=reference.items if reference else (),
                 reference_checks=reference.checks if reference else (),

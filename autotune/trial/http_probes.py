@@ -50,7 +50,6 @@ class HttpProbes:
         engine: str = "",
         has_draft_model: bool | None = False,
         speculates: bool | None = None,
-        first_release: bool = False,
         reference: Sequence[Item] = (),
         reference_divergence: Divergence | None = None,
         reference_checks: Sequence[Check] = (),
