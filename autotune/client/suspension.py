@@ -1,44 +1,34 @@
-"""Running a probe so that a pause of autotune itself (Ctrl-Z, a sleeping laptop) is never taken for the server's."""
+"""Runs a probe so that a suspension of autotune itself is never taken for the server's slowness."""
 
 from __future__ import annotations
 
 import asyncio
-import time
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
 from autotune.client.http import run
+from autotune.clock import SHORTEST_SUSPENSION_S, TICK_S, process_clock
 
 T = TypeVar("T")
 
-_BEAT_S = 0.25
-_PAUSE_S = 2.0  # a busy machine holds a process up for less
-
 
 def run_unpaused(work: Callable[[], Coroutine[Any, Any, T]]) -> T:
-    """Run `work`, and again if this process stood still meanwhile. What that run gave or raised is dropped."""
-    return run(_until_unpaused(work))
+    """Run `work`, and again if this process was suspended meanwhile. What that run gave or raised is dropped."""
+    return run(_until_unsuspended(work))
 
 
-async def _until_unpaused(work: Callable[[], Coroutine[Any, Any, T]]) -> T:
-    pause_s = _PAUSE_S
+async def _until_unsuspended(work: Callable[[], Coroutine[Any, Any, T]]) -> T:
+    clock, limit_s = process_clock(), SHORTEST_SUSPENSION_S
     while True:
+        known, was_suspended = len(clock.suspensions()), False
         task = asyncio.create_task(work())
         try:
-            paused = await _sees_a_pause(task, pause_s)
+            while not task.done() and not was_suspended:
+                await asyncio.wait([task], timeout=TICK_S)
+                was_suspended = any(suspension.seconds >= limit_s for suspension in clock.suspensions()[known:])
         finally:
             task.cancel()
             await asyncio.gather(task, return_exceptions=True)
-        if not paused:
+        if not was_suspended:
             return task.result()
-        pause_s *= 1.5  # so that a machine which always lags still gets to the end
-
-
-async def _sees_a_pause(task: asyncio.Task[Any], pause_s: float) -> bool:
-    """Both clocks are read: the steady one stops while a machine sleeps, and the other may be set back."""
-    while not task.done():
-        steady, wall = time.monotonic(), time.time()
-        await asyncio.wait([task], timeout=_BEAT_S)
-        if max(time.monotonic() - steady, abs(time.time() - wall)) > _BEAT_S + pause_s:
-            return True
-    return False
+        limit_s *= 1.5  # so that a machine which always lags still gets to the end

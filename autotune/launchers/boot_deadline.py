@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import re
-import threading
-import time
 
 from autotune.launchers.failures import message_of
 
@@ -17,30 +15,6 @@ _PROGRESS = re.compile(
     r"\d ?%|\d/\d|load|compil|captur|warm|profil|tuning|build|shard|layer|initiali[sz]|progress", re.I
 )
 _WAITING = re.compile(r"\bwait|\bretry|GET /|timed? ?out", re.I)
-
-
-class AwakeClock:
-    """Counts the seconds for which autotune itself was running: not those of a Ctrl-Z or of a sleeping laptop."""
-
-    _TICK_S = 0.2
-    _LONGEST_STEP_S = 1.0  # a busy machine delays a tick, but only a pause delays it by more
-
-    def __init__(self, until: threading.Event) -> None:
-        self._awake_s = 0.0
-        self._last = time.monotonic()
-        self._turn = threading.Lock()
-        threading.Thread(target=self._tick, args=(until,), daemon=True).start()
-
-    def now(self) -> float:
-        with self._turn:
-            last, self._last = self._last, time.monotonic()
-            step_s = self._last - last
-            self._awake_s += step_s if step_s <= self._LONGEST_STEP_S else self._TICK_S
-            return self._awake_s
-
-    def _tick(self, until: threading.Event) -> None:
-        while not until.wait(self._TICK_S):
-            self.now()
 
 
 class BootDeadline:

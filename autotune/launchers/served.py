@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager, suppress
 
 import httpx
 
+from autotune.clock import Stopwatch
 from autotune.engines import engine_for
 from autotune.errors import HostUnavailable, ServerFault
 from autotune.hosts.agent import jobs
@@ -18,7 +19,7 @@ from autotune.hosts.job import pauses, running
 from autotune.hosts.memory import peak_gib
 from autotune.launchers import shell
 from autotune.launchers.backend import GRACE_S, Attempt, Backend, Ending, HookFailed
-from autotune.launchers.boot_deadline import AwakeClock, BootDeadline
+from autotune.launchers.boot_deadline import BootDeadline
 from autotune.launchers.failures import diagnose
 from autotune.launchers.interrupts import uninterrupted
 from autotune.launchers.log import Log
@@ -51,7 +52,7 @@ class Served:
         self._deployment = backend.deployment(Attempt(name, launch, self._port, cache_folder, log, self._check))
         self._ended = threading.Event()
         self._starting = threading.RLock()
-        self._clock = AwakeClock(until=self._ended)
+        self._clock = Stopwatch()
         self._deadline = BootDeadline(self._context.options.boot_timeout_s, self._clock.now())
         self._since = log.mark()
         self._boot_s: float | None = None

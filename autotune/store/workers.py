@@ -8,16 +8,10 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from autotune.clock import Suspension
+
 BEAT_S = 5.0  # often enough for `study stop` to feel prompt, and too seldom to disturb a timing
 GRACE_S = 30.0  # a worker on another machine counts as dead once it has missed this many seconds of beats
-
-
-@dataclass(frozen=True)
-class Pause:
-    """A stretch for which a worker stood still: Ctrl-Z, a sleeping laptop, or a jump of the clock."""
-
-    ended_at: float
-    seconds: float
 
 
 @dataclass(frozen=True)
@@ -30,7 +24,7 @@ class Worker:
     started_at: float
     beat_at: float
     left: bool = False
-    pauses: tuple[Pause, ...] = ()
+    pauses: tuple[Suspension, ...] = ()
 
     def lock_file(self, folder: Path) -> Path:
         """Locked for as long as the worker lives, on the machine where it runs."""
@@ -49,7 +43,7 @@ class Worker:
         return now - self.beat_at < GRACE_S
 
     def awake_until(self, since: float) -> float:
-        """Its last sign of life, on a clock that was set at `since` and has counted no pause."""
+        """Return the time of its last heartbeat, less the time for which it was suspended after `since`."""
         return self.beat_at - sum(pause.seconds for pause in self.pauses if pause.ended_at > since)
 
 

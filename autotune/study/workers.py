@@ -10,11 +10,11 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from autotune.clock import Suspension, process_clock
 from autotune.errors import AutotuneError, DatabaseUnavailable
 from autotune.store import StoredStudy
 from autotune.store.workers import BEAT_S
 from autotune.study.loop import Watcher, run_trials
-from autotune.study.pauses import PauseWatch
 from autotune.study.testbed import HostTestbed
 
 _WIND_DOWN_S = 40.0  # for a worker to record its trial once the server is gone; `study stop` kills after 60 s
@@ -26,8 +26,14 @@ _MOST_FAULTS_IN_A_ROW = 4
 class _SharedClock:
     """The database's time, so that workers agree; a sleep ends early when the study is stopped."""
 
-    time: Callable[[], float]
+    offset_s: float  # of the database's clock from this process's
     stopping: threading.Event
+
+    def time(self) -> float:
+        return process_clock().time() + self.offset_s
+
+    def suspensions(self) -> tuple[Suspension, ...]:
+        return tuple(replace(one, ended_at=one.ended_at + self.offset_s) for one in process_clock().suspensions())
 
     def sleep(self, seconds: float, /) -> None:
         self.stopping.wait(seconds)
@@ -52,28 +58,27 @@ class _Workers:
         self, stored: StoredStudy, testbeds: Sequence[HostTestbed], watcher: Watcher, only_tries: bool
     ) -> None:
         self._stored, self._testbeds, self._only_tries = stored, testbeds, only_tries
-        self._watch = PauseWatch(stored.database.time)
+        self._clock = _SharedClock(stored.database.time() - process_clock().time(), watcher.stopping)
         self._logged: set[str] = set()
         self._watcher = Watcher(
             changed=self._harmless(watcher.changed),
             say=self._harmless(watcher.say),
             stopping=watcher.stopping,
-            paused_s=self._watch.paused_s,
+            paused_s=process_clock().suspended_s,
         )
 
     def run(self) -> None:
         ends: list[Future[None]] = []
-        with self._watch.ticking():
-            try:
-                for testbed in self._testbeds:
-                    end: Future[None] = Future()
-                    threading.Thread(target=self._work, args=(testbed, end), daemon=True).start()
-                    ends.append(end)
-                wait(ends)
-            except KeyboardInterrupt:
-                self._stop()
-                wait(ends, _WIND_DOWN_S)
-                raise
+        try:
+            for testbed in self._testbeds:
+                end: Future[None] = Future()
+                threading.Thread(target=self._work, args=(testbed, end), daemon=True).start()
+                ends.append(end)
+            wait(ends)
+        except KeyboardInterrupt:
+            self._stop()
+            wait(ends, _WIND_DOWN_S)
+            raise
         if self._watcher.stopping.is_set():
             raise KeyboardInterrupt
         errors = [error for error in map(Future.exception, ends) if error]
@@ -92,15 +97,14 @@ class _Workers:
             end.set_result(None)
 
     def _run_despite_faults(self, testbed: HostTestbed) -> None:
-        clock = _SharedClock(self._watch.time, self._watcher.stopping)
         faults, measured_before = 0, 0
         while True:
             try:
-                run_trials(self._stored, testbed, clock, self._watcher, only_tries=self._only_tries)
+                run_trials(self._stored, testbed, self._clock, self._watcher, only_tries=self._only_tries)
                 return
             except AutotuneError:
                 raise
-            except BaseException as error:  # a fault of autotune's own should cost a trial, not the night
+            except BaseException as error:  # a fault of autotune's own should cost a trial, not the study
                 self._log(error)
                 measured = sum(trial.outcome == "measured" for trial in self._stored.load().trials)
                 faults = faults + 1 if measured == measured_before else 1
@@ -136,7 +140,7 @@ class _Workers:
 
         @self._harmless
         def beat() -> None:
-            if self._stored.beat(replace(worker, pauses=self._watch.pauses())):
+            if self._stored.beat(replace(worker, pauses=self._clock.suspensions())):
                 self._stop()
 
         def keep_beating() -> None:

@@ -7,8 +7,8 @@ import time
 from dataclasses import replace
 from datetime import datetime
 
+from autotune.clock import SHORTEST_SUSPENSION_S
 from autotune.store import find_study
-from autotune.study.pauses import SHORTEST_PAUSE_S
 from tests.support.owner import AS_PROCESS, BRIEF, finish, wait_until
 
 START = ("study", "start", "recipe.yaml", *BRIEF, *AS_PROCESS)
@@ -62,15 +62,15 @@ def test_a_closed_pipe_a_hang_up_and_ctrl_z_end_nothing_and_blame_nothing(owner)
     os.killpg(running.pid, signal.SIGHUP)
     owner.wait_for_trial(1, booted=False)
     os.killpg(running.pid, signal.SIGSTOP)
-    time.sleep(SHORTEST_PAUSE_S + 1)
+    time.sleep(5)
     os.killpg(running.pid, signal.SIGCONT)
 
     assert running.wait() == 0, running.stderr.read()
 
     study = owner.study()
     assert (study.state, study.boots, set(outcomes(study)) - {"interrupted"}) == ("finished", 2, {"measured"})
-    assert sum(trial.paused_s for trial in study.trials) >= SHORTEST_PAUSE_S
-    assert study.elapsed_s <= time.time() - study.trials[0].started_at - SHORTEST_PAUSE_S
+    assert sum(trial.paused_s for trial in study.trials) >= SHORTEST_SUSPENSION_S
+    assert study.elapsed_s <= time.time() - study.trials[0].started_at - SHORTEST_SUSPENSION_S
     running.stdout = None  # it has been read to its end, as far as closing the owner is concerned
 
 

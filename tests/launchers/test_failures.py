@@ -1,11 +1,7 @@
-import threading
-from types import SimpleNamespace
-
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from autotune.launchers import boot_deadline
 from autotune.launchers.boot_deadline import OVERALL_LIMIT_S, SILENCE_LIMIT_S, BootDeadline
 from autotune.launchers.catalogue import catalogue
 from autotune.launchers.failures import diagnose
@@ -184,14 +180,6 @@ def given_up_at(limit_s, line_at, step_s):
 )
 def test_only_progress_buys_a_boot_more_time(limit_s, line_at, expected_s):
     assert given_up_at(limit_s, line_at, 5) == pytest.approx(expected_s, abs=10)
-
-
-def test_a_pause_of_autotune_is_no_part_of_a_boot(monkeypatch):
-    times, done = iter([0.0, 0.5, 110.5, 111.0]), threading.Event()
-    done.set()
-    monkeypatch.setattr(boot_deadline, "time", SimpleNamespace(monotonic=lambda: next(times)))
-    clock = boot_deadline.AwakeClock(until=done)
-    assert [clock.now() for _ in range(3)] == pytest.approx([0.5, 0.7, 1.2])
 
 
 @given(cut=st.integers(0, 40), padding=st.sampled_from([0, 15_990, 31_990, 70_000]))

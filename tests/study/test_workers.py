@@ -6,13 +6,13 @@ from dataclasses import replace
 
 import pytest
 
+from autotune.clock import Clock, Suspension
 from autotune.errors import AutotuneError
 from autotune.records import Goal
 from autotune.store import Store
-from autotune.store.workers import Pause, Worker
+from autotune.store.workers import Worker
 from autotune.study.deadline import TimeIsUp, hard_stop
 from autotune.study.loop import Watcher
-from autotune.study.pauses import PauseWatch
 from autotune.study.workers import errors_file, run_workers
 from tests.study.bench import STUDY, Bench
 from tests.support.postgres import postgres_server
@@ -82,13 +82,14 @@ def test_the_hard_stop_ends_a_blocking_call_and_leaves_ctrl_c_alone():
         raise KeyboardInterrupt
 
 
-def test_a_gap_in_the_clock_is_a_pause_and_a_step_back_is_nothing():
-    readings = iter([1000, 1000.5, 1110.5, 50, 51, 51])
-    watch = PauseWatch(lambda: next(readings))
-    assert [watch.time() for _ in range(4)] == [1000.5, 1110.5, 1110.5, 1111.5]
-    assert watch.pauses() == (Pause(1110.5, 110),)
+def test_a_gap_in_the_clock_is_a_suspension_and_a_step_back_is_nothing():
+    readings = iter([1000, 1000.5, 1110.5, 50, 51, 51, 51.5])
+    clock = Clock(lambda: next(readings))
+    assert [clock.time() for _ in range(4)] == [1000.5, 1110.5, 1110.5, 1111.5]
+    assert clock.suspensions() == (Suspension(1110.5, 110),)
+    assert clock.awake_time() == 1002
 
 
 def test_a_trial_in_flight_is_not_charged_for_its_workers_pauses():
-    worker = Worker("spark", "token", 1, started_at=0, beat_at=500, pauses=(Pause(90, 50), Pause(400, 110)))
+    worker = Worker("spark", "token", 1, started_at=0, beat_at=500, pauses=(Suspension(90, 50), Suspension(400, 110)))
     assert worker.awake_until(100) == 390
