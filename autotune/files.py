@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
+import codecs
 import errno
-import functools
-import logging
 import os
 import re
 import shutil
@@ -19,19 +18,10 @@ LIMIT_BYTES = 1 << 20
 LIMIT_DEPTH = 40
 LIMIT_VALUES = 50_000  # counted with every alias expanded
 
-# A few bytes cannot tell code pages apart, so the user is told which was taken. With any more of them to choose from,
-# a lone accented letter of Windows-1252 is taken for another alphabet's.
-_CODE_PAGES = {"cp1252": "Windows-1252", "cp1251": "Windows-1251", "gb18030": "GBK"}
-_ENCODINGS = (
-    "utf-8",
-    "utf-8-sig",
-    "utf-16",
-    "utf-16-le",
-    "utf-16-be",
-    "utf-32",
-    "utf-32-le",
-    "utf-32-be",
-    *_CODE_PAGES,
+# The mark of UTF-32 begins with that of UTF-16, so it is looked for first.
+_MARKS = (
+    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
+    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
 )
 _ODD_SPACE = re.compile("[\u00a0\u2000-\u200a\u202f\u205f\u3000]")
 _INVISIBLE = re.compile("[\u00ad\u200b\u200e\u200f\u2060\ufeff]")
@@ -80,33 +70,26 @@ def read_text(path: Path, *, limit_bytes: int = LIMIT_BYTES, keep_line_ends: boo
 
 
 def decode(data: bytes, origin: str, *, limit_bytes: int = LIMIT_BYTES) -> str:
-    """Text from UTF-8, UTF-16, UTF-32 or one of the commonest code pages."""
+    """Return the text of bytes that are in UTF-8, or in the encoding that their byte-order mark names."""
     if len(data) > limit_bytes:
         raise InputError(
             f"{origin} is larger than the limit of {limit_bytes / (1 << 20):.3g} MiB. "
             "Check that it is the right file, or shorten it."
         )
-    import chardet  # slow to load, and commands that read a stored study never come here
-
-    guess = chardet.detect(data, include_encodings=_ENCODINGS, max_bytes=limit_bytes, compat_names=False)
-    encoding = guess["encoding"] or "utf-8"  # it names none for what starts like a picture or a program, as "BMW" does
-    refusal = InputError(f"{origin} is not a text file. Save it as plain text in UTF-8.")
+    encoding = next((name for marks, name in _MARKS if data.startswith(marks)), "utf-8")
+    if encoding == "utf-8" and b"\0" in data:
+        raise InputError(
+            f"{origin} is not a text file, or is in UTF-16 with no byte-order mark. Save it as plain text in UTF-8."
+        )
     try:
         text = data.decode(encoding)
-    except UnicodeDecodeError:
-        raise refusal from None
-    if "\0" in text:
-        raise refusal
-    if encoding in _CODE_PAGES and not data.isascii():
-        _warn_once(
-            f"{origin} is not in UTF-8, and was read as {_CODE_PAGES[encoding]}. If it is not, save it in UTF-8."
-        )
+    except UnicodeDecodeError as error:
+        line = data[: error.start].decode(encoding).count("\n") + 1
+        raise InputError(
+            f"{origin}, line {line}: the byte 0x{data[error.start]:02X} is not valid {encoding.upper()}, so the file "
+            "has another encoding, such as Windows-1252. Save it in UTF-8."
+        ) from None
     return text.lstrip("\ufeff").removesuffix("\x1a")
-
-
-@functools.cache
-def _warn_once(message: str) -> None:
-    logging.getLogger(__name__).warning(message)
 
 
 def write_text(path: Path, text: str, *, mode: int | None = None) -> None:

@@ -6,30 +6,23 @@ from autotune.errors import InputError
 from autotune.files import load_yaml, read_text, write_text
 
 RECIPE = "model: acme/heron\ncontainer: vllm-node\ncommand: |\n  vllm serve {model} --port 8000\n"
-UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"]
-WESTERN = ["caf\u00e9", "\u00e9", "Gr\u00f6\u00dfe", "it\u2019s", "\u201cfast\u201d", "\u2013port", "a\u00a0b", "plain"]
+TEXT = f"{RECIPE}# caf\u00e9 \u201cfast\u201d\n"
 
 
-@pytest.mark.parametrize("encoding", [*UNICODE, "cp1252"])
-def test_every_usual_encoding_gives_the_same_text(tmp_path, encoding):
-    for word in WESTERN:
-        for text in (f"name: {word}\nport: 1\n", f"# {word}\n{RECIPE}", f"{RECIPE * 20}# {word}\n"):
-            (tmp_path / "f").write_bytes(text.replace("\n", "\r\n").encode(encoding))
-            assert read_text(tmp_path / "f") == text
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+def test_a_byte_order_mark_names_the_encoding(tmp_path, encoding):
+    (tmp_path / "f").write_bytes(f"\ufeff{TEXT}".replace("\n", "\r\n").encode(encoding))
+    assert read_text(tmp_path / "f") == TEXT
 
 
 @pytest.mark.parametrize(
-    ("encoding", "words", "name"),
-    [("gbk", "这是一个用于推理的配置文件", "GBK"), ("cp1251", "Рецепт для запуска модели", "Windows-1251")],
+    ("encoding", "cause"),
+    [("cp1252", "f, line 5: the byte 0xE9 is not valid UTF-8"), ("utf-16-le", "UTF-16 with no byte-order mark")],
 )
-def test_another_alphabet_is_read_rightly_and_a_guess_is_never_silent(tmp_path, caplog, encoding, words, name):
-    (tmp_path / "clear").write_bytes(f"# {words}\n{RECIPE}".encode(encoding))
-    assert read_text(tmp_path / "clear") == f"# {words}\n{RECIPE}"
-    assert f"clear is not in UTF-8, and was read as {name}" in caplog.text
-
-    (tmp_path / "faint").write_bytes(f"{RECIPE * 20}# {words[0]}\n".encode(encoding))
-    read_text(tmp_path / "faint")
-    assert "faint is not in UTF-8, and was read as" in caplog.text
+def test_another_encoding_is_refused_with_the_cause_and_the_fix(tmp_path, encoding, cause):
+    (tmp_path / "f").write_bytes(TEXT.encode(encoding))
+    with pytest.raises(InputError, match=f"{cause}.* in UTF-8"):
+        read_text(tmp_path / "f")
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from docker.errors import NotFound
 
 from autotune.containers.containers import OwnersContainer, ServerProcess, find_container
 from autotune.containers.processes import ContainerProcess, ancestors, from_program
-from autotune.containers.replacement import discard, make_twin
+from autotune.containers.replacement import discard, make_replacement
 from autotune.engines import engine_for
 from autotune.errors import AutotuneError, InputError
 from autotune.hosts.agent import machine
@@ -109,7 +109,7 @@ def prepare(container: OwnersContainer) -> PausedContainer:
     server = container.server() if len(container.servers) <= 1 else None
     address, ports = _listening(container, server)
     ports = [port for port in ports if _status(container, address, port) is not None]
-    twin = make_twin(container) if container.host_config.get("AutoRemove") else None
+    twin = make_replacement(container) if container.host_config.get("AutoRemove") else None
     # A resume also reads the note, for the secrets that a start-up script gave the server.
     if server and server.argv != container.command and not container.host_config.get("ReadonlyRootfs"):
         (twin or container).leave_restart_note(server)

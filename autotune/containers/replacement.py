@@ -1,4 +1,4 @@
-"""A container that was started with --rm is gone once it stops. Its twin has its settings and files, and waits."""
+"""Makes the replacement of a container that was started with --rm, and so is gone once it stops."""
 
 from __future__ import annotations
 
@@ -10,18 +10,18 @@ from autotune.containers.containers import OwnersContainer, find_container
 from autotune.containers.snapshot import changed_files, image_name, snapshot
 
 
-def twin_name(name: str) -> str:
+def replacement_name(name: str) -> str:
     return f"{name}-paused-by-autotune"
 
 
-def discard(twin: OwnersContainer) -> None:
+def discard(replacement: OwnersContainer) -> None:
     """Without its volumes, which are the owner's."""
-    with twin.dockerd.client() as client:
-        client.api.remove_container(twin.id)
+    with replacement.dockerd.client() as client:
+        client.api.remove_container(replacement.id)
 
 
-def make_twin(container: OwnersContainer) -> OwnersContainer:
-    dockerd, name = container.dockerd, twin_name(container.name)
+def make_replacement(container: OwnersContainer) -> OwnersContainer:
+    dockerd, name = container.dockerd, replacement_name(container.name)
     if left_over := find_container(dockerd, name):  # by a study that was killed before it stopped the container
         discard(left_over)
     image = snapshot(container, time.time()) if changed_files(container) else image_name(container)
@@ -37,11 +37,11 @@ def make_twin(container: OwnersContainer) -> OwnersContainer:
     if first in networks:
         config["NetworkingConfig"] = {"EndpointsConfig": {first: networks.pop(first)}}
     with dockerd.client() as client:
-        twin_id = client.api.create_container_from_config(config, name)["Id"]  # type: ignore[no-untyped-call]
+        replacement_id = client.api.create_container_from_config(config, name)["Id"]  # type: ignore[no-untyped-call]
         for network, endpoint in networks.items():
             address = (endpoint["IPAMConfig"] or {}).get("IPv4Address")
-            client.api.connect_container_to_network(twin_id, network, address, aliases=endpoint["Aliases"])
-        return OwnersContainer(dockerd, client.api.inspect_container(twin_id))
+            client.api.connect_container_to_network(replacement_id, network, address, aliases=endpoint["Aliases"])
+        return OwnersContainer(dockerd, client.api.inspect_container(replacement_id))
 
 
 def _endpoints(container: OwnersContainer) -> Iterator[tuple[str, dict[str, Any]]]:

@@ -16,7 +16,7 @@ from autotune.containers.containers import (
     variables_of,
 )
 from autotune.containers.processes import from_program
-from autotune.containers.replacement import twin_name
+from autotune.containers.replacement import replacement_name
 from autotune.containers.snapshot import changed_files, image_name, snapshot, that_matter
 from autotune.errors import InputError
 from autotune.hosts.dockerd import Dockerd
@@ -69,7 +69,7 @@ def container_secrets(name: str, host: str) -> dict[str, str]:
 
 
 def _serving(dockerd: Dockerd, name: str) -> tuple[OwnersContainer, ServerProcess]:
-    container = find_container(dockerd, name) or find_container(dockerd, twin_name(name))
+    container = find_container(dockerd, name) or find_container(dockerd, replacement_name(name))
     if container is None:
         raise InputError(f"{CONTAINER}{name}: {no_such_container(dockerd, name)}")
     server = container.server()

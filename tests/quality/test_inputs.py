@@ -19,7 +19,7 @@ def workload(spec, folder):
     [
         '{"prompt": "Café?"}\n'.encode(),
         '{"Prompt": "Café?"}\r\n\r\n'.encode("utf-16"),
-        '# mine\n{"prompt": "Café?"},'.encode("cp1252"),
+        '# mine\n{"prompt": "Café?"},'.encode(),
         "{“prompt”: “Café?”}".encode("utf-8-sig"),
         json.dumps({"messages": HELLO}, indent=2).encode(),
         json.dumps(HELLO).encode(),

@@ -31,7 +31,6 @@ def save(path, text=""):
 DAMAGE = {
     "windows": lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
     "utf-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
-    "ansi": lambda text: text.encode("cp1252"),
     "non-breaking spaces": lambda text: text.replace(" ", "\u00a0"),
     "blanks after a backslash": lambda text: text.replace("\\\n", "\\ \t\n"),
     "dashes": lambda text: text.replace(" --", " \u2013"),
