@@ -360,6 +360,8 @@ class Boot:
     kv_capacity_tokens: int | None = None
     resolved: Settings = field(default_factory=dict)  # knobs as the server resolved them
     no_effect: Mapping[str, str] = field(default_factory=dict)  # knob -> how we know that it did nothing
+    seats: int | None = None  # the most requests that it runs at once
+    drafts_by_batch_size: bool = False  # if so, acceptance in a wide batch says nothing of one stream
 
 
 @dataclass(frozen=True)
@@ -470,6 +472,9 @@ class Study:
     asked: Mapping[str, Any] = field(default_factory=dict)
     usages: Mapping[str, Usage] = field(default_factory=dict)  # by image; "" is the host's own program
     recipe_knobs: Mapping[str, Settings] = field(default_factory=dict)  # by label: where compared recipes differ
+    has_fast_loader: bool = False  # the image has a safe fast weight loader, and the recipe chooses no loader
+    compile_knobs: tuple[str, ...] = ()  # the knobs whose value is part of the engine's compile cache key
+    cache_salt_is_exact: bool = False  # a request with a new `cache_salt` runs as it would without prefix caching
     state: State = "running"
     trials: tuple[Trial, ...] = ()
 

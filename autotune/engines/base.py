@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
@@ -268,9 +268,22 @@ class Engine:
         """The knob that makes a drafter sample its tokens when it is `probabilistic`, if there is one."""
         return None
 
-    def fast_loader(self, launch: Launch) -> str | None:
-        """The `--set` value that would load the weights faster, if the launch has none."""
+    def fast_loader(self, launch: Launch, facts: ModelFacts) -> str | None:
+        """Return the `--load-format`, also its package's name, that could safely load this launch's weights faster."""
         return None
+
+    def with_fast_loader(self, launch: Launch, facts: ModelFacts) -> Launch:
+        """Return `launch` with the fast loader, or as it is if it cannot take one."""
+        loader = self.fast_loader(launch, facts)
+        return self._write(launch, "--load-format", loader, facts) if loader else launch
+
+    def compile_key(self, launch: Launch, facts: ModelFacts) -> Hashable:
+        """Return a value that two launches share if the second reuses what the first compiled and tuned."""
+        return None
+
+    def cache_salt_is_exact(self, facts: ModelFacts) -> bool:
+        """Return whether a request with a new `cache_salt` runs as it would with prefix caching off."""
+        return False
 
     def loadable(self, repository: str, facts: ModelFacts) -> str | None:
         """The name by which this engine loads that repository; None if it holds another format."""

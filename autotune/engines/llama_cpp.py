@@ -274,7 +274,7 @@ class LlamaCpp(KnownEngine):
     def _read_boot(self, launch: Launch, boot: Boot, log: str, pages: Mapping[str, str]) -> Boot:
         props = json_object(pages.get("/props")) or {}
         per_slot = whole(first(r'"n_ctx":\s*(\d+)', pages.get("/props", "")) or first(r"new slot, n_ctx = (\d+)", log))
-        slots = whole(props.get("total_slots") or first(r"n_slots = (\d+)", log)) or 1
+        slots = whole(props.get("total_slots") or first(r"n_slots = (\d+)", log))
         arguments = self.arguments(launch)
         # Slots divide the context only when their number is given.
         shared = arguments.switch("--kv-unified") or not whole(arguments.get("--parallel"))
@@ -283,7 +283,8 @@ class LlamaCpp(KnownEngine):
             phases_s=self._phases(log),
             version=str(props["build_info"]) if props.get("build_info") else None,
             context_tokens=per_slot,
-            kv_capacity_tokens=per_slot and per_slot * (1 if shared else slots),
+            kv_capacity_tokens=per_slot and per_slot * (1 if shared else slots or 1),
+            seats=slots,
             resolved={
                 DTYPE: gguf_names.type_of(str(props.get("model_path", ""))),
                 METHOD: self._running_method(launch, log),

@@ -21,7 +21,12 @@ class Counters:
     accepted_by_position: tuple[int, ...] | None = None  # drafts accepted at least as far as each position
     cache_queries: int | None = None  # in tokens
     cache_hits: int | None = None
-    # SGLang's gauges cover a recent window and are read as they stand.
+    preemptions: int | None = None  # requests that were put back in the queue because the KV pool was full
+    # The rest are gauges, which are read as they stand.
+    running: int | None = None  # requests
+    waiting: int | None = None
+    kv_usage: float | None = None  # the share of the KV pool that is in use, 0 to 1
+    # SGLang's cover a recent window.
     accept_length: float | None = None
     accept_rate: float | None = None
     cache_hit_rate: float | None = None
@@ -41,12 +46,16 @@ class Metrics:
                 name = re.sub(r"^(vllm|sglang|llamacpp)[:_]|_total$", "", match[1])
                 self._samples[name].append((dict(_LABEL.findall(match[2] or "")), value))
 
-    def total(self, name: str) -> int | None:
-        samples = self._samples[name]
+    def _series(self, names: tuple[str, ...]) -> list[tuple[dict[str, str], float]]:
+        """Return the samples of the first name that the page has. Engines name one figure differently."""
+        return next((self._samples[name] for name in names if self._samples[name]), [])
+
+    def total(self, *names: str) -> int | None:
+        samples = self._series(names)
         return round(sum(value for _, value in samples)) if samples else None
 
-    def gauge(self, name: str) -> float | None:
-        return max((value for _, value in self._samples[name]), default=None)
+    def gauge(self, *names: str) -> float | None:
+        return max((value for _, value in self._series(names)), default=None)
 
     def labels(self, name: str) -> dict[str, str]:
         return next((labels for labels, _ in self._samples[name]), {})
@@ -60,19 +69,37 @@ class Metrics:
 
 
 def read_counters(metrics_text: str) -> Counters:
-    """Speculation and prefix-cache figures from the `/metrics` page of any engine."""
+    """Read the figures on speculation, the prefix cache and the queue from the `/metrics` page of any engine."""
     page = Metrics(metrics_text)
     queries, hits = page.total("prefix_cache_queries"), page.total("prefix_cache_hits")
     if queries is None and page.total("cached_tokens") is not None:
         queries, hits = page.total("prompt_tokens"), page.total("cached_tokens")
+    preemptions = page.total("num_preemptions", "num_retracted_requests")
+    if preemptions is None and page.total("num_running_reqs") is not None:
+        preemptions = 0  # SGLang lists that counter only after its first retraction
     return Counters(
         drafts=page.total("spec_decode_num_drafts"),
         drafted_tokens=page.total("spec_decode_num_draft_tokens"),
-        accepted_tokens=page.total("spec_decode_num_accepted_tokens"),
+        accepted_tokens=_accepted_tokens(page),
         accepted_by_position=page.by_position("spec_decode_num_accepted_tokens_per_pos"),
         cache_queries=queries,
         cache_hits=hits,
+        preemptions=preemptions,
+        running=page.total("num_requests_running", "num_running_reqs", "requests_processing"),
+        waiting=page.total("num_requests_waiting", "num_queue_reqs", "requests_deferred"),
+        kv_usage=page.gauge("kv_cache_usage_perc", "token_usage"),
         accept_length=page.gauge("spec_accept_length"),
         accept_rate=page.gauge("spec_accept_rate"),
         cache_hit_rate=page.gauge("cache_hit_rate"),
     )
+
+
+def _accepted_tokens(page: Metrics) -> int | None:
+    """Return the drafted tokens that were accepted.
+
+    SGLang counts steps instead. A request's prefill and each verification write one token, and the rest are drafts.
+    """
+    steps, requests, tokens = map(page.total, ("spec_verify_calls", "num_requests", "generation_tokens"))
+    if steps is None or requests is None or tokens is None:
+        return page.total("spec_decode_num_accepted_tokens")
+    return tokens - steps - requests

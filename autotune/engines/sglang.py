@@ -35,6 +35,8 @@ _KEY_FLAGS = {
     "quantization": "--speculative-draft-model-quantization",
     "attention-backend": "--speculative-draft-attention-backend",
 }
+# With either of these, the number of drafted or verified tokens follows the size of the batch.
+_BY_BATCH_SIZE = ("--speculative-adaptive", "--speculative-dspark-sps-table-path")
 _THRESHOLDS = ("accept-threshold-single", "accept-threshold-acc")
 
 _SINGLE = """
@@ -65,6 +67,7 @@ class Sglang(TorchEngine):
     )
     batching = Batching("--chunked-prefill-size", (4096, 8192, 16384), "--max-running-requests", more_tokens=(32768,))
     share_the_revision = ("--tokenizer-path",)
+    compiled_flags = ("--attention-backend", "--enable-torch-compile", "--moe-runner-backend", "--quantization")
     syntax = Syntax(
         program=r"serve|sglang\.launch_server",
         single=frozenset(
@@ -191,9 +194,7 @@ class Sglang(TorchEngine):
 
     def _read_boot(self, launch: Launch, boot: Boot, log: str, pages: Mapping[str, str]) -> Boot:
         info = json_object(pages.get("/server_info")) or json_object(pages.get("/get_server_info")) or {}
-        logged = first(r"server_args=ServerArgs\((.*)", log) or ""
-        pairs = {key: text.strip("'") for key, text in re.findall(r"(\w+)=('[^']*'|[\w.]+)", logged)}
-        known = {**{key: None if text == "None" else text for key, text in pairs.items()}, **info}
+        known = {**_logged_arguments(log), **info}
         flags = {f"--{key.replace('_', '-')}": flat(value) for key, value in known.items()}
         cache_off = truth(flags.get(_NO_CACHE))
         resolved: dict[str, Value] = {
@@ -207,6 +208,10 @@ class Sglang(TorchEngine):
             speculation = self._speculation({flag: flags.get(flag) for flag in _SPECULATION_FLAGS})
             resolved[METHOD] = speculation.method if speculation else NO_SPECULATION
             resolved[TOKENS] = speculation.tokens if speculation else None
+
+        def stated(flag: str) -> Value:
+            return flags.get(flag) or self.arguments(launch).get(flag)
+
         gauge = Metrics(pages.get("/metrics", "")).gauge("max_total_num_tokens")
         capacity = info.get("max_total_num_tokens") or first(r"max_total_num_tokens=(\d+)", log) or round(gauge or 0)
         return replace(
@@ -216,7 +221,19 @@ class Sglang(TorchEngine):
             context_tokens=boot.context_tokens or whole(first(r"context_len=(\d+)", log) or info.get("context_length")),
             kv_capacity_tokens=whole(capacity) or None,
             resolved=resolved,
+            seats=whole(first(r"max_running_requests=(\d+), context_len", log) or stated("--max-running-requests")),
+            drafts_by_batch_size=any(map(stated, _BY_BATCH_SIZE)),
         )
+
+
+def _logged_arguments(log: str) -> dict[str, Value]:
+    """Read the single values of the `server_args` line: `ServerArgs(key=value)` in 0.5, and a dict in 1.0."""
+    line = first(r"server_args=(?:ServerArgs\(|\{)(.*)", log) or ""
+    constants = {"None": None, "True": True, "False": False}
+    arguments: dict[str, Value] = {}
+    for key, text in re.findall(r"(\w+)(?:=|': )('[^']*'|[\w.]+)", line):
+        arguments.setdefault(key, constants.get(text, text.strip("'")))
+    return arguments
 
 
 _SPECULATION_FLAGS = (_ALGORITHM, _DRAFTER, "--model-path", _STEPS, _DRAFT_TOKENS, _DFLASH_BLOCK, _DSPARK_BLOCK)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
+from dataclasses import replace
 from typing import ClassVar
 
 from autotune.engines.arguments import Arguments
@@ -17,6 +18,8 @@ from autotune.space import DRAFTER, Settings, Value
 
 _FLAGS = {DTYPE: "--dtype", KV_DTYPE: "--kv-cache-dtype"}
 DRAFTER_REVISION = "speculative.revision"
+_FAST_LOADER = "instanttensor"  # fastsafetensors is as fast, but its peak of memory has frozen Sparks
+_LOADER_OPTIONS = ("--model-loader-extra-config", "--safetensors-load-strategy", "--config")
 _NO_FLOAT16 = {"gemma2", "gemma3", "gemma3_text", "glm4", "plamo2", "shieldgemma2"}
 
 
@@ -26,6 +29,7 @@ class TorchEngine(KnownEngine):
     own_spellings: ClassVar[frozenset[str]]  # short names of formats that the engine takes as they are
     # Flags that name another repository, which the engine reads at the model's revision with no way to say otherwise.
     share_the_revision: ClassVar[tuple[str, ...]]
+    compiled_flags: ClassVar[tuple[str, ...]]  # what is compiled depends on these, and on the named knobs
 
     def _get(self, launch: Launch, knob: str, facts: ModelFacts) -> Value:
         arguments = self.arguments(launch)
@@ -116,12 +120,28 @@ class TorchEngine(KnownEngine):
     def _pin_model(self, arguments: Arguments, model: str, revision: str) -> None:
         arguments.set("--revision", revision)
 
-    def fast_loader(self, launch: Launch) -> str | None:
+    def fast_loader(self, launch: Launch, facts: ModelFacts) -> str | None:
         arguments = self.arguments(launch)
-        # Any format but these was chosen for a reason, such as Mistral's.
-        if arguments.text("--load-format") not in (None, "auto", "safetensors") or arguments.has("--config"):
+        has_chosen = arguments.text("--load-format") not in (None, "auto") or any(map(arguments.has, _LOADER_OPTIONS))
+        safetensors = [name for name in facts.files if name.endswith(".safetensors")]
+        # Only `auto` finds weights in another format, or in Mistral's consolidated files.
+        needs_auto = facts.files and (not safetensors or any("consolidated" in name for name in safetensors))
+        if has_chosen or needs_auto or not self.dialect.allows("--load-format", _FAST_LOADER):
             return None
-        return "--load-format=fastsafetensors"
+        return _FAST_LOADER
+
+    def compile_key(self, launch: Launch, facts: ModelFacts) -> Hashable:
+        arguments = self.arguments(launch)
+        formats = tuple(self._dtype(launch, facts, knob) for knob in _FLAGS)
+        flags = tuple(self.meaning(launch, flag, arguments.get(flag), facts) for flag in self.compiled_flags)
+        speculation = self.speculation(launch)
+        if speculation and not speculation.has_draft_model:  # a look-up in the text has no graph for each count
+            speculation = replace(speculation, tokens=None)
+        return launch.image, self._model(arguments), formats, flags, speculation
+
+    def cache_salt_is_exact(self, facts: ModelFacts) -> bool:
+        checkpoint = Checkpoint(facts)
+        return checkpoint.known and not checkpoint.is_hybrid  # prefix caching changes how a hybrid's state is kept
 
     def loadable(self, repository: str, facts: ModelFacts) -> str | None:
         only_gguf = "gguf" in repository.lower() or (not facts.config and any(".gguf" in f for f in facts.files))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from dataclasses import replace
 from typing import ClassVar
 
@@ -49,6 +49,16 @@ _OFF_BY_DEFAULT = """
     --calculate-kv-scales --disable-log-stats --enable-auto-tool-choice --enable-expert-parallel
     --enable-prompt-tokens-details --enforce-eager --language-model-only --trust-remote-code
 """
+_COMPILED = """
+    --attention-backend --attention-config --block-size --compilation-config --cudagraph-capture-sizes
+    --enable-expert-parallel --enforce-eager --kernel-config --mamba-block-size --mamba-cache-dtype --mamba-cache-mode
+    --mamba-ssm-cache-dtype --max-cudagraph-capture-size --max-model-len --max-num-batched-tokens --max-num-seqs
+    --moe-backend --optimization-level --pipeline-parallel-size --quantization --revision --tensor-parallel-size
+"""
+# Keys of the speculative config by which the number of drafted or verified tokens follows the size of the batch.
+_BY_BATCH_SIZE = ("num_speculative_tokens_per_batch_size", "disable_by_batch_size", "enable_adaptive_verification")
+# The default of --max-num-seqs. It is 1,024 on GPUs of 70 GiB or more, but on a GB10 only in older versions.
+_SEATS, _CPU_SEATS = 256, 128
 _PHASES = {
     "weights": r"Loading weights took SECONDS seconds",
     "compile": r"torch\.compile (?:took|takes|and initial profiling/warmup run together took) SECONDS s in total",
@@ -73,6 +83,7 @@ class Vllm(TorchEngine):
     # An owner measured twice the speed from 8,192 to 65,536 tokens, at 4 streams of 16k.
     batching = Batching(BATCH_TOKENS, (8192, 16384, 32768), SEQUENCES, more_tokens=(65536,))
     share_the_revision = ("--hf-config-path",)
+    compiled_flags = tuple(_COMPILED.split())
     syntax = Syntax(
         program=r"serve|vllm\.entrypoints\.\S+",
         single=frozenset(_SINGLE.split()),
@@ -230,6 +241,14 @@ class Vllm(TorchEngine):
         if method and not self.dialect.allows(_KEY_FLAGS["method"], method):
             yield f"it has no speculative method {method}"
 
+    def compile_key(self, launch: Launch, facts: ModelFacts) -> Hashable:
+        if self.arguments(launch).switch("--enforce-eager"):
+            return launch.image
+        variables = frozenset((name, value) for name, value in launch.env.items() if name.startswith("VLLM_"))
+        # On a hybrid model, prefix caching changes the cache's mode and block size, which are in the key.
+        caches_state = Checkpoint(facts).is_hybrid and self._get(launch, PREFIX_CACHING, facts)
+        return super().compile_key(launch, facts), variables, caches_state
+
     def draft_sampling(self) -> str | None:
         return f"{SPECULATIVE}draft_sample_method"
 
@@ -280,7 +299,20 @@ class Vllm(TorchEngine):
             ),
             resolved=resolved,
             no_effect={f"{ENV}{name}": "this vLLM does not know it" for name in unknown if name in launch.env},
+            seats=self._seats(launch, log, device=first(r"\bdevice_config=(\w+)", config)),
+            drafts_by_batch_size=any(self._as_run(launch, log, f"{SPECULATIVE}{key}") for key in _BY_BATCH_SIZE),
         )
+
+    def _seats(self, launch: Launch, log: str, device: str | None) -> int | None:
+        stated = self._as_run(launch, log, "--max-num-active-seqs") or self._as_run(launch, log, SEQUENCES)
+        each = whole(stated) if stated else _CPU_SEATS if device == "cpu" else _SEATS
+        return each and each * (whole(self._as_run(launch, log, "--data-parallel-size")) or 1)
+
+    def _as_run(self, launch: Launch, log: str, knob: str) -> Value:
+        """Return a knob's value from the command, or else from the log, which also lists what a file has set."""
+        key = knob.removeprefix(SPECULATIVE).lstrip("-").replace("-", "_")
+        logged = first(rf"non-default args: .*'{key}': (?!None|False)([^,}}]+)", log)
+        return self.value_of(launch, knob, ModelFacts()) or logged
 
 
 def _attention_backend(log: str) -> str | None:

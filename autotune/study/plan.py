@@ -91,15 +91,15 @@ def _with_its_size(offer: Relative) -> Relative:
 
 
 def _faster_boots(study: Study, launch: Launch) -> Iterator[str]:
-    setting = engine_for(launch.engine).fast_loader(launch)
-    if not setting or study.is_comparison:
+    loader = engine_for(launch.engine).fast_loader(launch, study.facts)
+    if not loader or study.is_comparison:
         return
     size_gib = study.facts.size_bytes and study.facts.size_bytes / 2**30
     weights = f"these {size_gib:.1f} GiB of weights" if size_gib else f"{_USUAL_GIB:.0f} GiB of weights"
     yield (
-        f"Your recipe has no fast loader. By owners' figures, `--set {setting}` would save about "
-        f"{duration(max(1.0, (size_gib or _USUAL_GIB) * _SAVED_S_PER_GIB))} of each boot with {weights}. The image "
-        "needs that package, and loading takes more memory for a moment."
+        f"Your recipe has no fast loader. If its image has {loader}, the search boots with that, which by owners' "
+        f"figures saves about {duration(max(1.0, (size_gib or _USUAL_GIB) * _SAVED_S_PER_GIB))} of each boot with "
+        f"{weights}. The winner is confirmed and exported with your own loader."
     )
 
 

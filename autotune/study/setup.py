@@ -31,6 +31,7 @@ from autotune.spaces.knobs import DEFAULTS
 from autotune.spaces.relatives import Relative, find_relatives, named_relatives
 from autotune.spaces.secret_values import lift_secrets as lift_secrets
 from autotune.spaces.widen import Prospects, prospects_of
+from autotune.study.boot_costs import compile_knobs, has_fast_loader
 from autotune.study.confounders import confounders
 from autotune.study.machine import this_machine
 from autotune.study.options import COMMAND_LINE, Options
@@ -160,7 +161,19 @@ def ask_engines(new: NewStudy, say: Callable[[str], None]) -> NewStudy:
             usage = engine.read_answer(ask(host, launch, question, options, new.secrets, say))
             if usage.flags:
                 usages[image] = usage
-    return _fitted(replace(new, study=replace(new.study, usages=usages)), new.tuning) if usages else new
+        study = replace(new.study, usages=usages)
+        study = replace(study, has_fast_loader=has_fast_loader(study, host, by_image.values(), new.secrets))
+    new = _fitted(replace(new, study=study), new.tuning) if usages else replace(new, study=study)
+    return replace(new, study=_with_boot_costs(new.study))
+
+
+def _with_boot_costs(study: Study) -> Study:
+    maker = _maker(study, study.baseline)
+    return replace(
+        study,
+        compile_knobs=compile_knobs(study, lambda settings: maker.launch({**study.fixed, **settings})),
+        cache_salt_is_exact=engine_for(study.engine).cache_salt_is_exact(study.facts),
+    )
 
 
 def _tuning(new: NewStudy, sets: Settings, request: StudyRequest) -> NewStudy:

@@ -56,7 +56,10 @@ class HostTestbed:
         from autotune.trial.http_probes import HttpProbes
 
         launch, folder = launch_of(study, trial.settings), study_folder(study)
-        speculation = engine_for(launch.engine).speculation(launch)
+        engine = engine_for(launch.engine)
+        if trial.fast_loader:
+            launch = engine.with_fast_loader(launch, study.facts)
+        speculation = engine.speculation(launch)
         reference = study.reference if trial.purpose != "reference" else None
         log = log_file(folder, trial.number)
         log.parent.mkdir(parents=True, exist_ok=True)

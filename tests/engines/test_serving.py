@@ -72,6 +72,74 @@ def test_counters_sum_over_engines_and_leave_out_what_is_not_given():
     assert read_counters("<html>404 not found</html>") == Counters()
 
 
+@pytest.mark.parametrize(
+    ("engine", "names", "expected"),
+    [
+        ("vllm", "num_preemptions_total num_requests_running num_requests_waiting kv_cache_usage_perc", (7, 4, 3, 0.5)),
+        ("sglang", "num_retracted_requests_total num_running_reqs num_queue_reqs token_usage", (7, 4, 3, 0.5)),
+        ("sglang", "other num_running_reqs num_queue_reqs token_usage", (0, 4, 3, 0.5)),
+        ("llamacpp", "other requests_processing requests_deferred other", (None, 4, 3, None)),
+    ],
+)
+def test_preemptions_and_the_queue_are_read_under_each_engines_names(engine, names, expected):
+    lines = [f"{engine}:{name} {value}" for name, value in zip(names.split(), (7, 4, 3, 0.5), strict=True)]
+    found = read_counters("\n".join(lines))
+    assert (found.preemptions, found.running, found.waiting, found.kv_usage) == expected
+
+
+def test_sglangs_accepted_tokens_follow_from_its_count_of_steps():
+    page = "sglang:generation_tokens_total 202\nsglang:num_requests_total 2\n"
+    assert read_counters(page).accepted_tokens is None
+    assert read_counters(f"{page}sglang:spec_verify_calls_total 80").accepted_tokens == 120
+
+
+ENGINE_LINE = "Initializing a V1 LLM engine (v0.32.0) with config: model='acme/tiny', device_config=%s\n"
+
+
+@pytest.mark.parametrize(
+    ("command", "log", "seats"),
+    [
+        (VLLM, ENGINE_LINE % "cuda", 256),
+        (VLLM, ENGINE_LINE % "cpu", 128),
+        (f"{VLLM} --max_num_seqs=8 -dp 2", "", 16),
+        (f"{VLLM} --max-num-seqs 8 --max-num-active-seqs 2", "", 2),
+        (f"{VLLM} --config serve.yaml", "non-default args: {'port': 1, 'max_num_seqs': 6}", 6),
+        (SGLANG, "max_prefill_tokens=16384, max_running_requests=48, context_len=4096", 48),
+        (f"{SGLANG} --max-running-requests 4", "", 4),
+        (SGLANG, "", None),
+        (LLAMA, "srv load_model: initializing slots, n_slots = 4", 4),
+    ],
+)
+def test_seats_come_from_the_command_the_log_or_the_default(command, log, seats):
+    assert boot(command, log).seats == seats
+
+
+@pytest.mark.parametrize(
+    ("command", "log", "varies"),
+    [
+        (f"{VLLM} -sc.method ngram", "", False),
+        (f"{VLLM} -sc.method ngram -sc.num_speculative_tokens_per_batch_size '[[1,4,3],[5,64,0]]'", "", True),
+        (f"{VLLM} -sc.method dspark -sc.enable_adaptive_verification false", "", False),
+        (VLLM, "non-default args: {'speculative_config': {'method': 'mtp', 'disable_by_batch_size': 4}}", True),
+        (f"{SGLANG} --speculative-algorithm NEXTN", "server_args={'speculative_adaptive': False}", False),
+        (f"{SGLANG} --speculative-algorithm NEXTN --speculative-adaptive", "", True),
+    ],
+)
+def test_a_boot_says_whether_drafting_follows_the_size_of_the_batch(command, log, varies):
+    assert boot(command, log).drafts_by_batch_size is varies
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "server_args=ServerArgs(dtype='auto', disable_radix_cache=True, speculative_algorithm=None, tp_size=1)",
+        "server_args={'dtype': 'auto', 'disable_radix_cache': True, 'speculative_algorithm': None, 'tp_size': 1}",
+    ],
+)
+def test_sglangs_arguments_are_read_from_its_log_in_both_forms(line):
+    assert boot(SGLANG, line).resolved == {"dtype": "auto", "prefix_caching": False, METHOD: "none"}
+
+
 def test_vllm_reports_what_it_resolved_and_the_knobs_that_it_ignored():
     command = f"{VLLM} --enable-prefix-caching --kv-cache-dtype fp8_e4m3 -sc.method qwen3_5_mtp -sc.{TOKENS} 2"
     found = boot(command, VLLM_LOG, {"/metrics": VLLM_METRICS}, env={"VLLM_OLD": "1"})
