@@ -433,6 +433,16 @@ class Trial:
 
 
 @dataclass(frozen=True)
+class Finding:
+    """A known cause of a slow or wrong server, with what shows it and what to do about it."""
+
+    cause: str  # a name such as `eager`; docs/doctor.md lists them
+    evidence: str
+    fix: str
+    set: Settings | None = None  # the knobs that make the fix, if any do
+
+
+@dataclass(frozen=True)
 class Lessons:
     """What an earlier study found. These are beliefs to check, and never measurements of this study."""
 
@@ -466,6 +476,9 @@ class Study:
     created_at: float = 0.0
     version: str = ""  # of autotune, when the study began
     tries: tuple[Settings, ...] = ()  # the owner's own ideas, whole and in order; they may lie outside the space
+    findings: tuple[Finding, ...] = ()  # what diagnosis found in the baseline, worst first
+    # Drafters that fit the model and were left out because they need a download: the flag that adds each -> its bytes.
+    untried_drafters: Mapping[str, int | None] = field(default_factory=dict)
     suggestions: tuple[Settings, ...] = ()  # fixes for what diagnosis found: whole, within the space, likeliest first
     lessons: Lessons | None = None
     # The study-file keys that shaped the space: a shipped space's name, drafters, checkpoints, service.

@@ -33,11 +33,9 @@ def probe_server(
     say: Callable[[str], None] = lambda _: None,
 ) -> ProbeResult:
     """Measure speed, run the checks, and then run the suite at the highest concurrency that gave no errors."""
-    root = _root(url)
     api_key = api_key.strip() if api_key else None
-    if api_key and not (api_key.isascii() and api_key.isprintable()):
-        raise InputError("The API key holds characters that cannot be sent in a header. Copy it again.")
-    model = _choose_model(Client(root, api_key=api_key, model=model, stall_timeout_s=options.stall_timeout_s), api_key)
+    client = open_client(url, api_key=api_key, model=model, stall_timeout_s=options.stall_timeout_s)
+    root, model = client.url, str(client.model)
     scrub = Secrets({"API_KEY": api_key} if api_key else None).scrub
     nonce = secrets.token_hex(8)  # the server may have cached an earlier run's prompts
     probes = HttpProbes(root, options, api_key=api_key, model=model, has_draft_model=None, scrub=scrub, nonce=nonce)
@@ -63,9 +61,19 @@ def probe_server(
     return ProbeResult(model, speeds, checks, suite, tuple(items), quality, notes)
 
 
+def open_client(url: str, *, api_key: str | None, model: str | None, stall_timeout_s: float) -> Client:
+    """Return a client of the server at an address that the user typed, once it has answered and has that model."""
+    root = _root(url)
+    if api_key and not (api_key.isascii() and api_key.isprintable()):
+        raise InputError("The API key holds characters that cannot be sent in a header. Copy it again.")
+    client = Client(root, api_key=api_key, model=model, stall_timeout_s=stall_timeout_s)
+    client.model = _choose_model(client, api_key)
+    return client
+
+
 def _root(url: str) -> str:
     root = url.strip() if "://" in url else f"http://{url.strip()}"
-    for ending in ("/", "/chat/completions", "/models", "/v1"):
+    for ending in ("/", "/chat/completions", "/models", "/v1", "/metrics"):
         root = root.removesuffix(ending)
     try:
         address = httpx.URL(root)
