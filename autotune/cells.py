@@ -92,6 +92,7 @@ def joined(batches: Sequence[Speed]) -> Speed:
         replies=sum(batch.replies for batch in batches),
         drafted_tokens=total("drafted_tokens"),
         accepted_tokens=total("accepted_tokens"),
+        preemptions=total("preemptions"),
         acceptance=tuple(acceptance),
         cache_hit_rate=_weighted(hit_rates) if hit_rates else None,
     )

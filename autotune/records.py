@@ -110,6 +110,8 @@ class Workload:
     about: tuple[str, ...] = ()  # sentences that describe the user's file, with none of its text
     usual_concurrency: int | None = None  # of a recording; it holds where `concurrency` is empty
     file: str | None = None  # the name of the file that `prompts` came from, without its folder
+    longest_prompt_tokens: int | None = None  # of the whole recording, and not only of the sample in `prompts`
+    has_images: bool = False  # likewise
 
 
 @dataclass(frozen=True)
@@ -236,6 +238,7 @@ class Speed:
     reply_lengths: Mapping[str, float] = field(default_factory=dict)
     endings: tuple[Ending, ...] = ()  # one for each timed request that ended
     cut: bool = False  # a batch ran into its time limit, and gave no samples
+    preemptions: int | None = None  # requests that the engine put back in its queue because the KV pool was full
 
     @property
     def latency_ms(self) -> float | None:
@@ -299,7 +302,34 @@ class Check:
     reply: str | None = None  # the offending reply
     reading: float | None = None  # a graded hint of damage, higher is worse, comparable between trials
     shaky: bool = False  # it passed only some of its tries, so as a reference it is blind
+    # True if every reply was served and unbroken, whether right or wrong; False if none was; otherwise None.
+    intact: bool | None = None
     logprobs: tuple[Mapping[str, float], ...] = ()  # what later trials' `reading` is taken against
+
+
+@dataclass(frozen=True)
+class Recall:
+    """Questions about facts that stand in a prompt of one length."""
+
+    tokens: int
+    missed: int = 0  # questions that did not get the right answer
+    broken: bool = False  # two requests or more ended in an error or a broken reply
+    detail: str = ""  # what went wrong
+
+
+@dataclass(frozen=True)
+class LongContext:
+    """Recall in ever longer prompts, and timed turns that follow the longest one that was served intact."""
+
+    steps: tuple[Recall, ...]
+    turns: tuple[Sample, ...] = ()
+    short_turn: Sample | None = None  # a turn of the same kind with almost no context
+    reply_tokens: int = 0  # the limit on each timed reply, at which their times are compared
+
+    @property
+    def tokens(self) -> int | None:
+        """The longest prompt that was served intact."""
+        return max((step.tokens for step in self.steps if not step.broken), default=None)
 
 
 @dataclass(frozen=True)
@@ -414,6 +444,7 @@ class Trial:
     spent_s: Mapping[str, float] = field(default_factory=dict)  # by phase: boot, speed, sweep, checks, suite, soak
     divergence: Divergence | None = None
     soak: Speed | None = None  # the replies under the soak's load
+    long_context: LongContext | None = None
     progress: tuple[int, int] | None = None  # steps of the phase that are done, and how many there are
     paused_s: float = 0.0  # for which autotune itself stood still; already left out of `ended_at` and `spent_s`
     probe_revision: int = PROBE_REVISION

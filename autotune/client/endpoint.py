@@ -36,6 +36,7 @@ class Counted:
     accept_rate: float | None = None
     cache_hits: int | None = None
     cache_hit_rate: float | None = None
+    preemptions: int | None = None
 
 
 class Endpoint:
@@ -162,6 +163,7 @@ def counted(before: Counters, after: Counters, replies: Sequence[Reply]) -> Coun
         acceptance=tuple(count / drafts for count in by_position) if drafts else (),
         accept_rate=accepted / drafted if drafted and accepted is not None else after.accept_rate,
         cache_hits=hits,
+        preemptions=gain("preemptions"),
         cache_hit_rate=hits / queries if queries and hits is not None else after.cache_hit_rate,
     )
 

@@ -177,6 +177,7 @@ def _timed(judged: Speed, batch: Batch, history: History, target: Endpoint) -> S
         acceptance=seen.acceptance,
         drafted_tokens=seen.drafted_tokens,
         accepted_tokens=seen.accepted_tokens,
+        preemptions=seen.preemptions,
         cache_hit_rate=_hit_rate(samples) if any(wave.primed for wave in batch.waves) else seen.cache_hit_rate,
         batch_prefill_tps=tuple(
             _prefill_rate(replies, sum(r.cached_tokens or 0 for r in replies), target.round_trip_s) or 0.0

@@ -44,7 +44,22 @@ def workload_of(name: str, log: RequestLog, *, most_streams: int) -> Workload:
     if streams and streams > most_streams:
         about.append(f"The replay has {most_streams} streams, the most that can be measured.")
     usual_streams = streams and min(streams, most_streams)
-    return Workload(name, prompts=tuple(conversations), about=tuple(about), usual_concurrency=usual_streams)
+    # Turns share the messages that they repeat, so each is read once.
+    messages = {id(message): message for entry in log.entries for message in entry.exchange.messages}
+    return Workload(
+        name,
+        prompts=tuple(conversations),
+        about=tuple(about),
+        usual_concurrency=usual_streams,
+        longest_prompt_tokens=max(entry.tokens for entry in log.entries),
+        has_images=_holds_an_image(list(messages.values())),
+    )
+
+
+def _holds_an_image(value: object) -> bool:
+    if isinstance(value, dict):
+        return value.get("type") in ("image", "image_url", "input_image") or _holds_an_image(list(value.values()))
+    return isinstance(value, list) and any(map(_holds_an_image, value))
 
 
 def _is_far(chars: int, turn: Entry) -> bool:
