@@ -2,8 +2,7 @@
 
     python benchmarks/boot.py [FOLDER]
 
-It needs a GPU, and `vllm` on the PATH. Every cache lies in FOLDER, a new temporary one by default. To
-measure another version of autotune, put it on PYTHONPATH.
+It needs a GPU, and `vllm` on the PATH. Every cache lies in FOLDER, a new temporary one by default.
 """
 
 import json
@@ -16,15 +15,11 @@ from pathlib import Path
 
 import httpx
 
+from autotune.hosts.host import open_host
 from autotune.launchers import open_launcher
 from autotune.recipes.launch import Launch
 from autotune.records import LOCAL, LaunchOptions
 from autotune.secrets import Secrets
-
-try:
-    from autotune.hosts.host import open_host
-except ImportError:  # the first release, which is measured for comparison
-    from autotune.launchers import open_host
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FLAGS = "--max-model-len 8192 --max-num-seqs 16 --gpu-memory-utilization 0.1 --kv-cache-memory-bytes 1G"

@@ -35,6 +35,7 @@ class Syntax:
     program: str = r"(?!)"  # the last word before the server's own arguments
     single: frozenset[str] = frozenset()  # flags with exactly one value
     several: frozenset[str] = frozenset()
+    additive: frozenset[str] = frozenset()  # lists with commas, to which the variable and every repeat add
     on_off: frozenset[str] = frozenset()  # flags whose value is `on` or `off`
     switches: Mapping[str, bool | None] = field(default_factory=dict)  # with the default, where it never varies
     defaults: Mapping[str, Value] = field(default_factory=dict)  # of flags with values, where they never vary
@@ -234,7 +235,10 @@ class Arguments:
             return flat(self.document(flag.name))
         if entries and not entries[-1].values:
             return entries[-1].flag == flag
-        text = self._given(entries[-1]) if entries else self.env.get(self._syntax.variables.get(flag.name, ""))
+        inherited = self.env.get(self._syntax.variables.get(flag.name, ""))
+        text = self._given(entries[-1]) if entries else inherited
+        if entries and flag.name in self._syntax.additive:
+            text = ",".join(dict.fromkeys(filter(None, (inherited, *map(self._given, entries)))))
         if text is not None and flag.name in self._syntax.switches:
             return truth(text) != flag.negated
         return None if text is None else typed(text)
@@ -335,6 +339,8 @@ class Arguments:
 
     def _write(self, flag: Flag, spelling: str, values: tuple[str, ...], old: Sequence[_Entry]) -> None:
         """Put one entry in place of the last of `old`, or else at the end, and remove the others."""
+        if flag.name in self._syntax.additive:
+            self.env.pop(self._syntax.variables[flag.name], None)
         joint = None
         if old and old[-1].flag == flag:
             spelling, joint = old[-1].spelling, old[-1].joint

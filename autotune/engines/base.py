@@ -260,6 +260,10 @@ class Engine:
         """What does not work with this recipe and model, whatever the image's version."""
         yield from ()
 
+    def obstacles(self, launch: Launch) -> Iterator[str]:
+        """Yield each reason, with its fix, why a trial would not measure what this launch serves."""
+        yield from ()
+
     def cautions(self, launch: Launch) -> Iterator[str]:
         """What the user should know about tuning this recipe."""
         yield from ()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import posixpath
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from itertools import pairwise
 from typing import ClassVar
@@ -31,6 +31,9 @@ _TYPES = {
     "dflash": "draft-dflash",
     "dspark": "draft-dspark",
 }
+_DFLASH2 = "draft-dflash2"
+_MODEL_FLAGS = ("--model", "--hf-repo", "--model-url", "--docker-repo")
+_BUILT_IN_MODEL = re.compile(r"--(?!spec-).*-(default|spec)")  # such as --gpt-oss-20b-default
 _DRAFT_TOKENS = "--spec-draft-n-max"
 # By type: the token count and its default, then the shortest draft that is used and its default.
 _SIZES = {
@@ -59,7 +62,7 @@ class LlamaCpp(KnownEngine):
     """llama.cpp, which serves GGUF files."""
 
     program = Program(
-        r"llama-server ",
+        r"llama-server |llama server? ",
         entrypoint=("llama-server",),
         runtime=r"llama[-._]?cpp",
         image=r"llama[-._]?cpp|llama-server",
@@ -195,7 +198,7 @@ class LlamaCpp(KnownEngine):
         arguments.remove_where(lambda flag: flag != _TYPE and bool(re.search(r"^--spec-|-draft$", flag)))
         if method is not None or arguments.has(_TYPE):
             name = method_name(method)
-            arguments.set(_TYPE, _TYPES.get(name, name.replace("_", "-")))
+            arguments.set(_TYPE, method if method == _DFLASH2 else _TYPES.get(name, name.replace("_", "-")))
 
     def _set_tokens(self, arguments: Arguments, method: str, tokens: int) -> None:
         if not (sizes := _SIZES.get(self._family(method))):
@@ -205,6 +208,26 @@ class LlamaCpp(KnownEngine):
         # A count below the shortest draft would never draft at all, and nothing would say so.
         if (whole(arguments.get(shortest)) or sizes[3]) > tokens:
             arguments.set(shortest, tokens)
+
+    def _coupled(self, recipe: Launch, edited: Launch, stated: Collection[str], facts: ModelFacts) -> Launch:
+        """Give a new DFlash drafter the type of its own generation, where its name tells that."""
+        arguments, drafter = self.arguments(edited), self.value_of(edited, DRAFTER, facts)
+        generation = re.search(r"dflash2?(?!\d)", str(drafter).lower())
+        is_new = drafter != self.value_of(recipe, DRAFTER, facts) and _TYPE not in stated
+        if is_new and generation and method_name(arguments.text(_TYPE)) == "dflash":
+            arguments.set(_TYPE, f"draft-{generation[0]}")
+        return arguments.launch()
+
+    def obstacles(self, launch: Launch) -> Iterator[str]:
+        arguments = self.arguments(launch)
+        has_model = any(map(arguments.has, _MODEL_FLAGS)) or any(_BUILT_IN_MODEL.fullmatch(f) for f in launch.argv)
+        if not has_model and not arguments.has("--help"):
+            preset = arguments.text("--models-preset")
+            fix = f"Give its preset, {preset}, as the recipe with `--service SECTION`" if preset else "Add `-m FILE`"
+            yield (
+                "The recipe names no model, so llama.cpp runs as a router for several, and a study tunes only one. "
+                f"{fix} to choose the model."
+            )
 
     def conflicts(self, launch: Launch, facts: ModelFacts) -> Iterator[Conflict]:
         yield from super().conflicts(launch, facts)
@@ -273,11 +296,13 @@ class LlamaCpp(KnownEngine):
 
     def _read_boot(self, launch: Launch, boot: Boot, log: str, pages: Mapping[str, str]) -> Boot:
         props = json_object(pages.get("/props")) or {}
-        per_slot = whole(first(r'"n_ctx":\s*(\d+)', pages.get("/props", "")) or first(r"new slot, n_ctx = (\d+)", log))
+        logged_context = first(r"(?:new slot, n_ctx|n_ctx_slot) = (\d+)", log)
+        per_slot = whole(first(r'"n_ctx":\s*(\d+)', pages.get("/props", "")) or logged_context)
         slots = whole(props.get("total_slots") or first(r"n_slots = (\d+)", log))
         arguments = self.arguments(launch)
-        # Slots divide the context only when their number is given.
-        shared = arguments.switch("--kv-unified") or not whole(arguments.get("--parallel"))
+        shared = truth(first(r"kv_unified = '(\w+)'", log))
+        if shared is None:  # older builds do not say; their slots divide the context only when their number is given
+            shared = arguments.switch("--kv-unified") or not whole(arguments.get("--parallel"))
         return replace(
             boot,
             phases_s=self._phases(log),
@@ -285,6 +310,7 @@ class LlamaCpp(KnownEngine):
             context_tokens=per_slot,
             kv_capacity_tokens=per_slot and per_slot * (1 if shared else slots or 1),
             seats=slots,
+            drafts_by_batch_size=bool(whole(arguments.get("--spec-max-active"))),  # a flag of some forks
             resolved={
                 DTYPE: gguf_names.type_of(str(props.get("model_path", ""))),
                 METHOD: self._running_method(launch, log),
@@ -301,7 +327,11 @@ class LlamaCpp(KnownEngine):
         return method_name(running[0]) if len(running) == 1 else None
 
     def _phases(self, log: str) -> dict[str, float]:
-        marks = {"weights": "main: loading model", "warm-up": "warming up the model", "": "main: model loaded"}
+        marks = {
+            "weights": r"(?:main|load_model): loading model",
+            "warm-up": "warming up the model",
+            "": ": model loaded",
+        }
         found = {phase: re.search(rf"(\d+)\.(\d\d)\.(\d{{3}})\.\d{{3}} .*{line}", log) for phase, line in marks.items()}
         starts = [(phase, int(at[1]) * 60 + int(at[2]) + int(at[3]) / 1000) for phase, at in found.items() if at]
         return {phase: round(end - start, 3) for (phase, start), (_, end) in pairwise(starts)}

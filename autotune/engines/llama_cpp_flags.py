@@ -24,6 +24,7 @@ _SINGLE = """
     --spec-draft-override-tensor -otd --override-tensor-draft | --spec-draft-n-cpu-moe -ncmoed --n-cpu-moe-draft
     --tensor-split -ts | --main-gpu -mg | --cpu-mask -C | --cpu-range -Cr | --fit-target -fitt | --fit-ctx -fitc
     --checkpoint-every-n-tokens -cpent | --slot-prompt-similarity -sps | --temp --temperature | --timeout -to
+    --docker-repo -dr | --models-dir | --models-preset
 """
 _ON_OFF = "--flash-attn -fa | --fit -fit | --reasoning -rea | --log-colors"
 _ON_BY_DEFAULT = """
@@ -43,6 +44,7 @@ _VARIABLES = """
     --cache-type-k CACHE_TYPE_K | --cache-type-v CACHE_TYPE_V | --cache-prompt CACHE_PROMPT | --spec-type SPEC_TYPE
     --spec-draft-model SPEC_DRAFT_MODEL | --spec-draft-hf SPEC_DRAFT_HF_REPO | --spec-draft-n-max SPEC_DRAFT_N_MAX
     --spec-draft-n-min SPEC_DRAFT_N_MIN | --n-gpu-layers N_GPU_LAYERS | --api-prefix API_PREFIX
+    --model-url MODEL_URL | --docker-repo DOCKER_REPO | --models-preset MODELS_PRESET
 """
 
 
@@ -52,7 +54,8 @@ def _flags(*tables: str) -> dict[str, list[str]]:
 
 
 SYNTAX = Syntax(
-    program=r"(.*/)?llama-server",
+    program=r"(.*/)?llama-server|server?",
+    additive=frozenset({"--spec-type"}),
     single=frozenset(_flags(_SINGLE)),
     on_off=frozenset(_flags(_ON_OFF)),
     switches={

@@ -24,7 +24,7 @@ _METHODS = {
     **dict.fromkeys(("standalone", "draft_simple", "draft"), "draft_model"),
     "ngram_simple": "ngram",
     "draft_eagle3": "eagle3",
-    "draft_dflash": "dflash",
+    **dict.fromkeys(("draft_dflash", "draft_dflash2"), "dflash"),
     "draft_dspark": "dspark",
 }
 _USUAL_TOKENS = {"mtp": 2, "ngram": 4, "dflash": 8, "dspark": 7}
@@ -36,9 +36,10 @@ _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 def method_name(method: Value) -> str:
     """The name that a method has on every engine, from its name on any of them."""
     name = str(method).lower().replace("-", "_")
+    name = ",".join(part for part in name.split(",") if part != NO_SPECULATION) or NO_SPECULATION  # llama.cpp's lists
     if method is None or name in (NO_SPECULATION, "off", "false"):
         return NO_SPECULATION
-    return "mtp" if name.endswith("_mtp") else _METHODS.get(name, name)
+    return "mtp" if name.endswith("_mtp") and "," not in name else _METHODS.get(name, name)
 
 
 def method_in_name(drafter: str) -> str | None:
@@ -51,7 +52,7 @@ def method_in_name(drafter: str) -> str | None:
 
 
 def drafts_with_weights(method: str) -> bool:
-    return not method.startswith(("ngram", "suffix"))
+    return not all(part.startswith(("ngram", "suffix")) for part in method.split(","))
 
 
 def first(pattern: str, text: str) -> str | None:

@@ -25,7 +25,7 @@ _DRAFTER = "--speculative-draft-model-path"
 _STEPS, _TOPK, _DRAFT_TOKENS = "--speculative-num-steps", "--speculative-eagle-topk", "--speculative-num-draft-tokens"
 _DFLASH_BLOCK, _DSPARK_BLOCK = "--speculative-dflash-block-size", "--speculative-dspark-block-size"
 _STRATEGY, _OLD_STRATEGY = "--mamba-radix-cache-strategy", "--mamba-scheduler-strategy"
-_LAST_WITH_OLD_STRATEGY = 18  # of the versions 0.5.x
+_FIRST_WITH_HYBRID_NGRAM, _LAST_WITH_OLD_STRATEGY = 14, 18  # of the versions 0.5.x
 _ALGORITHMS = {"mtp": "NEXTN", "draft_model": "STANDALONE"}
 # These draft one token a step. The others draft a block, whose size counts the token that it starts from.
 _STEPWISE = frozenset({"mtp", "eagle", "eagle3", "draft_model"})
@@ -137,8 +137,13 @@ class Sglang(TorchEngine):
         the program's answer, where nothing was asked."""
         if self.dialect.usage.flags:
             return _OLD_STRATEGY in self.dialect.usage.flags
-        patch = whole(first(r":v?0\.5\.(\d+)", launch.image or ""))
-        return patch is not None and patch <= _LAST_WITH_OLD_STRATEGY
+        return _patch_of(launch) <= _LAST_WITH_OLD_STRATEGY
+
+    def _predates_hybrid_ngram(self, launch: Launch) -> bool:
+        """The version that made NGRAM work on hybrid models is also the first with the strategy flag's new name."""
+        if self.dialect.usage.flags:
+            return _OLD_STRATEGY in self.dialect.usage.flags and _STRATEGY not in self.dialect.usage.flags
+        return _patch_of(launch) < _FIRST_WITH_HYBRID_NGRAM
 
     def plain(self, launch: Launch, facts: ModelFacts) -> Settings:
         plain = super().plain(launch, facts)
@@ -178,12 +183,24 @@ class Sglang(TorchEngine):
         for flag, size in blocks.items():
             arguments.set(flag, size)
 
+    def obstacles(self, launch: Launch) -> Iterator[str]:
+        arguments = self.arguments(launch)
+        if arguments.program[-1:] == ("serve",) and len(arguments.positionals) == 1 and not arguments.flags:
+            yield (
+                "With no flags, `sglang serve MODEL` takes its settings from SGLang's cookbook, and a trial's own "
+                "flags would turn that off. Run it with --dry-run, and put the command that it prints in the recipe. "
+                "If that command has no flags either, add `--port 30000`."
+            )
+
     def conflicts(self, launch: Launch, facts: ModelFacts) -> Iterator[Conflict]:
         yield from super().conflicts(launch, facts)
         yield Conflict(
             {DTYPE: lambda name: dtype_name(name) == "float16", KV_DTYPE: lambda name: dtype_name(name) == "bfloat16"},
             "a 16-bit KV cache must have the model's dtype, and SGLang has no name for a float16 one",
         )
+        if Checkpoint(facts).is_hybrid and self._predates_hybrid_ngram(launch):
+            reason = "before 0.5.14, NGRAM leaves a hybrid model's state out of step, which garbles its replies"
+            yield Conflict({METHOD: lambda method: method_name(method) == "ngram"}, reason)
         reason = "it accepts drafts that the model would not have written"
         for key in _THRESHOLDS:
             for knob in (f"--speculative-{key}", f"{SPECULATIVE}{key.replace('-', '_')}"):
@@ -224,6 +241,11 @@ class Sglang(TorchEngine):
             seats=whole(first(r"max_running_requests=(\d+), context_len", log) or stated("--max-running-requests")),
             drafts_by_batch_size=any(map(stated, _BY_BATCH_SIZE)),
         )
+
+
+def _patch_of(launch: Launch) -> float:
+    """Return the x of an image that is tagged 0.5.x. Any other tag is taken for a later version."""
+    return float(first(r":v?0\.5\.(\d+)", launch.image or "") or "inf")
 
 
 def _logged_arguments(log: str) -> dict[str, Value]:

@@ -1,8 +1,9 @@
 """Which compile cache a boot uses: the owner's own wherever that is safe.
 
 vLLM keys its torch.compile cache by model, dtypes and more, but not by the number of drafted tokens, and a drafter's
-graph for another count crashes the boot. So those settings get a cache folder apart. Everything else in vLLM's
-cache, above all the kernel tuning, stays shared: a fresh tuning is a random draw that could pass for a knob's effect.
+graph for another count crashes the boot. So those settings get a cache folder apart. The rest of vLLM's cache is
+linked into that folder. FlashInfer's tuning is filed there under the compile key, so it is reused by a trial that
+differs only in its token count, and done again by one with another key.
 """
 
 from __future__ import annotations

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
 
+from autotune.engines import engine_for
 from autotune.errors import HostUnavailable, InputError, ServerDied
 from autotune.hosts.agent import machine
 from autotune.hosts.context import HostContext
@@ -146,6 +147,7 @@ class Preparation:
     def _refusals(self, launch: Launch) -> list[str]:
         options = self._context.options
         found = untrusted.refusals(launch, options) if options.untrusted else []
+        found += engine_for(launch.engine).obstacles(launch)
         if launch.nodes > 1 and options.launcher != "sparkrun":
             found.append(f"The recipe needs {launch.nodes} nodes. Use --launcher sparkrun, with a --host for each.")
         return found

@@ -14,6 +14,7 @@ OWN_USER = "$(id -u):$(id -g)"  # as the value of --user: whoever runs the launc
 HF_HOME = "~/.cache/huggingface"
 # Where an image that runs as root keeps its compiled kernels, and where they stay on the host.
 HOME_CACHES = {f"/root/{name}": f"~/{name}" for name in (".cache/vllm", ".cache/flashinfer", ".triton", ".tilelang")}
+_SGLANG_CACHE = {"/root/.cache/sglang": "~/.cache/sglang"}  # from 1.0 on, it gathers every compiler's cache here
 
 _ALLOCATOR = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
 _CACHE_FOLDERS = {
@@ -63,11 +64,12 @@ class Conventions:
 
 
 def conventions_of(launch: Launch) -> Conventions:
+    caches = {**HOME_CACHES, **(_SGLANG_CACHE if launch.engine == "sglang" else {})}
     if launch.style == "eugr":
-        return _eugr()
+        return _eugr(caches)
     if launch.style == "sparkrun":
         return _sparkrun(launch)
-    return Conventions(kernel_caches=HOME_CACHES)  # so that no trial of a pasted command compiles from nothing
+    return Conventions(kernel_caches=caches)  # so that no trial of a pasted command compiles from nothing
 
 
 def cache_variables(root: str) -> dict[str, str]:
@@ -75,7 +77,7 @@ def cache_variables(root: str) -> dict[str, str]:
     return {"XDG_CACHE_HOME": root} | {name: f"{root}/{folder}" for name, folder in _CACHE_FOLDERS.items()}
 
 
-def _eugr() -> Conventions:
+def _eugr(caches: Mapping[str, str]) -> Conventions:
     flags = (
         ("--gpus", "all"),
         ("--network", "host"),
@@ -84,7 +86,7 @@ def _eugr() -> Conventions:
         ("--ulimit", "nofile=1048576:1048576"),
     )
     env = {**_ALLOCATOR, "NCCL_IGNORE_CPU_AFFINITY": "1", "VLLM_HOST_IP": "127.0.0.1"}
-    return Conventions(flags, env, HOME_CACHES)
+    return Conventions(flags, env, caches)
 
 
 def _sparkrun(launch: Launch) -> Conventions:

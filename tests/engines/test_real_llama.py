@@ -1,4 +1,5 @@
 import contextlib
+import os
 import re
 import shlex
 import socket
@@ -17,15 +18,16 @@ ENGINE = engine_for("llama_cpp")
 
 
 @contextlib.contextmanager
-def serving(settings, log):
+def serving(settings, log, env=None):
     files = ModelFacts(files=tuple(path.name for path in model_file().parent.iterdir()))
     command = shlex.join([str(llama_server()), "-m", str(model_file("f16")), "-t", "1", "-c", "1024", "--offline"])
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
-    trial = ENGINE.for_trial(applied(command, settings, files), host="127.0.0.1", port=port, revisions={})
+    trial = ENGINE.for_trial(applied(command, settings, files, env=env), host="127.0.0.1", port=port, revisions={})
     client = httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=300)
-    with client, log.open("w") as out, subprocess.Popen(trial.argv, stdout=out, stderr=out) as server:
+    env = {**os.environ, **trial.env}
+    with client, log.open("w") as out, subprocess.Popen(trial.argv, stdout=out, stderr=out, env=env) as server:
         try:
             while "all slots are idle" not in log.read_text():
                 assert server.poll() is None, log.read_text()
@@ -67,7 +69,7 @@ def test_all_five_knobs_take_effect_even_with_a_short_draft(tmp_path):
     with serving(settings, tmp_path / "log") as (client, boot):
         timings = [client.post("/completion", json=request).json()["timings"] for _ in range(2)]
     assert (boot.resolved, boot.no_effect) == ({"dtype": "q8_0", METHOD: "ngram"}, {})
-    assert (boot.context_tokens, boot.kv_capacity_tokens) == (512, 1024)
+    assert (boot.context_tokens, boot.kv_capacity_tokens, boot.seats) == (512, 1024, 2)
     assert boot.phases_s.keys() == {"weights", "warm-up"}
     assert timings[1]["draft_n_accepted"] > 0
     assert timings[1]["cache_n"] == 0
@@ -77,3 +79,9 @@ def test_settings_that_boot_and_do_nothing_are_reported(tmp_path):
     with serving({"dtype": "q8_0", METHOD: "draft_model", "--swa-full": True}, tmp_path / "log") as (_, boot):
         assert boot.no_effect.keys() == {METHOD, "--swa-full"}
         assert boot.kv_capacity_tokens == 1024
+
+
+def test_a_trial_without_speculation_does_not_draft_when_the_recipes_variable_asks_for_it(tmp_path):
+    settings = {"dtype": "q8_0", METHOD: "none"}
+    with serving(settings, tmp_path / "log", env={"LLAMA_ARG_SPEC_TYPE": "ngram-simple"}) as (_, boot):
+        assert boot.resolved[METHOD] == "none"
