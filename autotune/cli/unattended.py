@@ -15,7 +15,7 @@ from typing import Any, TextIO, cast
 
 # Winding down removes the server and records its trial, which a further Ctrl-C within this time must not cut short.
 _WIND_DOWN_S = 30.0
-# The live view writes once a second, so a terminal that thaws after a night is not sent the whole night.
+# The live view writes once a second, so a terminal that is read again after hours is not sent all that it missed.
 _MOST_WAITING = 2000
 
 # What is still to be written, and where to. None ends the writer.

@@ -2,7 +2,6 @@ import asyncio
 import json
 import math
 import time
-import types
 from dataclasses import replace
 
 import pytest
@@ -10,6 +9,7 @@ import pytest
 from autotune.cells import SOAK, Cell, describe_errors, joined
 from autotune.client import suspension, text
 from autotune.client.reply import Reply, busy_rate, total_rate
+from autotune.clock import Clock
 from autotune.errors import ServerFault
 from autotune.records import Conversation, ProbeOptions, Sample, Speed, Workload
 from autotune.speed import batches, figures
@@ -240,7 +240,7 @@ def test_a_batch_during_which_autotune_stood_still_is_measured_again(monkeypatch
                 server.behaviour.stall_on = None
             return time.monotonic() + 3600 * bool(server.counts["stalls"])
 
-        monkeypatch.setattr(suspension, "time", types.SimpleNamespace(time=wall_clock, monotonic=time.monotonic))
+        monkeypatch.setattr(suspension, "process_clock", lambda: Clock(wall_clock))
         (sample,) = batch(probes(server), own("Wait.")).samples
     assert sum("Wait" in str(request) for request in server.requests) == 2
     assert sample.decode_tps

@@ -1,4 +1,4 @@
-"""The owner's night from the command line: a server in a real container, tuned, killed, resumed and handed back."""
+"""An unattended study from the command line: a server in a real container, tuned, killed, resumed and handed back."""
 
 from tests.support.images import scripted_image
 from tests.support.owner import wait_until
@@ -15,18 +15,18 @@ space:
 """
 
 
-def test_a_killed_night_resumes_detached_hands_the_server_back_and_exports_a_script(served, owner):
+def test_a_killed_study_resumes_detached_hands_the_server_back_and_exports_a_script(served, owner):
     owners = served().start("--rm", "--network", "host", scripted_image(), "sleep", "infinity")
     serve = (
         f"vllm serve acme/tiny --host 127.0.0.1 --port {owners.port} --max-model-len 4096 --no-enable-prefix-caching"
     )
     owners.shell(f"nohup {serve} --api-key k3y-of-the-owner >/tmp/serve.log 2>&1 &")
     owners.ready()
-    owner.write("night.yaml", STUDY.format(name=owners.name))
+    owner.write("study.yaml", STUDY.format(name=owners.name))
     notice = 'echo "$AUTOTUNE_STUDY $AUTOTUNE_VERDICT" >> ended # token=n0tice-s3cret'
 
     first = owner.spawn(
-        "study", "start", "night.yaml", "--pause", owners.name, "--until", "2999-01-01T07:00", "--on-end", notice
+        "study", "start", "study.yaml", "--pause", owners.name, "--until", "2999-01-01T07:00", "--on-end", notice
     )
     wait_until(lambda: first.poll() is not None or ((study := owner.study()) and study.trials))
     first.kill()

@@ -31,8 +31,8 @@ _WIND_DOWN_S = 10.0
 _NEWS_S = 120.0
 
 
-def night_folder(stored: StoredStudy) -> Path:
-    return state_folder(stored.header) / "night"
+def unattended_folder(stored: StoredStudy) -> Path:
+    return state_folder(stored.header) / "unattended"
 
 
 class Loan:
@@ -40,7 +40,7 @@ class Loan:
 
     def __init__(self, stored: StoredStudy, host: str, say: Callable[[str], None]) -> None:
         self._host, self._tell = host, say
-        self._folder = night_folder(stored) / "hosts" / quote(host, safe="")
+        self._folder = unattended_folder(stored) / "hosts" / quote(host, safe="")
         self._ledger, self._news = self._folder / "paused.json", self._folder / "handed-back.txt"
         self._lock = filelock.FileLock(self._folder / "lock")
 
@@ -189,4 +189,4 @@ def _pause_of(entry: dict[str, Any]) -> pausing.PausedContainer:
 
 def loans_of(stored: StoredStudy, say: Callable[[str], None]) -> list[Loan]:
     """Of every host that this machine has borrowed for the study."""
-    return [Loan(stored, unquote(folder.name), say) for folder in sorted(night_folder(stored).glob("hosts/*"))]
+    return [Loan(stored, unquote(folder.name), say) for folder in sorted(unattended_folder(stored).glob("hosts/*"))]

@@ -17,7 +17,7 @@ from autotune.report import wording
 from autotune.report.review import Review
 from autotune.secrets import Secrets
 from autotune.store import StoredStudy, home
-from autotune.study.unattended.hand_back import night_folder
+from autotune.study.unattended.hand_back import unattended_folder
 
 _GIVEN, _DUE = "on-end.json", "on-end-due"
 _SHOWN_LINES = 20
@@ -26,15 +26,15 @@ _SHOWN_LINES = 20
 def remember(stored: StoredStudy, command: str | None) -> None:
     """Call where it is given. It may hold a token, so the store has it masked and a private file has it whole."""
     if command:
-        night_folder(stored).mkdir(parents=True, exist_ok=True)
+        unattended_folder(stored).mkdir(parents=True, exist_ok=True)
         given = {"command": command, "folder": str(Path.cwd())}
-        write_text(night_folder(stored) / _GIVEN, json.dumps(given), mode=0o600)
+        write_text(unattended_folder(stored) / _GIVEN, json.dumps(given), mode=0o600)
 
 
 def promise(stored: StoredStudy) -> None:
     """It is due from now on, but only on the machine where it was given: a shared store runs nothing on another."""
-    if (night_folder(stored) / _GIVEN).exists():
-        write_text(night_folder(stored) / _DUE, "")
+    if (unattended_folder(stored) / _GIVEN).exists():
+        write_text(unattended_folder(stored) / _DUE, "")
 
 
 def claim(stored: StoredStudy) -> bool:
@@ -43,7 +43,7 @@ def claim(stored: StoredStudy) -> bool:
         if stored.live_workers():
             return False
     try:
-        (night_folder(stored) / _DUE).unlink()
+        (unattended_folder(stored) / _DUE).unlink()
     except OSError:
         return False
     return True
@@ -51,7 +51,7 @@ def claim(stored: StoredStudy) -> bool:
 
 def run(stored: StoredStudy, say: Callable[[str], None]) -> None:
     """A command that fails is reported, and changes nothing about the study."""
-    given = json.loads((night_folder(stored) / _GIVEN).read_bytes())
+    given = json.loads((unattended_folder(stored) / _GIVEN).read_bytes())
     command, folder = given["command"], Path(given["folder"])
     masked, found = without_secrets(command)
     secrets = Secrets(found)
