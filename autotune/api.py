@@ -15,6 +15,7 @@ from autotune.errors import InputError
 from autotune.models.interval import Interval
 from autotune.objectives import OBJECTIVES, figures_of
 from autotune.records import State, Study
+from autotune.report.amounts import WITH_GAINS
 from autotune.report.review import Review
 from autotune.report.spreadsheet import broken_replies
 from autotune.report.verdict import alarms, headline
@@ -22,9 +23,7 @@ from autotune.space import describe
 from autotune.store import find_study
 from autotune.study.export import Format, Pick, export_study, save_recipe
 
-# The first release's columns keep their places, and every objective that came later follows them.
-_FIRST_FIGURES = ("speed", "quality", "throughput", "ttft", "prefill", "kv_capacity", "memory", "duration_s")
-_TRIAL_FIGURES = tuple(dict.fromkeys((*_FIRST_FIGURES, *OBJECTIVES, "divergence", "broken_replies")))
+_TRIAL_FIGURES = (*OBJECTIVES, "duration_s", "divergence", "broken_replies")
 _SAMPLE_FIGURES = (
     *("decode_tps", "prefill_tps", "ttft_ms", "latency_ms"),
     *("prompt_tokens", "completion_tokens", "cached_tokens", "conversation", "steps"),
@@ -68,7 +67,7 @@ class Results:
 
     @property
     def trials(self) -> pd.DataFrame:
-        """One row for each boot that has ended, with a column for each knob."""
+        """What each boot measured, with a column for each knob. The other frames estimate from all boots together."""
         every = [self._study.baseline, *(trial.settings for trial in self._study.trials)]
         knobs = list(dict.fromkeys(name for settings in every for name in settings))
         rows = (
@@ -90,13 +89,13 @@ class Results:
 
     @property
     def front(self) -> pd.DataFrame:
-        """The settings that no other beats on every objective, repeats pooled, best first."""
+        """The estimates for the settings that no other beats on every objective, best first."""
         findings = self._review.findings
         rows = (
             {"trial": candidate.trial, "settings": describe(candidate.settings), "boots": len(candidate.trials)}
             | _spread({**{str(name): value for name, value in candidate.objectives.items()}, "loss": candidate.loss})
             | _spread({"speedup": candidate.speedup})
-            for candidate in self._review.pooled
+            for candidate in findings.candidates
             if candidate.trial in findings.front
         )
         names = dict.fromkeys(("speed", "quality", *self._study.goal.objectives, "speedup", "loss", "latency"))
@@ -114,7 +113,7 @@ class Results:
 
     @property
     def effects(self) -> pd.DataFrame:
-        """What each value does in place of the baseline's: `speedup` and `speed` are ratios, `quality` is points."""
+        """What each value does in place of the baseline's. `quality` is points, and gains are ratios."""
         return _effects(self._review.sensitivity.effects)
 
     @property
@@ -195,11 +194,11 @@ def _effects(effects: Sequence[Effect]) -> pd.DataFrame:
     rows = (
         {**vars(effect), "settings": describe(effect.values), "instead_of": describe(effect.instead_of)}
         | _spread({name: getattr(effect, name) for name in _EFFECT_FIGURES})
+        | _spread({f"{name}_gain": effect.gains.get(name) for name in WITH_GAINS})
         for effect in effects
     )
-    labels = ["settings", "instead_of", "speed_reading", "quality_reading", "trials"]
-    frame = _frame(rows, labels, _with_bounds(*_EFFECT_FIGURES))
-    return frame.assign(speedup_reading=[effect.speedup_reading for effect in effects])
+    labels = ["settings", "instead_of", "speedup_reading", "speed_reading", "quality_reading", "trials"]
+    return _frame(rows, labels, _with_bounds(*_EFFECT_FIGURES, *(f"{name}_gain" for name in WITH_GAINS)))
 
 
 def _frame(rows: Iterable[Mapping[str, object]], labels: Sequence[str], numbers: Sequence[str]) -> pd.DataFrame:

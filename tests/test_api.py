@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 
 import autotune
+from autotune.objectives import OBJECTIVES
 from autotune.records import Study
 from autotune.space import Knob, Space
 from autotune.store import Store
@@ -73,7 +74,8 @@ def test_frames_have_the_columns_that_the_manual_lists(unstarted, name):
     listed = re.findall(r"`(\w+)`( ±)?", rows["effects" if rows[name].startswith("as ") else name])
     columns = [column + suffix for column, bounds in listed for suffix in (("", "_low", "_high") if bounds else ("",))]
 
-    assert [column for column in getattr(unstarted, name).columns if column != "dtype"] == columns
+    assert [column for column in getattr(unstarted, name).columns if column in columns] == columns
+    assert set(getattr(unstarted, name).columns) - {*columns, *OBJECTIVES} <= {"dtype"}  # a new objective adds one
 
 
 def test_a_crash_has_a_cause_and_no_speed(study):

@@ -54,6 +54,7 @@ def plan_document(plan: Plan) -> dict[str, object]:
         "workloads": [{"name": workload.name, "about": workload.about} for workload in study.probes.workloads],
         "shell": plan.shell,
         "estimate_s": plan.estimate_s,
+        "ready": not plan.missing,
         "missing": plan.missing,
         "notes": _notes(plan),
     }
@@ -75,8 +76,12 @@ def _notes(plan: Plan) -> tuple[str, ...]:
 
 def plan_lines(plan: Plan) -> Iterator[str]:
     study = plan.study
-    for index, (label, launch) in enumerate(plan.compared or [("Your recipe", plan.launch)]):
-        yield from [""] * bool(index)
+    yield "Not ready to start. Missing:" if plan.missing else "Ready to start: nothing is missing."
+    for problem in plan.missing:
+        yield from _wrapped(problem)
+    yield from _section("Time", [plan.estimate, *_unattended(study)])
+    for label, launch in plan.compared or [("Your recipe", plan.launch)]:
+        yield ""
         yield from _launch(study, label, launch)
     if plan.compared:
         yield from _section(f"How they differ from {plan.compared[0][0]}", _differences(study))
@@ -87,8 +92,6 @@ def plan_lines(plan: Plan) -> Iterator[str]:
     yield from _section("Measured", _measured(study))
     yield from _section("Shell that the recipe runs", plan.shell or ["none but the server's command"])
     yield from _section("Notes", _notes(plan))
-    yield from _section("Time", [plan.estimate, *_night(study)])
-    yield from _section("Missing", plan.missing or ["nothing"])
 
 
 def _wrapped(text: str, indent: str = "  ") -> Iterator[str]:
@@ -180,9 +183,9 @@ def _offer(offer: Relative) -> Iterator[str]:
         size = f"{offer.size_bytes / 1e6:.1f} MB"
     kind = f"a drafter for {offer.method}" if offer.method else "another checkpoint"
     where = "on the host's disk" if offer.on_disk else f"to download, named by {offer.source}"
-    doubt = "" if offer.is_certain else "; its shapes fit, but it is named after another model"
+    caveat = "" if offer.is_certain else "; its shapes fit, but it is named after another model"
     yield offer.flag
-    yield f"  {kind}, {size}, {where}{doubt}"
+    yield f"  {kind}, {size}, {where}{caveat}"
 
 
 def _measured(study: Study) -> Iterator[str]:
@@ -215,7 +218,7 @@ def _load(workload: Workload) -> str:
     return "".join(f"; {name} {', '.join(map(str, levels))}" for name, levels in sizes.items() if levels)
 
 
-def _night(study: Study) -> Iterator[str]:
+def _unattended(study: Study) -> Iterator[str]:
     if study.goal.until:
         yield f"It ends by {time.strftime('%H:%M on %A', time.localtime(study.goal.until))}."
     if study.launch.pause:

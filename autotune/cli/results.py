@@ -32,7 +32,7 @@ def show(name: Name = None, as_json: Json = False, storage: Storage = None) -> N
 
 
 def _loaded(name: str | None, storage: str | None) -> "Study":
-    """Whoever looks at a study that was killed in the night must learn that their own server is down."""
+    """Load a study, and warn if it was killed while the owner's own server was paused."""
     from autotune.store import find_study
 
     stored = find_study(name, storage)

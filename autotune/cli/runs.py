@@ -11,7 +11,7 @@ from autotune.cli.flags import Json, Name, Storage, with_options
 from autotune.cli.output import console, print_json, print_study, say, tell
 from autotune.cli.unattended import unattended
 from autotune.errors import DamagedStudy, InputError
-from autotune.records import LOCAL, Study
+from autotune.records import LOCAL
 from autotune.study.options import Options
 
 if TYPE_CHECKING:
@@ -146,7 +146,9 @@ def _start(request: "StudyRequest", as_json: bool) -> None:
 
 
 def _follow(run: Callable[["Progress"], "StoredStudy"], as_json: bool) -> None:
+    from autotune.report.next_steps import after_a_run
     from autotune.report.progress import Progress
+    from autotune.report.review import Review
     from autotune.study.running import RunFailed
 
     with unattended():
@@ -163,23 +165,10 @@ def _follow(run: Callable[["Progress"], "StoredStudy"], as_json: bool) -> None:
         if study.state == "running":
             advice = f"Study {study.name} goes on; see `autotune study status` and `autotune study stop`."
         else:
-            advice = _next_steps(study)
+            advice = after_a_run(Review(study))
         if as_json or study.state != "running":
             print_study(study, as_json=as_json)
         say(advice, stderr=as_json)
-
-
-def _next_steps(study: Study) -> str:
-    from autotune.report.study_file import tuned_name
-
-    steps = {
-        f"study export -o {tuned_name(study, study.baseline)}": "your file, tuned",
-        "study report": "the evidence on one page",
-        "study report --format post": "one screen for a forum",
-        "ui": "every trial in MLflow",
-    }
-    width = max(map(len, steps))
-    return "\nNext:\n" + "\n".join(f"  autotune {words:{width}}  # {what}" for words, what in steps.items())
 
 
 def stop(name: Name = None, storage: Storage = None) -> None:

@@ -8,13 +8,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from autotune.mlflow.tracking import VIEWS
+from autotune.models.interval import Interval
 from autotune.objectives import OBJECTIVES
-from autotune.records import Trial
-from autotune.report import markdown, wording
-from autotune.report.blocks import Text
-from autotune.report.review import Review, figure
+from autotune.records import Objective, Trial
+from autotune.report import amounts, markdown, wording
+from autotune.report.blocks import Table, Text
+from autotune.report.review import Review
+from autotune.report.sections import effects
 from autotune.report.sections.failures import evidence
-from autotune.report.spreadsheet import figures
+from autotune.report.spreadsheet import column, figures
 from autotune.report.verdict import verdict_blocks
 from autotune.space import spell
 
@@ -23,33 +25,15 @@ _LONGEST_VALUE = 5000
 _MOST_KNOB_COLUMNS = 8
 # A damaged trial is often the fastest, and must not show a green tick at the top of the table.
 _STATUSES = {"measured": "FINISHED", "damaged": "FAILED", "crashed": "FAILED", "interrupted": "KILLED"}
-# The first release's keys that lack a unit stay, for queries. Tables show their twins, which have one.
+# These two columns of the CSV have no unit in their names, so each is also a metric with one, which tables show.
 _WITH_UNIT = {"speed": "decode_tps", "quality": "quality_points"}
-# The metric that shows each objective.
-_METRICS = {
-    **_WITH_UNIT,
-    "latency": "latency_ms",
-    "throughput": "total_tps",
-    "ttft": "ttft_ms",
-    "prefill": "prefill_tps",
-    "capacity": "capacity_streams",
-    "kv_capacity": "kv_capacity_tokens",
-    "memory": "peak_memory_gib",
+_OTHER_METRICS = {
+    "total_tps": "All streams together at the first concurrency, in tok/s",
+    "divergence_kl": "How far token probabilities lie from the reference's, in nats; 0 is the same",
+    "cache_hit_rate": "The share of prompt tokens that were cached",
+    "draft_acceptance": "The share of drafted tokens that were kept",
 }
-_LEGEND = """\
-Each run is one boot, with the figures of that boot alone; the verdict pools the boots of the same settings.
-
-| Metric | Meaning | Unit |
-|---|---|---|
-| latency_ms | a turn, from sending it to its last token; lower is better | milliseconds |
-| ttft_ms | the wait for the first token; lower is better | milliseconds |
-| decode_tps, speed | how fast one stream writes | tokens/s |
-| total_tps | how fast all streams write together | tokens/s |
-| prefill_tps | how fast a prompt is read | tokens/s |
-| quality_points, quality | the score on the suite_items that this boot ran | 0 to 100 |
-| divergence_kl | how far token probabilities lie from the reference's; 0 is the same | nats |
-| cache_hit_rate, draft_acceptance | prompt tokens that were cached; drafted tokens that were kept | 0 to 1 |
-"""
+_TABLES = ("front.json", "sensitivity.json")
 _CHOSEN_MARK = "\u2605 "
 
 
@@ -77,7 +61,7 @@ def parent_contents(review: Review) -> RunContents:
         "front_trials": ", ".join(map(str, review.findings.front)),
         "model": study.model,
         "engine": study.engine,
-        "mlflow.loggedArtifacts": json.dumps([{"path": "front.json", "type": "table"}]),
+        "mlflow.loggedArtifacts": json.dumps([{"path": name, "type": "table"} for name in _TABLES]),
     }
     ended_at = max((trial.ended_at for trial in study.trials), default=study.created_at)
     return RunContents(_value(study.name), status[study.state], study.created_at, ended_at, _tags(tags))
@@ -100,7 +84,7 @@ def trial_contents(review: Review, trial: Trial) -> RunContents:
     if trial.outcome != "measured":  # any other description is the owner's own note
         tags[DESCRIPTION] = markdown.render([Text(trial.cause or ""), *evidence(review, trial)])
     metrics = figures(review, trial)
-    metrics |= {twin: metrics[name] for name, twin in _WITH_UNIT.items()}
+    metrics |= {alias: metrics[name] for name, alias in _WITH_UNIT.items()}
     for speed in trial.speeds[1:]:
         where = f"{_key(speed.workload)}/c{speed.concurrency}_d{speed.depth}"
         for kind in ("latency_ms", "decode_tps", "total_tps", "prefill_tps", "ttft_ms"):
@@ -116,15 +100,44 @@ def trial_contents(review: Review, trial: Trial) -> RunContents:
     )
 
 
-def front_table(review: Review) -> dict[str, object]:
-    """In the form that MLflow shows as a table."""
-    objectives = review.study.goal.objectives
-    rows = []
-    for candidate in review.candidates:
-        if candidate.trial in review.findings.front:
-            values = [wording.finite(figure(candidate, name)) for name in objectives]
-            rows.append([candidate.trial, review.label(candidate), *(value and round(value, 2) for value in values)])
-    return {"columns": ["trial", "settings", *(_METRICS[name] for name in objectives)], "data": rows}
+def tables(review: Review) -> dict[str, dict[str, object]]:
+    """Return the estimates by file name, in the form that MLflow shows as a table."""
+    front = [
+        {
+            "trial": candidate.trial,
+            "settings": review.label(candidate),
+            **_columns({f"estimated_{_metric(o)}": candidate.objectives.get(o) for o in review.study.goal.objectives}),
+            **_columns({"speedup": candidate.speedup}),
+        }
+        for candidate in review.candidates
+        if candidate.trial in review.findings.front
+    ]
+    sensitivity = [
+        {
+            "change": effects.change(review, effect),
+            **_columns({f"{objective}_gain": gain for objective, gain in effects.gains(review, effect).items()}),
+            **_columns({"quality_points": effect.quality}),
+        }
+        for effect in review.sensitivity.effects
+    ]
+    return {
+        name: {"columns": list(rows[0]) if rows else [], "data": [list(row.values()) for row in rows]}
+        for name, rows in zip(_TABLES, (front, sensitivity), strict=True)
+    }
+
+
+def _columns(intervals: Mapping[str, Interval | None]) -> dict[str, float | None]:
+    """Give each estimate a column, and one for each of its bounds."""
+    columns = {}
+    for name, interval in intervals.items():
+        values = (interval.estimate, interval.low, interval.high) if interval else (None, None, None)
+        for suffix, value in zip(("", "_low", "_high"), map(wording.finite, values), strict=True):
+            columns[name + suffix] = None if value is None else _rounded(round(value, 4))
+    return columns
+
+
+def _metric(objective: Objective) -> str:
+    return _WITH_UNIT.get(objective, column(objective))
 
 
 def experiment_tags(review: Review) -> dict[str, str]:
@@ -132,15 +145,21 @@ def experiment_tags(review: Review) -> dict[str, str]:
 
 
 def _description(review: Review) -> str:
-    verdict = markdown.render(verdict_blocks(review))
-    return f"{wording.clip(verdict, _LONGEST_VALUE - 2 * len(_LEGEND))}\n\n{_CHOSEN_MARK}marks that trial. {_LEGEND}"
+    """Write the verdict and a legend of the metrics. MLflow shows its first lines above the table of runs."""
+    blocks = list(verdict_blocks(review))
+    headline = next(index for index, block in enumerate(blocks) if isinstance(block, Text) and block.tone == "lead")
+    blocks.insert(headline + 1, Text(f"Each run is one boot as it was measured. {wording.WHY_ESTIMATES_DIFFER}"))
+    meanings = {_metric(objective): amounts.axis(objective, ())[0] for objective in OBJECTIVES} | _OTHER_METRICS
+    rows = [{"Metric": metric, "Meaning": meaning} for metric, meaning in meanings.items()]
+    legend = markdown.render([Text(f"{_CHOSEN_MARK}marks the verdict's trial."), Table(rows, ("Metric", "Meaning"))])
+    return f"{wording.clip(markdown.render(blocks), _LONGEST_VALUE - len(legend) - 2)}\n\n{legend}"
 
 
 def _saved_views(review: Review) -> dict[str, str]:
     """For MLflow's Views menu, best first. Sorting by a metric also unfolds the children from their parent."""
     goal = review.study.goal
     lead = review.lead
-    shown = dict.fromkeys(_METRICS[name] for name in (lead, *goal.objectives, "latency", "ttft", "speed"))
+    shown = dict.fromkeys(map(_metric, (lead, *goal.objectives, *amounts.NOTICED)))
     knobs = list(dict.fromkeys(knob.name for knob in review.study.space.knobs))[:_MOST_KNOB_COLUMNS]
     leading = {  # with their widths in pixels
         "attributes.`Run Name`": 300,
@@ -150,7 +169,7 @@ def _saved_views(review: Review) -> dict[str, str]:
         "tags.`outcome`": 100,
     }
     state = {
-        "orderByKey": f"metrics.`{_METRICS[lead]}`",
+        "orderByKey": f"metrics.`{_metric(lead)}`",
         "orderByAsc": OBJECTIVES[lead].minimised,
         "selectedColumns": [*leading, *(f"params.`{_key(name)}`" for name in knobs)],
         "columnOrder": list(leading),

@@ -58,7 +58,8 @@ class Experiment:
             self._update(run, contents, {_PARENT_TAG: parent.info.run_id})
             if logs:
                 self._attach_log(run, logs / f"trial-{trial.number:03d}.log")
-        self._client.log_dict(parent.info.run_id, runs.front_table(self._review), "front.json")
+        for name, table in runs.tables(self._review).items():
+            self._client.log_dict(parent.info.run_id, table, name)
         self._update(parent, whole, {})
         for name, value in runs.experiment_tags(self._review).items():
             if self._tags.get(name) != value:
@@ -69,7 +70,8 @@ class Experiment:
         review, parent = self._review, self._runs[tracking.PARENT]
         digest = hashlib.sha256(repr(review.study).encode()).hexdigest()[:16]
         run_id = parent.info.run_id
-        if parent.data.tags.get(_DRAWN_TAG) == digest and len(self._client.list_artifacts(run_id)) > 1:
+        held = [artifact.path for artifact in self._client.list_artifacts(run_id)]
+        if parent.data.tags.get(_DRAWN_TAG) == digest and "report.html" in held:
             return
         from autotune.report import canvas
 

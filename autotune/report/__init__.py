@@ -1,5 +1,5 @@
 """Views of a study: the terminal, JSON, an HTML page, a forum post, a spreadsheet and MLflow.
 
-`review` holds the figures. `verdict` and `sections` say what there is to say of them, once, as `blocks`;
-each view only lays the blocks out.
+The views format what `analysis` concludes, and estimate nothing themselves. `review` gives them access to it.
+`verdict` and `sections` write the text once, as `blocks`, and each view lays those blocks out.
 """

@@ -6,7 +6,7 @@ Labels, units and directions come from `autotune.objectives` alone. What was not
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from autotune.models.interval import Interval
 from autotune.objectives import OBJECTIVES
@@ -15,12 +15,15 @@ from autotune.report import wording
 from autotune.report.blocks import Tone, Toned
 
 TOO_NOISY = "too noisy to tell"
+NOT_MEASURED = "not measured"
 # What a person notices of a turn. These are shown whatever leads.
 NOTICED: tuple[Objective, ...] = ("latency", "ttft", "speed")
-# Boots of one recipe differ by up to 5%, so a figure with no interval is only coloured beyond twice that.
-_CLEAR_RATIO = 1.1
+# The analysis gives a gain in each of these for the verdict and for every value of every knob.
+WITH_GAINS: tuple[Objective, ...] = (*NOTICED, "kv_capacity")
+# The objectives that have a figure in every workload and concurrency, the noticed ones first.
+IN_CELL = tuple(dict.fromkeys((*NOTICED, *(name for name, measure in OBJECTIVES.items() if measure.in_cell))))
 # An interval that holds "no change" and spans more than 10% either way says nothing that an owner could act on.
-_WIDEST_USEFUL = _CLEAR_RATIO**2
+_WIDEST_USEFUL = 1.1**2
 # Upper limits in nats. On an H200, a second boot gave 0, float16 0.0006 and fp8 KV 0.011; each step is about tenfold.
 _SHIFTS = ((0.00005, "no"), (0.003, "a tiny"), (0.03, "a small"), (math.inf, "a large"))
 
@@ -92,15 +95,8 @@ def amount(objective: Objective, value: float | None) -> str:
     return text if not text or is_time(objective) or objective == "quality" else f"{text} {OBJECTIVES[objective].unit}"
 
 
-def tone(objective: Objective, before: float | None, after: float | None) -> Tone:
-    if not before or not after:
-        return "plain"
-    ratio = before / after if OBJECTIVES[objective].minimised else after / before
-    return "good" if ratio > _CLEAR_RATIO else "bad" if ratio < 1 / _CLEAR_RATIO else "plain"
-
-
 def tone_of(change: Interval | None, neutral: float = 1.0) -> Tone:
-    """Good or bad only where the whole interval is."""
+    """Call a change good or bad only if its interval excludes `neutral`, which is no change."""
     if change is None or (span := wording.bounds(change)) is None:
         return "plain"
     return "good" if span[0] > neutral else "bad" if span[1] < neutral else "plain"
@@ -111,17 +107,22 @@ def is_noise(speedup: Interval) -> bool:
     return span is not None and span[0] <= 1 <= span[1] and span[1] > _WIDEST_USEFUL * span[0]
 
 
+def with_interval(change: Interval, spelled: Callable[[float], str], neutral: float) -> Toned:
+    """Format a change for a table, with its bounds: `+18% (+15 to +21)`."""
+    if (span := wording.bounds(change)) is None:
+        extent = "no interval"
+    elif span[0] == span[1]:
+        extent = "exact"
+    else:
+        extent = " to ".join(spelled(bound).removesuffix("%") for bound in span)
+    return Toned(f"{spelled(change.estimate)} ({extent})", tone_of(change, neutral))
+
+
 def gain(speedup: Interval | None) -> Toned:
-    """For a table: `+18% (+15 to +21)`."""
+    """Format a speed-up for a table, unless it is too noisy to be of use."""
     if speedup is None:
         return Toned("")
-    if is_noise(speedup):
-        return Toned(TOO_NOISY)
-    text = wording.percent(speedup.estimate)
-    if span := wording.bounds(speedup):
-        low, high = (wording.percent(bound).removesuffix("%") for bound in span)
-        text += f" ({low} to {high})"
-    return Toned(text, tone_of(speedup) if span else tone("speed", 1.0, speedup.estimate))
+    return Toned(TOO_NOISY) if is_noise(speedup) else with_interval(speedup, wording.percent, 1)
 
 
 def compared(objective: Objective, speedup: float) -> str:
@@ -139,7 +140,7 @@ def gain_in_words(objective: Objective, speedup: Interval) -> str:
         return TOO_NOISY
     size = compared(objective, speedup.estimate)
     if (span := wording.bounds(speedup)) is None:
-        return f"about {size}"
+        return f"{size}, with no interval yet"
     low, high = map(wording.percent, span)
     if span[0] <= 1 <= span[1]:
         return f"{size}; 95% interval {low} to {high}"

@@ -39,13 +39,17 @@ class Tile:
     name: str
     before: str
     after: str
-    tone: Tone = "plain"
+    tone: Tone = "plain"  # good or bad only if the interval of the change excludes none; only then is there an arrow
+    link: str = "was"  # the words that introduce `before`
 
     def __str__(self) -> str:
         if not self.before:
             return f"{self.name} {self.after}"
         number, _, unit = self.before.partition(" ")
-        return f"{self.name} {number if self.after.endswith(f' {unit}') else self.before} -> {self.after}"
+        before = number if self.after.endswith(f" {unit}") else self.before
+        if self.tone == "plain":
+            return f"{self.name} {self.after} ({self.link} {before})"
+        return f"{self.name} {before} -> {self.after}"
 
 
 @dataclass(frozen=True)
@@ -87,7 +91,7 @@ class Table:
 
     rows: Sequence[Mapping[str, str]]
     prose: tuple[str, ...] = ()  # columns of words, which wrap; the others are figures
-    title: str | None = None  # the column that names a row, where a phone should show each row as a card
+    title: str | None = None  # the column that names a row, which a narrow screen puts above the row's figures
     wide: tuple[str, ...] = ()  # columns that a narrow terminal leaves out
     shown: int | None = None  # rows beyond this many are folded away, or counted where nothing folds
     marked: int | None = None  # index of the row that stands out

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from autotune.analysis.findings import Candidate, Effect, Sensitivity, TurnFigures
 from autotune.cells import describe_errors
 from autotune.models.interval import Interval
 from autotune.quality.suites import scorecard
-from autotune.records import Check, Divergence, Speed, Study, Trial
+from autotune.records import Check, Divergence, Objective, Speed, Study, Trial
+from autotune.report.amounts import WITH_GAINS
+from autotune.report.next_steps import how_to_settle
 from autotune.report.progress import log_path, time_left
 from autotune.report.review import Review
 from autotune.report.verdict import headline
@@ -33,7 +35,7 @@ def study_document(study: Study) -> Document:
         "trials": [_trial(review, trial) for trial in review.finished],
         "front": list(findings.front),
         "verdict": _verdict(review),
-        "ranking": [_candidate(candidate) for candidate in review.pooled],
+        "ranking": [_candidate(candidate) for candidate in review.candidates],
         "winners": [
             {
                 "workload": winner.workload,
@@ -195,7 +197,7 @@ def _checks(checks: Iterable[Check]) -> list[Document]:
 def _verdict(review: Review) -> Document | None:
     if (verdict := review.findings.verdict) is None:
         return None
-    repair, held = verdict.repair, verdict.capacity
+    repair, held, settling = verdict.repair, verdict.capacity, how_to_settle(review)
     return {
         "kind": verdict.kind,
         "trial": verdict.trial,
@@ -218,7 +220,18 @@ def _verdict(review: Review) -> Document | None:
         "worse": list(verdict.worse),
         "fresh_turns": verdict.fresh_turns,
         "capacity": {"baseline": held.baseline, "winner": held.winner} if held else None,
+        "gains": _gains(verdict.gains),
+        "before_sample": dict(vars(verdict.before_sample)),
+        "after_sample": dict(vars(verdict.after_sample)),
+        "quick": review.study.probes.quick,
+        "unverified": list(verdict.unverified),
+        "settling_s": finite(verdict.settling_s),
+        "resume": settling.command if settling else None,
     }
+
+
+def _gains(gains: Mapping[Objective, Interval]) -> Document:
+    return {objective: _interval(gains.get(objective)) for objective in WITH_GAINS}
 
 
 def _candidate(candidate: Candidate) -> Document:
@@ -266,4 +279,5 @@ def _effect(effect: Effect) -> Document:
         "speedup": _interval(effect.speedup),
         "speedup_reading": effect.speedup_reading,
         "divergence": _interval(effect.divergence),
+        "gains": _gains(effect.gains),
     }

@@ -57,7 +57,7 @@ def write_report(
     if format in ("html", "csv"):
         text = page(review) if format == "html" else trials_csv(review)
     else:
-        text = (post if format == "post" else _markdown)(review, None if is_stream else picture)
+        text = (post if format == "post" else markdown_report)(review, None if is_stream else picture)
     for place, content in pictures.items():
         files.write_bytes(place, content)
     files.write_text(path, text)
@@ -86,7 +86,7 @@ def page(review: Review) -> str:
     return wording.printable(text)
 
 
-def _markdown(review: Review, picture: Callable[[Chart], str] | None) -> str:
+def markdown_report(review: Review, picture: Callable[[Chart], str] | None) -> str:
     parts = [
         f"# {markdown.escape(review.study.name)}",
         markdown.render([Text(" · ".join(subtitle(review.study)), "quiet"), *verdict_blocks(review)]),

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import re
+import statistics
 import string
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
 
 from autotune.analysis.findings import Candidate
-from autotune.report import amounts, commands, markdown, verdict, wording
+from autotune.report import amounts, commands, markdown, study_file, verdict, wording
 from autotune.report.blocks import Block, Bullets, Chart, Code, Facts, Readings, Table, Text
 from autotune.report.review import Review
 from autotune.report.sections import effects, front, provenance, quality, ranking, reproduce
 from autotune.report.sections.speed import concurrency_charts
-from autotune.report.verdict import speed
 from autotune.space import TOKENS, changes
 
 MOST_LINES = 59  # one screen
@@ -62,6 +62,23 @@ def _words(block: Text | Readings) -> str:
     return block.text if isinstance(block, Text) else f"{'; '.join(map(str, block.items)).capitalize()}."
 
 
+def _workload(review: Review) -> str:
+    """Describe the timed requests of the deciding cell by their sizes, since the reader may not have the prompts."""
+    speeds = [trial.speeds[0] for side in review.principals for trial in review.trials(side) if trial.speeds]
+    samples = [sample for speed in speeds for sample in speed.samples]
+    if not samples:
+        return ""
+    first = speeds[0]
+    place = wording.conditions(review.workload(first.workload), first.concurrency, depth=0)
+    parts = [f"{place}, depth {first.depth:,}"]
+    sizes = {"prompts": [s.prompt_tokens for s in samples], "replies": [s.completion_tokens for s in samples]}
+    for what, counts in sizes.items():
+        if known := sorted(filter(None, counts)):
+            spread = f" (median; {known[0]:,} to {known[-1]:,})" if known[0] < known[-1] else ""
+            parts.append(f"{what} of {statistics.median_low(known):,} tokens{spread}")
+    return "; ".join(parts)
+
+
 class _Post:
     """The blocks of a post in one layout."""
 
@@ -76,29 +93,37 @@ class _Post:
     def blocks(self) -> Iterator[Block]:
         review = self._review
         yield Text(f"{provenance.model_name(review.study) or review.study.name}, tuned with autotune", "heading")
-        yield from map(self._retold, verdict.alarms(review))
-        yield self._retold(Text(verdict.headline(review), "lead"))
+        yield from map(self._public_text, verdict.alarms(review))
+        yield self._public_text(Text(verdict.headline(review), "lead"))
         yield self._setup()
         if (decided := review.verdict) is None or review.chosen is None:
             return
         reason = [] if decided.kind == "better" else [Text(wording.sentence(decided.reason))]
         changed = "; ".join(review.transitions(review.chosen))
         reason += [Text(f"What changes: {changed}.")] if changed else []
-        said: list[Text | Readings] = [*reason, *speed.basis(review, decided), *verdict.findings(review, decided)]
+        said: list[Text | Readings] = [*reason, *verdict.findings(review, decided)]
         yield self._list([self._in_public(_words(block)) for block in said])
         yield from self._ranking()
         if avoid := review.findings.avoid:
-            yield self._list([self._in_public(f"Avoid {verdict.avoided(found)}.") for found in avoid])
-        if (trial := review.trial(review.chosen.trial)).argv:
-            yield Text(f"The command of {self._name(review.chosen)}:")
-            yield Code(commands.server(trial, 10**6 if self._fit.packed else commands.WIDTH), "sh")
+            yield self._list([self._in_public(f"Avoid {verdict.avoided(found)}") for found in avoid])
+        yield from self._commands(review.chosen)
         yield from self._pictures()
+
+    def _commands(self, chosen: Candidate) -> Iterator[Code]:
+        study, width = self._review.study, 10**6 if self._fit.packed else commands.WIDTH
+        lines = []
+        if (trial := self._review.served(chosen)).argv:
+            lines += [f"# The server of {wording.one_line(self._name(chosen))}", commands.server(trial, width)]
+        if study.sources:  # a simulated study has no recipe
+            lines += ["# The study", commands.folded(study_file.command_words(study, is_public=True), width)]
+        if lines:
+            yield Code("\n".join(lines), "sh")
 
     def _list(self, items: list[str]) -> Block:
         return Text(" ".join(items)) if self._fit.packed else Bullets(items)
 
     def _setup(self) -> Facts:
-        """No host's name or address is a forum's business."""
+        """List what the study ran on, without any host's name or address."""
         study = self._review.study
         machines = [pins.machine for pins in study.pins.values()]
         hardware = [
@@ -115,6 +140,7 @@ class _Post:
                 "Hardware": "\n".join(dict.fromkeys(hardware)) or "not recorded",
                 "Image": "\n".join(filter(None, (images or "none", reproduce.engine(study)))),
                 "Model": provenance.model_name(study),
+                "Workload": self._in_public(_workload(self._review)),
             }
         )
 
@@ -124,7 +150,7 @@ class _Post:
         yield self._list([self._legend(row) for row in self._rows])
         notes = [
             "tok/s is decode per stream, and a turn is one request with its whole reply.",
-            self._in_public(ranking.legend(review, self._rows)),
+            self._in_public(ranking.legend(review)),
         ]
         if review.study.suite and review.study.suite.items:
             notes.append("Score is the quality out of 100; min and max span it and each whole run of the tests.")
@@ -143,13 +169,13 @@ class _Post:
 
     def _row(self, candidate: Candidate) -> dict[str, str]:
         review = self._review
-        times = dict.fromkeys(objective for objective in ("latency", review.lead) if objective not in ("speed", "ttft"))
+        others = [name for name in dict.fromkeys(("prefill", "latency", review.lead)) if name not in ("speed", "ttft")]
         return {
             "Row": self._letters[candidate.trial],
             **{column: cell or "-" for column, cell in quality.spread(review, candidate).items()},
             "tok/s": ranking.cell(review, candidate, "speed") or "-",
             "TTFT": ranking.cell(review, candidate, "ttft") or "-",
-            **{amounts.heading(objective): ranking.cell(review, candidate, objective) for objective in times},
+            **{amounts.heading(objective): ranking.cell(review, candidate, objective) for objective in others},
             ranking.GAIN: ranking.gain(review, candidate),
         }
 
@@ -157,12 +183,12 @@ class _Post:
         review = self._review
         fronts = list(front.front_charts(review, lambda candidate: self._letters.get(candidate.trial, "")))
         fronts.sort(key=lambda chart: not chart.name.endswith("quality"))
-        gains = effects.effect_charts(review, review.effects.effects)
+        gains = effects.effect_charts(review, review.sensitivity.effects)
         # What the study asked about comes first: several concurrencies, or many draft lengths.
         asked: list[Chart] = []
         if len({cell.concurrency for cell in review.findings.cells}) > 1:
             asked += islice(concurrency_charts(review, self._name, ("latency", "throughput")), 1)
-        if any(sum(point.measured for point in curve.points) >= _LONG_CURVE for curve in review.effects.curves):
+        if any(sum(point.measured for point in curve.points) >= _LONG_CURVE for curve in review.sensitivity.curves):
             asked += islice(effects.draft_charts(review), 1)
         return [*asked, *fronts[:1], *islice(gains, 1)][:_MOST_PICTURES]
 
@@ -175,7 +201,7 @@ class _Post:
             return f"row {self._letters[candidate.trial]}"
         return f"the run with {self._review.label(candidate)}"
 
-    def _retold(self, block: Text) -> Text:
+    def _public_text(self, block: Text) -> Text:
         return replace(block, text=self._in_public(block.text))
 
     def _in_public(self, text: str) -> str:
@@ -192,4 +218,8 @@ class _Post:
         text = _TRIAL.sub(renamed, _TRIALS.sub("several runs", text))
         for own, public in _YOURS.items():
             text = text.replace(own, public)
+        for workload in self._review.study.probes.workloads:
+            if workload.file:
+                is_recording = any(prompt.turns for prompt in workload.prompts)
+                text = text.replace(workload.file, "recorded traffic" if is_recording else "private prompts")
         return text

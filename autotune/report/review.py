@@ -1,29 +1,25 @@
-"""A study with what analysis makes of it. Every view takes its figures from here, so that they tell one story."""
+"""A study together with its analysis. Every view reads its figures from here."""
 
 from __future__ import annotations
 
 import statistics
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 from autotune.analysis.findings import Candidate, CellChoice, Findings, Sensitivity, Verdict
 from autotune.models.interval import Interval
 from autotune.objectives import lead_of
 from autotune.records import Divergence, Item, Objective, Study, Trial
-from autotune.report import one_story, wording
+from autotune.report import wording
 from autotune.report.privacy import without_own_text
 from autotune.space import RECIPE, Settings, holds, key_of, spell
 
 
 @dataclass
 class Review:
-    """Each part is worked out once, and only when a view asks for it.
-
-    `findings` and `sensitivity` are analysis's own, for programs. What a person reads comes from `candidates`, `cells`
-    and `effects`, in which the verdict's trial has the verdict's figures.
-    """
+    """Looks up the findings of a study. Each analysis runs once, and only when a view asks for it."""
 
     stored: Study
     original: str | None = None  # the text of the user's recipe
@@ -56,13 +52,13 @@ class Review:
     def lead(self) -> Objective:
         return lead_of(self.stored.goal)
 
-    @cached_property
+    @property
     def candidates(self) -> tuple[Candidate, ...]:
-        return one_story.candidates(self.study, self.findings)
+        return self.findings.candidates
 
-    @cached_property
+    @property
     def cells(self) -> tuple[CellChoice, ...]:
-        return one_story.cells(self.findings)
+        return self.findings.cells
 
     @cached_property
     def unscored_leaders(self) -> dict[tuple[str, int, int], int]:
@@ -73,18 +69,6 @@ class Review:
         if len(self.findings.cells) < 2:
             return {}
         return {cell: leader.trial for cell, leader in unscored_leaders(assess(self.study))}
-
-    @cached_property
-    def effects(self) -> Sensitivity:
-        return one_story.effects(self.study, self.sensitivity, self.verdict, self.candidates)
-
-    @property
-    def pooled(self) -> tuple[Candidate, ...]:
-        """For programs: figures over all boots, with their intervals. A study of the first release keeps its own."""
-        if self.stored.goal.lead is None:
-            return self.findings.candidates
-        pairs = zip(self.findings.candidates, self.candidates, strict=True)
-        return tuple(replace(pooled, speedup=shown.speedup) for pooled, shown in pairs)
 
     @cached_property
     def finished(self) -> tuple[Trial, ...]:
@@ -147,8 +131,12 @@ class Review:
         return any(holds(settings, avoid.values) for avoid in self.findings.avoid)
 
     def trials(self, candidate: Candidate) -> list[Trial]:
-        """Those whose probes ran to their end."""
-        return [trial for trial in map(self.trial, candidate.trials) if trial.outcome in ("measured", "damaged")]
+        """Return the boots of these settings whose probes ran to their end."""
+        return [trial for trial in candidate.boots if trial.outcome in ("measured", "damaged")]
+
+    def served(self, candidate: Candidate) -> Trial:
+        """Return the boot that is most like these settings in service: one with the recipe's own loader, if any."""
+        return min(self.trials(candidate) or candidate.boots, key=lambda trial: trial.fast_loader)
 
     def items(self, candidate: Candidate) -> list[Item]:
         return [item for trial in self.trials(candidate) for item in trial.items if item.score is not None]
@@ -158,14 +146,8 @@ class Review:
         readings = [t.divergence for t in self.trials(candidate) if t.divergence and t.divergence.kl is not None]
         return max(readings, key=lambda reading: reading.positions, default=None)
 
-    def cache_hit_rate(self, candidate: Candidate | None) -> float | None:
-        """Of the baseline or the verdict's settings, in the deciding cell."""
-        if self.verdict is None or candidate not in self.principals:
-            return None
-        return (self.verdict.before if candidate is self.baseline else self.verdict.after).cache_hit_rate
-
     def workload(self, name: str) -> str:
-        """The owner's own prompts go by their file."""
+        """Return the name to show for a workload, which for the owner's own prompts is that of their file."""
         return next((workload.file or name for workload in self.study.probes.workloads if workload.name == name), name)
 
     def transitions(self, candidate: Candidate) -> list[str]:
@@ -176,7 +158,7 @@ class Review:
         return wording.transitions(*sides)
 
     def label(self, candidate: Candidate) -> str:
-        """What it changes."""
+        """Name these settings by what they change."""
         return wording.label(self.study, candidate.settings)
 
     def name(self, candidate: Candidate) -> str:

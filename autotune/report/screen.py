@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import textwrap
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 import rich.box
 import rich.table
 import rich.text
 from rich.console import Console
+from rich.padding import Padding
 
 from autotune.report import wording
 from autotune.report.blocks import Block, Bullets, Chart, Code, Facts, Readings, Section, Table, Text, Toned
@@ -88,16 +89,22 @@ def _facts(console: Console, facts: Mapping[str, str]) -> None:
 
 
 def _table(console: Console, table: Table) -> None:
-    """Figures are never broken. Where even the narrowest columns do not fit, each row becomes a list."""
+    """Draw a table without breaking a figure.
+
+    If it is too wide, the optional columns go first. Then each row's title moves above it, or else each row is a list.
+    """
+    needed = [name for name in table.columns if name not in table.wide]
     widths = _widths(table, table.columns, console.width)
     if widths is None or any(widths[name] < _natural(table, name) for name in widths):
-        widths = _widths(table, [name for name in table.columns if name not in table.wide], console.width)
-    if widths is None:
+        widths = _widths(table, needed, console.width)
+    if widths:
+        _draw(console, table, widths)
+    elif table.title and (widths := _widths(table, [n for n in needed if n != table.title], console.width - _GAP)):
+        _draw_under_titles(console, table, table.title, widths)
+    else:
         for row in table.head:
             _facts(console, Facts(row).known)
             console.print()
-    else:
-        _draw(console, table, widths)
     if table.rest:
         write(console, f"And {wording.count(len(table.rest), 'more row')}.", "dim")
 
@@ -124,7 +131,8 @@ def _widths(table: Table, columns: list[str], room: int) -> dict[str, int] | Non
     if spare < 0:
         return None
     wanted = {name: _natural(table, name) for name in columns}
-    for name in columns:  # a figure gets its interval beside it, or nothing more
+    # A figure gets its interval beside it, or nothing more. Those that need the least room come first.
+    for name in sorted(columns, key=lambda name: wanted[name] - widths[name]):
         if name not in table.prose and 0 < wanted[name] - widths[name] <= spare:
             spare -= wanted[name] - widths[name]
             widths[name] = wanted[name]
@@ -135,17 +143,35 @@ def _widths(table: Table, columns: list[str], room: int) -> dict[str, int] | Non
 
 
 def _draw(console: Console, table: Table, widths: Mapping[str, int]) -> None:
+    drawn = _empty(table, widths)
+    for index, row in enumerate(table.head):
+        drawn.add_row(*_cells(table, row, widths), style="bold" if index == table.marked else None)
+    console.print(drawn)
+
+
+def _draw_under_titles(console: Console, table: Table, title: str, widths: Mapping[str, int]) -> None:
+    for index, row in enumerate(table.head):
+        if index == 0:
+            console.print(Padding.indent(_empty(table, widths), _GAP))
+        write(console, row[title], "bold" if index == table.marked else "")
+        drawn = _empty(table, widths)
+        drawn.show_header = False
+        drawn.add_row(*_cells(table, row, widths))
+        console.print(Padding.indent(drawn, _GAP))
+
+
+def _empty(table: Table, widths: Mapping[str, int]) -> rich.table.Table:
     drawn = rich.table.Table(box=rich.box.SIMPLE_HEAD, show_edge=False, padding=(0, _GAP - 1, 0, 0), pad_edge=False)
     for name, width in widths.items():
         drawn.add_column(
             literal(name), justify="left" if name in table.prose else "right", width=width, overflow="fold"
         )
-    for index, row in enumerate(table.head):
-        cells = []
-        for name, width in widths.items():
-            cell = row[name]
-            colour = _COLOURS[cell.tone] if isinstance(cell, Toned) else ""
-            is_folded = name not in table.prose and len(cell) > width
-            cells.append(literal(cell.replace(" (", "\n(") if is_folded else cell, colour))
-        drawn.add_row(*cells, style="bold" if index == table.marked else None)
-    console.print(drawn)
+    return drawn
+
+
+def _cells(table: Table, row: Mapping[str, str], widths: Mapping[str, int]) -> Iterator[rich.text.Text]:
+    for name, width in widths.items():
+        cell = row[name]
+        colour = _COLOURS[cell.tone] if isinstance(cell, Toned) else ""
+        is_folded = name not in table.prose and len(cell) > width
+        yield literal(cell.replace(" (", "\n(") if is_folded else cell, colour)

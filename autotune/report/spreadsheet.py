@@ -1,12 +1,12 @@
-"""One row of figures for each trial: the CSV, and the metrics of its run in MLflow."""
+"""What each boot measured, as one row of figures: the CSV, and the metrics of its run in MLflow."""
 
 from __future__ import annotations
 
 import csv
 import io
 
-from autotune.objectives import OBJECTIVES
-from autotune.records import Trial
+from autotune.objectives import OBJECTIVES, figures_of
+from autotune.records import Objective, Trial
 from autotune.report import wording
 from autotune.report.review import Review
 from autotune.report.sections.speed import accepted_share
@@ -14,26 +14,27 @@ from autotune.space import Value, spell
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\uff1d", "\uff0b", "\uff0d", "\uff20")  # and their full-width forms
 _BEFORE = ("number", "outcome", "purpose", "host", "front")
+_COLUMNS = {"speed": "speed", "quality": "quality", "memory": "peak_memory_gib"}  # others are `name_unit`
+
+
+def column(objective: Objective) -> str:
+    """Return the name of an objective's column, such as `latency_ms`."""
+    unit = OBJECTIVES[objective].unit.replace("tok/s", "tps").replace("/", "_per_").lower()
+    return _COLUMNS.get(objective, f"{objective}_{unit}")
 
 
 def figures(review: Review, trial: Trial) -> dict[str, float | None]:
-    """Speeds are of the first workload at its first concurrency."""
+    """Return what a trial measured, by column. Speeds are of the first workload."""
     first = trial.speeds[0] if trial.speeds else None
+    measured = {**figures_of(trial, review.study.goal), "quality": review.quality(trial.items)}
     values = {
-        "speed": trial.speed,
-        "quality": review.quality(trial.items),
+        **{column(objective): measured.get(objective) for objective in OBJECTIVES},
         "suite_items": len(trial.items) or None,
         "total_tps": first.total_tps if first else None,
-        "prefill_tps": first.prefill_tps if first else None,
-        "ttft_ms": first.ttft_ms if first else None,
         "draft_acceptance": accepted_share(trial.speeds[:1]),
         "cache_hit_rate": first.cache_hit_rate if first else None,
-        "kv_capacity_tokens": trial.boot.kv_capacity_tokens if trial.boot else None,
-        "peak_memory_gib": trial.readings.peak_memory_gib,
         "boot_s": trial.boot.seconds if trial.boot else None,
         "duration_s": trial.ended_at - trial.started_at,
-        "latency_ms": first.latency_ms if first else None,
-        "capacity_streams": OBJECTIVES["capacity"].read(trial, review.study.goal),
         "divergence_kl": trial.divergence.kl if trial.divergence else None,
         "broken_replies": broken_replies(trial),
     }
@@ -41,7 +42,7 @@ def figures(review: Review, trial: Trial) -> dict[str, float | None]:
 
 
 def broken_replies(trial: Trial) -> int | None:
-    """Of all that were judged; None if none was."""
+    """Count the broken replies among all that were judged, or return None if none was."""
     speeds = [*trial.speeds, *filter(None, [trial.soak])]
     return sum(len(speed.flaws) for speed in speeds) if any(speed.replies for speed in speeds) else None
 

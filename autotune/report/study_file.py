@@ -1,4 +1,4 @@
-"""A stored study written back as the study file, or the `compare` command, that asks for it again."""
+"""A stored study written back as the study file, or the command, that asks for it again."""
 
 from __future__ import annotations
 
@@ -44,14 +44,18 @@ def text(study: Study) -> str:
     return yaml.safe_dump(given, default_flow_style=None, sort_keys=False, allow_unicode=True).rstrip()
 
 
-def comparison_words(study: Study) -> list[str]:
-    """A study file names one recipe, so a comparison is a command."""
+def command_words(study: Study, *, is_public: bool = False) -> list[str]:
+    """Return the command that asks for the study, as far as flags can. A public one names no host."""
     options = _options(study)
     workloads = study.probes.workloads
     options["workloads"] = [_prompts_file(workload) if workload.prompts else workload.name for workload in workloads]
     options["concurrency"] = ",".join(map(str, workloads[0].concurrency)) or None
     options["set"] = [f"{name}={value}" for name, value in (options["set"] or {}).items()]
-    words = ["autotune", "compare", *map(origin, study.sources.values())]
+    options["space"] = space if isinstance(space := study.asked.get("space"), str) else None
+    if is_public:
+        del options["hosts"]
+    command = ["compare"] if study.is_comparison else ["study", "start"]
+    words = ["autotune", *command, *map(origin, study.sources.values())]
     for key, value in options.items():
         flag = f"--{key.replace('_', '-')}"
         if isinstance(value, list):
@@ -62,7 +66,7 @@ def comparison_words(study: Study) -> list[str]:
 
 
 def _options(study: Study) -> dict[str, Any]:
-    """By a study file's keys; None where the default holds. What belongs to one night, such as --pause, is left out."""
+    """By a study file's keys; None where the default holds. What belongs to one run, such as --pause, is left out."""
     goal, probes, launch = study.goal, study.probes, study.launch
 
     def unless_usual(record: ProbeOptions | LaunchOptions, name: str) -> Any:
@@ -126,7 +130,7 @@ def _target(target: Target) -> str:
 
 
 def _prompts_file(workload: Workload) -> str:
-    return workload.file or f"{workload.name}.jsonl"  # the first release kept only the stem
+    return workload.file or f"{workload.name}.jsonl"
 
 
 def _workload(workload: Workload) -> str | dict[str, object]:

@@ -15,6 +15,11 @@ from autotune.space import METHOD, RECIPE, TOKENS, Settings, changes, spell
 # The only two names that a reader meets: for the baseline, and for the reference where that is not the baseline.
 YOUR_RECIPE = "your recipe"
 PLAIN = "plain settings"
+# A view that shows a measurement beside an estimate gives this reason for their difference.
+WHY_ESTIMATES_DIFFER = (
+    "The estimates differ, because they pool all boots and are for the workload's mean turn at equal reply lengths, "
+    "while one boot timed only some of the prompts."
+)
 
 _ESCAPE_SEQUENCE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\))")
 # Control characters but tab and newline, marks that reverse the reading order, and what UTF-8 or XML cannot hold.
@@ -95,7 +100,7 @@ def share(value: float | None) -> str:
 def percent(ratio: float) -> str:
     """A ratio as a signed change. A small one keeps a decimal, so that a bound above 1 does not read as 0."""
     change = 100 * (ratio - 1)
-    return f"{change:+.1f}%" if abs(change) < 2.95 else f"{change:+.0f}%"
+    return f"{change:+z.1f}%" if abs(change) < 2.95 else f"{change:+.0f}%"
 
 
 def duration(seconds: float) -> str:
@@ -116,10 +121,10 @@ def assignments(settings: Settings) -> str:
     return " with ".join(filter(None, (*values[:1], listed(values[1:]))))
 
 
-def avoided(avoid: Avoid) -> str:
-    """The values to avoid, and any that they were never tried without."""
+def untested_without(avoid: Avoid) -> str:
+    """Say which other changes every failed trial had, since the values may or may not be harmless without those."""
     partners = listed([f"{name}={spell(value)}" for name, value in avoid.only_with.items()])
-    return assignments(avoid.values) + (f", seen only with {partners}" if partners else "")
+    return f" Every such trial also had {partners}; it is not known to be safe without that." if partners else ""
 
 
 def telling(study: Study, values: Settings) -> Settings:

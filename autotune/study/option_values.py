@@ -10,7 +10,8 @@ from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Annotated, Any, get_args
 
-from autotune.records import Conversation, Objective, Target, Workload
+from autotune.objectives import OBJECTIVES
+from autotune.records import Conversation, Target, Workload
 from autotune.space import spell
 from autotune.spelling import did_you_mean, duration_s
 
@@ -82,7 +83,7 @@ def _choice(value: object, choices: tuple[str, ...]) -> str:
 
 
 def objective(value: object, _: Place) -> str:
-    return _choice(_OBJECTIVE_ALIASES.get(text(value).replace("-", "_"), value), get_args(Objective))
+    return _choice(_OBJECTIVE_ALIASES.get(text(value).replace("-", "_"), value), tuple(OBJECTIVES))
 
 
 def _several(value: object) -> list[Any]:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from autotune.errors import InputError
+from autotune.objectives import OBJECTIVES
 from autotune.records import (
     Conversation,
     Goal,
@@ -149,8 +150,7 @@ class Options:
     objectives: tuple[Objective, ...] | None = _option(
         read.each(read.objective),
         "NAME",
-        "latency and quality (the default), speed, throughput, ttft, prefill, capacity, kv_capacity, memory. "
-        "The first other than quality decides.",
+        f"{', '.join(OBJECTIVES)}. The first other than quality decides. Default: latency and quality.",
         repeatable=True,
         flag="objective",
     )

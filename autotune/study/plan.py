@@ -48,7 +48,7 @@ class Plan:
     estimate: str
     missing: tuple[str, ...]
     offers: tuple[Relative, ...]
-    advice: tuple[str, ...]  # what would make the night go better, and is no part of the study's own notes
+    advice: tuple[str, ...]  # what would make the study go better, and is no part of the study's own notes
     compared: tuple[tuple[str, Launch], ...]  # by label; empty unless this is a comparison
 
 

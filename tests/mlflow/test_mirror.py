@@ -90,7 +90,7 @@ def is_running(pid):
 def test_a_sync_ends_with_its_killed_study_and_the_next_writes_all_of_it(home, tmp_path, monkeypatch):
     (tmp_path / "elsewhere").mkdir()
     monkeypatch.chdir(tmp_path / "elsewhere")
-    stored, said = store(studies.night()), []
+    stored, said = store(studies.finished()), []
     stored.log_file(3).parent.mkdir(parents=True)
     stored.log_file(3).write_text("ValueError: no fp8")
     with subprocess.Popen([sys.executable, "-c", FOLLOW_FOR_EVER], stdout=subprocess.PIPE) as follower:
@@ -110,14 +110,14 @@ def test_a_sync_ends_with_its_killed_study_and_the_next_writes_all_of_it(home, t
     assert said == []
     runs = {run.data.tags["autotune.trial"]: run for run in runs_in(home)}
     parent, winner, crash = runs["study"], runs["4"], runs["3"]
-    assert keys(runs_in(home)) == one_each(studies.night())
+    assert keys(runs_in(home)) == one_each(studies.finished())
     assert parent.info.status == "FINISHED"
     assert "Use trial 4" in parent.data.tags["mlflow.note.content"]
-    assert artifacts(home, parent) >= {"report.html", "front.json", "trials.csv"}
+    assert artifacts(home, parent) >= {"report.html", "front.json", "sensitivity.json", "trials.csv"}
     assert [key for key, run in runs.items() if run.info.run_name.startswith("\u2605")] == ["4"]
     assert winner.data.tags["mlflow.parentRunId"] == parent.info.run_id
     assert winner.data.params["--attention-backend"] == "flashinfer"
-    metrics, measured = winner.data.metrics, studies.night().trials[4]
+    metrics, measured = winner.data.metrics, studies.finished().trials[4]
     assert metrics["speed"] == metrics["decode_tps"] == pytest.approx(measured.speed, abs=1e-3)
     assert metrics["latency_ms"] == pytest.approx(measured.speeds[0].latency_ms, abs=0.1)
     assert (crash.info.status, crash.data.tags["outcome"]) == ("FAILED", "crashed")

@@ -24,7 +24,7 @@ SERVE = """
 import functools, sys
 from autotune.mlflow.ui import serve_ui
 from tests.report import studies
-serve_ui(sys.argv[1], studies.night(), port=int(sys.argv[2]), say=functools.partial(print, flush=True))
+serve_ui(sys.argv[1], studies.finished(), port=int(sys.argv[2]), say=functools.partial(print, flush=True))
 """
 PATIENCE_MS = 120_000
 
@@ -42,7 +42,7 @@ def links(tmp_path_factory, blank_mlflow):
     home = tmp_path_factory.mktemp("home") / "Application Support"
     home.mkdir()
     uri = f"sqlite:///{shutil.copy(blank_mlflow, home / 'mlflow.db')}"
-    sync(studies.night(), (studies.ORIGINAL, studies.TUNED), uri=uri, home=home, folder=home / "study")
+    sync(studies.finished(), (studies.ORIGINAL, studies.TUNED), uri=uri, home=home, folder=home / "study")
     with bound_port() as port:
         command = [sys.executable, "-c", SERVE, uri, str(port)]
     with subprocess.Popen(command, cwd=Path(__file__).parents[2], stdout=subprocess.PIPE, text=True) as process:
@@ -69,7 +69,7 @@ def trial_numbers(page):
 
 
 def test_a_person_can_sort_by_speed_compare_two_trials_see_the_front_and_read_the_verdict(links):
-    study = studies.night()
+    study = studies.finished()
     by_speed = [trial.number for trial in sorted(study.trials, key=lambda trial: -(trial.speed or 0))]
     front, trials, report = links
     with open_page(1500) as page:
@@ -111,9 +111,9 @@ def test_a_tracking_server_takes_the_runs_and_only_links_are_printed_without_its
 
 def test_a_port_that_is_taken_is_bad_input(home):
     with socket.create_server(("127.0.0.1", 0)) as server, pytest.raises(InputError, match="is taken"):
-        serve_ui(f"sqlite:///{home}/mlflow.db", studies.night(), port=server.getsockname()[1], say=print)
+        serve_ui(f"sqlite:///{home}/mlflow.db", studies.finished(), port=server.getsockname()[1], say=print)
 
 
 def test_a_tracking_server_that_is_down_is_named():
     with bound_port() as port, pytest.raises(AutotuneError, match=f"{port}: Connection refused"):
-        serve_ui(f"http://127.0.0.1:{port}", studies.night(), say=print)
+        serve_ui(f"http://127.0.0.1:{port}", studies.finished(), say=print)

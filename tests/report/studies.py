@@ -3,7 +3,7 @@
 import random
 from dataclasses import replace
 
-from autotune.analysis.findings import Candidate, CellChoice, Findings, TurnFigures, Verdict
+from autotune.analysis.findings import Candidate, CellChoice, Findings, SampleSize, TurnFigures, Verdict
 from autotune.models.interval import Interval
 from autotune.probe_result import ProbeResult
 from autotune.records import (
@@ -139,7 +139,7 @@ def study_of(*trials, **fields):
         "made-up",
         SPACE,
         BASELINE,
-        Goal(budget_s=8 * 3600, seed=7),
+        Goal(budget_s=8 * 3600, seed=7, lead="speed"),
         probes=ProbeOptions((Workload("mixed", (1, 2, 4)),)),
         engine="vllm",
         sources={"recipe": Source("/somewhere/private/model.yaml", ORIGINAL)},
@@ -158,7 +158,7 @@ def study_of(*trials, **fields):
     return replace(made_up, **fields)
 
 
-def night():
+def finished():
     """Trial 4 wins by about 30%. Trial 7 is faster but damaged, and trial 9 is faster but unsafe."""
     return study_of(
         trial(0, {}, 50, "baseline", suite=True, swept=True),
@@ -192,9 +192,17 @@ BETTER = Verdict(
     Interval(0.4, -2.8, 3.6),
     3.0,
     objective="latency",
-    before=TurnFigures(8400, 900, 41, 0.88),
-    after=TurnFigures(6100, 1000, 63, 0.88),
+    before=TurnFigures(8400, 900, 41, 0.88, 910_000),
+    after=TurnFigures(6100, 1000, 63, 0.88, 760_000),
     fresh_turns=60,
+    gains={
+        "latency": Interval(8.4 / 6.1, 1.31, 1.45),
+        "ttft": Interval(0.9, 0.75, 1.08),
+        "speed": Interval(63 / 41, 1.4, 1.7),
+        "kv_capacity": Interval(76 / 91, 0.83, 0.84),
+    },
+    before_sample=SampleSize(2, 45),
+    after_sample=SampleSize(4, 68, 200),
 )
 
 
@@ -203,23 +211,29 @@ def choice(concurrency, trial, speedup, of_verdict, workload="mixed"):
 
 
 def concluded(verdict=BETTER, study=None, goal=None, **findings):
-    """A review of the night, led by latency, whose findings are stated outright."""
-    study = replace(study or night(), goal=goal or Goal(objectives=("latency", "quality"), lead="latency"))
+    """A review of the finished study, led by latency, whose findings are stated outright."""
+    study = replace(study or finished(), goal=goal or Goal(objectives=("latency", "quality"), lead="latency"))
 
-    def candidate(number, latency_ms, speedup, loss):
-        figures = {"latency": Interval(latency_ms), "quality": Interval(90 - loss)}
-        settings = study.trials[number].settings
-        return Candidate(number, (number,), settings, "measured", figures, Interval(speedup), Interval(loss), 1.0)
+    def candidate(number, turn, speedup, loss):
+        estimates = {"latency": turn.latency_ms, "ttft": turn.ttft_ms, "speed": turn.decode_tps, "quality": 90}
+        figures = {name: Interval(value) for name, value in estimates.items() if value}
+        figures["quality"] = Interval(90 - (loss.estimate if loss else 0))
+        boot = study.trials[number]
+        return Candidate(number, (number,), boot.settings, "measured", figures, speedup, loss, 1.0, boots=(boot,))
 
     review = Review(study)
-    candidates = candidate(4, 5000, 1.6, 0.4), candidate(1, 7300, 1.1, 0), candidate(0, 8000, 1, 0)
+    candidates = (
+        candidate(4, verdict.after, verdict.speedup, verdict.loss),
+        candidate(1, TurnFigures(7600), Interval(1.1), Interval(0)),
+        candidate(0, verdict.before, Interval(1), None),
+    )
     review.findings = Findings(candidates, (4, 1), verdict, **findings)
     return review
 
 
 def running():
     in_flight = trial(5, {"prefix_caching": True}, 50, outcome=None, phase="suite", progress=(41, 69))
-    return study_of(*night().trials[:5], in_flight, state="running")
+    return study_of(*finished().trials[:5], in_flight, state="running")
 
 
 def unbootable():
@@ -227,8 +241,8 @@ def unbootable():
 
 
 def hostile():
-    """The night again, with hostile text wherever a user, a log or a model can put some."""
-    study, odd = night(), {f"env.{HOSTILE}": HOSTILE}
+    """The finished study again, with hostile text wherever a user, a log or a model can put some."""
+    study, odd = finished(), {f"env.{HOSTILE}": HOSTILE}
     space = Space((*SPACE.knobs, Knob(f"env.{HOSTILE}", (None, HOSTILE))))
     extra = (
         trial(17, odd, 40, suite=True),

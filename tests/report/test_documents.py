@@ -16,7 +16,7 @@ def strictly(document):
 
 
 def test_a_study_has_the_contracts_keys_and_null_for_what_was_not_measured():
-    document = strictly(study_document(studies.night()))
+    document = strictly(study_document(studies.finished()))
 
     assert (document["name"], document["state"]) == ("made-up", "finished")
     assert (document["verdict"]["kind"], document["verdict"]["trial"]) == ("better", 4)
@@ -27,7 +27,7 @@ def test_a_study_has_the_contracts_keys_and_null_for_what_was_not_measured():
     assert document["trials"][0]["latency_ms"] == document["trials"][0]["workloads"][0]["latency_ms"]
     assert document["trials"][3] == {
         "number": 3,
-        "settings": dict(studies.night().trials[3].settings),
+        "settings": dict(studies.finished().trials[3].settings),
         "argv": ["vllm", "serve", "example/model-35b", "--kv-cache-dtype", "fp8_e4m3"],
         "outcome": "crashed",
         "cause": "flash_attn does not support an fp8 KV cache",
@@ -74,7 +74,7 @@ def test_figures_that_are_not_finite_become_null():
 
 
 def test_a_trials_divergence_and_flaws_are_there_without_the_packed_probabilities():
-    trial = studies.night().trials[0]
+    trial = studies.finished().trials[0]
     speed = replace(trial.speeds[0], replies=8, flaws=(Flaw("p3", "repeat one character", "!!!!"),))
     read = replace(trial, speeds=(speed,), divergence=Divergence(0.011, 9000, 0.001, 0.94, "prompt", "PACKED"))
 

@@ -107,7 +107,9 @@ def test_a_markdown_report_has_its_charts_beside_it_and_no_markup_but_its_own(tm
 
 
 def test_the_heatmaps_leave_no_settings_out():
-    scored = [replace(trial, items=trial.items or studies.night().trials[1].items) for trial in studies.night().trials]
+    scored = [
+        replace(trial, items=trial.items or studies.finished().trials[1].items) for trial in studies.finished().trials
+    ]
     review = Review(studies.study_of(*scored))
 
     heatmaps = [block for block in quality.details(review) if isinstance(block, Chart)]
@@ -125,7 +127,7 @@ def test_no_report_holds_the_owners_prompts_or_the_replies_to_them(format, tmp_p
     died = replace(
         studies.crashed(17, {"dtype": "float16"}), failure=Failure(f"HTTP 500 on {prompt}", "probe", None, lines)
     )
-    study = studies.study_of(*studies.night().trials, died, probes=ProbeOptions((own,)))
+    study = studies.study_of(*studies.finished().trials, died, probes=ProbeOptions((own,)))
 
     text = report(study, format, tmp_path).read_text(encoding="utf-8")
 
@@ -137,7 +139,7 @@ def test_no_report_holds_the_owners_prompts_or_the_replies_to_them(format, tmp_p
 def test_a_report_that_cannot_be_written_whole_leaves_the_old_one(tmp_path):
     (path := tmp_path / "trials.csv").write_text("the good one")
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    study = studies.night()
+    study = studies.finished()
 
     resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]))  # as a disk that fills up
     try:
@@ -187,4 +189,4 @@ def test_a_path_that_cannot_be_written_is_bad_input(tmp_path):
     (tmp_path / "file").touch()
 
     with pytest.raises(InputError, match="Give another path"):
-        report(replace(studies.night(), trials=()), "csv", tmp_path / "file" / "trials.csv")
+        report(replace(studies.finished(), trials=()), "csv", tmp_path / "file" / "trials.csv")

@@ -86,7 +86,7 @@ def test_a_comparison_is_a_command_with_the_same_options():
     given = {"set": ["seqs=4"], "workloads": ["chat", "day.jsonl"], "concurrency": "2,8", "budget": "2h", "quick": True}
     first = set_up_study(StudyRequest(("model.yaml", "other.yaml"), read_options(given))).study
 
-    _, _, one, other, *words = study_file.comparison_words(first)
+    _, _, one, other, *words = study_file.command_words(first)
 
     flags = {}
     for phrase in " ".join(words).removeprefix("--").split(" --"):

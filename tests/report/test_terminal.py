@@ -7,10 +7,13 @@ from datetime import datetime
 import pytest
 from rich.console import Console
 
+from autotune.analysis.findings import Effect, Sensitivity
+from autotune.models.interval import Interval
 from autotune.records import Boot, Goal
 from autotune.report import screen
 from autotune.report.blocks import Table, Toned
 from autotune.report.progress import Progress, ending
+from autotune.report.sections import effects
 from autotune.report.terminal import show_probe, show_status, show_studies, show_study
 from autotune.space import METHOD, TOKENS
 from tests.report import studies
@@ -33,11 +36,28 @@ def too_wide(text):
 
 
 def test_the_verdict_comes_before_the_front_the_effects_and_the_trials():
-    text = shown(show_study, studies.night())
+    text = shown(show_study, studies.finished())
 
     marks = ("Use trial 4", "would not have shown", "The front", "What each knob does", "What to avoid", "Trials")
     places = [text.index(mark) for mark in marks]
     assert places == sorted(places)
+
+
+def test_each_value_has_five_figures_with_their_intervals_or_not_measured():
+    gains = {"latency": Interval(1.18, 1.15, 1.21), "ttft": Interval(0.99, 0.7, 1.4), "kv_capacity": Interval(2, 2, 2)}
+    readings = "not tested", "no measurable effect"
+    effect = Effect(studies.FP8, {"kv_cache_dtype": "auto"}, None, Interval(-0.4, -2.1, 1.3), *readings, 2, gains=gains)
+    review = studies.concluded()
+    review.sensitivity = Sensitivity((replace(effect, speedup=gains["latency"]),))
+
+    (table,) = [block for block in effects.knobs(review) if isinstance(block, Table)]
+    text = shown(screen.show, [table])
+
+    cells = list(table.rows[0].values())[1:]
+    assert cells == ["+18% (+15 to +21)", "-1.0% (-30 to +40)", "not measured", "+100% (exact)", "-0.40 (-2.1 to +1.3)"]
+    assert [getattr(cell, "tone", "plain") for cell in cells] == ["good", "plain", "plain", "good", "plain"]
+    assert too_wide(text) == []
+    assert all(words in text for words in ("Turn", "Decode", "Quality", "(+15 to +21)", "(-2.1 to +1.3)"))
 
 
 def test_a_token_count_that_is_only_predicted_is_not_given_as_a_result():
@@ -68,7 +88,7 @@ def test_a_comparison_names_its_recipes_and_shows_a_tie_as_a_tie():
     assert "Use sglang-fp8 (trial 1)" in text
     assert "over vllm-fp8" in text
     gain = re.search(r"\((\d+)% faster", " ".join(text.split()))[1]
-    assert re.search(rf"engine vllm -> sglang +\+{gain}% ", text.partition("What each knob does")[2])
+    assert re.search(rf"engine vllm -> sglang\s[^>]*\+{gain}%", text.partition("What each knob does")[2])
     assert len(re.findall(r"^\s*=2\s", text, re.MULTILINE)) == 2
 
 
@@ -77,7 +97,7 @@ def test_a_knob_that_the_server_ignored_is_named():
         1, {"prefix_caching": True}, 50, boot=Boot(9, no_effect={"prefix_caching": "it was turned off"})
     )
 
-    text = shown(show_study, studies.study_of(studies.night().trials[0], idle))
+    text = shown(show_study, studies.study_of(studies.finished().trials[0], idle))
 
     assert "prefix_caching had no effect in trial 1: it was turned off." in text
 
@@ -95,7 +115,7 @@ def test_status_gives_the_phase_and_the_time_left_or_the_way_to_resume():
 
 
 def test_the_list_has_a_line_for_each_study_or_says_how_to_start_one():
-    assert re.search(r"made-up\s+finished\s+17\s+1h 56m", shown(show_studies, [studies.night()]))
+    assert re.search(r"made-up\s+finished\s+17\s+1h 56m", shown(show_studies, [studies.finished()]))
     assert "autotune study start" in shown(show_studies, [])
 
 
@@ -132,7 +152,7 @@ def test_a_long_link_is_not_broken_across_lines():
     ],
 )
 def test_the_end_is_the_time_of_day_of_the_nearest_limit(goal, words):
-    study = studies.study_of(*studies.night().trials[:4], state="running", goal=goal)
+    study = studies.study_of(*studies.finished().trials[:4], state="running", goal=goal)
 
     assert ending(study, datetime(2026, 3, 2, 23).timestamp()) == words
 
@@ -155,7 +175,7 @@ def test_a_table_that_cannot_fit_keeps_every_figure_whole():
 
 def stages():
     """A study resumed after trial 3, as it boots, checks and ends trial 4."""
-    *before, last = studies.night().trials[:5]
+    *before, last = studies.finished().trials[:5]
     steps = [[], *([replace(last, outcome=None, phase=phase)] for phase in ("boot", "checks", "checks")), [last]]
     return [studies.study_of(*before, *step, state="running") for step in steps]
 
@@ -180,7 +200,7 @@ def test_without_a_terminal_progress_is_one_plain_line_for_each_event():
 
 
 def test_a_resumed_baseline_tells_its_steps_now_and_then_and_its_result():
-    baseline = studies.night().trials[0]
+    baseline = studies.finished().trials[0]
     again = replace(baseline, started_at=baseline.ended_at, ended_at=baseline.ended_at + 60)
     console, clock = console_of(), [0.0]
     with Progress(console, lambda: clock[0]) as progress:

@@ -1,16 +1,22 @@
 """The verdict's words, given findings that each test states outright."""
 
+import re
 from dataclasses import replace
 
 import pytest
 
-from autotune.analysis.findings import Avoid, Capacity, Repair, TurnFigures, Verdict, WorkloadWinner
+from autotune.analysis.findings import Avoid, Capacity, Repair, TurnFigures, Verdict
 from autotune.models.interval import Interval
 from autotune.records import Conversation, Divergence, Goal, ProbeOptions, Target, Workload
-from autotune.report import amounts, wording
+from autotune.report import amounts, markdown, wording
 from autotune.report.blocks import Readings
+from autotune.report.next_steps import after_a_run
+from autotune.report.post import post
 from autotune.report.review import Review
+from autotune.report.sections import ranking
 from autotune.report.verdict import export_comment, verdict_blocks
+from autotune.study.limits import extended
+from autotune.study.options import read_options
 from tests.report import studies
 from tests.report.studies import BETTER, choice, concluded
 
@@ -21,7 +27,7 @@ def told(*arguments, **findings):
 
 
 def changed_trials(edit):
-    study = studies.night()
+    study = studies.finished()
     return replace(study, trials=tuple(map(edit, study.trials)))
 
 
@@ -30,11 +36,15 @@ def test_a_win_is_told_in_real_units_with_its_changes_its_crossover_and_what_to_
     cells = choice(1, 4, 1.6, 1.6), choice(4, 4, 1.1, 1.1), choice(8, 0, 1, 0.88), choice(16, 0, 1, 0.7)
 
     assert told(avoid=(avoid,), cells=cells) == [
-        "Use trial 4: a turn takes 6.10 s instead of 8.40 s (38% faster; 95% interval 31-45%).",
-        "On mixed at 1 stream; 3 fresh boots each, on 60 turns that the search never saw.",
+        "Use trial 4: a turn takes an estimated 6.10 s instead of 8.40 s (38% faster; 95% interval 31-45%).",
         "kv_cache_dtype auto -> fp8_e4m3\nspeculative_method none -> mtp, 2 tokens",
-        "turn 8.40 -> 6.10 s; first token 900 ms -> 1.00 s; decode 41.0 -> 63.0 tok/s; cache hits 88% -> 88%",
-        "Quality: 90 -> 89.6 on 69 tool-calling scenarios. A loss under 4 points would not have shown.",
+        "turn 8.40 -> 6.10 s; first token 1.00 s (no clear change from 900 ms); decode 41.0 -> 63.0 tok/s; "
+        f"cache hits 88% (was 88%); {amounts.name('kv_capacity')} 910,000 -> 760,000 tokens",
+        "Estimated for mixed at 1 stream from 68 timed turns in 4 boots of trial 4, and 45 timed turns in 2 boots of "
+        "your recipe, without --quick. Accepted drafts were counted on 200 more turns. "
+        "Trial 4 had 3 fresh boots after the search, with 60 new turns.",
+        "Quality: 89.6 on 69 tool-calling scenarios, and 90 for your recipe. "
+        "A loss under 4 points would not have shown.",
         "Trial 4 is the one to use at 1 to 4 streams.",
         "At 8 streams or more, keep your recipe: trial 4 is 12% slower at 8.",
         "Avoid: speculative_method=mtp with prefix_caching=true (wrong answers).",
@@ -43,24 +53,69 @@ def test_a_win_is_told_in_real_units_with_its_changes_its_crossover_and_what_to_
 
 def test_whatever_leads_a_figure_that_gets_clearly_worse_is_named_and_red():
     tripled = TurnFigures(9900, 2700, 63, 0)
-    verdict = replace(BETTER, objective="speed", speedup=Interval(63 / 41, 1.4, 1.7), after=tripled)
+    gains = {**BETTER.gains, "latency": Interval(0.85, 0.8, 0.9), "ttft": Interval(0.33, 0.3, 0.4)}
+    verdict = replace(BETTER, objective="speed", speedup=gains["speed"], after=tripled, gains=gains)
     review = concluded(replace(verdict, worse=("latency", "ttft")), goal=Goal(lead="speed"))
 
-    headline, _, _, readings, price, *_ = verdict_blocks(review)
+    headline, _, readings, price, *_ = verdict_blocks(review)
 
-    assert headline.text.startswith("Use trial 4: decode is 63.0 tok/s instead of 41.0 tok/s (54% faster;")
+    assert headline.text.startswith("Use trial 4: decode is an estimated 63.0 tok/s instead of 41.0 tok/s (54% faster;")
     assert {r.name: r.tone for r in readings.items[:3]} == {"turn": "bad", "first token": "bad", "decode": "good"}
     assert price.text == (
-        "Clearly worse: a turn takes 9.90 s instead of 8.40 s and the first token takes 2.70 s instead of 900 ms."
+        "Clearly worse: a turn takes an estimated 9.90 s instead of 8.40 s "
+        "and the first token takes an estimated 2.70 s instead of 900 ms."
     )
+
+
+@pytest.mark.parametrize("gain", [Interval(1.54), Interval(1.54, 0.9, 2.6), Interval(0.78, 0.5, 1.2)])
+def test_a_large_change_whose_interval_does_not_exclude_none_has_no_colour_and_no_arrow(gain):
+    review = concluded(replace(BETTER, kind="unconfirmed", speedup=gain, gains=dict.fromkeys(BETTER.gains, gain)))
+
+    (readings,) = [block for block in verdict_blocks(review) if isinstance(block, Readings)]
+    cells = ranking.figures(review, review.chosen, amounts.NOTICED).values()
+
+    assert {figure.tone for figure in (*readings.items, *cells)} == {"plain"}
+    assert "->" not in " ".join(map(str, readings.items))
+
+
+def test_the_verdict_the_post_and_the_export_say_what_they_rest_on_and_what_was_not_verified(monkeypatch):
+    study = replace(studies.finished(), probes=ProbeOptions(quick=True))
+    review = concluded(replace(BETTER, unverified=("The tool_call check was ignored.",)), study)
+    monkeypatch.setattr("autotune.report.verdict.Review", lambda _: review)
+
+    for text in (markdown.render(verdict_blocks(review)), post(review, None), export_comment(study, 4)):
+        assert re.search("68 timed turns in 4 boots .* 45 timed turns in 2 boots .* with --quick", text)
+        assert "Not verified: The tool_call check was ignored." in text
+
+
+@pytest.mark.parametrize(
+    ("state", "settling_s", "budget"),
+    [("finished", 1500, "2h25m"), ("finished", None, "3h55m"), ("interrupted", 1500, "8h")],
+)
+def test_an_unconfirmed_verdict_leads_to_resume_with_a_total_budget_and_not_to_export(state, settling_s, budget):
+    goal = Goal(budget_s=8 * 3600, objectives=("latency", "quality"), lead="latency")
+    study = replace(studies.finished(), name="my study", state=state)  # it has run for 1h 56m
+    review = concluded(replace(BETTER, kind="unconfirmed", settling_s=settling_s), study, goal)
+
+    command = f"autotune study resume 'my study' --budget {budget}"
+    assert command in markdown.render(verdict_blocks(review))
+    assert command in after_a_run(review)
+    assert "export" not in after_a_run(review)
+    assert "resume" not in post(review, None)
+    assert extended(review.study, read_options({"budget": budget})).budget_s > study.elapsed_s + (settling_s or 0)
+
+
+def test_only_a_confirmed_win_leads_to_export():
+    assert "study export -o tuned.yaml" in after_a_run(concluded())
+    assert "export" not in after_a_run(concluded(replace(BETTER, kind="keep", trial=0, settings=studies.BASELINE)))
 
 
 def test_too_few_prompts_of_the_owners_are_told():
     own = Workload("mixed", file="day.jsonl", prompts=(Conversation(({"role": "user", "content": "Hello"},)),))
-    study = replace(studies.night(), probes=ProbeOptions((own,)))
+    study = replace(studies.finished(), probes=ProbeOptions((own,)))
 
-    assert "too few" in told(replace(BETTER, fresh_turns=0), study)[2]
-    assert told(BETTER, study)[1].startswith("On day.jsonl at 1 stream;")
+    assert "too few" in told(replace(BETTER, fresh_turns=0), study)[3]
+    assert told(BETTER, study)[3].startswith("Estimated for day.jsonl at 1 stream ")
     assert "too few" not in " ".join(told(BETTER, study))
 
 
@@ -90,7 +145,9 @@ def test_an_alarm_comes_before_all_else_and_a_slower_repair_is_called_slower():
     assert alarm == "WARNING: Your recipe fails 60 of 69 scenarios."
     assert damage.startswith("Your recipe damages the answers: it scores 12 points below plain settings")
     assert damage.endswith("(recall). The repair: kv_cache_dtype auto -> fp8_e4m3.")
-    assert headline == "Use trial 4: a turn takes 9.13 s instead of 8.40 s (8% slower; 95% interval 6-10%)."
+    assert (
+        headline == "Use trial 4: a turn takes an estimated 9.13 s instead of 8.40 s (8% slower; 95% interval 6-10%)."
+    )
 
 
 def test_a_damaged_baseline_is_never_called_a_keeper():
@@ -109,9 +166,9 @@ def test_a_cell_in_which_the_winner_was_not_measured_is_not_vouched_for():
 
 
 def test_a_winner_of_another_workload_is_named():
-    winners = WorkloadWinner("code", 1, 0, 4, Interval(1.2)), WorkloadWinner("chat", 4, 0, 1, Interval(1.1))
+    cells = choice(1, 4, 1.2, 1.2, "code"), choice(4, 1, 1.1, 1.0, "chat")
 
-    assert told(winners=winners)[-2:] == [
+    assert told(cells=cells)[-2:] == [
         "Trial 4 is the one to use on code at 1 stream.",
         "On chat at 4 streams, use trial 1 (kv_cache_dtype=fp8_e4m3): it is 10% faster than your recipe there.",
     ]
@@ -123,8 +180,8 @@ def test_a_winner_of_another_workload_is_named():
         (Interval(1.05, 0.98, 1.12), "(5% faster; 95% interval -2.0% to +12%)."),
         (Interval(1.02, 1.003, 1.04), "(2.0% faster; 95% interval 0.3-4%)."),
         (Interval(1.2, 0.98, 1.48), "(too noisy to tell)."),
-        (Interval(1.05), "(about 5% faster)."),
-        (Interval(1.05, 0.0, float("inf")), "(about 5% faster)."),
+        (Interval(1.05), "(5% faster, with no interval yet)."),
+        (Interval(1.05, 0.0, float("inf")), "(5% faster, with no interval yet)."),
     ],
 )
 def test_an_unconfirmed_leader_is_never_made_to_look_surer_than_it_is(speedup, words):
@@ -178,11 +235,11 @@ def test_a_baseline_that_does_not_boot_gives_its_cause_and_advice():
         (18, "not recommended, crashed"),
     ],
 )
-def test_an_export_says_what_is_known_of_its_trial_in_two_lines(number, words):
+def test_an_export_says_what_is_known_of_its_trial_in_a_few_lines(number, words):
     comment = export_comment(studies.hostile(), number)
 
     assert words in comment
-    assert len(comment.splitlines()) <= 2
+    assert len(comment.splitlines()) <= 4
     assert ("unconfirmed" in comment) == (words == "unconfirmed")
 
 
@@ -196,4 +253,7 @@ def test_durations_read_as_budgets_are_written(seconds, text):
 def test_a_value_to_avoid_is_named_with_what_it_was_only_tried_with():
     avoid = Avoid({"prefix_caching": True}, "damaged", "wrong recall", (4,), {"speculative_method": "mtp"})
     lines = told(avoid=(avoid,))
-    assert "Avoid: prefix_caching=true, seen only with speculative_method=mtp (wrong recall)." in lines
+    assert lines[-1] == (
+        "Avoid: prefix_caching=true (wrong recall). "
+        "Every such trial also had speculative_method=mtp; it is not known to be safe without that."
+    )

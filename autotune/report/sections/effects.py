@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Sequence
 from functools import partial
 
 from autotune.analysis.findings import Effect, TokenCurve
 from autotune.models.interval import Interval
+from autotune.objectives import OBJECTIVES
+from autotune.records import Objective
 from autotune.report import amounts, charts, wording
 from autotune.report.blocks import Block, Bullets, Chart, Table, Text, Toned
 from autotune.report.review import Review
@@ -15,39 +16,47 @@ from autotune.space import METHOD, TOKENS, holds
 
 _COLOURS = {"good": charts.GREEN, "bad": charts.RED, "plain": charts.GREY}
 _MOST_DRAWN = 20  # lines of a chart that fit one screen
-_NOT_TESTED = "not tested"
-_SAME_GAIN = 0.02  # about what two boots of one recipe differ by
-# An interval on quality that reaches this many times the limit on the loss says nothing about that limit.
-_NOISY_IN_LIMITS = 3
 
 
 def knobs(review: Review) -> Iterator[Block]:
-    found = review.effects
+    found = review.sensitivity
     if not (tested := _tested(found.effects)):
         return
     yield from effect_charts(review, tested)
+    contributions = found.contributions if len(found.contributions) > 1 else ()  # a sole change is among the effects
     groups = {
-        "": found.effects,
-        "What two changes do together, beyond their own effects": found.interactions,
-        "What each of the winner's changes adds to the others": _news(found.contributions, found.effects),
+        "": tested,
+        "What two changes do together, beyond their own effects": _tested(found.interactions),
+        "What each of the winner's changes adds to the others": _tested(contributions),
     }
     for title, effects in groups.items():
-        if rows := [_row(review, effect) for effect in _tested(effects)]:
+        if effects:
             yield from [Text(title, "heading")] if title else []
-            yield Table(rows, prose=("Change", "Quality"), title="Change")
-    legend = f"Gain is {amounts.gain_name(review.lead)}, averaged over the trials with that change."
+            yield Table([_row(review, effect) for effect in effects], prose=("Change",), title="Change")
+    legend = (
+        "Each figure is an estimated gain with its 95% interval, over the trials with that change. Plus is better: "
+        "a shorter time, a higher rate, a larger pool. Quality is in points."
+    )
     if untested := [wording.brief(effect.values) for effect in found.effects if effect not in tested]:
-        legend += f" No trial tells the effect of: {'; '.join(untested)}."
+        legend += f" Not measured by itself: {'; '.join(untested)}."
     yield Text(legend, "quiet")
+    if shifts := [f"{change(review, e)}: {amounts.shift(e.divergence.estimate)}" for e in tested if e.divergence]:
+        yield Bullets(shifts)
+
+
+def gains(review: Review, effect: Effect) -> dict[Objective, Interval | None]:
+    """Return the gain in every figure that sensitivity reports, and in the deciding objective. None is not measured."""
+    found = {objective: effect.gains.get(objective) for objective in amounts.WITH_GAINS}
+    return {**found, review.lead: effect.speedup}
 
 
 def effect_charts(review: Review, effects: Sequence[Effect]) -> Iterator[Chart]:
-    gains = [(_change(review, e), _gained(e.speedup), _COLOURS[_gain(review, e).tone]) for e in effects if e.speedup]
-    scores = [(_change(review, e), e.quality, _COLOURS[amounts.tone_of(e.quality, 0)]) for e in effects if e.quality]
+    speedups = [(change(review, e), _gained(e.speedup), _colour(review, e)) for e in effects if e.speedup]
+    scores = [(change(review, e), e.quality, _COLOURS[amounts.tone_of(e.quality, 0)]) for e in effects if e.quality]
     lead = amounts.quantity(review.lead)
     gained = amounts.gain_name(review.lead).removeprefix("the ").capitalize()
     for name, subject, rows, label in (
-        ("speed", lead, gains, f"{gained}, %"),
+        ("speed", lead, speedups, f"{gained}, %"),
         ("quality", "quality", scores, "Gain in quality, points"),
     ):
         if largest := sorted(rows, key=lambda row: -abs(row[1].estimate))[:_MOST_DRAWN]:
@@ -59,27 +68,34 @@ def effect_charts(review: Review, effects: Sequence[Effect]) -> Iterator[Chart]:
             yield Chart(f"effects-{name}", caption, draw, charts.intervals_height(len(largest)))
 
 
-def _news(contributions: Sequence[Effect], effects: Sequence[Effect]) -> Sequence[Effect]:
-    """The contributions, unless each only repeats what that value does anywhere."""
-
-    def repeats(own: Effect, effect: Effect) -> bool:
-        if not (own.speedup and effect.speedup and holds(own.values, effect.values)):
-            return False
-        return math.isclose(own.speedup.estimate, effect.speedup.estimate, rel_tol=_SAME_GAIN)
-
-    return () if all(any(repeats(own, effect) for effect in effects) for own in contributions) else contributions
-
-
 def _tested(effects: Sequence[Effect]) -> list[Effect]:
-    return [effect for effect in effects if effect.speedup or effect.quality or effect.divergence]
+    return [effect for effect in effects if effect.gains or effect.speedup or effect.quality or effect.divergence]
 
 
 def _row(review: Review, effect: Effect) -> dict[str, str]:
-    quality = "" if review.study.probes.quality == "none" else _quality(review, effect)
-    return {"Change": _change(review, effect), "Gain": _gain(review, effect), "Quality": quality}
+    cells = {
+        OBJECTIVES[objective].label: gain and amounts.with_interval(gain, wording.percent, 1)
+        for objective, gain in gains(review, effect).items()
+    }
+    cells["Quality"] = effect.quality and amounts.with_interval(effect.quality, _signed_points, 0)
+    row = {"Change": change(review, effect)}
+    for column, cell in cells.items():
+        is_misleading = cell and cell.tone == "good" and review.is_avoided(effect.values)
+        row[column] = Toned(cell) if cell and is_misleading else cell or amounts.NOT_MEASURED
+    return row
 
 
-def _change(review: Review, effect: Effect) -> str:
+def _signed_points(points: float) -> str:
+    return f"{points:+z.2f}" if abs(points) < 0.995 else f"{points:+.1f}"
+
+
+def _colour(review: Review, effect: Effect) -> str:
+    tone = amounts.tone_of(effect.speedup)
+    return _COLOURS["plain" if tone == "good" and review.is_avoided(effect.values) else tone]
+
+
+def change(review: Review, effect: Effect) -> str:
+    """Name an effect by its values, from and to."""
     values = wording.telling(review.study, effect.values)
     text = " with ".join(wording.transitions(effect.instead_of, values)) or wording.assignments(values)
     if METHOD in effect.values and holds(effect.instead_of, {METHOD: effect.values[METHOD]}):
@@ -88,57 +104,28 @@ def _change(review: Review, effect: Effect) -> str:
     return f"{text} (avoid)" if review.is_avoided(effect.values) else text
 
 
-def _gain(review: Review, effect: Effect) -> Toned:
-    if effect.speedup is None:
-        is_joint = any(other.speedup and holds(other.values, effect.values) for other in review.effects.effects)
-        return Toned("not tried by itself" if is_joint else _NOT_TESTED)
-    gain, span = amounts.gain(effect.speedup), wording.bounds(effect.speedup)
-    if span and gain.tone == "plain" and not amounts.is_noise(effect.speedup):
-        return Toned(f"none seen ({' to '.join(map(wording.percent, span))})")
-    return Toned(gain) if gain.tone == "good" and review.is_avoided(effect.values) else gain
-
-
-def _quality(review: Review, effect: Effect) -> Toned:
-    """Points, and the teacher-forced reading wherever there is one. Where the value is to be avoided, why."""
-    tone = amounts.tone_of(effect.quality, 0)
-    said = [_points(effect.quality, review.study.max_loss)] if effect.quality else []
-    for avoid in review.findings.avoid:
-        if tone == "plain" and avoid.harm == "quality" and holds(effect.values, avoid.values):
-            said, tone = [avoid.cause], "bad"
-    if effect.divergence:
-        said.append(amounts.shift(effect.divergence.estimate).replace("token ", ""))
-    return Toned("; ".join(said) or _NOT_TESTED, tone)
-
-
-def _points(gained: Interval, limit: float) -> str:
-    span = wording.bounds(gained)
-    if amounts.tone_of(gained, 0) != "plain" and round(gained.estimate, 2):
-        return f"{'gains' if gained.estimate > 0 else 'loses'} {amounts.points(gained.estimate)}"
-    if span is None or -span[0] > _NOISY_IN_LIMITS * max(limit, 1):
-        return f"score {amounts.TOO_NOISY}"
-    return f"no loss seen (at most {amounts.points(span[0])})" if round(span[0], 2) else "no loss"
-
-
 def draft_charts(review: Review) -> Iterator[Chart]:
-    """The longest curve first. One point makes no picture."""
-    curves = sorted((curve for curve in review.effects.curves if curve.points[1:]), key=lambda c: -len(c.points))
+    """Draw each curve that has at least two points, the longest first."""
+    curves = sorted((curve for curve in review.sensitivity.curves if curve.points[1:]), key=lambda c: -len(c.points))
     lead = amounts.gain_name(review.lead)
     for index, curve in enumerate(curves, 1):
-        gains = [(point.tokens, _gained(point.speedup), point.measured) for point in curve.points]
+        points = [(point.tokens, _gained(point.speedup), point.measured) for point in curve.points]
         caption = f"{curve.method}: {lead} at each number of draft tokens"
         caption += ", and the share of drafts accepted up to each position." if curve.acceptance else "."
-        draw = partial(charts.token_curve, gains=gains, acceptance=curve.acceptance)
+        draw = partial(charts.token_curve, gains=points, acceptance=curve.acceptance)
         yield Chart(f"draft-length-{index}", caption, draw, 4.2 if curve.acceptance else 3.0)
 
 
 def draft_length(review: Review) -> Iterator[Block]:
-    curves = [curve for curve in review.effects.curves if curve.points]
+    curves = [curve for curve in review.sensitivity.curves if curve.points]
     if not curves:
         return
     lead = amounts.gain_name(review.lead)
     yield from draft_charts(review)
     yield Bullets([_curve_in_words(review, curve) for curve in curves])
-    yield Text(f"This is {lead} over {wording.baseline_name(review.study)}, with nothing else changed.", "quiet")
+    yield Text(
+        f"This is an estimate of {lead} over {wording.baseline_name(review.study)}, with nothing else changed.", "quiet"
+    )
 
 
 def _curve_in_words(review: Review, curve: TokenCurve) -> str:

@@ -23,8 +23,8 @@ def avoid(review: Review) -> Iterator[Block]:
     for found in review.findings.avoid:
         harm = f"{_HARMS[found.harm]}{found.cause.rstrip('.')} ({wording.trial_list(found.trials)})"
         failure = review.trial(found.trials[0]).failure
-        advice = f". {wording.sentence(failure.advice)}" if failure and failure.advice else ""
-        items.append(f"{wording.avoided(found)}: {harm}{advice}")
+        advice = f" {wording.sentence(failure.advice)}" if failure and failure.advice else ""
+        items.append(f"{wording.assignments(found.values)}: {harm}.{wording.untested_without(found)}{advice}")
     if items:
         yield Bullets(items)
 

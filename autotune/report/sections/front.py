@@ -35,7 +35,7 @@ def front(review: Review) -> Iterator[Block]:
     aims = [amounts.quantity(objective) for objective in _objectives(review)]
     meaning = f"The best trade-offs between {wording.listed(aims)}" if aims[1:] else f"The best {wording.listed(aims)}"
     meaning += f", with {wording.listed(beside)} for comparison" if beside else ""
-    yield Text(f"{meaning}. {ranking.legend(review, shown, _objectives(review))}", "quiet")
+    yield Text(f"{meaning}. {ranking.legend(review, _objectives(review))}", "quiet")
 
 
 def _objectives(review: Review) -> list[Objective]:
@@ -71,7 +71,12 @@ def _alone(review: Review, ran: Sequence[Candidate], objective: Objective, name:
     rows = [(name(c), _by(c.objectives[objective], factor), colours.get(_role(review, c), charts.BLUE)) for c in kept]
     extent = f"The best {len(kept)} of {len(ran)} combinations" if len(kept) < len(ran) else "Every combination tried"
     draw = partial(charts.intervals, rows=rows, axis_label=label, reference=None)
-    return Chart("pareto-front", f"{extent}. Bars are 95% intervals.", draw, charts.intervals_height(len(rows)))
+    return Chart(
+        "pareto-front",
+        f"{extent}. Points are estimates, and bars are 95% intervals.",
+        draw,
+        charts.intervals_height(len(rows)),
+    )
 
 
 def _against(
@@ -95,7 +100,7 @@ def _against(
         for c in both
     ]
     only_x = [x_factor * c.objectives[across].estimate for c in ran if c not in both]
-    caption = "Each point is one combination of settings. Bars are 95% intervals."
+    caption = "Each point is the estimate for one combination of settings. Bars are 95% intervals."
     if only_x:
         caption += f" Ticks on the axis are those whose {amounts.quantity(up)} was not measured."
     level = figure(review.standard, "quality")

@@ -7,21 +7,19 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from autotune.cells import describe_errors
-from autotune.objectives import OBJECTIVES
 from autotune.quality.suites import scorecard
-from autotune.records import Objective, Speed
+from autotune.records import Speed
 from autotune.report import amounts, wording
 from autotune.report.blocks import Block, Bullets, Code, Facts, Section, Table, Text
 from autotune.report.sections.failures import broken_replies, failed_check
 from autotune.report.sections.quality import grade
-from autotune.report.sections.speed import accepted_share, times
+from autotune.report.sections.speed import accepted_share, measured_cells, times
 from autotune.speed.figures import arena_table, latency_percentiles, ttft_percentiles
 
 if TYPE_CHECKING:
     from autotune.probe_result import ProbeResult
 
 _RESULTS = {True: "passed", False: "FAILED", None: "does not apply"}
-_FIGURES: tuple[Objective, ...] = (*amounts.NOTICED, "throughput", "prefill")
 _MOST_FAILED_ITEMS = 10  # the JSON has them all
 
 
@@ -46,13 +44,7 @@ def _speed(result: ProbeResult) -> Iterator[Block]:
         {"Workload": speed.workload, "Streams": str(speed.concurrency), "Depth": str(speed.depth) if deep else ""}
         for speed in speeds
     ]
-    rates = [
-        {
-            **{amounts.heading(o): amounts.cell(o, read(speed)) for o in _FIGURES if (read := OBJECTIVES[o].in_cell)},
-            "Cache hits": wording.share(speed.cache_hit_rate),
-        }
-        for speed in speeds
-    ]
+    rates = [{**measured_cells(speed), "Cache hits": wording.share(speed.cache_hit_rate)} for speed in speeds]
     waits = [
         {
             amounts.heading("ttft"): times(ttft_percentiles(speed)),

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import difflib
-import re
 import shlex
 from collections.abc import Iterator
 from datetime import datetime
@@ -12,7 +11,6 @@ from autotune.records import Study
 from autotune.report import wording
 from autotune.report.blocks import Block, Bullets, Code
 from autotune.report.review import Review
-from autotune.space import spell
 
 
 def model_name(study: Study) -> str:
@@ -42,7 +40,7 @@ def notes(review: Review) -> Iterator[Block]:
         said.append(f"The study was interrupted. Continue it with: autotune study resume {shlex.quote(study.name)}")
     if study.state == "running":
         said.append("The study is still running, so these results may change.")
-    said += [*findings.warnings, *(note for note in study.notes if not _is_settled(study, note))]
+    said += [*findings.warnings, *study.notes]
     if findings.blind_checks:
         who = wording.baseline_name(study) if review.reference is review.baseline else wording.PLAIN
         said.append(f"These checks also fail with {who}, so they were ignored: {', '.join(findings.blind_checks)}.")
@@ -50,11 +48,3 @@ def notes(review: Review) -> Iterator[Block]:
         said += filter(None, [wording.sentence(study.suite.blind_spot)])
     if said:
         yield Bullets(list(dict.fromkeys(said)))
-
-
-def _is_settled(study: Study, note: str) -> bool:
-    """The plan's doubt that some values boot is of no more interest once a trial has tried them."""
-    doubted, is_doubt, _ = note.partition(" may not boot, as ")
-    values = set(re.findall(r"[^\s,]+=[^\s,]+", doubted))
-    booted = (trial.settings for trial in study.trials if trial.outcome not in (None, "interrupted"))
-    return bool(is_doubt and values) and any(values <= {f"{k}={spell(v)}" for k, v in one.items()} for one in booted)

@@ -14,7 +14,7 @@ from autotune.report import amounts, charts, wording
 from autotune.report.blocks import Block, Bullets, Chart, Table, Text
 from autotune.report.review import Review, figure, scores_by_item
 from autotune.report.sections import ranking
-from autotune.report.verdict.quality import yardstick
+from autotune.report.verdict.quality import reference_name
 
 _MOST_COLUMNS = 8  # of one heatmap, so that its figures stay readable on a phone
 _MOST_LISTED = 10  # rows before a table folds
@@ -63,7 +63,7 @@ def _scorecard(review: Review, scored: Sequence[Candidate]) -> Iterator[Table]:
                 "Settings": ranking.described(review, candidate),
                 **spread(review, candidate),
                 "Pass / partial / fail": "" if suite and suite.geometric else counts,
-                "Median turn": amounts.time(bench.median_turn_ms(items)),
+                "Median test turn": amounts.time(bench.median_turn_ms(items)),
                 "Deployability": wording.whole(bench.deployability(items)),
                 "Responsiveness": wording.whole(bench.responsiveness(items)),
                 "Weakest category": f"{weakest} ({categories[weakest]:.0f})" if differ else "",
@@ -78,18 +78,18 @@ def _divergences(review: Review) -> Iterator[Block]:
     rows = []
     for candidate in review.candidates:
         if (reading := review.divergence(candidate)) and reading.kl is not None:
-            is_yardstick = candidate is review.reference
+            is_reference = candidate is review.reference
             rows.append(
                 {
                     "Trial": str(candidate.trial),
-                    "Settings": review.label(candidate) + (" (read twice)" if is_yardstick else ""),
+                    "Settings": review.label(candidate) + (" (read twice)" if is_reference else ""),
                     "Reading": amounts.shift(reading.kl),
                     "Same likeliest token": "" if reading.same_top is None else f"{reading.same_top:.1%}",
                     "Positions": wording.whole(reading.positions),
                 }
             )
     if rows:
-        yield Text(f"Token probabilities on the same text, against {yardstick(review)}", "heading")
+        yield Text(f"Token probabilities on the same text, against {reference_name(review)}", "heading")
         yield Table(rows, ("Settings", "Reading"), "Settings", shown=_MOST_LISTED)
 
 

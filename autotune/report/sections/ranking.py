@@ -21,28 +21,27 @@ _LONGEST_CAUSE = 100
 
 
 def cell(review: Review, candidate: Candidate | None, objective: Objective) -> Toned:
-    """One figure of some settings, coloured by how it compares with the baseline's."""
+    """Format one estimate. It is coloured only if the interval of its change from the baseline excludes none."""
     value = figure(candidate, objective)
-    tone: Tone
-    if candidate is None:
-        tone = "plain"
-    elif objective == "quality":
-        tone = "bad" if _is_lossy(review, candidate) else "plain"
-    elif objective == review.lead and candidate.speedup and wording.bounds(candidate.speedup):
+    tone: Tone = "plain"
+    if candidate and objective == "quality":
+        is_clear = _is_lossy(review, candidate) and amounts.tone_of(candidate.loss, 0) != "plain"
+        tone = "bad" if is_clear else "plain"
+    elif candidate and objective == review.lead:
         tone = amounts.tone_of(candidate.speedup)
-    else:
-        tone = amounts.tone(objective, figure(review.baseline, objective), value)
-    return _deserved(review, candidate, Toned(amounts.cell(objective, value), tone))
+    elif review.verdict and candidate is review.chosen:
+        tone = amounts.tone_of(review.verdict.gains.get(objective))
+    return _unless_unusable(review, candidate, Toned(amounts.cell(objective, value), tone))
 
 
 def gain(review: Review, candidate: Candidate | None) -> Toned:
     if candidate is None or candidate is review.baseline:
         return Toned("")
-    return _deserved(review, candidate, amounts.gain(candidate.speedup))
+    return _unless_unusable(review, candidate, amounts.gain(candidate.speedup))
 
 
-def _deserved(review: Review, candidate: Candidate | None, cell: Toned) -> Toned:
-    """Speed is no good news in settings that should not be used."""
+def _unless_unusable(review: Review, candidate: Candidate | None, cell: Toned) -> Toned:
+    """Remove the green from a figure of settings that should not be used."""
     return Toned(cell) if cell.tone == "good" and candidate and _objections(review, candidate) else cell
 
 
@@ -104,14 +103,10 @@ def _gain_legend(review: Review, objective: Objective) -> str:
     return f"Gain is {amounts.gain_name(objective)} over {wording.baseline_name(review.study)}, with its 95% interval."
 
 
-def legend(review: Review, rows: Sequence[Candidate | None], also: Iterable[Objective] = ()) -> str:
-    """Of a table that shows the deciding objective, and `also` these."""
-    baseline = wording.baseline_name(review.study)
-    text = f"On {place}. " if (place := where(review)) else ""
+def legend(review: Review, also: Iterable[Objective] = ()) -> str:
+    """Explain a table that shows the deciding objective, and `also` these."""
+    text = f"Estimates for {place}, over all boots. " if (place := where(review)) else ""
     text += _gain_legend(review, review.lead)
-    if review.verdict and review.verdict.fresh_boots and review.chosen and review.chosen in rows:
-        text += f" The figures of {baseline} and {review.name(review.chosen)} are from their fresh boots"
-        text += ", and the others are scaled to match." if any(row not in review.principals for row in rows) else "."
     if "throughput" in (review.lead, *also) and (streams := most_streams(review)):
         text += f" Throughput is of {wording.count(streams, 'stream')} together."
     if review.lead == "capacity":
@@ -139,7 +134,7 @@ def ranking(review: Review) -> Iterator[Block]:
         for c in ran
     ]
     yield Table(rows, ("Settings",), "Settings", ("Trial", "Boots"), shown=len(head), marked=position(review, ran))
-    remarks = [legend(review, ran)]
+    remarks = [legend(review)]
     if any(count > 1 for rank, count in sharing.items() if rank):
         remarks.append("= marks a tie.")
     if len({"quality" in candidate.objectives for candidate in ran}) > 1:
@@ -159,7 +154,7 @@ def tries(review: Review) -> Iterator[Block]:
         trial = str(candidate.trial) if candidate else ""
         rows.append({"Trial": trial, "Combination": name, **figures(review, candidate, amounts.NOTICED)})
     yield Table(rows, ("Combination",), "Combination", marked=position(review, candidates))
-    yield Text(legend(review, candidates), "quiet")
+    yield Text(legend(review), "quiet")
 
 
 def cells(review: Review) -> Iterator[Block]:
@@ -176,7 +171,7 @@ def cells(review: Review) -> Iterator[Block]:
                 "Streams": str(choice.concurrency),
                 "Depth": str(choice.depth or ""),
                 "Use": review.name(candidate),
-                GAIN: "" if candidate is review.baseline else amounts.gain(choice.speedup) or "not measured",
+                GAIN: "" if candidate is review.baseline else amounts.gain(choice.speedup) or amounts.NOT_MEASURED,
                 theirs: amounts.gain(choice.verdict_speedup) if is_other else "",
             }
         )
@@ -205,7 +200,7 @@ def trials(review: Review) -> Iterator[Block]:
         )
     if rows:
         yield Table(rows, prose=("Settings", "Why", "Host", "Outcome"), title="Settings", wide=("Why", "Took"))
-        yield Text("Each row is one boot by itself, so it differs from the figures above.", "quiet")
+        yield Text(f"Each row is one boot as it was measured. {wording.WHY_ESTIMATES_DIFFER}", "quiet")
 
 
 def _outcome(review: Review, trial: Trial) -> Toned:
@@ -214,5 +209,11 @@ def _outcome(review: Review, trial: Trial) -> Toned:
     if trial.cause:
         cause = wording.clip(wording.one_line(trial.cause), _LONGEST_CAUSE)
         return Toned(f"{trial.outcome}: {cause}", "plain" if trial.outcome == "interrupted" else "bad")
-    doubt = "busy host" if trial.readings.disturbance else "throttled" if trial.readings.throttled else ""
-    return Toned(f"{trial.outcome} ({doubt})" if doubt else trial.outcome)
+    newest = max(other.probe_revision for other in review.study.trials)
+    remarks = {
+        "older prompts, so not compared": trial.probe_revision < newest,
+        "busy host": bool(trial.readings.disturbance),
+        "throttled": trial.readings.throttled,
+    }
+    remark = next((words for words, applies in remarks.items() if applies), "")
+    return Toned(f"{trial.outcome} ({remark})" if remark else trial.outcome)

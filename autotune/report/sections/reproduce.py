@@ -38,7 +38,7 @@ def reproduce(review: Review) -> Iterator[Block]:
         yield Text("The study", "heading")
         yield from _study(review)
     for candidate in {c.trial: c for c in (*review.principals, *review.recommended)}.values():
-        if (trial := review.trial(candidate.trial)).argv:
+        if (trial := review.served(candidate)).argv:
             yield Text(f"The server: {review.name(candidate)}", "heading")
             yield Code(commands.server(trial), "sh")
 
@@ -48,7 +48,7 @@ def _study(review: Review) -> Iterator[Block]:
     own = " Your own prompts are not in this report: put their files there too." if has_own_text(study) else ""
     if study.is_comparison:
         yield Text(f"Run this in the folder of the recipes.{own}")
-        yield Code(commands.folded(study_file.comparison_words(study)), "sh")
+        yield Code(commands.folded(study_file.command_words(study)), "sh")
         return
     earlier = f" Leave `from` out where the study {study.lessons.study} is not at hand." if study.lessons else ""
     yield Text(f"Save this as {_STUDY_FILE} beside the recipe.{own}{earlier}")

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from autotune.analysis.findings import Avoid, Repair, Verdict
 from autotune.records import Failure, Study
-from autotune.report import amounts, wording
+from autotune.report import amounts, next_steps, wording
 from autotune.report.blocks import Block, Code, Readings, Text
 from autotune.report.review import Review
 from autotune.report.verdict import cells, quality, speed
@@ -19,18 +19,21 @@ _LONGEST_CAUSE = 120
 def verdict_blocks(review: Review) -> Iterator[Block]:
     yield from alarms(review)
     yield Text(headline(review), "lead")
-    if (verdict := review.verdict) is None:
+    verdict, chosen = review.verdict, review.chosen
+    if verdict is None or chosen is None:
         if (failure := _baseline_failure(review.study)) and failure.advice:
             yield Text(wording.sentence(failure.advice))
         return
     if verdict.kind != "better":
         yield Text(wording.sentence(verdict.reason))
-    yield from speed.basis(review, verdict)
-    if review.chosen and (changed := review.transitions(review.chosen)):
+    if settling := next_steps.how_to_settle(review):
+        yield Text(f"{settling.meaning}:")
+        yield Code(settling.command, "sh")
+    if changed := review.transitions(chosen):
         yield Code("\n".join(changed), "log")
     yield from findings(review, verdict)
     avoid = review.findings.avoid
-    yield from (Text(f"Avoid: {avoided(found)}.") for found in avoid[:_MOST_AVOIDED])
+    yield from (Text(f"Avoid: {avoided(found)}") for found in avoid[:_MOST_AVOIDED])
     if more := avoid[_MOST_AVOIDED:]:
         yield Text(f'And {len(more)} more, under "What to avoid".')
 
@@ -44,12 +47,15 @@ def alarms(review: Review) -> Iterator[Text]:
 
 
 def findings(review: Review, verdict: Verdict) -> Iterator[Text | Readings]:
-    """What a person will notice of the verdict's settings."""
+    """Say what a person will notice of the verdict's settings, what that rests on, and what was not verified."""
     yield from speed.before_and_after(review, verdict)
-    yield from speed.capacity(review, verdict)
     if review.chosen:
+        yield Text(speed.basis(review, verdict, review.chosen))
+        yield from speed.capacity(review, verdict)
         yield Text(quality.in_words(review, review.chosen))
         yield from quality.safety(review, review.chosen)
+    if verdict.unverified:
+        yield Text(_not_verified(verdict), "caution")
     yield from map(Text, cells.sentences(review, verdict))
 
 
@@ -74,11 +80,12 @@ def best_so_far(review: Review) -> str:
         return ""
     if chosen is review.baseline:
         return f"{review.name(chosen)}."
-    return _joined(f"trial {chosen.trial} ({review.label(chosen)})", speed.claim(review, chosen))
+    claim = speed.claim(review, chosen)  # it is shown under the figures of single boots, from which it differs
+    return _joined(f"trial {chosen.trial} ({review.label(chosen)})", claim and f"over all boots and prompts, {claim}")
 
 
 def export_comment(study: Study, trial_number: int) -> str:
-    """What was measured of a trial's settings, in one or two lines without comment marks."""
+    """Say what is known of a trial's settings and what that rests on, in a few lines without comment marks."""
     review = Review(study)
     opening = f"study {study.name}, trial {trial_number}"
     verdict, candidate = review.verdict, review.candidate_of(trial_number)
@@ -100,15 +107,22 @@ def export_comment(study: Study, trial_number: int) -> str:
     if not is_chosen and (places := cells.places_of(review, candidate)):
         standing, claim = f"the one to use {places}", claim and f"on {speed.where(review)}, {claim}"
     result = "; ".join(filter(None, (standing, claim)))
-    lines = [_joined(opening, result)]
+    lines = [_joined(opening, result), speed.basis(review, verdict, candidate)]
     if candidate.loss:
         lines.append(quality.scores(review, candidate))
+    if is_chosen and verdict.unverified:
+        lines.append(_not_verified(verdict))
     return "\n".join(map(wording.one_line, lines))
 
 
 def avoided(avoid: Avoid) -> str:
     cause = wording.clip(wording.one_line(avoid.cause).rstrip("."), _LONGEST_CAUSE)
-    return f"{wording.avoided(avoid)} ({'it crashes: ' if avoid.harm == 'crashed' else ''}{cause})"
+    harm = "it crashes: " if avoid.harm == "crashed" else ""
+    return f"{wording.assignments(avoid.values)} ({harm}{cause}).{wording.untested_without(avoid)}"
+
+
+def _not_verified(verdict: Verdict) -> str:
+    return f"Not verified: {' '.join(map(wording.sentence, verdict.unverified))}"
 
 
 def _only_here(review: Review) -> str:

@@ -18,14 +18,14 @@ def in_words(review: Review, candidate: Candidate) -> str:
     # A whole score on token probabilities has said as much.
     is_told = suite is not None and suite.geometric and amounts.score(figure(candidate, "quality")) == "100"
     if reading and reading.kl is not None and candidate is not review.reference and not is_told:
-        sentences.append(f"Against {yardstick(review)} there is {amounts.shift(reading.kl)}.")
+        sentences.append(f"Against {reference_name(review)} there is {amounts.shift(reading.kl)}.")
     if review.verdict and review.verdict.soaked and candidate is review.chosen is not review.baseline:
         sentences.append("Replies stayed intact under heavy load.")
     return " ".join(sentences)
 
 
-def yardstick(review: Review) -> str:
-    """The name of what token probabilities are judged against."""
+def reference_name(review: Review) -> str:
+    """Name the settings that token probabilities are judged against."""
     return wording.baseline_name(review.study) if review.reference is review.baseline else wording.PLAIN
 
 
@@ -36,14 +36,20 @@ def scores(review: Review, candidate: Candidate) -> str:
     before, after = (amounts.score(figure(side, "quality")) for side in (review.baseline, candidate))
     if not after:
         return "Quality: not scored on these settings, so it may be lower."
-    change = f"{before} -> {after}" if before and candidate is not review.baseline else f"{after} of 100"
+    items = _items(suite, candidate.passes)
+    if not before or candidate is review.baseline:
+        said = f"{after} of 100 on {items}"
+    elif review.standard is review.baseline and amounts.tone_of(candidate.loss, 0) != "plain":
+        said = f"{before} -> {after} on {items}"
+    else:
+        said = f"{after} on {items}, and {before} for {wording.baseline_name(review.study)}"
     plain = amounts.score(figure(review.standard, "quality"))
     scale = ""
     if suite.geometric:
-        scale = f" (100 is the same token probabilities as {yardstick(review)})"
+        scale = f" (100 is the same token probabilities as {reference_name(review)})"
     elif plain and review.standard not in (review.baseline, candidate):
         scale = f" ({wording.PLAIN} score {plain})"
-    return f"Quality: {change} on {_items(suite, candidate.passes)}{scale}. {_loss(review, candidate)}".rstrip()
+    return f"Quality: {said}{scale}. {_loss(review, candidate)}".rstrip()
 
 
 def _items(suite: Suite, passes: float) -> str:
@@ -71,11 +77,13 @@ def _loss(review: Review, candidate: Candidate) -> str:
         return ""
     # Rounded up, so that the claim stays true.
     unseen = math.ceil(span[1]) if span[1] > 2 else math.ceil(10 * span[1]) / 10
-    return f"A loss under {amounts.points(unseen)} would not have shown."
+    is_narrow = review.study.suite is not None and review.study.suite.geometric
+    opening = "In token probabilities alone, a loss" if is_narrow else "A loss"
+    return f"{opening} under {amounts.points(unseen)} would not have shown."
 
 
 def safety(review: Review, candidate: Candidate) -> Iterator[Text]:
-    """Only bad or missing news."""
+    """Name the safety scenarios that got worse, or else those that were not run."""
     suite = review.study.suite
     if suite is None or candidate in (review.standard, review.baseline):
         return

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from autotune.analysis.findings import Candidate, Verdict
+from autotune.analysis.findings import Candidate, SampleSize, Verdict
 from autotune.objectives import ladder
 from autotune.records import Objective, Speed
 from autotune.report import amounts, wording
-from autotune.report.blocks import Readings, Text, Tile, Tone
+from autotune.report.blocks import Readings, Text, Tile
 from autotune.report.review import Review, figure
 from autotune.space import PREFIX_CACHING, holds
 
 
 def claim(review: Review, candidate: Candidate) -> str:
-    """`a turn takes 6.1 s instead of 8.4 s (38% faster; 95% interval 31-45%)`"""
+    """State the gain: `a turn takes an estimated 6.1 s instead of 8.4 s (38% faster; 95% interval 31-45%)`."""
     if candidate.speedup is None:
         return ""
     gain = amounts.gain_in_words(review.lead, candidate.speedup)
@@ -26,7 +26,7 @@ def claim(review: Review, candidate: Candidate) -> str:
         gain = f"estimated capacity {gain}"
     if review.lead == "throughput" and change and (streams := most_streams(review)):
         change += f" at {wording.count(streams, 'stream')}"
-    return f"{change} ({gain})" if change else gain
+    return f"{change} ({gain})" if change else f"its estimated gain is {gain}"
 
 
 def _instead(review: Review, candidate: Candidate | None, objective: Objective) -> str:
@@ -37,72 +37,81 @@ def _instead(review: Review, candidate: Candidate | None, objective: Objective) 
         return f"it should hold about {after} instead of {before}"
     name = amounts.name(objective)
     subject = f"{'a' if objective == 'latency' else 'the'} {name} takes" if amounts.is_time(objective) else f"{name} is"
-    return f"{subject} {after} instead of {before}"
+    return f"{subject} an estimated {after} instead of {before}"
 
 
 def _speeds(review: Review) -> tuple[Speed, ...]:
-    """The baseline's fullest set of cells. The first decides."""
+    """Return the baseline's fullest set of cells, of which the first decides."""
     trials = review.trials(review.baseline) if review.baseline else []
     return max((trial.speeds for trial in trials), key=len, default=())
 
 
 def most_streams(review: Review) -> int | None:
-    """The concurrency at which throughput is taken."""
+    """Return the concurrency at which throughput is taken."""
     return ladder(speeds)[-1].concurrency if (speeds := _speeds(review)) else None
 
 
 def where(review: Review) -> str:
-    """The workload and concurrency of the figures in every table."""
-    speeds = _speeds(review)
-    return (
-        wording.conditions(review.workload(speeds[0].workload), speeds[0].concurrency, speeds[0].depth)
-        if speeds
-        else ""
+    """Name the workload and concurrency that the estimates are for."""
+    if not (speeds := _speeds(review)):
+        return ""
+    return wording.conditions(review.workload(speeds[0].workload), speeds[0].concurrency, speeds[0].depth)
+
+
+def basis(review: Review, verdict: Verdict, candidate: Candidate) -> str:
+    """Say how many boots and turns the estimates for `candidate` rest on, and whether --quick was on."""
+    sizes = {wording.baseline_name(review.study): verdict.before_sample}
+    if candidate is not review.baseline:
+        turns = sum(len(trial.speeds[0].samples) for trial in candidate.measured if trial.speeds)
+        size = verdict.after_sample if candidate is review.chosen else SampleSize(len(candidate.measured), turns)
+        sizes = {review.name(candidate): size, **sizes}
+    counts = ", and ".join(
+        f"{wording.count(size.timed_turns, 'timed turn')} in {wording.count(size.boots, 'boot')} of {name}"
+        for name, size in sizes.items()
     )
-
-
-def basis(review: Review, verdict: Verdict) -> Iterator[Text]:
-    parts = [f"On {place}"] if (place := where(review)) else []
-    if verdict.fresh_boots:
-        boots = f"{wording.count(verdict.fresh_boots, 'fresh boot')} each"
-        unseen = f", on {wording.count(verdict.fresh_turns, 'turn')} that the search never saw"
-        parts.append(boots + unseen if verdict.fresh_turns else boots)
-    is_in_headline = verdict.kind == "keep" and len(review.recommended) > 1 and not verdict.fresh_boots
-    if parts and not is_in_headline:
-        yield Text(f"{'; '.join(parts)}.")
-    own = review.study.probes.workloads[0].prompts
-    if verdict.fresh_boots and not verdict.fresh_turns and own and review.study.goal.lead:
-        yield Text("Your prompts were too few to keep any back, so the gain may be smaller on new text.", "caution")
+    quick = "with --quick, which shortens every probe" if review.study.probes.quick else "without --quick"
+    sentences = [f"Estimated for {where(review) or 'the first workload'} from {counts}, {quick}."]
+    if drafted := sum(size.drafted_turns for size in sizes.values()):
+        sentences.append(f"Accepted drafts were counted on {wording.count(drafted, 'more turn')}.")
+    if verdict.fresh_boots and candidate is review.chosen is not review.baseline:
+        fresh = f"{review.name(candidate)} had {wording.count(verdict.fresh_boots, 'fresh boot')} after the search"
+        unseen = f", with {wording.count(verdict.fresh_turns, 'new turn')}" if verdict.fresh_turns else ""
+        sentences.append(wording.capitalised(f"{fresh}{unseen}."))
+    return " ".join(sentences)
 
 
 def before_and_after(review: Review, verdict: Verdict) -> Iterator[Text | Readings]:
-    is_change = review.chosen is not review.baseline
-    readings = []
-    for objective in amounts.NOTICED:
-        before, after = figure(review.baseline, objective), figure(review.chosen, objective)
-        if after:
-            was = amounts.amount(objective, before) if is_change else ""
-            tone = _tone(review, verdict, objective)
-            readings.append(Tile(amounts.name(objective), was, amounts.amount(objective, after), tone))
-    hits_before, hits = verdict.before.cache_hit_rate, verdict.after.cache_hit_rate
-    if hits_before is None and is_change and holds(review.study.baseline, {PREFIX_CACHING: False}):
-        hits_before = 0.0  # a server with no cache does not count its misses
-    if hits is not None and (hits or hits_before):
-        readings.append(Tile("cache hits", wording.share(hits_before) if is_change else "", wording.share(hits)))
-    if readings:
-        yield Readings(readings)
+    if tiles := list(_tiles(review, verdict)):
+        yield Readings(tiles)
     # The headline has said so where the deciding objective itself got worse, as under a repair.
     prices = [_instead(review, review.chosen, objective) for objective in verdict.worse if objective != review.lead]
     if prices := list(filter(None, prices)):
         yield Text(f"Clearly worse: {wording.listed(prices)}.", "caution")
+    if verdict.fresh_boots and not verdict.fresh_turns and review.study.probes.workloads[0].prompts:
+        yield Text("Your prompts were too few to keep any back, so the gain may be smaller on new text.", "caution")
 
 
-def _tone(review: Review, verdict: Verdict, objective: Objective) -> Tone:
-    if objective in verdict.worse:
-        return "bad"
-    if objective == review.lead:
-        return amounts.tone_of(verdict.speedup)
-    return amounts.tone(objective, figure(review.baseline, objective), figure(review.chosen, objective))
+def _tiles(review: Review, verdict: Verdict) -> Iterator[Tile]:
+    before, after = verdict.before, verdict.after
+    is_change = review.chosen is not review.baseline
+
+    def tile(objective: Objective, old: float | None, new: float) -> Tile:
+        gain = verdict.gains.get(objective)
+        tone = amounts.tone_of(gain)
+        link = "no clear change from" if gain and tone == "plain" and old != new else "was"
+        was = amounts.amount(objective, old) if is_change else ""
+        return Tile(amounts.name(objective), was, amounts.amount(objective, new), tone, link)
+
+    for objective in amounts.NOTICED:
+        if estimate := figure(review.chosen, objective):
+            yield tile(objective, figure(review.baseline, objective), estimate)
+    hits_before = before.cache_hit_rate
+    if hits_before is None and is_change and holds(review.study.baseline, {PREFIX_CACHING: False}):
+        hits_before = 0.0  # a server with no cache does not count its misses
+    if after.cache_hit_rate is not None and (after.cache_hit_rate or hits_before):
+        yield Tile("cache hits", wording.share(hits_before) if is_change else "", wording.share(after.cache_hit_rate))
+    if after.kv_tokens:
+        yield tile("kv_capacity", before.kv_tokens, after.kv_tokens)
 
 
 def capacity(review: Review, verdict: Verdict) -> Iterator[Text]:
