@@ -53,7 +53,7 @@ def test_a_file_with_no_image_is_planned_for_the_host(owner):
 
 @pytest.mark.parametrize(("speedup", "exported"), [(0.93, 0), (1.07, 4)])
 def test_a_leader_is_exported_only_while_it_is_not_slower_than_the_baseline(monkeypatch, speedup, exported):
-    study = studies.night()
+    study = studies.finished()
     leading = replace(studies.BETTER, kind="unconfirmed", speedup=Interval(speedup))
     monkeypatch.setattr(export, "conclude", lambda study: replace(conclude(study), verdict=leading))
     monkeypatch.setattr(export, "write_back", lambda *_, **__: export.Exported("", 0, "", ()))

@@ -118,7 +118,7 @@ def test_the_first_objective_other_than_quality_leads(given, lead, objectives):
 
 
 def test_from_tries_a_winner_again_that_was_the_owners_idea_and_lies_outside_the_space():
-    earlier = studies.night()
+    earlier = studies.finished()
     winner = succeeding(earlier, earlier).lessons.favourites[0]
     narrow = replace(earlier, space=Space(earlier.space.knobs[:1]), baseline={"dtype": "auto"}, trials=())
 
