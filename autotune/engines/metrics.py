@@ -22,6 +22,10 @@ class Counters:
     cache_queries: int | None = None  # in tokens
     cache_hits: int | None = None
     preemptions: int | None = None  # requests that were put back in the queue because the KV pool was full
+    requests: int | None = None  # that have ended
+    failed_requests: int | None = None  # by an error of the server
+    request_s: int | None = None  # from arrival to end, of all requests together
+    queue_s: int | None = None  # the part of that for which they waited to begin
     # The rest are gauges, which are read as they stand.
     running: int | None = None  # requests
     waiting: int | None = None
@@ -50,9 +54,9 @@ class Metrics:
         """Return the samples of the first name that the page has. Engines name one figure differently."""
         return next((self._samples[name] for name in names if self._samples[name]), [])
 
-    def total(self, *names: str) -> int | None:
-        samples = self._series(names)
-        return round(sum(value for _, value in samples)) if samples else None
+    def total(self, *names: str, **having: str) -> int | None:
+        values = [value for labels, value in self._series(names) if having.items() <= labels.items()]
+        return round(sum(values)) if values else None
 
     def gauge(self, *names: str) -> float | None:
         return max((value for _, value in self._series(names)), default=None)
@@ -85,6 +89,10 @@ def read_counters(metrics_text: str) -> Counters:
         cache_queries=queries,
         cache_hits=hits,
         preemptions=preemptions,
+        requests=page.total("e2e_request_latency_seconds_count", "request_success"),
+        failed_requests=page.total("request_success", finished_reason="error"),
+        request_s=page.total("e2e_request_latency_seconds_sum"),
+        queue_s=page.total("request_queue_time_seconds_sum", "queue_time_seconds_sum"),
         running=page.total("num_requests_running", "num_running_reqs", "requests_processing"),
         waiting=page.total("num_requests_waiting", "num_queue_reqs", "requests_deferred"),
         kv_usage=page.gauge("kv_cache_usage_perc", "token_usage"),

@@ -1,0 +1,204 @@
+"""A few short requests that show what a server's flags and counters cannot."""
+
+from __future__ import annotations
+
+import asyncio
+import re
+import secrets
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from autotune.client import text
+from autotune.client.endpoint import Endpoint, counted
+from autotune.client.http import NO_THINKING, Client, together, user
+from autotune.client.reply import Reply
+from autotune.diagnosis import Evidence, caching, scheduling
+from autotune.diagnosis.evidence import Drafts, Probed, Repeat
+from autotune.engines.checkpoint import Checkpoint
+from autotune.engines.metrics import Metrics
+from autotune.engines.values import whole
+from autotune.errors import ServerFault
+from autotune.speed.judging import NATURAL, flaw_of
+
+_STEP_S, _TOTAL_S = 40.0, 90.0  # limits for a slow or crowded server; a sound one needs a few seconds for each step
+_PROSE_TOKENS, _OVERLAP_TOKENS, _THINKING_TOKENS = 64, 24, 768
+_OVERLAP_STREAMS, _STREAMS_TO_COUNT_SEATS = 3, 9
+# A hybrid model caches in blocks of up to about 4,200 tokens, and speculation drops the last block that matches.
+_SHORT_PROMPT_TOKENS, _LONG_PROMPT_TOKENS, _BLOCKS_FOR_A_HIT = 480, 10_000, 2.3
+_CHARS_PER_TOKEN = 4.5  # of `text.prose`
+_ERROR = "fail with an error of the server"
+_SIMPLE_QUESTION = "A box holds 12 eggs. How many eggs are in 3 boxes?"
+_WEATHER_TOOL = {
+    "type": "function",
+    "function": {
+        "name": "get_weather",
+        "description": "Give the weather in a city.",
+        "parameters": {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]},
+    },
+}
+_CALL_AS_TEXT = re.compile(r'(<tool_call>|<function=|\[TOOL_CALLS\]|"name":)[^.]{0,40}get_weather')
+
+
+class Prober:
+    """One run of the probes. A step that fails or runs out of time is named in `unseen`, and the others go on."""
+
+    def __init__(self, client: Client, evidence: Evidence, *, may_overlap: bool = True) -> None:
+        self.found = Probed(natural_flaws=frozenset(NATURAL))
+        self.unseen: list[str] = []
+        self._client, self._evidence = client, evidence
+        self._target = Endpoint(client, quick=False, context_tokens=evidence.boot.context_tokens)
+        self._thinks = False
+        self.steps: dict[str, Callable[[], Awaitable[None]]] = {
+            "the replies": self._replies,
+            "the prefix cache": self._cache,
+            "tool calls": self._tool_call,
+        }
+        if not evidence.is_busy:
+            self.steps["thinking"] = self._thinking
+            if may_overlap:
+                self.steps["requests that overlap"] = self._overlap
+
+    async def run(self, on_step: Callable[[str], None] = lambda _: None) -> Probed:
+        deadline = time.monotonic() + _TOTAL_S
+        for subject, step in self.steps.items():
+            on_step(subject)
+            try:
+                async with asyncio.timeout(min(_STEP_S, deadline - time.monotonic())):
+                    await self._target.connect()
+                    await step()
+            except TimeoutError:
+                self.unseen.append(f"{subject}, since the server was too slow to answer")
+            except ServerFault as fault:
+                self.unseen.append(f"{subject} ({str(fault).rstrip('.')})")
+        return self.found
+
+    def _note(self, **found: Any) -> None:
+        self.found = replace(self.found, **found)
+
+    async def _ask(self, prompt: str, max_tokens: int, **fields: Any) -> Reply:
+        reply = await self._client.chat(user(prompt), max_tokens, **fields)
+        if reply.refused and "tools" not in fields:
+            raise ServerFault(f"it refused a chat request with {reply.error}")
+        if "think>" in reply.content:
+            self._note(thinking_as_text=True)
+        self._thinks |= bool(reply.reasoning) or self.found.thinking_as_text
+        return reply
+
+    async def _replies(self) -> None:
+        """Prose and a copy of some code, which also time decoding and give a drafter its chance."""
+        before = await self._target.counters()
+        prompts = [text.QUESTIONS[0], text.edit_request(text.code("doctor", 200))]
+        replies: list[Reply] = []
+        for prompt in (*prompts, text.QUESTIONS[1]):
+            if len(replies) == len(prompts) and not any(self.found.flaws):
+                break  # a third is needed only to tell damage from a small model's own slip
+            replies.append(await self._ask(prompt, _PROSE_TOKENS, **(NO_THINKING if replies else {})))
+            self._note(flaws=(*self.found.flaws, _flaw(replies[-1], prompt)))
+        if (decoded := replies[0].decoded()) and not self._evidence.is_busy:
+            tokens, start, end = decoded
+            self._note(decode_tps=tokens / (end - start))
+        after = await self._target.counters()
+        seen = counted(before, after, replies)
+        written = sum(reply.completion_tokens or 0 for reply in replies)
+        if seen.accepted_tokens is not None:
+            first_position = next(iter(seen.acceptance), None)
+            self._note(drafts=Drafts(written, seen.drafted_tokens, seen.accepted_tokens, first_position))
+        elif (after.accept_length or 0) >= 1:
+            self._note(drafts=Drafts(written, None, round(written * (1 - 1 / (after.accept_length or 1)))))
+        elif replies[0].timings and self._evidence.speculation:
+            self._note(drafts=Drafts(written, 0, 0))  # llama.cpp leaves the counts out of a reply that had no drafts
+
+    async def _cache(self) -> None:
+        """A short prompt settles it on most servers. A long one follows only if the cache's blocks may be larger."""
+        await self._repeat(min(_SHORT_PROMPT_TOKENS, self._target.context() // 2))
+        repeat, longest = self.found.repeat, min(_LONG_PROMPT_TOKENS, self._target.context() * 3 // 4)
+        is_off = caching.is_off(replace(self._evidence, probed=self.found))
+        if not repeat or repeat.hit or is_off or caching.has_missed(repeat):
+            return
+        if longest > repeat.prompt_tokens and not self._evidence.is_busy:
+            await self._repeat(longest)
+        if (repeat := self.found.repeat) and not repeat.hit and not caching.has_missed(repeat):
+            self.unseen.append(f"the prefix cache, since a prompt of {repeat.prompt_tokens:,} tokens did not settle it")
+
+    async def _repeat(self, tokens: int) -> None:
+        prompt = f"[{secrets.token_hex(4)}] {text.prose('doctor', int(tokens * _CHARS_PER_TOKEN))}\nSum this up."
+        first, _ = await self._read(prompt)
+        if not first.prompt_tokens:
+            raise ServerFault("its replies give no token counts")
+        again_s = float("inf")
+        for _ in range(
+            2
+        ):  # another client's request may evict the prompt, and some caches keep it only when seen twice
+            again, cached = await self._read(prompt)
+            again_s = min(again_s, again.ended - again.started)
+            is_long_enough = first.prompt_tokens >= self._tokens_for_a_hit()
+            repeat = Repeat(first.prompt_tokens, cached, first.ended - first.started, again_s, is_long_enough)
+            if repeat.hit:
+                break
+        if not repeat.hit and first.timings:  # llama.cpp lets a request turn the cache on
+            _, cached = await self._read(prompt, cache_prompt=True)
+            repeat = replace(repeat, hits_when_asked=replace(repeat, cached_tokens=cached).hit)
+        self._note(repeat=repeat)
+
+    async def _read(self, prompt: str, **fields: Any) -> tuple[Reply, int | None]:
+        """Ask for one token, and return the reply with the number of prompt tokens that were cached."""
+        before = await self._target.counters()
+        reply = await self._ask(prompt, 1, **fields)
+        if reply.error:
+            raise ServerFault(f"a request failed with {reply.error}")
+        if reply.cached_tokens is not None:
+            return reply, reply.cached_tokens
+        hits = counted(before, await self._target.counters(), [reply]).cache_hits
+        return reply, None if hits and self._evidence.is_busy else hits  # the counter also holds others' hits
+
+    def _tokens_for_a_hit(self) -> float:
+        evidence = self._evidence
+        block = whole(Metrics(evidence.pages.get("/metrics", "")).labels("cache_config_info").get("block_size"))
+        checkpoint = Checkpoint(evidence.facts)
+        if evidence.engine.name == "llama_cpp" or (checkpoint.known and not checkpoint.is_hybrid):
+            return _BLOCKS_FOR_A_HIT * (block or 0)
+        # Older vLLM lists the block size that was asked for, and not the larger one that a hybrid model gets.
+        return (
+            min(_LONG_PROMPT_TOKENS * 0.9, self._target.context() / 2)
+            if (block or 0) < 32
+            else _BLOCKS_FOR_A_HIT * (block or 0)
+        )
+
+    async def _tool_call(self) -> None:
+        reply = await self._ask("Use the tool to get the weather in Oslo.", 48, tools=[_WEATHER_TOOL], **NO_THINKING)
+        as_text = not reply.calls and bool(_CALL_AS_TEXT.search(reply.answer))
+        self._note(refuses_tools=reply.refused, call_as_text=as_text)
+
+    async def _thinking(self) -> None:
+        """With no reasoning parser, a template that opens <think> itself shows no tag until the thinking ends."""
+        tokens = min(_THINKING_TOKENS, self._target.context() // 2, (self.found.decode_tps or 0) * _STEP_S / 2)
+        if not self._thinks:
+            tokens = min(tokens, _THINKING_TOKENS / 2)
+        reply = await self._ask(_SIMPLE_QUESTION, max(_PROSE_TOKENS, int(tokens)))
+        if self._thinks and reply.text and reply.arrivals:
+            share = 1 - len(reply.answer) / len(reply.text)
+            self._note(thinking_share=share, thinking_s=share * (reply.ended - reply.arrivals[0].at))
+
+    async def _overlap(self) -> None:
+        """Some kernels break only in a batch. More streams are sent only to count seats that are under suspicion."""
+        seats = self._evidence.seats
+        counts_seats = not seats and scheduling.has_waited_long(self._evidence.totals)
+        streams = _STREAMS_TO_COUNT_SEATS if counts_seats else min(_OVERLAP_STREAMS, seats or _OVERLAP_STREAMS)
+        prompts = text.QUESTIONS[2 : 2 + streams] if streams > 1 else ()
+        replies = await together(*(self._ask(prompt, _OVERLAP_TOKENS) for prompt in prompts))
+        self._note(overlap_flaws=tuple(map(_flaw, replies, prompts)))
+        if counts_seats and 0 < (most := _most_at_once(replies)) < streams:
+            self._note(seats=most)
+
+
+def _flaw(reply: Reply, prompt: str) -> str | None:
+    is_turned_away = 400 <= reply.status < 500  # as by a gateway's rate limit
+    return _ERROR if reply.failed and not is_turned_away else flaw_of(reply, {"messages": user(prompt)})
+
+
+def _most_at_once(replies: Sequence[Reply]) -> int:
+    spans = [(reply.arrivals[0].at, reply.arrivals[-1].at) for reply in replies if reply.arrivals]
+    middles = [(start + end) / 2 for start, end in spans]
+    return max((sum(start <= middle <= end for start, end in spans) for middle in middles), default=0)
