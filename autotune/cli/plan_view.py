@@ -6,10 +6,11 @@ import re
 import textwrap
 import time
 from collections.abc import Iterable, Iterator
+from dataclasses import asdict
 
 from autotune.recipes.launch import Launch
 from autotune.records import Study, Target, Workload, host_name
-from autotune.report.wording import transitions
+from autotune.report.wording import file_size, sentence, transitions
 from autotune.space import Knob, changes, describe, holds, spell
 from autotune.spaces.relatives import Relative
 from autotune.study.plan import Plan
@@ -40,6 +41,7 @@ def plan_document(plan: Plan) -> dict[str, object]:
         ],
         "size": plan.size,
         "ruled_out": [{"what": what, "why": why} for what, why in plan.ruled_out],
+        "findings": [asdict(finding) for finding in study.findings],
         "offers": [
             {
                 "name": offer.name,
@@ -87,6 +89,7 @@ def plan_lines(plan: Plan) -> Iterator[str]:
         yield from _section(f"How they differ from {plan.compared[0][0]}", _differences(study))
     else:
         yield from _section(f"To try: {plan.size:,} settings (* marks your recipe's value)", _space(study))
+    yield from _section("Found in your recipe", (f"{sentence(f.evidence)} {sentence(f.fix)}" for f in study.findings))
     yield from _section("Ruled out", (f"{what}: {why}" for what, why in plan.ruled_out))
     yield from _section("You could add", (line for offer in plan.offers for line in _offer(offer)))
     yield from _section("Measured", _measured(study))
@@ -178,9 +181,7 @@ def _differences(study: Study) -> Iterator[str]:
 
 
 def _offer(offer: Relative) -> Iterator[str]:
-    size = f"{offer.size_bytes / 1e9:.1f} GB" if offer.size_bytes else "size unknown"
-    if offer.size_bytes and offer.size_bytes < 1e8:
-        size = f"{offer.size_bytes / 1e6:.1f} MB"
+    size = file_size(offer.size_bytes) if offer.size_bytes else "size unknown"
     kind = f"a drafter for {offer.method}" if offer.method else "another checkpoint"
     where = "on the host's disk" if offer.on_disk else f"to download, named by {offer.source}"
     caveat = "" if offer.is_certain else "; its shapes fit, but it is named after another model"
@@ -195,7 +196,7 @@ def _measured(study: Study) -> Iterator[str]:
         yield f"targets: {', '.join(map(_target, goal.targets))}"
     for workload in study.probes.workloads:
         yield f"workload: {workload.name}{_load(workload)}"
-        yield from (f"  {sentence}" for sentence in workload.about)
+        yield from (f"  {line}" for line in workload.about)
     if study.probes.temperature is not None:
         yield f"temperature: {study.probes.temperature:g}"
     yield f"quality: {_SUITES.get(suite, suite)}"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterable, Mapping
+from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from autotune.analysis.findings import Candidate, Effect, Sensitivity, TurnFigures
@@ -69,6 +70,8 @@ def study_document(study: Study) -> Document:
             for avoid in findings.avoid
         ],
         "sensitivity": _sensitivity(review.sensitivity),
+        "diagnosis": [asdict(finding) for finding in study.findings],
+        "untried_drafters": dict(study.untried_drafters),
         "drift": _interval(findings.drift),
         "blind_checks": list(findings.blind_checks),
         "notes": [*findings.warnings, *study.notes],
@@ -135,6 +138,7 @@ def _workload(speed: Speed) -> Document:
         "latency_percentiles_ms": _percentiles(latency_percentiles(speed)),
         "acceptance": [finite(share) for share in speed.acceptance] or None,
         "cache_hit_rate": finite(speed.cache_hit_rate),
+        "preemptions": speed.preemptions,
         "samples": len(speed.samples),
         "errors": describe_errors(speed),
         "replies": speed.replies,
@@ -221,8 +225,8 @@ def _verdict(review: Review) -> Document | None:
         "fresh_turns": verdict.fresh_turns,
         "capacity": {"baseline": held.baseline, "winner": held.winner} if held else None,
         "gains": _gains(verdict.gains),
-        "before_sample": dict(vars(verdict.before_sample)),
-        "after_sample": dict(vars(verdict.after_sample)),
+        "before_sample": asdict(verdict.before_sample),
+        "after_sample": asdict(verdict.after_sample),
         "quick": review.study.probes.quick,
         "unverified": list(verdict.unverified),
         "settling_s": finite(verdict.settling_s),

@@ -103,6 +103,10 @@ def percent(ratio: float) -> str:
     return f"{change:+z.1f}%" if abs(change) < 2.95 else f"{change:+.0f}%"
 
 
+def file_size(size_bytes: int) -> str:
+    return f"{size_bytes / 1e6:.1f} MB" if size_bytes < 1e8 else f"{size_bytes / 1e9:.1f} GB"
+
+
 def duration(seconds: float) -> str:
     """As `--budget` takes it, to the minute beyond an hour."""
     minutes, rest = divmod(round(max(seconds, 0)), 60)

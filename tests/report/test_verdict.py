@@ -7,7 +7,7 @@ import pytest
 
 from autotune.analysis.findings import Avoid, Capacity, Repair, TurnFigures, Verdict
 from autotune.models.interval import Interval
-from autotune.records import Conversation, Divergence, Goal, ProbeOptions, Target, Workload
+from autotune.records import Conversation, Divergence, Finding, Goal, ProbeOptions, Target, Workload
 from autotune.report import amounts, markdown, wording
 from autotune.report.blocks import Readings
 from autotune.report.next_steps import after_a_run
@@ -103,6 +103,18 @@ def test_an_unconfirmed_verdict_leads_to_resume_with_a_total_budget_and_not_to_e
     assert "export" not in after_a_run(review)
     assert "resume" not in post(review, None)
     assert extended(review.study, read_options({"budget": budget})).budget_s > study.elapsed_s + (settling_s or 0)
+
+
+def test_what_diagnosis_found_is_told_unless_the_winner_fixes_it_and_so_is_a_drafter_that_was_left_out():
+    fixed = Finding("large_cache", "The cache is 16-bit", "Use fp8", studies.FP8)
+    unfixed = Finding("eager", "CUDA graphs are off", "Remove --enforce-eager", {"--enforce-eager": False})
+    study = replace(studies.finished(), findings=(fixed, unfixed), untried_drafters={"--drafter acme/d": 900_000_000})
+
+    *before, also, drafter = told(BETTER, study)
+
+    assert "16-bit" not in " ".join(before)
+    assert also == "Also: CUDA graphs are off. Remove --enforce-eager."
+    assert drafter.endswith("download of 0.9 GB. Start the study again with: --from made-up --drafter acme/d")
 
 
 def test_only_a_confirmed_win_leads_to_export():

@@ -61,6 +61,7 @@ def _row(review: Review, name: str, measured: _Measured, *, has_depth: bool) -> 
         "Turn, p50 / p90 / p99": times(latency_percentiles(speed)),
         "Drafts accepted": wording.share(accepted_share([speed])),
         "Cache hits": wording.share(speed.cache_hit_rate),
+        "Pre-emptions": str(speed.preemptions or ""),
     }
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Iterator
 
 from autotune.analysis.findings import Avoid, Repair, Verdict
@@ -10,9 +11,11 @@ from autotune.report import amounts, next_steps, wording
 from autotune.report.blocks import Block, Code, Readings, Text
 from autotune.report.review import Review
 from autotune.report.verdict import cells, quality, speed
+from autotune.space import holds
 
 # The verdict fits one screen. The section on what to avoid has every entry, whole.
 _MOST_AVOIDED = 3
+_MOST_DIAGNOSED = 2
 _LONGEST_CAUSE = 120
 
 
@@ -36,6 +39,7 @@ def verdict_blocks(review: Review) -> Iterator[Block]:
     yield from (Text(f"Avoid: {avoided(found)}") for found in avoid[:_MOST_AVOIDED])
     if more := avoid[_MOST_AVOIDED:]:
         yield Text(f'And {len(more)} more, under "What to avoid".')
+    yield from _further_advice(review.study, verdict)
 
 
 def alarms(review: Review) -> Iterator[Text]:
@@ -119,6 +123,17 @@ def avoided(avoid: Avoid) -> str:
     cause = wording.clip(wording.one_line(avoid.cause).rstrip("."), _LONGEST_CAUSE)
     harm = "it crashes: " if avoid.harm == "crashed" else ""
     return f"{wording.assignments(avoid.values)} ({harm}{cause}).{wording.untested_without(avoid)}"
+
+
+def _further_advice(study: Study, verdict: Verdict) -> Iterator[Text]:
+    """Name what diagnosis found and the verdict's settings do not fix, and a drafter that was left out."""
+    unfixed = [found for found in study.findings if not (found.set and holds(verdict.settings, found.set))]
+    for found in unfixed[:_MOST_DIAGNOSED]:
+        yield Text(f"Also: {wording.sentence(found.evidence)} {wording.sentence(found.fix)}")
+    for flag, size_bytes in list(study.untried_drafters.items())[:1]:
+        size = f" of {wording.file_size(size_bytes)}" if size_bytes else ""
+        flags = f"--from {shlex.quote(study.name)} {flag}"
+        yield Text(f"A drafter was not tried, since it needs a download{size}. Start the study again with: {flags}")
 
 
 def _not_verified(verdict: Verdict) -> str:
