@@ -18,8 +18,9 @@ Purpose = Literal["baseline", "reference", "search", "repeat", "confirmation", "
 State = Literal["running", "interrupted", "finished"]
 Objective = Literal["latency", "speed", "quality", "throughput", "ttft", "prefill", "capacity", "kv_capacity", "memory"]
 Sampler = Literal["default", "tpe", "nsga2", "random", "grid"]
-# The failures that decisions tell apart: replies that break only while requests overlap, and a fault of autotune's own.
-FailureKind = Literal["other", "overlap", "own"]
+# The failures that decisions tell apart: replies that break only while requests overlap, a fault of autotune's own,
+# and a crash at boot that the fast weight loader may have caused.
+FailureKind = Literal["other", "overlap", "own", "loader"]
 LauncherName = Literal["docker", "process", "sparkrun"]
 
 LOCAL = "local"
@@ -449,6 +450,9 @@ class Trial:
     paused_s: float = 0.0  # for which autotune itself stood still; already left out of `ended_at` and `spent_s`
     probe_revision: int = PROBE_REVISION
     fast_loader: bool = False  # whether it asked for the image's fast weight loader in place of the recipe's own
+    # Further conversations of the deciding workload, beyond those that every trial has. Some are sent in wide batches.
+    further: tuple[Speed, ...] = ()
+    uncached: Speed | None = None  # the deciding cell again, with a new cache salt for each request
 
     @property
     def cause(self) -> str | None:
