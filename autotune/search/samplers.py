@@ -1,228 +1,167 @@
-"""The Optuna samplers, and the Optuna study on which they are asked.
-
-That study is a copy in memory of the stored one, because a stored trial is created whole, by a single write.
-"""
+"""The Optuna samplers that a stored study asks for new settings."""
 
 from __future__ import annotations
 
+import math
 import random
 import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 import optuna
-from optuna.distributions import BaseDistribution, CategoricalDistribution, IntDistribution
+from optuna.distributions import BaseDistribution, CategoricalDistribution
 from optuna.samplers import BaseSampler, NSGAIISampler, RandomSampler, TPESampler
-from optuna.trial import FrozenTrial, TrialState
+from optuna.trial import FrozenTrial
 
 from autotune.analysis.assessment import Assessment, assess
-from autotune.models.figures import settings_key
-from autotune.models.fits import log_gain
-from autotune.records import Objective, Study, Trial
+from autotune.models.threads import on_one_thread
+from autotune.records import Study
 from autotune.search import policy
-from autotune.search.gain import best_choice, survival
+from autotune.search.gain import Choice, best_choice, survival
+from autotune.search.parameters import distribution_of, is_number, params_of
 from autotune.search.reach import searched_space
-from autotune.space import Knob, Settings, Space, Value, holds, key_of
+from autotune.space import Knob, Settings, Space, Value, key_of
 
-RECORD = "record"  # the user attribute, of the study and of each trial, that holds autotune's record of it
 _NEAR_TRIES = 200
 
 
-@dataclass(frozen=True)
-class Record:
-    """A user attribute that Optuna need not copy, since records are frozen."""
+class SettingsSampler(BaseSampler):
+    """The default sampler. It chooses all knobs at once: the untried settings with the highest expected improvement.
 
-    value: Any
+    It reads the trials' raw samples, which say more than their objective values. With `--sampler grid` it takes the
+    allowed settings in order instead, because Optuna's own grid knows neither conditional knobs nor exclusions.
+    """
 
-    def __deepcopy__(self, _memo: object) -> Record:
-        return self
+    def __init__(self, record: Study) -> None:
+        self._record = record
 
-
-class NothingToPropose(Exception):
-    """The sampler has no settings left that are worth a boot."""
-
-
-class WholeSettingsSampler(BaseSampler):
-    """Chooses all the knobs at once from the study's trials, since they only make sense together."""
-
-    def __init__(self) -> None:
-        self._params: dict[str, int] = {}
-
-    def choose(self, assessment: Assessment) -> Settings | None:
-        raise NotImplementedError
-
-    def before_trial(self, study: optuna.Study, trial: FrozenTrial) -> None:
-        frozen = study.get_trials(deepcopy=False)
-        trials = tuple(each.user_attrs[RECORD].value for each in frozen if RECORD in each.user_attrs)
-        assessment = assess(replace(study.user_attrs[RECORD].value, trials=trials))
-        if (settings := self.choose(assessment)) is None:
-            raise NothingToPropose
-        self._params = _params(searched_space(assessment), settings)
+    def choose(self, study: optuna.Study, trial: FrozenTrial) -> Settings:
+        return next_settings(self._record)
 
     def infer_relative_search_space(self, study: optuna.Study, trial: FrozenTrial) -> dict[str, BaseDistribution]:
-        return {}
+        return {knob.param: distribution_of(self._record, knob) for knob in self._record.space.knobs}
 
     def sample_relative(
         self, study: optuna.Study, trial: FrozenTrial, search_space: dict[str, BaseDistribution]
     ) -> dict[str, Any]:
-        return {}
+        return params_of(self._record.space, self.choose(study, trial))
 
     def sample_independent(
         self, study: optuna.Study, trial: FrozenTrial, param_name: str, param_distribution: BaseDistribution
     ) -> Any:
-        return self._params[param_name]
+        raise ValueError(f"{param_name} is no knob of the chosen settings.")
 
 
-class GainSampler(WholeSettingsSampler):
-    """The default: the untried settings with the highest expected improvement, if it is `least_gain`."""
+class StockSampler(SettingsSampler):
+    """Asks one of Optuna's own samplers until it gives settings that are allowed, untried and not ruled out."""
 
-    def __init__(self, seed: int, least_gain: float) -> None:
-        super().__init__()
-        self._rng, self._least_gain = np.random.default_rng(seed), least_gain
+    def __init__(self, record: Study, sampler: BaseSampler) -> None:
+        super().__init__(record)
+        self._sampler = sampler
 
-    def choose(self, assessment: Assessment) -> Settings | None:
-        choice = best_choice(assessment, self._rng)
-        return choice.settings if choice and choice.gain >= self._least_gain else None
+    @on_one_thread
+    def choose(self, study: optuna.Study, trial: FrozenTrial) -> Settings:
+        assessment, rng = assess(self._record), _rng(self._record)
+        space = searched_space(assessment)
+        self._sampler.before_trial(study, trial)
+        for _ in range(policy.ASKS):
+            settings = self._sample(study, trial, space, rng)
+            if _is_new(assessment, space, settings):
+                return settings
+        return _nearest_new(assessment, space, settings, rng) or super().choose(study, trial)
+
+    def _sample(self, study: optuna.Study, trial: FrozenTrial, space: Space, rng: random.Random) -> Settings:
+        sampler = self._sampler
+        relative = sampler.sample_relative(study, trial, sampler.infer_relative_search_space(study, trial))
+        settings: dict[str, Value] = {}
+        for whole, searched in zip(self._record.space.knobs, space.knobs, strict=True):
+            if not whole.active(settings):
+                continue
+            if whole.param in relative:
+                value = relative[whole.param]
+            elif isinstance(sampler, RandomSampler):  # a range would favour the numbers that lie far from the others
+                value = sampler.sample_independent(study, trial, whole.param, CategoricalDistribution(searched.values))
+            else:
+                value = sampler.sample_independent(study, trial, whole.param, distribution_of(self._record, whole))
+            settings[whole.name] = _rounded(searched, value)
+        return space.complete(settings, rng)
 
 
-class GridSampler(WholeSettingsSampler):
-    """Every allowed settings in order. Optuna's own grid knows neither conditional knobs nor exclusions."""
-
-    def choose(self, assessment: Assessment) -> Settings | None:
-        taken = _taken(assessment.study)
-        return next((one for one in searched_space(assessment).all_settings() if key_of(one) not in taken), None)
+def sampler_for(study: Study) -> BaseSampler:
+    """Return the sampler for the study's next trial. It is seeded by the number of trials, so it needs no state."""
+    seed = _rng(study).getrandbits(31)
+    match study.goal.sampler:
+        case "tpe":
+            with warnings.catch_warnings(action="ignore", category=optuna.exceptions.ExperimentalWarning):
+                return StockSampler(study, TPESampler(seed=seed, multivariate=True, group=True))
+        case "nsga2":
+            return StockSampler(study, NSGAIISampler(seed=seed, population_size=policy.POPULATION))
+        case "random":
+            return StockSampler(study, RandomSampler(seed))
+        case "default" | "grid":
+            return SettingsSampler(study)
 
 
 def has_proposal(assessment: Assessment, least_gain: float) -> bool:
     """Tell whether the study's sampler, if it were asked now, would have new settings that are worth a boot."""
-    return sample(assessment, least_gain=least_gain) is not None
+    choice = _choice(assessment)
+    return choice is not None and choice.gain >= least_gain
 
 
+@on_one_thread
 def next_settings(study: Study) -> Settings:
-    """Return the settings that the sampler chooses once `has_proposal` holds."""
-    settings = sample(assess(study), least_gain=0.0)
-    assert settings is not None
-    return settings
+    """Return the settings that `has_proposal` found."""
+    choice = _choice(assess(study))
+    if choice is None:
+        raise ValueError("The sampler was asked although no settings are left.")
+    return choice.settings
 
 
-def sample(assessment: Assessment, *, least_gain: float) -> Settings | None:
-    """Allowed settings that have never been booted; None if there are none, or none worth a boot."""
-    study, space = assessment.study, searched_space(assessment)
-    taken, rng = _taken(study), random.Random(f"{study.goal.seed} {len(study.trials)}")
-    sampler = _sampler(study, rng.getrandbits(31), least_gain)
-    is_own = isinstance(sampler, WholeSettingsSampler)
-
-    def is_new(settings: Settings) -> bool:
-        if key_of(settings) in taken or not space.allows(settings):
-            return False
-        return is_own or bool(
-            survival(assessment, assessment.evidence.encoding.encode([settings]))[0] >= policy.RULED_OUT
-        )
-
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", optuna.exceptions.ExperimentalWarning)
-        copy = _optuna_study(assessment, space, sampler)
-        try:
-            for _ in range(policy.ASKS):
-                if is_new(settings := _suggest(copy.ask(), space)):
-                    return settings
-        except NothingToPropose:
-            return None
-    return next(filter(is_new, _nearby(space, settings, rng)), None)
+@lru_cache(maxsize=1)  # the schedule looks ahead, and then the sampler is asked about the same trials
+def _choice(assessment: Assessment) -> Choice | None:
+    """Find new settings. Only the default sampler weighs them; for the others, any new settings are worth a boot."""
+    study = assessment.source
+    rng = _rng(study)
+    if study.goal.sampler == "default":
+        return best_choice(assessment, np.random.default_rng(rng.getrandbits(31)))
+    space = searched_space(assessment)
+    if study.goal.sampler == "grid":
+        tried = _tried(study)
+        settings = next((settings for settings in space.all_settings() if key_of(settings) not in tried), None)
+    else:
+        settings = _nearest_new(assessment, space, study.baseline, rng)
+    return None if settings is None else Choice(settings, math.inf)
 
 
-def _nearby(space: Space, settings: Settings, rng: random.Random) -> Iterator[Settings]:
-    """For a stock sampler that keeps repeating itself: its settings with ever more knobs drawn afresh."""
+def _rng(study: Study) -> random.Random:
+    return random.Random(f"{study.goal.seed} {len(study.trials)}")
+
+
+def _tried(study: Study) -> set[str]:
+    return {key_of(trial.settings) for trial in study.trials if trial.outcome != "interrupted"}
+
+
+def _is_new(assessment: Assessment, space: Space, settings: Settings) -> bool:
+    if not space.allows(settings) or key_of(settings) in _tried(assessment.source):
+        return False
+    return bool(survival(assessment, assessment.evidence.encoding.encode([settings]))[0] >= policy.RULED_OUT)
+
+
+def _nearest_new(assessment: Assessment, space: Space, settings: Settings, rng: random.Random) -> Settings | None:
+    return next((near for near in _ever_further(space, settings, rng) if _is_new(assessment, space, near)), None)
+
+
+def _ever_further(space: Space, settings: Settings, rng: random.Random) -> Iterator[Settings]:
+    """Yield `settings` with more and more of its knobs drawn at random."""
     for attempt in range(_NEAR_TRIES):
-        yield space.complete({k: v for k, v in settings.items() if rng.random() > 2 * attempt / _NEAR_TRIES}, rng)
+        redrawn_share = 2 * attempt / _NEAR_TRIES
+        yield space.complete({name: value for name, value in settings.items() if rng.random() > redrawn_share}, rng)
 
 
-def _taken(study: Study) -> set[str]:
-    return {settings_key(trial) for trial in study.trials if trial.outcome != "interrupted"}
-
-
-def _sampler(study: Study, seed: int, least_gain: float) -> BaseSampler:
-    match study.goal.sampler:
-        case "tpe":
-            return TPESampler(seed=seed, multivariate=True, group=True)
-        case "nsga2":
-            return NSGAIISampler(seed=seed, population_size=policy.POPULATION)
-        case "random":
-            return RandomSampler(seed)
-        case "grid":
-            return GridSampler()
-        case "default":
-            return GainSampler(seed, least_gain)
-
-
-def _ordered(knob: Knob) -> list[Value] | None:
-    """Its values from the smallest up, if they are numbers."""
-    numbers = [value for value in knob.values if isinstance(value, int | float) and not isinstance(value, bool)]
-    return [*sorted(numbers)] if len(numbers) == len(knob.values) else None
-
-
-def distribution(knob: Knob) -> BaseDistribution:
-    """Over places rather than values, which Optuna would match by `==` and so confuse `true` with 1."""
-    size = len(knob.values)
-    return IntDistribution(0, size - 1) if _ordered(knob) else CategoricalDistribution(range(size))
-
-
-def _suggest(trial: optuna.Trial, space: Space) -> Settings:
-    settings: dict[str, Value] = {}
-    for knob in space.knobs:
-        if knob.active(settings) and (ordered := _ordered(knob)):
-            settings[knob.name] = ordered[trial.suggest_int(knob.param, 0, len(ordered) - 1)]
-        elif knob.active(settings):
-            settings[knob.name] = knob.values[int(trial.suggest_categorical(knob.param, range(len(knob.values))))]
-    return settings
-
-
-def _params(space: Space, settings: Settings) -> dict[str, int]:
-    return {
-        knob.param: place
-        for knob in space.knobs
-        if knob.active(settings)
-        for place, value in enumerate(_ordered(knob) or knob.values)
-        if holds(settings, {knob.name: value})
-    }
-
-
-def _optuna_study(assessment: Assessment, space: Space, sampler: BaseSampler) -> optuna.Study:
-    objectives: list[Objective] = [name for name in assessment.study.goal.objectives if name != "quality"]
-    objectives = objectives or [assessment.timing.lead]
-    optuna.logging.set_verbosity(optuna.logging.ERROR)
-    copy = optuna.create_study(sampler=sampler, directions=["maximize"] * len(objectives))
-    copy.set_user_attr(RECORD, Record(assessment.source))
-    is_stock = not isinstance(sampler, WholeSettingsSampler)
-    distributions = {knob.param: distribution(knob) for knob in space.knobs}
-    for trial in assessment.source.trials[-policy.HISTORY if is_stock else 0 :]:
-        params = _params(space, trial.settings)
-        copy.add_trial(
-            optuna.create_trial(
-                params=params,
-                distributions={name: distributions[name] for name in params},
-                user_attrs={RECORD: Record(trial)},
-                **_result(assessment, trial, objectives),
-            )
-        )
-    return copy
-
-
-def _result(assessment: Assessment, trial: Trial, objectives: list[Objective]) -> dict[str, Any]:
-    """Failures and losses of quality go in as a violated constraint: a sampler takes FAIL for unexplored."""
-    if trial.outcome in (None, "interrupted"):
-        return {"state": TrialState.FAIL}
-    candidate, baseline = assessment.evidence.candidates[settings_key(trial)], assessment.evidence.baseline
-    beside = next((boot for boot in baseline.measured if boot.host == trial.host), baseline.measured[0])
-    values = []
-    for objective in objectives:
-        own, theirs = map(assessment.timing.figure(objective), (trial, beside))
-        values.append(float(np.exp(log_gain(objective, own) - log_gain(objective, theirs))) if own and theirs else 0.0)
-    is_usable = candidate.outcome == "measured" and assessment.is_running(candidate)
-    return {
-        "values": values,
-        "constraints": {"usable": assessment.risk(candidate) - 1 / 2 if is_usable else 1.0},
-        "system_attrs": {"NSGAIISampler:generation": trial.number // policy.POPULATION},
-    }
+def _rounded(knob: Knob, value: Value) -> Value:
+    """Return the knob's nearest number, since a range also holds the numbers between those that the knob lists."""
+    if not all(map(is_number, (value, *knob.values))):
+        return value
+    return min(knob.values, key=lambda listed: abs(float(listed or 0) - float(value or 0)))

@@ -15,11 +15,10 @@ from autotune.files import write_text
 from autotune.records import Study
 from autotune.secrets import Secrets, hide_password
 from autotune.spelling import did_you_mean
-from autotune.store import codec
+from autotune.store import codec, results
 from autotune.store.database import Database, connect, sqlite_path
-from autotune.store.header import HEADER, PROMPTS, Prompts, encode_header
+from autotune.store.header import HEADER, encode_header, write_prompts
 from autotune.store.home import home, make_folder_private
-from autotune.store.optuna_view import METRIC_NAMES, OptunaView
 from autotune.store.stored import StoredStudy
 
 _POINTER = "storage.json"
@@ -76,17 +75,16 @@ class Store:
 
     def create(self, study: Study, secrets: Secrets | None = None) -> StoredStudy:
         study = replace(study, uid=study.uid or uuid4().hex, created_at=self._database.time())
-        view, prompts, scrub = OptunaView.for_new(study), Prompts.of(study), (secrets or Secrets()).scrub
-        with self._database.guarded() as storage, self._database.lock("create"):
+        scrub = (secrets or Secrets()).scrub
+        with self._database.guarded(), self._database.lock("create"), self._database.transaction() as storage:
             _free_name(storage, study.name)
             if self._database.address and any(workload.prompts for workload in study.probes.workloads):
                 self._database.make_private()
                 make_folder_private(study)  # a server's log may quote them
-            study_id = storage.create_new_study(view.directions, study.name)
-            storage.set_study_system_attr(study_id, METRIC_NAMES, view.metric_names)
-            storage.set_study_system_attr(study_id, PROMPTS, codec.encode(prompts, scrub))
-            # Last, since it is the header that makes the study exist.
-            storage.set_study_user_attr(study_id, HEADER, encode_header(study, prompts, scrub))
+            study_id = storage.create_new_study(results.directions(study.goal), study.name)
+            storage.set_study_system_attr(study_id, results.METRIC_NAMES, results.metric_names(study.goal))
+            write_prompts(self._database, study_id, study, scrub)
+            storage.set_study_user_attr(study_id, HEADER, encode_header(study, scrub))
         stored = StoredStudy(self._database, study_id, study.name)
         remember(stored)
         return stored
@@ -104,7 +102,7 @@ def _free_name(storage: BaseStorage, name: str) -> None:
         return
     if storage.get_study_user_attrs(study_id) or storage.get_n_trials(study_id):
         raise name_taken(name)
-    storage.delete_study(study_id)  # what a kill between the writes of `create` left
+    storage.delete_study(study_id)  # it is empty, so nothing is lost
 
 
 def name_taken(name: str) -> InputError:

@@ -10,8 +10,8 @@ from pydantic import TypeAdapter
 
 from autotune.errors import InputError
 
-# Raise this, and migrate in `decode`, only for a change that a new field with a default cannot express.
-FORMAT = 1
+# Raise this, and extend migration.py, only for a change that a new field with a default cannot express.
+FORMAT = 2
 # Fields that quote a log, a model or recorded traffic.
 _QUOTED = frozenset({"detail", "reply", "cause", "lines", "errors", "no_effect", "notes", "disturbance", "turns"})
 _SCALARS = frozenset({int, float, bool, type(None)})

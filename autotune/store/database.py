@@ -1,7 +1,8 @@
-"""Optuna's storage, with the two things that it lacks: a lock and a clock that all workers share."""
+"""Optuna's storage, with what it lacks: transactions, and a lock and a clock that all workers share."""
 
 from __future__ import annotations
 
+import json
 import os
 import threading
 import time
@@ -10,6 +11,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
+from typing import Any
 
 import optuna
 import sqlalchemy
@@ -17,6 +19,7 @@ from filelock import FileLock
 from optuna.exceptions import StorageInternalError
 from optuna.storages import BaseStorage, InMemoryStorage, RDBStorage
 from sqlalchemy.exc import SQLAlchemyError
+from sqlalchemy.orm import Session
 
 from autotune.errors import DatabaseUnavailable, InputError
 from autotune.secrets import hide_password
@@ -55,9 +58,41 @@ class Database:
             if not isinstance(storage, RDBStorage):
                 return {study.study_name: study._study_id for study in storage.get_all_studies()}
             # Optuna would read every study's attributes as well, and fail for all if one of them is damaged.
-            with storage.engine.connect() as connection:
-                rows = connection.execute(sqlalchemy.text("select study_name, study_id from studies order by study_id"))
-                return {row.study_name: row.study_id for row in rows}
+            rows = self.execute("select study_name, study_id from studies order by study_id")
+            return {row.study_name: row.study_id for row in rows}
+
+    def system_attribute(self, study_id: int, key: str) -> Any:
+        """Read one system attribute of a study, or None. Optuna would read them all, and some are large."""
+        with self.guarded() as storage:
+            if not isinstance(storage, RDBStorage):
+                return storage.get_study_system_attrs(study_id).get(key)
+            query = "select value_json from study_system_attributes where study_id = :study and key = :key"
+            rows = self.execute(query, study=study_id, key=key)
+            return json.loads(rows[0].value_json) if rows else None
+
+    def execute(self, statement: str, **values: object) -> list[Any]:
+        """Run SQL on Optuna's tables, within this thread's transaction if it has one, and return any rows."""
+        assert isinstance(self.storage, RDBStorage)
+        with self.storage.scoped_session() as session, session.begin():
+            result = session.connection().execute(sqlalchemy.text(statement), values)
+            return list(result) if result.returns_rows else []
+
+    @contextmanager
+    def transaction(self) -> Iterator[BaseStorage]:
+        """Give the storage, with all that this thread writes to it in the block stored together or not at all."""
+        with self.guarded() as storage:
+            if not isinstance(storage, RDBStorage):
+                yield storage
+                return
+            with storage.engine.begin() as connection:
+                if connection.dialect.name == "sqlite":
+                    connection.exec_driver_sql("begin immediate")  # the driver would begin only at the first write
+                # Optuna commits this thread's session after each call. In this session that only ends a savepoint.
+                storage.scoped_session.registry.set(Session(connection, join_transaction_mode="create_savepoint"))
+                try:
+                    yield storage
+                finally:
+                    storage.scoped_session.remove()
 
     @contextmanager
     def guarded(self) -> Iterator[BaseStorage]:
@@ -75,9 +110,11 @@ class _Sqlite(Database):
         self.address = self.url = f"sqlite:///{path}"
         self._path, self._lock_folder = path, path.with_name(f"{path.name}.locks")
         url = sqlalchemy.URL.create("sqlite", database=str(path)).render_as_string()
-        # SQLite opens a file that it may not write for reading, and a reader creates no tables.
+        # Opening a new file creates its tables, under a lock. An existing file with no lock folder is not being
+        # created by anyone, and is opened without one, so that reading it leaves nothing behind.
         is_read_only = path.exists() and not (os.access(path, os.W_OK) and os.access(path.parent, os.W_OK))
-        with nullcontext() if is_read_only else FileLock(self._lock_folder / "schema"):
+        needs_lock = not path.exists() or (self._lock_folder.exists() and not is_read_only)
+        with FileLock(self._lock_folder / "schema") if needs_lock else nullcontext():
             super().__init__(RDBStorage(url, engine_kwargs={"connect_args": {"timeout": 60}}))
 
     def make_private(self) -> None:

@@ -1,4 +1,4 @@
-"""One stored study. A record changes by a single write, so a kill at any moment leaves it whole."""
+"""One stored study. It changes by one transaction at a time, so a kill at any moment leaves it whole."""
 
 from __future__ import annotations
 
@@ -16,23 +16,24 @@ from optuna.exceptions import UpdateFinishedTrialError
 from optuna.storages import BaseStorage
 from optuna.trial import FrozenTrial
 
-from autotune.errors import AutotuneError, DamagedStudy, DatabaseUnavailable
+from autotune.errors import AutotuneError, DamagedStudy, DatabaseUnavailable, InputError
 from autotune.records import Failure, State, Study, Trial
 from autotune.secrets import Secrets
-from autotune.store import codec
+from autotune.store import codec, migration, optuna_trials
 from autotune.store.database import Database
-from autotune.store.header import HEADER, PROMPTS, Prompts, decode_header, encode_header
+from autotune.store.header import HEADER, decode_header, encode_header, read_prompts
 from autotune.store.home import log_file, study_folder
-from autotune.store.optuna_view import OptunaView
+from autotune.store.optuna_trials import RECORD
+from autotune.store.rewriting import rewrite
 from autotune.store.workers import Worker
 
-# Keys of Optuna's user attributes: on the study, then on each trial.
+# Keys of the Optuna study's user attributes.
 _FINISHED_AT = "autotune.finished_at_trial"
 _WORKER = "autotune.worker."
 _STOP = "autotune.stop."
-_RECORD = "autotune"
+_OLD_REVISION = "autotune.old_probe_revision"  # of a migrated study, for a trial that an old worker writes late
 # What reading raises for a value that is no JSON, that is missing, or that has the wrong shape.
-_UNREADABLE = (ValueError, KeyError, TypeError)
+_UNREADABLE = (ValueError, KeyError, TypeError, AttributeError)
 
 
 class StoredStudy:
@@ -40,6 +41,8 @@ class StoredStudy:
 
     A trial is *sealed* once its outcome is final. One that lost its host or its worker stays unsealed until the
     host says whether it restarted, and trial 0 until it is measured, so that the baseline keeps that number.
+
+    A study of an older format is migrated in memory as it is read, and in the database before it is first changed.
     """
 
     def __init__(self, database: Database, study_id: int, name: str) -> None:
@@ -48,16 +51,17 @@ class StoredStudy:
         self.scrub: Callable[[str], str] = Secrets().scrub
         self._id = study_id
         self._mutex = threading.RLock()
+        self._lock_holders: set[tuple[str, int]] = set()
         self._header_document: object = None
         self._trials: list[Trial] = []
         self._unsealed: dict[int, int] = {}  # trial number -> Optuna's id
         self._encoders: dict[int, codec.Encoder] = {}  # of the trials that are being saved
         self._unreadable: set[int] = set()
-        with self._storage() as storage, self._reading("its description"):
-            system_attributes = storage.get_study_system_attrs(study_id)
-            self._prompts = codec.decode(Prompts, system_attributes.get(PROMPTS, {"by_workload": {}}))
+        self._is_old = False  # whether the database still holds an older format
+        self._old_revision = 0
+        with self._reading("its description"):
+            self._prompts = read_prompts(database, study_id)
         self._attributes()
-        self._view = OptunaView.of_stored(self.header, system_attributes)
         self.folder = study_folder(self.header)
 
     def log_file(self, number: int) -> Path:
@@ -65,8 +69,17 @@ class StoredStudy:
 
     @contextmanager
     def lock(self, purpose: str) -> Iterator[None]:
-        with self.database.guarded(), self.database.lock(f"{purpose}-{self.header.uid}"):
+        """Exclude other threads and workers. A thread that holds the lock may take it again."""
+        holder = purpose, threading.get_ident()
+        if holder in self._lock_holders:
             yield
+            return
+        with self.database.guarded(), self.database.lock(f"{purpose}-{self.header.uid}"):
+            self._lock_holders.add(holder)
+            try:
+                yield
+            finally:
+                self._lock_holders.remove(holder)
 
     def check_writable(self) -> None:
         """Raises InputError in a read-only home, where nothing can be locked."""
@@ -93,9 +106,49 @@ class StoredStudy:
             except KeyError:
                 raise AutotuneError(f"Study {self.name!r} was deleted.") from None
             if self._header_document is None or attributes[HEADER] != self._header_document:
-                self.header = decode_header(self.name, attributes[HEADER], self._prompts)
-                self._header_document = attributes[HEADER]
+                self._read_header(attributes)
         return attributes
+
+    def _read_header(self, attributes: dict[str, Any]) -> None:
+        document = attributes[HEADER]
+        codec.check_format(self.name, document["format"])
+        if self._is_old:  # it may have been migrated since, which moves the prompts
+            self._prompts = read_prompts(self.database, self._id)
+        self._is_old = document["format"] < codec.FORMAT
+        if self._is_old:
+            self._old_revision = migration.probe_revision(document["study"])
+            self.header = migration.upgraded_header(document["study"], self._prompts, self._old_trials())
+        else:
+            self._old_revision = attributes.get(_OLD_REVISION, 0)
+            self.header = decode_header(document["study"], self._prompts)
+        self._header_document = document
+
+    def _old_trials(self) -> Iterator[Trial]:
+        with self._storage() as storage:
+            for number in range(storage.get_n_trials(self._id)):
+                trial_id = storage.get_trial_id_from_study_id_trial_number(self._id, number)
+                with suppress(*_UNREADABLE):
+                    yield migration.decode_trial(storage.get_trial_user_attrs(trial_id)[RECORD], self._old_revision)
+
+    def migrate(self) -> None:
+        """Store the study in today's format, all or nothing. Raises InputError while an older autotune runs it."""
+        if not self._is_old:
+            return
+        # An older autotune begins a trial or edits the header only under these locks, and checks the format then.
+        with self.lock("trials"), self.lock("header"), self._mutex, self.database.transaction() as storage:
+            workers = self.live_workers()
+            if not self._is_old:
+                return
+            if workers:
+                raise InputError(
+                    f"Study {self.name} is being run by an older autotune, so this one can only read it. "
+                    f"Wait for its end, or run `autotune study stop {self.name}`, and then try again."
+                )
+            self._refresh_trials()
+            storage.set_study_user_attr(self._id, _OLD_REVISION, self._old_revision)
+            study = replace(self.header, trials=tuple(self._trials))
+            rewrite(self.database, self._id, study, self._unreadable, self.scrub)
+        self._attributes()
 
     def _set(self, key: str, value: object) -> None:
         with self._storage() as storage:
@@ -137,7 +190,11 @@ class StoredStudy:
         """A trial that cannot be read keeps its place, as one that measured nothing."""
         self._unsealed.pop(number, None)
         try:
-            trial = codec.decode(Trial, frozen and frozen.user_attrs[_RECORD])
+            document: Any = frozen and frozen.user_attrs[RECORD]
+            if migration.is_old_trial(document):
+                trial = migration.upgraded_trial(document, self._old_revision, self.header)
+            else:
+                trial = codec.decode(Trial, document)
         except _UNREADABLE:
             trial = None
         if frozen is None or trial is None or trial.number != number:
@@ -158,36 +215,45 @@ class StoredStudy:
             self._encoders[trial.number] = codec.Encoder(self.scrub)
         return self._encoders[trial.number].encode(trial)
 
-    def begin(self, trial: Trial) -> None:
-        """Record `trial` before it boots. The caller holds the `trials` lock and has just loaded the study."""
-        with self._storage() as storage:
+    def begin(self, trial: Trial, *, sampled_from: Study | None = None) -> Trial:
+        """Record `trial` before it boots. With `sampled_from`, the study as loaded, the sampler chooses its settings.
+
+        The caller holds the `trials` lock and has just loaded the study.
+        """
+        with self._mutex:
             if trial.number < len(self._trials):
                 self.save(trial)
-                return
-            frozen = self._view.running(self.header, trial, {_RECORD: self._encoded(trial)})
-            self._unsealed[trial.number] = storage.create_new_trial(self._id, frozen)
+                return trial
+            with self.database.transaction() as storage:
+                trial_id, settings = (
+                    optuna_trials.sample(storage, sampled_from)
+                    if sampled_from
+                    else optuna_trials.enqueue(storage, self.header, trial.settings)
+                )
+                if storage.get_trial_number_from_id(trial_id) != trial.number:
+                    raise DatabaseUnavailable(f"Another program added trial {trial.number} to {self.name}")
+                trial = replace(trial, settings=settings)
+                storage.set_trial_user_attr(trial_id, RECORD, self._encoded(trial))
+                optuna_trials.label(storage, trial_id, self.header, trial)
+            self._unsealed[trial.number] = trial_id
             self._trials.append(trial)
+            return trial
 
     def save(self, trial: Trial) -> None:
         """Does nothing to a sealed trial, so it is safe to repeat a write whose answer was lost."""
         with self._storage() as storage, suppress(UpdateFinishedTrialError):
             if trial.number in self._unsealed:
-                storage.set_trial_user_attr(self._unsealed[trial.number], _RECORD, self._encoded(trial))
+                storage.set_trial_user_attr(self._unsealed[trial.number], RECORD, self._encoded(trial))
 
     def seal(self, trial: Trial) -> None:
-        with self._storage() as storage, suppress(UpdateFinishedTrialError):
+        with self._mutex, suppress(UpdateFinishedTrialError), self.database.transaction() as storage:
             self.save(trial)
             self._encoders.pop(trial.number, None)
             trial_id = self._unsealed.get(trial.number)
             if trial_id is None or (trial.number == 0 and trial.outcome != "measured"):
                 return
             others = tuple(other for other in self._trials if other.number != trial.number)
-            ending = self._view.ending(replace(self.header, trials=others), trial)
-            for key, value in ending.user_attributes.items():
-                storage.set_trial_user_attr(trial_id, key, codec.Encoder(self.scrub).encode(value, quoted=True))
-            for key, value in ending.system_attributes.items():
-                storage.set_trial_system_attr(trial_id, key, value)
-            storage.set_trial_state_values(trial_id, ending.state, ending.values)
+            optuna_trials.tell(storage, trial_id, replace(self.header, trials=others), trial, self.scrub)
 
     def mark_finished(self, trial_count: int | None) -> None:
         """The study is finished for as long as it has this many trials. None opens it again."""
@@ -200,11 +266,12 @@ class StoredStudy:
 
     def change(self, edit: Callable[[Study], Study]) -> None:
         """Edit what describes the study: its limits, hosts or pins."""
+        self.migrate()
         with self.lock("header"):
             self._attributes()
             edited = edit(self.header)
             if edited != self.header:
-                self._set(HEADER, encode_header(edited, self._prompts, self.scrub))
+                self._set(HEADER, encode_header(edited, self.scrub))
                 self._attributes()
 
     def _workers(self, attributes: dict[str, Any]) -> dict[str, Worker]:
@@ -225,6 +292,7 @@ class StoredStudy:
     @contextmanager
     def working_on(self, host: str) -> Iterator[Worker]:
         """Be the worker of `host`. The caller holds that host's lock, so any earlier worker is gone."""
+        self.migrate()
         for trial in self.load().trials:
             if trial.host == host and trial.number in self._unsealed:
                 self.save(trial if trial.outcome else _lost(trial))

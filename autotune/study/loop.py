@@ -12,7 +12,6 @@ from autotune.errors import AutotuneError, DatabaseUnavailable, HostUnavailable,
 from autotune.records import Failure, Study, Trial, host_name
 from autotune.report import wording
 from autotune.search import Ask, Proposal, Wait, propose
-from autotune.search.samplers import next_settings
 from autotune.space import changes, describe
 from autotune.store import StoredStudy
 from autotune.trial.examine import examine
@@ -23,7 +22,6 @@ BACK_OFF_S = (2, 4, 8, 15, 30, 60, 120, 240, 300, 300)
 # Someone is usually watching the first boot, and would sooner have the error.
 _FIRST_BOOT_RETRIES = 3
 _WAIT_S = 1.0  # between looks at whether another host's trial has ended
-_OWN_FAULT = "autotune failed"
 
 Result = TypeVar("Result")
 
@@ -63,6 +61,7 @@ def run_trials(
 
     With `only_tries` it ends where the search for new settings would go on.
     """
+    stored.migrate()
     _Loop(stored, testbed, clock, watcher or Watcher(), only_tries).run()
 
 
@@ -71,6 +70,7 @@ def settle_lost_trials(stored: StoredStudy, host: str, recover: Callable[[], str
     lost = [trial for trial in stored.lost(stored.load()) if trial.host == host]
     if not lost:
         return []
+    stored.migrate()
     boot_id, suspects = recover(), []
     for trial in lost:
         if trial.outcome == "interrupted" and boot_id and trial.host_boot_id not in (None, boot_id):
@@ -139,16 +139,20 @@ class _Loop:
         with self.stored.lock("trials"):
             study = self.stored.load()
             step = _next_step(study, host, self.clock.time())
-            if self.only_tries and isinstance(step, Trial) and step.purpose == "search":
+            is_search = isinstance(step, Ask) or (isinstance(step, Trial) and step.purpose == "search")
+            if self.only_tries and is_search:
                 if self.stored.finished_at() is None:
                     return None  # it stays interrupted, for `resume` to go on with
                 step = None
             if step is None and all(trial.outcome for trial in study.trials):
                 self.stored.mark_finished(len(study.trials))
-            if not isinstance(step, Trial):
+            if step is None or isinstance(step, Wait):
                 return step
-            trial = self.testbed.describe(replace(step, started_at=started_at, ended_at=clock.time()))
-            self.stored.begin(trial)
+            trial = step if isinstance(step, Trial) else Trial(len(study.trials), {}, "search", host)
+            trial = replace(trial, started_at=started_at, ended_at=clock.time())
+            trial = self.stored.begin(trial, sampled_from=study if isinstance(step, Ask) else None)
+        trial = self.testbed.describe(trial)
+        self.stored.save(trial)
         others = tuple(other for other in study.trials if other.number != trial.number)
         return _Begun(replace(study, trials=others), trial, clock)
 
@@ -224,18 +228,16 @@ class _Loop:
         self.clock.sleep(waits_s[setbacks])
 
 
-def _next_step(study: Study, host: str, now: float) -> Trial | Wait | None:
+def _next_step(study: Study, host: str, now: float) -> Trial | Ask | Wait | None:
     """The baseline comes first, and alone: it chooses the suite and gives the reference."""
     for trial in study.trials:
         if trial.outcome is None and trial.host == host:
-            return trial  # this loop began it, and the database went away before it could say so
+            return trial  # this loop began it, and then the database or the host went away
     if not study.trials or study.trials[0].outcome in ("interrupted", "crashed"):
         return Trial(0, study.baseline, "baseline", host)
     if study.trials[0].outcome is None:
         return Wait()
     step = propose(study, host, now)
-    if isinstance(step, Ask):
-        step = Proposal(next_settings(study), "search")
     return Trial(len(study.trials), step.settings, step.purpose, host) if isinstance(step, Proposal) else step
 
 
@@ -245,13 +247,13 @@ def _interrupted(trial: Trial, cause: str) -> Trial:
 
 def _after_own_fault(study: Study, trial: Trial, error: BaseException) -> Trial:
     """Settings on which autotune itself fails twice are set aside, so that the study can go on without them."""
-    interrupted = _interrupted(trial, f"{_OWN_FAULT}: {error!r}")
+    failure = Failure(f"autotune failed: {error!r}", trial.stage, kind="own")
     earlier = [other for other in study.trials if other.settings == trial.settings]
-    has_failed_before = any((other.cause or "").startswith(_OWN_FAULT) for other in earlier)
-    if not has_failed_before or any(other.outcome == "measured" for other in earlier) or not interrupted.failure:
-        return interrupted
+    has_failed_before = any(other.failure and other.failure.kind == "own" for other in earlier)
+    if not has_failed_before or any(other.outcome == "measured" for other in earlier):
+        return replace(trial, outcome="interrupted", failure=failure)
     advice = "The fault is autotune's, and the settings may be fine. The study's errors.log has the details."
-    return replace(trial, outcome="crashed", failure=replace(interrupted.failure, advice=advice))
+    return replace(trial, outcome="crashed", failure=replace(failure, advice=advice))
 
 
 def _without_spent_probabilities(study: Study, trial: Trial) -> Trial:
@@ -263,7 +265,6 @@ def _without_spent_probabilities(study: Study, trial: Trial) -> Trial:
         return trial
     return replace(
         trial,
-        items=tuple(replace(i, logprobs=(), packed="") if i.logprobs or i.packed else i for i in trial.items),
-        checks=tuple(replace(check, logprobs=()) if check.logprobs else check for check in trial.checks),
+        items=tuple(replace(item, packed="") if item.packed else item for item in trial.items),
         divergence=trial.divergence and replace(trial.divergence, packed=""),
     )

@@ -1,8 +1,6 @@
 """What Optuna's own API, and so its dashboard, makes of a study."""
 
-import shutil
 from dataclasses import replace
-from pathlib import Path
 
 import optuna
 import pytest
@@ -10,14 +8,14 @@ from optuna.distributions import CategoricalDistribution, FloatDistribution, Int
 
 from autotune.records import Failure, Goal, Item, Sample, Speed, Study, Suite, Trial
 from autotune.space import Knob, Space
-from autotune.store import Store, find_study
+from autotune.store import Store
 
 KNOBS = (
     Knob("method", ("none", "mtp")),
     Knob("tokens", (1, 2, 3), when=("method", "mtp"), beyond=(5, 11)),
-    Knob("--share", (None, 0.7, 0.8)),
+    Knob("--share", (0.6, 0.7, 0.8)),
 )
-BASELINE = {"method": "none", "--share": None}
+BASELINE = {"method": "none", "--share": 0.6}
 STUDY = Study("one", Space(KNOBS), BASELINE, Goal(objectives=("speed", "quality", "ttft"), max_loss=3))
 SUITE = Suite("own", ("a", "b"))
 
@@ -73,20 +71,7 @@ def test_numbers_are_ordered_and_reach_beyond_the_space(study):
     assert study.trials[1].distributions == {
         "method": CategoricalDistribution(("none", "mtp")),
         "tokens[mtp]": IntDistribution(1, 11),
-        "--share": FloatDistribution(0.7, 0.8),
+        "--share": FloatDistribution(0.6, 0.8),
     }
     assert study.trials[3].params == {"method": "mtp", "tokens[mtp]": 16, "--share": 0.9}
-    assert study.trials[4].params == {}
-
-
-def test_a_study_of_the_first_release_keeps_its_directions_and_distributions(tmp_path):
-    database = shutil.copy(Path(__file__).parent.parent / "fixtures" / "format-1.db", tmp_path)
-    stored = find_study("scripted", database)
-    trials = stored.load().trials
-    before = optuna.load_study(study_name="scripted", storage=f"sqlite:///{database}").trials
-    like = next(t for t in before if t.values and any("tokens" in name for name in t.params))
-
-    add(stored, replace(trials[like.number], number=len(trials)))
-
-    added = optuna.load_study(study_name="scripted", storage=f"sqlite:///{database}").trials[-1]
-    assert (added.distributions, added.values) == (like.distributions, pytest.approx(like.values))
+    assert study.trials[4].params == {"--share": 0.6}
