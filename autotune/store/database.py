@@ -70,6 +70,16 @@ class Database:
             rows = self.execute(query, study=study_id, key=key)
             return json.loads(rows[0].value_json) if rows else None
 
+    def quote_broken_json(self, trial_id: int) -> None:
+        """Turn each attribute of a trial that is no JSON into a string, or Optuna could not read the study at all."""
+        for table in ("trial_user_attributes", "trial_system_attributes") if self.address else ():
+            for key, text in self.execute(f"select key, value_json from {table} where trial_id = :id", id=trial_id):
+                try:
+                    json.loads(text)
+                except ValueError:
+                    update = f"update {table} set value_json = :text where trial_id = :id and key = :key"
+                    self.execute(update, text=json.dumps(text), id=trial_id, key=key)
+
     def execute(self, statement: str, **values: object) -> list[Any]:
         """Run SQL on Optuna's tables, within this thread's transaction if it has one, and return any rows."""
         assert isinstance(self.storage, RDBStorage)

@@ -225,6 +225,8 @@ class StoredStudy:
                 self.save(trial)
                 return trial
             with self.database.transaction() as storage:
+                for number in self._unreadable:
+                    self.database.quote_broken_json(storage.get_trial_id_from_study_id_trial_number(self._id, number))
                 trial_id, settings = (
                     optuna_trials.sample(storage, sampled_from)
                     if sampled_from

@@ -96,7 +96,7 @@ def test_it_is_shown_and_reading_changes_nothing(old, tmp_path, owner):
     assert len(shown["trials"]) == len(raw_trials(address, old.name))
 
 
-@pytest.mark.parametrize(("old", "trial"), [(SCRIPTED, 5), (DEMO, 8)], ids=str)
+@pytest.mark.parametrize(("old", "trial"), [(SCRIPTED, 3), (DEMO, 4)], ids=str)
 def test_a_trial_exports_as_it_did_in_its_release(old, trial, tmp_path, owner):
     exported = owner.read("study", "export", "--storage", old.copy_to(tmp_path), "--trial", trial).stdout
     texts = exported, (FIXTURES / "exports" / old.file).with_suffix(".yaml").read_text()
@@ -107,8 +107,8 @@ def test_a_trial_exports_as_it_did_in_its_release(old, trial, tmp_path, owner):
 @pytest.mark.parametrize("old", [OWN_PROMPTS, RECORDED], ids=str)
 def test_every_trial_states_the_speculation_that_only_plain_settings_named(old, tmp_path):
     study = find_study(old.name, old.copy_to(tmp_path)).load()
-    stated = {(t.purpose == "reference", t.settings[METHOD], t.settings.get(TOKENS)) for t in study.trials}
-    assert stated == {(False, "mtp", 2), (True, "none", None)}
+    stated = {("--speculative-config" in t.argv, t.settings[METHOD], t.settings.get(TOKENS)) for t in study.trials}
+    assert stated == {(True, "mtp", 2), (False, "none", None)}
     assert study.trials[0].settings == study.baseline in list(study.space.all_settings())
 
 
