@@ -27,6 +27,7 @@ _PROSE_TOKENS, _OVERLAP_TOKENS, _THINKING_TOKENS = 64, 24, 768
 _OVERLAP_STREAMS, _STREAMS_TO_COUNT_SEATS = 3, 9
 # A hybrid model caches in blocks of up to about 4,200 tokens, and speculation drops the last block that matches.
 _SHORT_PROMPT_TOKENS, _LONG_PROMPT_TOKENS, _BLOCKS_FOR_A_HIT = 480, 10_000, 2.3
+_DEFAULT_BLOCK = 16
 _CHARS_PER_TOKEN = 4.5  # of `text.prose`
 _ERROR = "fail with an error of the server"
 _SIMPLE_QUESTION = "A box holds 12 eggs. How many eggs are in 3 boxes?"
@@ -112,25 +113,24 @@ class Prober:
 
     async def _cache(self) -> None:
         """A short prompt settles it on most servers. A long one follows only if the cache's blocks may be larger."""
-        await self._repeat(min(_SHORT_PROMPT_TOKENS, self._target.context() // 2))
+        await self._repeat(min(_SHORT_PROMPT_TOKENS, self._target.context() // 2) * _CHARS_PER_TOKEN)
         repeat, longest = self.found.repeat, min(_LONG_PROMPT_TOKENS, self._target.context() * 3 // 4)
         is_off = caching.is_off(replace(self._evidence, probed=self.found))
         if not repeat or repeat.hit or is_off or caching.has_missed(repeat):
             return
         if longest > repeat.prompt_tokens and not self._evidence.is_busy:
-            await self._repeat(longest)
+            await self._repeat(longest * await self._target.chars_per_token(exact=True))
         if (repeat := self.found.repeat) and not repeat.hit and not caching.has_missed(repeat):
             self.unseen.append(f"the prefix cache, since a prompt of {repeat.prompt_tokens:,} tokens did not settle it")
 
-    async def _repeat(self, tokens: int) -> None:
-        prompt = f"[{secrets.token_hex(4)}] {text.prose('doctor', int(tokens * _CHARS_PER_TOKEN))}\nSum this up."
+    async def _repeat(self, chars: float) -> None:
+        prompt = f"[{secrets.token_hex(4)}] {text.prose('doctor', int(chars))}\nSum this up."
         first, _ = await self._read(prompt)
         if not first.prompt_tokens:
             raise ServerFault("its replies give no token counts")
         again_s = float("inf")
-        for _ in range(
-            2
-        ):  # another client's request may evict the prompt, and some caches keep it only when seen twice
+        # Another client's request may evict the prompt, and some caches keep it only when seen twice.
+        for _ in range(2):
             again, cached = await self._read(prompt)
             again_s = min(again_s, again.ended - again.started)
             is_long_enough = first.prompt_tokens >= self._tokens_for_a_hit()
@@ -157,14 +157,11 @@ class Prober:
         evidence = self._evidence
         block = whole(Metrics(evidence.pages.get("/metrics", "")).labels("cache_config_info").get("block_size"))
         checkpoint = Checkpoint(evidence.facts)
-        if evidence.engine.name == "llama_cpp" or (checkpoint.known and not checkpoint.is_hybrid):
+        # Older vLLM lists its default block size, and not the larger one that a hybrid model gets.
+        is_listed = (block or 0) > _DEFAULT_BLOCK or (checkpoint.known and not checkpoint.is_hybrid)
+        if is_listed or evidence.engine.name == "llama_cpp":
             return _BLOCKS_FOR_A_HIT * (block or 0)
-        # Older vLLM lists the block size that was asked for, and not the larger one that a hybrid model gets.
-        return (
-            min(_LONG_PROMPT_TOKENS * 0.9, self._target.context() / 2)
-            if (block or 0) < 32
-            else _BLOCKS_FOR_A_HIT * (block or 0)
-        )
+        return min(_LONG_PROMPT_TOKENS * 0.9, self._target.context() / 2)
 
     async def _tool_call(self) -> None:
         reply = await self._ask("Use the tool to get the weather in Oslo.", 48, tools=[_WEATHER_TOOL], **NO_THINKING)

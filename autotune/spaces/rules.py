@@ -33,7 +33,7 @@ def avoid(builder: SpaceBuilder, conflict: Conflict, *, strictly: bool) -> None:
                 _exclude(builder, match, conflict.reason)
         elif matches:
             values = {knob.name: values for knob, values in matches[0].items()}
-            builder.notes.append(f"{described(values)} may not boot, as {conflict.reason}.")
+            builder.notes.append(f"{described(values)} is known to fail on some images, as {conflict.reason}.")
 
 
 def _is_stated(builder: SpaceBuilder, name: str) -> bool:

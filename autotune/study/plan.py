@@ -11,14 +11,14 @@ from dataclasses import dataclass, replace
 from autotune.engines import engine_for
 from autotune.errors import HostUnavailable, InputError
 from autotune.hosts.host import open_host
-from autotune.launchers import hub_facts, missing
+from autotune.launchers import missing
 from autotune.recipes.launch import Copy, Launch
 from autotune.records import Study
 from autotune.report.wording import count, duration
 from autotune.space import RECIPE, Space
 from autotune.spaces.relatives import Relative
 from autotune.study import unattended
-from autotune.study.setup import NewStudy, distinct_launches, launch_of
+from autotune.study.setup import NewStudy, distinct_launches, launch_of, with_its_size
 
 # Assumptions for the estimate alone, from published runs on a Spark. A running study goes by its own timings.
 _BOOT_S = {"llama_cpp": 30.0}
@@ -59,7 +59,7 @@ def make_plan(new: NewStudy) -> Plan:
     estimate_s, estimate = _estimate(study, size)
     labels = study.sources if study.is_comparison else ()
     with ThreadPoolExecutor(max_workers=8) as pool:
-        offers = pool.map(_with_its_size, new.offers)
+        offers = pool.map(with_its_size, new.offers)
         return Plan(
             study,
             launches[0],
@@ -81,13 +81,6 @@ def _size(space: Space) -> int:
     singles = sum(len(knob.once) for knob in space.knobs)
     space = replace(space, knobs=tuple(crossed))
     return singles + (sum(1 for _ in space.all_settings()) if space.size <= _COUNTABLE else space.size)
-
-
-def _with_its_size(offer: Relative) -> Relative:
-    if offer.on_disk:
-        return offer
-    repository, _, quant = offer.name.partition(":")
-    return replace(offer, size_bytes=hub_facts(repository, quant=quant or None).size_bytes)
 
 
 def _faster_boots(study: Study, launch: Launch) -> Iterator[str]:

@@ -12,16 +12,17 @@ from importlib.metadata import version
 from pathlib import Path
 from uuid import uuid4
 
+from autotune.diagnosis import Evidence
 from autotune.engines import engine_for
 from autotune.errors import HostUnavailable, InputError
 from autotune.hosts.host import open_host
-from autotune.launchers import ask, cached_models, model_facts
+from autotune.launchers import ask, cached_models, hub_facts, model_facts
 from autotune.mlflow import anchored
 from autotune.recipes.launch import Launch
 from autotune.records import LaunchOptions, ModelFacts, Source, Study, Usage
 from autotune.secrets import Secrets, hide_password
 from autotune.sources import notes_of, open_source
-from autotune.space import RECIPE, Knob, Settings, Space, Value
+from autotune.space import DRAFTER, METHOD, RECIPE, Knob, Settings, Space, Value
 from autotune.spaces.apply import LaunchMaker, apply_sets, knob_values, launch_for
 from autotune.spaces.changes import with_changes
 from autotune.spaces.differences import differences
@@ -33,6 +34,7 @@ from autotune.spaces.secret_values import lift_secrets as lift_secrets
 from autotune.spaces.widen import Prospects, prospects_of
 from autotune.study.boot_costs import compile_knobs, has_fast_loader
 from autotune.study.confounders import confounders
+from autotune.study.fixes import is_diagnosed, with_fixes
 from autotune.study.machine import this_machine
 from autotune.study.options import COMMAND_LINE, Options
 from autotune.study.study_file import StudyRequest
@@ -75,6 +77,11 @@ def launch_of(study: Study, settings: Settings) -> Launch:
 
 def _maker(study: Study, settings: Settings) -> LaunchMaker:
     return LaunchMaker(study.source_of(settings), study.facts, is_cluster(study.launch), study.usages)
+
+
+def diagnosed(study: Study, evidence: Evidence) -> Study:
+    """Return the study with what `evidence` shows of its baseline: findings, their knobs, and fixes to boot first."""
+    return with_fixes(study, evidence, _maker(study, study.baseline))
 
 
 def settings_for_try(study: Study, sets: Mapping[str, str]) -> Settings:
@@ -181,7 +188,10 @@ def _tuning(new: NewStudy, sets: Settings, request: StudyRequest) -> NewStudy:
     launch = _with_its_model(study.source_of({}), sets, study.launch)
     read_space(options.space, launch.engine, request.origin)  # so that a bad one is refused before the host is asked
     facts, cache = _on_the_host(launch, study.launch)
-    relatives = tuple(find_relatives(study.source_of({}), launch, facts, cache))
+    relatives = tuple(
+        with_its_size(found) if found.method else found
+        for found in find_relatives(study.source_of({}), launch, facts, cache)
+    )
     prospects = replace(
         prospects_of(study.probes, study.goal),
         drafters=tuple(found for found in relatives if found.method and found.on_disk and found.is_certain),
@@ -219,7 +229,39 @@ def _fitted(new: NewStudy, tuning: _Tuning) -> NewStudy:
     )
     tried = {*tuning.sets.values(), *(value for knob in fitted.space.knobs for value in knob.values)}
     offers = tuple(found for found in tuning.relatives if found.name not in tried)
-    return replace(new, study=_described(study, options), ruled_out=fitted.ruled_out, offers=offers, tuning=tuning)
+    study = _described(replace(study, untried_drafters=_untried_drafters(study, offers)), options)
+    if is_diagnosed(study):
+        launch = launch_of(study, study.baseline)
+        engine = engine_for(launch.engine)
+        boot = engine.read_boot(launch, seconds=0.0, log="", pages={})  # which has the seats that its flags give
+        study = diagnosed(study, Evidence(engine, launch, study.facts, boot=boot))
+    return replace(new, study=study, ruled_out=fitted.ruled_out, offers=offers, tuning=tuning)
+
+
+def _untried_drafters(study: Study, offers: tuple[Relative, ...]) -> dict[str, int | None]:
+    """Return the drafters that a shipped space would have tried had they been on disk, unless it tries another."""
+    names = {knob.name for knob in study.space.knobs if len(knob.values) > 1 or knob.name == DRAFTER}
+    if "space" not in study.asked or METHOD not in names or DRAFTER in names:
+        return {}
+    return {offer.flag: offer.size_bytes for offer in offers if offer.method and not offer.on_disk}
+
+
+def offer_a_drafter(new: NewStudy, agrees: Callable[[Relative], bool]) -> NewStudy:
+    """Ask once whether to download a known drafter, and return the study with it if the user agrees."""
+    offer = next((offer for offer in new.offers if offer.flag in new.study.untried_drafters), None)
+    if new.tuning is None or offer is None or not agrees(offer):
+        return new
+    options = replace(new.options, drafters=(offer.flag.removeprefix("--drafter "),))
+    prospects = replace(new.tuning.prospects, added=(*new.tuning.prospects.added, offer))
+    return _fitted(replace(new, options=options), replace(new.tuning, prospects=prospects))
+
+
+def with_its_size(offer: Relative) -> Relative:
+    """Ask the hub for the size of a download, if that is not known yet."""
+    if offer.on_disk or offer.size_bytes:
+        return offer
+    repository, _, quant = offer.name.partition(":")
+    return replace(offer, size_bytes=hub_facts(repository, quant=quant or None).size_bytes)
 
 
 def _with_its_model(source: Source, sets: Settings, options: LaunchOptions) -> Launch:
