@@ -6,23 +6,24 @@ Each is put twice, in two forms, and fails only if both do. One pass in two is `
 from __future__ import annotations
 
 import itertools
+import json
+import re
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
 
-from autotune.client import symptoms, text
+from autotune.client import text
 from autotune.client.endpoint import Endpoint, counted
-from autotune.client.http import parse_json, together, user
-from autotune.client.reply import Reply
+from autotune.client.http import together, user
 from autotune.engines import Counters
 from autotune.errors import ServerFault
+from autotune.quality import tasks, thinking
+from autotune.quality.attempts import Attempt, failure, result
 from autotune.quality.questions import ask
-from autotune.records import Check
+from autotune.quality.tasks import Task
+from autotune.records import Check, Study
 from autotune.speed.judging import NATURAL, flaw_of
 
 TOOL_CALL = "tool_call"
-_WRONG_CALL = "the tool call was not the one asked for"
-_KEPT_CHARS = 2000
 # Sizes in threes are in full, quick, and quick on a small context.
 _PROSE_TOKENS = (160, 64, 20)
 _OVERLAP_STREAMS, _OVERLAP_TOKENS = (4, 4, 2), (96, 32, 10)
@@ -32,117 +33,103 @@ _RECALL_TOKENS = (10_000, 9000, 96)
 _FACTS = (("north gate", "maple"), ("boat shed", "violet"))
 _LEAST_DRAFTED = 16
 _DEAD_RATE, _DEAD_FIRST_POSITION = 0.04, 0.1  # a drafter that fits its model gets over half at the first position
-_SCHEMA = {
-    "type": "object",
-    "properties": {"city": {"type": "string"}, "floors": {"type": "integer"}},
-    "required": ["city", "floors"],
-    "additionalProperties": False,
-}
-_BUILDINGS = (("Lisbon", 12), ("Oslo", 7))
-_TOOL = {
-    "type": "function",
-    "function": {
-        "name": "book_room",
-        "description": "Book a meeting room.",
-        "parameters": {
-            "type": "object",
-            "properties": {"room": {"type": "string"}, "seats": {"type": "integer"}},
-            "required": ["room", "seats"],
-        },
-    },
-}
 _SOURCES = (
     "def mean(items):\n    return sum(items) / len(items)",
     "def last(items):\n    return items[len(items) - 1]",
 )
 _LONG_SOURCE_CHARS = 260
-
-Judge = Callable[[Reply], str | None]  # what is wrong with a reply
-
-
-@dataclass(frozen=True)
-class _Try:
-    """One reply to a check."""
-
-    reply: Reply
-    wrong: str | None  # with what was asked
-    flaw: str | None  # how it is broken, whatever was asked
-
-    @property
-    def undecided(self) -> bool:
-        return bool(self.wrong) and self.reply.cut_while_thinking and not self.flaw
+_VISION_KEY = re.compile(r'"(?:\w*_)?(?:vision|visual|image|img)(?:_\w*)?": (?!null)')  # of config.json, at any depth
 
 
 class Checker:
     """One run of every check."""
 
-    def __init__(self, target: Endpoint, *, has_draft_model: bool | None, reference: Sequence[Check]) -> None:
-        self._reference = {check.name: check.passed for check in reference}
-        self._target, self._has_draft_model = target, has_draft_model
-        self._tries: list[_Try] = []
+    def __init__(
+        self, target: Endpoint, *, has_draft_model: bool | None, reference: Sequence[Check], sends_images: bool
+    ) -> None:
+        self._reference = {check.name: check for check in reference}
+        self._target, self._has_draft_model, self._sends_images = target, has_draft_model, sends_images
+        self._attempts: list[Attempt] = []
 
     async def run(self) -> list[Check]:
         before = await self._target.counters()
         prose = [await self._prose(question, _PROSE_TOKENS) for question in text.QUESTIONS[:2]]
-        recall = await self._recall()
-        others = {
+        found = [await self._recall(), *await self._short_tasks()]
+        if all(attempt.reply.failed for attempt in self._attempts):
+            raise ServerFault(f"The server only gave errors: {self._attempts[0].reply.fault}")
+        found = [self._loops(prose), *found, await self._overlap(), await self._drafter(before)]
+        found += await thinking.checks(self._target, self._reference, calls_tools=makes_tool_calls(found))
+        if self._sends_images or await self._says_it_reads_images():
+            found.append(await self._both("image", tasks.IMAGES, 16, "images"))
+        return [self._against_reference(check) for check in found]
+
+    def _against_reference(self, check: Check) -> Check:
+        """A refusal makes a check inapplicable, unless the reference serves the same requests."""
+        known = self._reference.get(check.name)
+        return replace(check, passed=False) if check.intact is False and known and known.intact else check
+
+    async def _short_tasks(self) -> list[Check]:
+        json_tokens = 24 if self._target.tiny else 64
+        checks: dict[str, Callable[[], Awaitable[Check]]] = {
             TOOL_CALL: self._tool_call,
-            "json": self._json,
-            "json_schema": self._json_schema,
+            "json": lambda: self._both("json", tasks.JSON_OBJECTS, json_tokens, "the request"),
+            "json_schema": lambda: self._both("json_schema", tasks.JSON_SCHEMAS, json_tokens, "a JSON schema"),
             "copy_edit": self._copy_edit,
         }
         if self._target.thinks:  # side by side, since each reply is long
-            rest = await together(*(self._unless_blind(*named) for named in others.items()))
-        else:
-            rest = [await self._unless_blind(*named) for named in others.items()]
-        if all(attempt.reply.failed for attempt in self._tries):
-            raise ServerFault(f"The server only gave errors: {self._tries[0].reply.fault}")
-        return [self._loops(prose), recall, *rest, await self._overlap(), await self._drafter(before)]
+            return await together(*(self._unless_blind(*named) for named in checks.items()))
+        return [await self._unless_blind(*named) for named in checks.items()]
 
     async def _unless_blind(self, name: str, check: Callable[[], Awaitable[Check]]) -> Check:
-        """On a CPU, a check that can count against nobody is not worth its time."""
-        if self._target.tiny and self._reference.get(name) is False:
+        """On a CPU, skip a check that the reference fails."""
+        if self._target.tiny and name in self._reference and self._reference[name].passed is False:
             return Check(name, None, "not run, since the reference fails it")
         return await check()
 
-    async def _try(self, prompt: str, max_tokens: int, judge: Judge, **fields: Any) -> _Try:
-        reply = await ask(self._target, user(prompt), max_tokens, **fields)
-        flaw = None if reply.calls else flaw_of(reply, {"messages": user(prompt)})  # `judge` sees to a call
-        self._tries.append(_Try(reply, reply.fault or judge(reply), flaw))
-        return self._tries[-1]
+    async def _attempt(self, task: Task, max_tokens: int) -> Attempt:
+        reply = await ask(self._target, task.messages, max_tokens, **task.fields)
+        self._attempts.append(Attempt.of(reply, task.messages, task.judge))
+        return self._attempts[-1]
 
-    async def _prose(self, question: str, sizes: Sequence[int]) -> _Try:
-        """Thinking is prose too, so this needs no room for an answer."""
+    async def _both(self, name: str, forms: Sequence[Task], max_tokens: int, feature: str) -> Check:
+        """Set a task in both its forms, unless the server refuses the first for lack of `feature`."""
+        first = await self._attempt(forms[0], max_tokens)
+        if first.reply.refused:
+            return Check(name, None, f"the server refuses {feature} ({first.reply.error})", intact=False)
+        return result(name, [first, await self._attempt(forms[1], max_tokens)])
+
+    async def _prose(self, question: str, sizes: Sequence[int]) -> Attempt:
+        """Ask for prose. Thinking is prose too, so this needs no room for an answer."""
         tokens = min(sizes[self._target.brevity], self._target.context() // 4)
         reply = await self._target.client.chat(user(question), tokens)
         flaw = flaw_of(reply, {"messages": user(question)})
-        self._tries.append(_Try(reply, f"replies {flaw}" if flaw else reply.fault, flaw))
-        return self._tries[-1]
+        self._attempts.append(Attempt(reply, f"replies {flaw}" if flaw else reply.fault, flaw))
+        return self._attempts[-1]
 
-    def _loops(self, prose: Sequence[_Try]) -> Check:
+    def _loops(self, prose: Sequence[Attempt]) -> Check:
         """Damage may show only on long prompts or cache hits, so the replies to the other checks count too."""
-        others = [replace(each, wrong=f"replies {each.flaw}") for each in self._tries[len(prose) :] if each.flaw]
+        others = [replace(each, wrong=f"replies {each.flaw}") for each in self._attempts[len(prose) :] if each.flaw]
         spoilt = [attempt for attempt in (*prose, *others) if attempt.wrong]
         if all(attempt.wrong for attempt in prose) or len(spoilt) >= _SPOILT_REPLIES:
-            return _failure("loops", spoilt[0])
+            return failure("loops", spoilt[0])
         return Check("loops", True, shaky=len(spoilt) > 1 or any(attempt.wrong for attempt in prose))
 
     async def _overlap(self) -> Check:
         """Some kernels break only in a batch. A loop may be the model's own, unless every reply is one."""
         questions = itertools.cycle(text.QUESTIONS[3:])
-        spoilt: list[_Try] = []
+        spoilt: list[Attempt] = []
         for _ in range(2):
             asked = itertools.islice(questions, _OVERLAP_STREAMS[self._target.brevity])
-            tries = await together(*(self._prose(question, _OVERLAP_TOKENS) for question in asked))
-            if all(attempt.reply.failed for attempt in tries):
-                return Check("overlap", None, f"requests that overlap fail ({tries[0].reply.fault})")
-            every = all(attempt.flaw for attempt in tries)
-            spoilt += [attempt for attempt in tries if attempt.flaw and (every or attempt.flaw not in NATURAL)]
+            attempts = await together(*(self._prose(question, _OVERLAP_TOKENS) for question in asked))
+            if all(attempt.reply.failed for attempt in attempts):
+                return Check("overlap", None, f"requests that overlap fail ({attempts[0].reply.fault})", intact=False)
+            every = all(attempt.flaw for attempt in attempts)
+            spoilt += [attempt for attempt in attempts if attempt.flaw and (every or attempt.flaw not in NATURAL)]
             if not spoilt:
                 break
         if len(spoilt) >= 2:
-            return _failure("overlap", spoilt[0], "while requests overlap, ")
-        return Check("overlap", True, shaky=bool(spoilt))
+            return failure("overlap", spoilt[0], "while requests overlap, ")
+        return Check("overlap", True, shaky=bool(spoilt), intact=None if spoilt else True)
 
     async def _recall(self) -> Check:
         """Read A, B, A, B: the second reading of each is a cache hit that follows other work."""
@@ -150,13 +137,10 @@ class Checker:
         tokens = min(_RECALL_TOKENS[target.brevity], target.context() * 0.55)
         half, tag = int(tokens * await target.chars_per_token() / 2), target.tag("recall")
 
-        async def read(place: str, code: str) -> _Try:
-            notes = f"{text.prose(place, half)}\nThe access code of the {place} is {code}.\n{text.prose(code, half)}"
-            prompt = f"[{text.label(tag + place)}] {notes}\n\nWhat is the access code of the {place}? Answer briefly."
-            wrong = f"it did not recall {code!r} from a long prompt"
-            return await self._try(
-                prompt, 16 if target.tiny else 48, lambda r: None if code in r.answer.lower() else wrong
-            )
+        async def read(place: str, code: str) -> Attempt:
+            notes = f"{text.prose(place, half)}{tasks.fact(place, code)}{text.prose(code, half)}"
+            task = tasks.recall(f"[{text.label(tag + place)}] {notes}", place, code)
+            return await self._attempt(task, 16 if target.tiny else 48)
 
         cold = [await read(*fact) for fact in _FACTS]
         before = await target.counters()
@@ -168,85 +152,50 @@ class Checker:
             attempt for at, attempt in enumerate(warm) if attempt.wrong and knew[at % 2] and not attempt.undecided
         ]
         if len(forgot) >= 2:
-            return _failure("cache_recall", forgot[0], "right at first, but on a cache hit ")
+            return failure("cache_recall", forgot[0], "right at first, but on a cache hit ")
         hit_rate = counted(before, await target.counters(), [attempt.reply for attempt in warm]).cache_hit_rate
         seen = (
             "cache hits are not reported" if hit_rate is None else f"{hit_rate:.0%} of the repeated prompts was cached"
         )
-        return _verdict("cache_recall", [*warm, *cold], seen)
+        return result("cache_recall", [*warm, *cold], seen)
 
     async def _tool_call(self) -> Check:
-        def attempt(room: str, seats: int) -> Any:
-            def judge(reply: Reply) -> str | None:
-                calls = [(call["name"], parse_json(call["arguments"])) for call in reply.calls.values()]
-                if calls == [("book_room", {"room": room, "seats": seats})]:
-                    return None
-                return _WRONG_CALL if calls else "it made no tool call"
-
-            prompt = f'Use the tool to book room "{room}" with seats {seats}.'
-            return self._try(prompt, 96, judge, tools=[_TOOL])
-
         if self._target.tiny and not await self._is_shown_tools():
             return Check(TOOL_CALL, False, "the chat template does not show tools to the model")
-        first = await attempt("Larch-2B", 14)
-        if first.reply.refused:  # that is damage only where the reference calls tools
-            lost = self._reference.get(TOOL_CALL)
-            return Check(TOOL_CALL, False if lost else None, f"the server refuses tools ({first.reply.error})")
-        return _verdict(TOOL_CALL, [first, await attempt("Heron-7", 6)])
+        return await self._both(TOOL_CALL, tasks.TOOL_CALLS, 96, "tools")
 
     async def _is_shown_tools(self) -> bool:
-        """Two one-token requests, which spare a slow server two whole replies that cannot pass."""
-        bare, armed = [await self._target.client.chat(user("Hello."), 1, tools=tools) for tools in (None, [_TOOL])]
+        """Compare two one-token requests, which spare a slow server two whole replies that cannot pass."""
+        client = self._target.client
+        bare, armed = [await client.chat(user("Hello."), 1, tools=tools) for tools in (None, [tasks.TOOL])]
         return bare.prompt_tokens is None or bare.prompt_tokens != armed.prompt_tokens
 
-    async def _json(self) -> Check:
-        return _verdict("json", [await self._try_json(*building) for building in _BUILDINGS])
-
-    async def _json_schema(self) -> Check:
-        """A grammar allows whitespace without end, and some drafters then write nothing else."""
-        wanted = {"type": "json_schema", "json_schema": {"name": "building", "schema": _SCHEMA, "strict": True}}
-        first = await self._try_json(*_BUILDINGS[0], response_format=wanted)
-        if first.reply.refused:
-            return Check("json_schema", None, f"the server refuses a JSON schema ({first.reply.error})")
-        return _verdict("json_schema", [first, await self._try_json(*_BUILDINGS[1], response_format=wanted)])
-
-    async def _try_json(self, city: str, floors: int, **fields: Any) -> _Try:
-        def judge(reply: Reply) -> str | None:
-            found = parse_json(_braced(reply.answer))
-            if flaw := symptoms.symptom(reply.text):
-                return f"replies {flaw}"
-            if not isinstance(found, dict):
-                return "the reply was not a valid JSON object"
-            return None if city in found.values() else "the JSON did not hold what was asked for"
-
-        prompt = f'Reply with only a JSON object in which city is "{city}" and floors is {floors}.'
-        return await self._try(prompt, 24 if self._target.tiny else 64, judge, **fields)
+    async def _says_it_reads_images(self) -> bool:
+        """Ask llama.cpp, whose models have no config.json."""
+        match await self._target.client.page("/props"):
+            case {"modalities": {"vision": True}}:
+                return True
+        return "image" in self._reference
 
     async def _copy_edit(self) -> Check:
-        async def attempt(source: str) -> _Try:
-            wanted = "".join(source.replace("items", "rows").split())
-            wrong = "the copied code was not the code with that one change"
-            limit = len(source) // 2 + (0 if self._target.tiny else 48)
-            return await self._try(
-                text.edit_request(source), limit, lambda r: None if wanted in "".join(r.answer.split()) else wrong
-            )
-
-        short = self._target.tiny or self._target.context() < 1024
+        tiny = self._target.tiny
+        short = tiny or self._target.context() < 1024
         sources = _SOURCES if short else [text.code(f"copy{n}", _LONG_SOURCE_CHARS) for n in range(2)]
-        return _verdict("copy_edit", [await attempt(source) for source in sources])
+        spare = 0 if tiny else 48
+        return result("copy_edit", [await self._attempt(tasks.copy_edit(s), len(s) // 2 + spare) for s in sources])
 
     async def _drafter(self, before: Counters) -> Check:
-        """From the other checks' replies, and one more if they look bad. It never fails: bad drafts change no text."""
+        """Judge drafts by the other checks' replies, and one more if they look bad. Bad drafts change no text."""
         if self._has_draft_model is False:
             return Check("drafter", None, "there is no draft model")
-        check = await self._acceptance(before, self._tries)
+        check = await self._acceptance(before, self._attempts)
         if not check.passed and self._has_draft_model:
             before = await self._target.counters()
             check = await self._acceptance(before, [await self._prose(text.QUESTIONS[2], _PROSE_TOKENS)])
         return check
 
-    async def _acceptance(self, before: Counters, tries: Sequence[_Try]) -> Check:
-        seen = counted(before, await self._target.counters(), [attempt.reply for attempt in tries])
+    async def _acceptance(self, before: Counters, attempts: Sequence[Attempt]) -> Check:
+        seen = counted(before, await self._target.counters(), [attempt.reply for attempt in attempts])
         if seen.accept_rate is None or (seen.drafted_tokens is not None and seen.drafted_tokens < _LEAST_DRAFTED):
             return Check("drafter", None, "the server reported too few drafts to judge")
         detail = f"{seen.accept_rate:.0%} of drafted tokens were accepted"
@@ -256,21 +205,9 @@ class Checker:
 
 def makes_tool_calls(checks: Sequence[Check]) -> bool:
     """A call with the wrong arguments counts: that is the damage which the tools suite scores."""
-    return any(check.name == TOOL_CALL and (check.passed or check.detail == _WRONG_CALL) for check in checks)
+    return any(check.name == TOOL_CALL and (check.passed or check.detail == tasks.WRONG_CALL) for check in checks)
 
 
-def _braced(answer: str) -> str:
-    """The object alone: a fence or a word of preamble is manners, not damage."""
-    return answer[answer.find("{") : answer.rfind("}") + 1]
-
-
-def _verdict(name: str, tries: Sequence[_Try], detail: str = "") -> Check:
-    if not all(attempt.wrong for attempt in tries):
-        return Check(name, True, detail, shaky=any(attempt.wrong for attempt in tries))
-    if any(attempt.undecided for attempt in tries):
-        return Check(name, None, "the model was still thinking at the token limit")
-    return _failure(name, tries[0])
-
-
-def _failure(name: str, attempt: _Try, opening: str = "") -> Check:
-    return Check(name, False, f"{opening}{attempt.wrong}", reply=attempt.reply.text[-_KEPT_CHARS:])
+def has_vision(study: Study) -> bool:
+    """Whether the model's config.json describes an image encoder."""
+    return bool(_VISION_KEY.search(json.dumps(study.facts.config)))

@@ -15,8 +15,9 @@ from autotune.traffic import calls
 _CALL_MARK = re.compile(r"(?m)^(?:<tool_call>|<function=|\[TOOL_CALLS\])")
 _OPENING_BLANKS = 4  # templates have a model open its reply or its call with a blank line
 _CALL_AS_TEXT = "leave a tool call as text"
+NO_ANSWER = "end after their thinking, with no answer"
 # Kinds that sound settings give too, so that only their rate tells of damage.
-NATURAL = symptoms.NATURAL | {_CALL_AS_TEXT, calls.NOT_OFFERED, calls.NOT_JSON, calls.OFF_SCHEMA}
+NATURAL = symptoms.NATURAL | {NO_ANSWER, _CALL_AS_TEXT, calls.NOT_OFFERED, calls.NOT_JSON, calls.OFF_SCHEMA}
 
 
 def flaw_of(reply: Reply, body: Mapping[str, Any]) -> str | None:
@@ -33,14 +34,20 @@ def flaw_of(reply: Reply, body: Mapping[str, Any]) -> str | None:
     if body.get("ignore_eos"):  # past its own end a sound model writes anything, but does not write NaN
         kind = symptoms.symptom(reply.text, prompt)
         return kind if kind in (symptoms.EXCLAMATIONS, symptoms.LOOP) else None
-    return symptoms.symptom(reply.text, prompt) or (None if cut else _broken_promise(reply, body))
+    return symptoms.symptom(reply.text, prompt) or (None if cut else _unmet_request(reply, body))
 
 
-def _broken_promise(reply: Reply, body: Mapping[str, Any]) -> str | None:
-    """What a whole reply owes to the tools or the format that its request named."""
+def has_thinking(reply: Reply) -> bool:
+    return bool(reply.reasoning.strip()) or "think>" in reply.content
+
+
+def _unmet_request(reply: Reply, body: Mapping[str, Any]) -> str | None:
+    """Say how a whole reply fails to give an answer, or to follow the tools or the format that its request named."""
     if reply.calls:
         faults = (calls.call_fault(body.get("tools"), call["name"], call["arguments"]) for call in reply.calls.values())
         return next(filter(None, faults), None)
+    if has_thinking(reply) and not reply.answer:
+        return NO_ANSWER
     if body.get("tools") and body.get("tool_choice") != "none" and _CALL_MARK.search(reply.answer):
         return _CALL_AS_TEXT
     wants_json = (body.get("response_format") or {}).get("type") in ("json_object", "json_schema")

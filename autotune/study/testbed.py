@@ -53,6 +53,7 @@ class HostTestbed:
 
     @contextmanager
     def serve(self, study: Study, trial: Trial) -> Iterator[_Server]:
+        from autotune.quality.checks import has_vision
         from autotune.trial.http_probes import HttpProbes
 
         launch, folder = launch_of(study, trial.settings), study_folder(study)
@@ -71,6 +72,7 @@ class HostTestbed:
                 engine=launch.engine,
                 has_draft_model=bool(speculation and speculation.has_draft_model),
                 speculates=speculation is not None,
+                has_vision=has_vision(study),
                 reference_divergence=reference.divergence if reference else None,
                 reference=reference.items if reference else (),
                 reference_checks=reference.checks if reference else (),

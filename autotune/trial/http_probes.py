@@ -14,10 +14,11 @@ from autotune.client.http import Client, TooLong, together
 from autotune.client.suspension import run_unpaused
 from autotune.quality import suites
 from autotune.quality.checks import Checker, makes_tool_calls
+from autotune.quality.long_context import LongContextProbe
 from autotune.quality.suites import fidelity
 from autotune.quality.suites.protocol import Subject, SuiteModule
 from autotune.quality.token_probabilities import TokenProbabilities
-from autotune.records import Check, Divergence, Item, ProbeOptions, Speed, Suite
+from autotune.records import Check, Divergence, Item, LongContext, ProbeOptions, Speed, Suite
 from autotune.speed.batches import Batches
 from autotune.traffic import replay
 
@@ -50,6 +51,7 @@ class HttpProbes:
         engine: str = "",
         has_draft_model: bool | None = False,
         speculates: bool | None = None,
+        has_vision: bool = False,
         reference: Sequence[Item] = (),
         reference_divergence: Divergence | None = None,
         reference_checks: Sequence[Check] = (),
@@ -71,6 +73,7 @@ class HttpProbes:
         self._probabilities = TokenProbabilities(self._target, contexts, reference_divergence)
         first_results = {item.name: item for item in reversed(reference)}
         self._subject = Subject(self._target, options, engine, self._probabilities, first_results)
+        self._sends_images = has_vision or any(workload.has_images for workload in options.workloads)
         self._transcripts, self._scrub = transcripts, scrub
 
     def __enter__(self) -> HttpProbes:
@@ -96,10 +99,20 @@ class HttpProbes:
 
     def checks(self) -> tuple[Check, ...]:
         def check() -> Awaitable[list[Check]]:
-            return Checker(self._target, has_draft_model=self._has_draft_model, reference=self._reference_checks).run()
+            return Checker(
+                self._target,
+                has_draft_model=self._has_draft_model,
+                reference=self._reference_checks,
+                sends_images=self._sends_images,
+            ).run()
 
         found = self._connected(lambda: self._target.fitted(check))
         return tuple(replace(c, detail=self._clean(c.detail), reply=c.reply and self._clean(c.reply)) for c in found)
+
+    def long_context(self, depths: Sequence[int], *, within_s: float) -> LongContext:
+        """Test recall at each of these rising prompt lengths for which there is time, and time turns at the last."""
+        found = self._connected(lambda: LongContextProbe(self._target).run(depths, within_s))
+        return replace(found, steps=tuple(replace(step, detail=self._clean(step.detail)) for step in found.steps))
 
     def divergence(self, positions: int) -> Divergence | None:
         """From the reference, or on the reference its own noise. None if the server gives no logprobs."""

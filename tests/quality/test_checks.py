@@ -1,10 +1,14 @@
+import functools
 import json
+from dataclasses import replace
 
 import pytest
 
 from autotune.cells import SOAK, Cell
 from autotune.errors import ServerFault
-from autotune.records import ProbeOptions
+from autotune.quality.checks import has_vision
+from autotune.records import ModelFacts, ProbeOptions, Study, Workload
+from autotune.space import Space
 from autotune.trial.http_probes import HttpProbes
 from tests.support.scripted_server import serve
 
@@ -92,11 +96,11 @@ def test_damage_that_load_brings_on_is_seen_after_the_soak():
         assert probes.checks()[0].passed is False
 
 
-def test_refusing_tools_or_schemas_is_no_failure_unless_the_reference_calls_tools():
+def test_refusing_tools_or_schemas_is_no_failure_unless_the_reference_serves_them():
     with serve() as able, serve(rejects=["tools", "response_format"]) as unable:
         alone, compared = checks(unable), checks(unable, reference_checks=list(checks(able).values()))
     assert not failed(alone) and "refuses tools" in alone["tool_call"].detail
-    assert failed(compared) == {"tool_call"}
+    assert failed(compared) == {"tool_call", "json_schema"}
 
 
 def test_one_wrong_reply_is_shaky_and_not_a_failure():
@@ -123,7 +127,7 @@ def test_a_drafter_that_is_never_accepted_only_wastes_time(argv, engine, accepta
 @pytest.mark.parametrize("field", ["reasoning", "reasoning_content", "content"])
 def test_a_model_that_will_not_stop_thinking_gets_room_to_answer(field):
     with serve(thinking_tokens=300, thinking_switch=False, thinking_field=field) as server:
-        assert sum(bool(check.passed) for check in checks(server).values()) == 7
+        assert sum(bool(check.passed) for check in checks(server).values()) == 10
 
 
 def test_thinking_without_end_decides_nothing():
@@ -132,10 +136,11 @@ def test_thinking_without_end_decides_nothing():
     assert found["json"].passed is None and not failed(found)
 
 
-def test_full_checks_ask_for_under_a_minute_of_tokens_at_50_a_second():
+def test_full_checks_ask_for_under_a_minute_of_tokens_at_50_a_second_and_one_batch_of_thinking():
     with serve(thinking_tokens=900) as server:
         checks(server, ProbeOptions(quality="tools"))
-    assert sum(request["max_tokens"] for request in server.requests) < 50 * 50
+    limits = [request["max_tokens"] for request in server.requests]
+    assert sum(limits[:-6]) < 50 * 50 and limits[-6:] == [1024] * 6 and server.peak_streams >= 6
 
 
 def test_a_server_that_only_gives_errors_is_a_fault():
@@ -154,3 +159,64 @@ def test_a_quick_run_on_a_small_context_skips_what_the_reference_fails():
 def test_a_kept_reply_has_no_secret_and_no_terminal_code():
     with serve(answers={"JSON object": "hunter2-\x1b[31mhunter2\x1b]0;title\x07"}) as server:
         assert checks(server, scrub=lambda words: words.replace("hunter2", "*"))["json"].reply == "*-*"
+
+
+THINKER = {"thinking_tokens": 40, "vision": True, "context_tokens": 5000}
+
+
+@functools.cache
+def sound_checks():
+    with serve(**THINKER) as server:
+        return checks(server, has_vision=True)
+
+
+def test_a_sound_model_that_thinks_and_sees_passes_those_checks_too():
+    found = sound_checks()
+    assert list(found)[-4:] == ["thinking", "thinking_schema", "thinking_tool_call", "image"]
+    assert all(check.passed and not check.shaky for name, check in found.items() if name != "drafter")
+
+
+@pytest.mark.parametrize(
+    ("script", "names"),
+    [
+        ({"on": {"thinking": {"doubled_brace": True}}}, {"thinking_schema"}),
+        ({"on": {"thinking+schema": {"fault": "http_400"}}}, {"thinking_schema"}),
+        ({"on": {"thinking": {"tool_damage": True}}}, {"thinking_tool_call"}),
+        ({"on": {"schema": {"fault": "http_400"}}}, {"json_schema", "thinking_schema"}),
+        ({"on": {"image": {"fault": "http_500"}}}, {"image"}),
+        ({"on": {"image": {"junk": "!!!!"}}}, {"image"}),
+        ({"vision": False}, {"image"}),
+    ],
+)
+def test_damage_that_needs_thinking_a_schema_or_an_image_fails_its_check(script, names):
+    with serve(**{**THINKER, **script}) as server:
+        assert failed(checks(server, has_vision=True, reference_checks=list(sound_checks().values()))) == names
+
+
+@pytest.mark.parametrize(("field", "every"), [("reasoning", 3), ("content", 5)])
+def test_replies_that_end_after_their_thinking_fail(field, every):
+    with serve(thinking_tokens=100, thinking_field=field, fault="no_answer", fault_every=every) as server:
+        assert "with no answer" in checks(server)["thinking"].detail
+
+
+def test_an_image_is_sent_only_where_the_model_or_the_recording_calls_for_one():
+    recorded = replace(QUICK, workloads=(Workload("day", has_images=True),))
+    with serve(vision=True) as server:
+        assert "image" not in checks(server) and checks(server, recorded)["image"].passed
+    with serve() as blind:
+        assert checks(blind, has_vision=True)["image"].passed is None
+
+
+@pytest.mark.parametrize(
+    ("config", "sees"),
+    [
+        ({"vision_config": {}}, True),
+        ({"thinker_config": {"vision_config": {}}}, True),
+        ({"mm_vision_tower": "clip"}, True),
+        ({"image_token_id": 9}, True),
+        ({"vision_config": None, "revision": "main"}, False),
+        (None, False),
+    ],
+)
+def test_config_json_says_whether_a_model_reads_images(config, sees):
+    assert has_vision(Study("s", Space(()), {}, facts=ModelFacts(config))) is sees

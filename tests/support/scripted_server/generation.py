@@ -5,6 +5,7 @@ import json
 import math
 import random
 import time
+from dataclasses import replace
 
 from . import model
 
@@ -20,9 +21,25 @@ class Generation:
         self.prompt = model.render(request)
         self.prompt_tokens = model.tokenize(self.prompt)
         self.limit = request.get("max_tokens") or request.get("max_completion_tokens")
+        switched_off = request.get("chat_template_kwargs", {}).get("enable_thinking") is False
+        self.thinks = self.is_chat and not (switched_off and self.behaviour.thinking_switch)
+        if self.behaviour.sampled_acceptance is not None and request.get("temperature") != 0:
+            self.behaviour = replace(self.behaviour, acceptance=self.behaviour.sampled_acceptance)
+        for traits, keys in self.behaviour.on.items():
+            if all(map(self._has, str(traits).split("+"))):
+                self.behaviour = replace(self.behaviour, **keys)
+        self.acceptance = [*self.behaviour.acceptance, *[0] * 64][: self.server.knobs["num_speculative_tokens"]]
         self.fault = self.behaviour.fault if handler.number % self.behaviour.fault_every == 0 else None
         self.cached = self.sent = 0
         self.spoilt = None  # decided when another request first runs beside this one
+
+    def _has(self, trait):
+        if trait.isdigit():
+            return len(self.prompt_tokens) > int(trait)
+        if trait.startswith("~"):
+            return trait[1:] in self.prompt
+        fields = {"schema": self.request.get("response_format"), "tools": self.request.get("tools")}
+        return {"image": model.images(self.request), "thinking": self.thinks, **fields}[trait]
 
     def run(self):
         behaviour, server = self.behaviour, self.server
@@ -54,6 +71,8 @@ class Generation:
             return 404, f"The model `{self.request['model']}` does not exist."
         if needed > context:
             return 400, f"This model's maximum context length is {context} tokens. However, you requested {needed}."
+        if self.fault == "http_400" or (model.images(self.request) and not self.behaviour.vision):
+            return 400, "The request is not supported."
         if self.behaviour.shared_context and self.server.streams > 1:
             return 500, "Context size has been exceeded."
         return (500, "Internal Server Error") if self.fault == "http_500" else None
@@ -71,12 +90,12 @@ class Generation:
     def _pieces(self):
         """(field, token) pairs, and the reason for ending."""
         behaviour, answer = self.behaviour, self.answer
-        switched_off = self.request.get("chat_template_kwargs", {}).get("enable_thinking") is False
-        thinks = self.is_chat and not (switched_off and behaviour.thinking_switch)
-        thought = model.prose("thought" + self.prompt[-200:], behaviour.thinking_tokens if thinks else 0)
+        thought = model.prose("thought" + self.prompt[-200:], behaviour.thinking_tokens if self.thinks else 0)
         where = behaviour.thinking_field or {"vllm": "reasoning"}.get(self.server.flags.engine, "reasoning_content")
         thought = ["<think>", *thought, "</think>"] if thought and where == "content" else thought
         pieces = [(where, token) for token in thought]
+        if self.fault == "no_answer" and thought and len(thought) < (self.limit or math.inf):
+            return pieces, "stop"
         pieces += [("arguments" if answer.tool else "content", token) for token in answer.tokens]
         if self.fault == "runaway":
             return itertools.cycle([("content", token) for token in model.prose("on", 997)]), "length"
@@ -100,14 +119,14 @@ class Generation:
             if self.server.stopped.is_set():
                 raise ConnectionAbortedError
             if behaviour.step_ms and self.sent:
-                self.server.count_step(accepted=len(chunk) - 1)
+                self.server.count_step(len(self.acceptance), accepted=len(chunk) - 1)
             is_first = not self.sent
             self.sent += len(chunk)
             yield self._spoilt_by_overlap(chunk)
             if is_first:  # a late start is not made up for, or a busy machine would send the whole reply at once
                 self.due = max(self.due, time.monotonic())
         if not behaviour.step_ms:
-            self.server.count_drafts(self.sent)
+            self.server.count_drafts(self.sent, self.acceptance)
 
     def _chunks(self):
         """The tokens of each chunk, the seconds of a token, and the seconds of the chunk on top."""
@@ -118,7 +137,7 @@ class Generation:
 
     def _steps(self):
         """Likewise. The same text under the same numerics has the same luck on every boot."""
-        behaviour, rates = self.behaviour, self.server.acceptance
+        behaviour, rates = self.behaviour, self.acceptance
         chance = random.Random(f"{self.prompt[-400:]}{behaviour.logprob_shift}")
         luck = behaviour.acceptance_by_kind.get(self.answer.kind, 1) * math.exp(chance.gauss(0, behaviour.text_luck))
         rates = [luck * rate / (luck * rate + 1 - rate) for rate in rates]

@@ -1,5 +1,6 @@
 """A fake model that reads its prompt: it recalls, edits, calls tools and writes JSON, or else rambles."""
 
+import base64
 import functools
 import json
 import math
@@ -38,6 +39,13 @@ def text_of(message):
     return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
 
 
+def images(request):
+    contents = [
+        message["content"] for message in request.get("messages", ()) if isinstance(message.get("content"), list)
+    ]
+    return [part["image_url"]["url"] for content in contents for part in content if "image_url" in part]
+
+
 def render(request):
     """The prompt as a chat template would lay it out."""
     if "messages" not in request:
@@ -54,19 +62,37 @@ def prose(seed, length):
 def answer(request, behaviour, *, stale_cache):
     prompt = render(request)
     last = text_of(request["messages"][-1]) if "messages" in request else prompt
+    return _broken(request, last, behaviour) or _sound(request, prompt, last, behaviour, stale_cache)
+
+
+def _broken(request, last, behaviour):
     if behaviour.loops:
         return Answer([" the", " same", " again"] * (behaviour.reply_tokens // 3))
     if behaviour.garbage:
         return Answer(random.Random(0).choices("\ufffd\u0416\u4e2d#@\x07~\u0e01|", k=behaviour.reply_tokens))
+    if behaviour.junk:
+        return Answer(JUNK[behaviour.junk] * behaviour.reply_tokens)
+    if behaviour.doubled_brace and "JSON object" in last:
+        return Answer(tokenize("{" + json.dumps(_pairs(last))))
     if behaviour.schema_whitespace and request.get("response_format"):
         return Answer(["{", *JUNK["whitespace"] * behaviour.reply_tokens])
+    return None
+
+
+def _sound(request, prompt, last, behaviour, stale_cache):
+    if images(request) and "What colour" in last:
+        png = base64.b64decode(images(request)[0].partition(",")[2])
+        pixel = zlib.decompressobj().decompress(png.partition(b"IDAT")[2])[1:4]
+        return Answer(tokenize(f"It is {('red', 'green', 'blue')[pixel.index(max(pixel))]}."))
     if known := next((reply for cue, reply in behaviour.answers.items() if cue in last), None):
         return Answer(tokenize(known))
     if request.get("tools") and behaviour.tools and request["messages"][-1]["role"] == "user":
         return _call(request["tools"], last, behaviour)
     if asked := re.search(r"What is the (access code of [^?]+)\?", last):
         fact = re.search(re.escape(asked[1]) + r" is ([\w-]+)", prompt)
-        return Answer(tokenize(f"It is {fact[1] if fact and not stale_cache else 'not mentioned'}."))
+        return Answer(
+            tokenize(f"It is {fact[1] if fact and not (stale_cache or behaviour.forgets) else 'not mentioned'}.")
+        )
     if (edit := re.search(r"[Rr]ename `(\w+)` to `(\w+)`", last)) and "```" in last:
         code = last.split("```")[-2].replace(edit[1], edit[2])
         code = re.sub(r"\n.*return.*", "", code) if behaviour.copy_damage else code

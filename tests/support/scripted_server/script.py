@@ -34,8 +34,15 @@ class Behaviour:
     tools: bool = True
     answers: dict = field(default_factory=dict)  # text in the last message -> reply
     acceptance: tuple = (0.8, 0.6, 0.45, 0.3, 0.2, 0.15, 0.1, 0.05)  # by position; [] is a dead drafter
+    sampled_acceptance: tuple | None = None  # in its place, unless a request says temperature 0
     block_tokens: int = 16
     kv_tokens: int = 1_197_336
+    vision: bool = False  # it names the colour of an image; otherwise an image gets HTTP 400
+    preempts_every: int | None = None  # requests, as the counters tell
+    forces: dict = field(default_factory=dict)  # knobs that it sets by itself, whatever the flags say
+    # Keys that hold instead for a request with this trait: "image", "thinking", "schema" or "tools" (several are joined
+    # by "+"), a number of prompt tokens that it exceeds, or "~" and some text of its prompt.
+    on: dict = field(default_factory=dict)
     # What the API offers
     models: tuple = ()  # more models to list
     missing: tuple = ()  # paths that answer 404
@@ -63,11 +70,15 @@ class Behaviour:
     stall_after_requests: int | None = None  # healthy, and silent
     stall_on: str | None = None  # the same, for prompts that hold this text
     keepalive: bool = False  # a stalled stream still sends comments and empty chunks
-    fault: str | None = None  # "error" (inside a 200), "http_500", "empty", "runaway", "cut", "flood"
+    # "error" (inside a 200), "http_400", "http_500", "no_answer", "empty", "runaway", "cut", "flood"
+    fault: str | None = None
     fault_every: int = 1
     # Silent damage
     loops: bool = False
     garbage: bool = False
+    junk: str | None = None  # one of model.JUNK, in place of every answer
+    forgets: bool = False
+    doubled_brace: bool = False  # JSON opens with {{
     loops_after_streams: int | None = None  # from the moment that this many ran at once
     overlap_damage: str | None = None  # one of model.JUNK, which a reply turns to once another runs beside it
     overlap_damage_every: int = 1
@@ -86,6 +97,7 @@ class Flags:
 
     def __init__(self, engine, argv):
         self.engine, self.argv, self.values = engine, argv, {}
+        self.forced = {}
         words = list(argv)
         while words:
             word = words.pop(0)
@@ -119,6 +131,7 @@ class Flags:
             "prefix_caching": self.get("--enable-prefix-caching", not self.get("--disable-radix-cache")),
             "speculative_method": method or "none",
             "num_speculative_tokens": int(tokens or 1) if method else 0,
+            **self.forced,
         }
 
     def _vllm_speculation(self):
@@ -152,6 +165,7 @@ def behaviour_for(script, flags):
             chosen.update({key: value for key, value in rule.items() if key not in ("when", "speedup")})
             chosen["decode_tps"] = chosen.get("decode_tps", Behaviour.decode_tps) * rule.get("speedup", 1)
     behaviour = Behaviour(**chosen)
+    flags.forced = behaviour.forces
     length = str(flags.get("--max-model-len") or flags.get("--context-length"))
     if length.isdigit():
         behaviour.context_tokens = int(length)

@@ -31,11 +31,6 @@ class Server(ThreadingHTTPServer):
         self.overlaps = itertools.count(1)
         self._blocks, self._last_block, self._out_of_memory = set(), None, False
 
-    @property
-    def acceptance(self):
-        """By position, for as many tokens as are drafted."""
-        return [*self.behaviour.acceptance, *[0] * 64][: self.knobs["num_speculative_tokens"]]
-
     def is_out_of_memory(self):
         limit = self.behaviour.out_of_memory_at_streams
         if limit and self.streams >= limit and not self._out_of_memory:
@@ -79,13 +74,12 @@ class Server(ThreadingHTTPServer):
             self.counts.update(queries=len(tokens), hits=hits * size)
         return hits * size, hits >= 3 and returned
 
-    def count_step(self, accepted):
+    def count_step(self, drafted, accepted):
         with self.lock:
-            self.counts.update(generated=1 + accepted, drafts=1, drafted=len(self.acceptance), accepted=accepted)
+            self.counts.update(generated=1 + accepted, drafts=1, drafted=drafted, accepted=accepted)
             self.counts.update(range(accepted))
 
-    def count_drafts(self, tokens):
-        rates = self.acceptance
+    def count_drafts(self, tokens, rates):
         drafts = tokens / (1 + sum(rates))
         with self.lock:
             self.counts.update(generated=tokens, drafts=drafts, drafted=drafts * len(rates))
@@ -107,6 +101,8 @@ class Server(ThreadingHTTPServer):
         rows = [("cache_config_info", config, 1), ("num_requests_running", "", self.streams)]
         rows += [(f"prefix_cache_{name}_total", "", counts[name]) for name in ("queries", "hits")]
         rows += [("generation_tokens_total", "", counts["generated"])]
+        every = self.behaviour.preempts_every
+        rows += [("num_preemptions_total", "", len(self.requests) // every if every else 0)]
         if k:
             names = {"drafts": "drafts", "draft_tokens": "drafted", "accepted_tokens": "accepted"}
             rows += [(f"spec_decode_num_{name}_total", "", counts[key]) for name, key in names.items()]

@@ -1,0 +1,100 @@
+"""Recall and timed turns in a long context, which is approached in steps."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+
+from autotune.client import text
+from autotune.client.endpoint import Endpoint
+from autotune.client.http import TooLong, user
+from autotune.client.reply import total_rate
+from autotune.quality import tasks
+from autotune.quality.attempts import Attempt
+from autotune.quality.questions import ask
+from autotune.records import LongContext, Recall, Sample
+
+_FACTS_PER_STEP = 4
+_REPLY_TOKENS, _TINY_REPLY_TOKENS = 256, 16
+_GROWTH = 1.5  # the time of a prefill grows with about this power of its length
+# Each is asked after the same notes, as an agent's next turn follows the context that is already cached.
+_TURNS = (
+    "Write a long report on what these notes say about the state of the equipment.",
+    "Write a detailed plan of the work that these notes leave to be done, with reasons.",
+)
+
+
+class LongContextProbe:
+    """One run on one boot. Each step's prompt extends the one before it, so a prefix cache reads each part once."""
+
+    def __init__(self, target: Endpoint) -> None:
+        self._target = target
+        self._reply_tokens = _TINY_REPLY_TOKENS if target.tiny else _REPLY_TOKENS
+        self._opening = f"[{text.label(target.tag('long context'))}] "
+        self._notes = ""  # of the longest step that was served intact
+        self._facts: list[tuple[str, str]] = []  # places and their codes, in the order in which they stand
+        self._steps: list[Recall] = []
+
+    async def run(self, depths: Sequence[int], within_s: float) -> LongContext:
+        """Go through `depths` until a step is broken, or until the next is not expected to end in time."""
+        began, reached = time.monotonic(), 0
+        _, short_turn = await self._turn(text.prose("short context", 400), _TURNS[0])
+        decoding_s, step_s = len(_TURNS) * (time.monotonic() - began), 0.0
+        for tokens in depths:
+            if reached and time.monotonic() - began + step_s * (tokens / reached) ** _GROWTH + decoding_s > within_s:
+                break
+            step_s = await self._step(tokens, tokens - reached)
+            if self._steps[-1].broken:
+                break
+            reached = tokens
+        turns = [await self._turn(self._notes, question) for question in _TURNS] if reached else []
+        if turns and all(attempt.damage for attempt, _ in turns):
+            last = max(at for at, step in enumerate(self._steps) if not step.broken)
+            self._steps[last:] = [Recall(reached, broken=True, detail=str(turns[0][0].damage))]
+        timed = tuple(sample for _, sample in turns if sample)
+        return LongContext(tuple(self._steps), timed, short_turn, self._reply_tokens)
+
+    async def _step(self, tokens: int, new_tokens: int) -> float:
+        """Ask for the first and the last fact, and for two more if either is missed.
+
+        Returns the seconds that those two questions and the prefill of the timed turns take at this length.
+        """
+        notes = self._notes + self._more_notes(int(new_tokens * await self._target.chars_per_token(exact=True)))
+        try:
+            attempts = [await self._ask(notes, at) for at in (0, -1)]
+            if any(attempt.wrong for attempt in attempts):
+                attempts += [await self._ask(notes, at) for at in (1, -2)]
+        except TooLong as error:
+            self._steps.append(Recall(tokens, broken=True, detail=str(error)))
+            return 0.0
+        missed = [attempt.wrong for attempt in attempts if attempt.wrong and not attempt.undecided]
+        damage = [attempt.damage for attempt in attempts if attempt.damage]
+        self._steps.append(Recall(tokens, len(missed), len(damage) > 1, next(iter(damage + missed), "")))
+        if not self._steps[-1].broken:
+            self._notes = notes
+        cold_s, warm_s = (attempt.reply.ended - attempt.reply.started for attempt in attempts[:2])
+        return cold_s + warm_s * (1 + len(_TURNS))
+
+    def _more_notes(self, chars: int) -> str:
+        parts = []
+        for _ in range(_FACTS_PER_STEP):
+            place = f"store {len(self._facts) + 1}"
+            self._facts.append((place, text.label(place)))
+            before, after = (text.prose(f"{side} {place}", chars // (2 * _FACTS_PER_STEP)) for side in "<>")
+            parts.append(f"{before}{tasks.fact(*self._facts[-1])}{after}\n")
+        return "".join(parts)
+
+    async def _ask(self, notes: str, fact: int) -> Attempt:
+        task = tasks.recall(self._opening + notes, *self._facts[fact])
+        reply = await ask(self._target, task.messages, 16 if self._target.tiny else 48)
+        return Attempt.of(reply, task.messages, task.judge)
+
+    async def _turn(self, notes: str, question: str) -> tuple[Attempt, Sample | None]:
+        """Time one turn with the server's own sampling. A reply with a flaw gives no time, since loops draft well."""
+        messages = user(f"{self._opening}{notes}\n\n{question}")
+        reply = await self._target.client.stream({"messages": messages, "max_tokens": self._reply_tokens})
+        attempt, rate = Attempt.of(reply, messages, lambda _: None), total_rate([reply])
+        if attempt.wrong or attempt.flaw or not rate:
+            return attempt, None
+        ttft_ms = 1000 * (reply.arrivals[0].at - reply.started)
+        return attempt, Sample(text.label(question), rate, ttft_ms=ttft_ms, prompt_tokens=reply.prompt_tokens)
