@@ -13,11 +13,17 @@ from autotune.study.options import Options
 
 _KEY_VARIABLES = ("AUTOTUNE_API_KEY", "OPENAI_API_KEY", "VLLM_API_KEY")
 
+Model = Annotated[str | None, typer.Option(metavar="NAME", help="Which model, if it serves several.")]
+
+
+def api_key_of_the_environment() -> str | None:
+    return next(filter(None, (os.environ.get(name, "").strip() for name in _KEY_VARIABLES)), None)
+
 
 @with_options
 def probe(
     url: Annotated[str, typer.Argument(help="The server, with or without /v1.")],
-    model: Annotated[str | None, typer.Option(metavar="NAME", help="Which model, if it serves several.")] = None,
+    model: Model = None,
     as_json: Json = False,
     *,
     options: Options,
@@ -30,8 +36,7 @@ def probe(
     from autotune.report.terminal import show_probe
     from autotune.trial.standalone import probe_server
 
-    api_key = next(filter(None, map(os.environ.get, _KEY_VARIABLES)), None)
-    result = probe_server(url, options.probe_options(), api_key=api_key, model=model, say=tell)
+    result = probe_server(url, options.probe_options(), api_key=api_key_of_the_environment(), model=model, say=tell)
     if as_json:
         print_json(probe_document(result))
     else:

@@ -63,7 +63,7 @@ def probe_server(
 
 def open_client(url: str, *, api_key: str | None, model: str | None, stall_timeout_s: float) -> Client:
     """Return a client of the server at an address that the user typed, once it has answered and has that model."""
-    root = _root(url)
+    root = root_of(url)
     if api_key and not (api_key.isascii() and api_key.isprintable()):
         raise InputError("The API key holds characters that cannot be sent in a header. Copy it again.")
     client = Client(root, api_key=api_key, model=model, stall_timeout_s=stall_timeout_s)
@@ -71,7 +71,8 @@ def open_client(url: str, *, api_key: str | None, model: str | None, stall_timeo
     return client
 
 
-def _root(url: str) -> str:
+def root_of(url: str) -> str:
+    """Return a server's address without the path of any of its pages."""
     root = url.strip() if "://" in url else f"http://{url.strip()}"
     for ending in ("/", "/chat/completions", "/models", "/v1", "/metrics"):
         root = root.removesuffix(ending)
