@@ -32,7 +32,7 @@ _EFFECT_FIGURES = ("speed", "quality", "speedup", "divergence")
 
 
 def open_study(name: str | None = None, *, storage: str | os.PathLike[str] | None = None) -> Results:
-    """The study of that name, or the latest. `storage` is what `--storage` takes: a SQLite file or a database URL."""
+    """Open the study of that name, or the latest. `storage` is a SQLite file or a database URL, as in `--storage`."""
     return Results(find_study(name, None if storage is None else os.fspath(storage)).load())
 
 
@@ -174,7 +174,7 @@ class Results:
         workload: str | None = None,
         format: Format | None = None,
     ) -> str:
-        """The text of the tuned recipe, as `autotune study export` makes it; also written to `path`, if given."""
+        """Return the tuned recipe as `autotune study export` makes it, and write it to `path` if one is given."""
         for name, value, choices in (("pick", pick, get_args(Pick)), ("format", format, (None, *get_args(Format)))):
             if value not in choices:
                 raise InputError(f"{name}: found {value!r}. Give one of {', '.join(map(repr, choices))}.")
@@ -202,7 +202,7 @@ def _effects(effects: Sequence[Effect]) -> pd.DataFrame:
 
 
 def _frame(rows: Iterable[Mapping[str, object]], labels: Sequence[str], numbers: Sequence[str]) -> pd.DataFrame:
-    """Its columns are the same with no rows, and its numbers are floats even if none was measured."""
+    """Build a frame that has its columns even with no rows, and floats even where nothing was measured."""
     return pd.DataFrame(list(rows), columns=[*labels, *numbers]).astype(dict.fromkeys(numbers, float))
 
 

@@ -21,7 +21,7 @@ def console(*, stderr: bool = False) -> Console:
 
 
 def say(text: str, *, stderr: bool = False) -> None:
-    """Folded to a terminal's width. A pipe gets the line whole, so that it can be searched."""
+    """Print text folded to a terminal's width. A pipe gets the line whole, so that it can be searched."""
     from autotune.report import wording
 
     stream = sys.stderr if stderr else sys.stdout
@@ -30,7 +30,7 @@ def say(text: str, *, stderr: bool = False) -> None:
 
 
 def tell(text: str) -> None:
-    """Something that is no part of the result."""
+    """Print to stderr something that is no part of the result."""
     say(text, stderr=True)
 
 

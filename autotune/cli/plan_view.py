@@ -98,7 +98,7 @@ def plan_lines(plan: Plan) -> Iterator[str]:
 
 
 def _wrapped(text: str, indent: str = "  ") -> Iterator[str]:
-    """A name or a path is never broken, so that it can be copied."""
+    """Fold text without breaking a name or a path, so that it can be copied."""
     for line in text.splitlines():
         yield from textwrap.wrap(
             line,
@@ -126,7 +126,7 @@ def _launch(study: Study, label: str, launch: Launch) -> Iterator[str]:
 
 
 def _folded(line: str) -> list[str]:
-    """A line of a command, broken only where the shell and the server still read the same."""
+    """Break a line of a command only where the shell and the server still read the same."""
     if len(line) <= _WIDTH:
         return [line]
     indent = " " * 6

@@ -156,7 +156,7 @@ def _description(review: Review) -> str:
 
 
 def _saved_views(review: Review) -> dict[str, str]:
-    """For MLflow's Views menu, best first. Sorting by a metric also unfolds the children from their parent."""
+    """Return the tags of MLflow's saved views. They sort by a metric, which also unfolds the child runs."""
     goal = review.study.goal
     lead = review.lead
     shown = dict.fromkeys(map(_metric, (lead, *goal.objectives, *amounts.NOTICED)))
@@ -188,7 +188,7 @@ def _saved_views(review: Review) -> dict[str, str]:
 
 
 def _rounded(value: float) -> float:
-    """MLflow prints every digit."""
+    """Round a large value, since MLflow prints every digit."""
     return round(value, 1) if abs(value) >= 1000 else value
 
 

@@ -26,8 +26,9 @@ _DRAWN_TAG = "autotune.drawn"  # a digest of the study that the parent's artifac
 
 
 def sync(study: Study, recipes: tuple[str, str] | None, *, uri: str, home: Path, folder: Path) -> None:
-    """`recipes` are the texts of the original and the tuned one, and `folder` holds the study's logs.
+    """Write a study's runs and artifacts to MLflow.
 
+    `recipes` are the texts of the original and the tuned one, and `folder` holds the study's logs.
     The caller keeps other processes from syncing this study at the same time.
     """
     review = Review(study, *(recipes or ()))
@@ -66,7 +67,7 @@ class Experiment:
                 self._client.set_experiment_tag(self._id, name, value)
 
     def write_artifacts(self) -> None:
-        """The report, its plots and the tuned recipe. These take seconds to draw, so not twice for the same study."""
+        """Upload the report, its plots and the tuned recipe, unless they already show this state of the study."""
         review, parent = self._review, self._runs[tracking.PARENT]
         digest = hashlib.sha256(repr(review.study).encode()).hexdigest()[:16]
         run_id = parent.info.run_id
@@ -96,7 +97,7 @@ class Experiment:
         return self._client.get_experiment(self._client.create_experiment(name, location, tags))
 
     def _read_runs(self) -> dict[str, Any]:
-        """By trial number, or `tracking.PARENT`."""
+        """Return the experiment's runs by trial number or `tracking.PARENT`, and delete any duplicate."""
         page_of_runs = self._client.search_runs([self._id], max_results=200)
         found = list(page_of_runs)
         while page_of_runs.token:
@@ -118,7 +119,7 @@ class Experiment:
         return self._runs[key]
 
     def _attach_log(self, run: Any, log: Path) -> None:
-        """Only the machine that ran a trial has its log, and another may have created the run."""
+        """Upload a trial's log if this machine has it, even if another machine created the run."""
         if _LOG_TAG not in run.data.tags and log.is_file():
             self._client.log_artifact(run.info.run_id, str(log))
             self._client.set_tag(run.info.run_id, _LOG_TAG, log.name, synchronous=True)

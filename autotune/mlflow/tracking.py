@@ -35,19 +35,19 @@ _UNLESS_SET = {
 
 
 def environment() -> dict[str, str]:
-    """For any process that loads MLflow."""
+    """Return the environment for any process that loads MLflow."""
     return {**_UNLESS_SET, **os.environ, **_ALWAYS}
 
 
 def tracking_uri_for(study: Study, home: Path, override: str | None = None) -> str:
-    """A stored URI has its password masked, so MLFLOW_TRACKING_URI is used in its place if it names the same server."""
+    """Choose the study's URI. A stored one has no password, so MLFLOW_TRACKING_URI replaces it if they match."""
     ambient = os.environ.get("MLFLOW_TRACKING_URI")
     stored = ambient if ambient and hide_password(ambient) == study.tracking_uri else study.tracking_uri
     return anchored(override or stored or ambient or f"{_SQLITE}{home / 'mlflow.db'}")
 
 
 def anchored(uri: str) -> str:
-    """`uri` with any path in it made absolute, so that it means the same from every directory."""
+    """Make any path in `uri` absolute, so that it means the same from every directory."""
     if uri.startswith(_SQLITE):
         return f"{_SQLITE}{Path(uri.removeprefix(_SQLITE)).expanduser().absolute()}"
     return uri if ":" in uri or uri == "databricks" else Path(uri).expanduser().absolute().as_uri()
@@ -58,7 +58,7 @@ def is_server(uri: str) -> bool:
 
 
 def artifact_root(uri: str, home: Path) -> Path | None:
-    """A database has no place of its own for artifacts, and MLflow would take the working directory."""
+    """Return a folder for the artifacts of a database, for which MLflow would take the working directory."""
     if is_server(uri) or uri.startswith(("file:", "databricks")):
         return None
     database = _database_file(uri)
@@ -66,7 +66,7 @@ def artifact_root(uri: str, home: Path) -> Path | None:
 
 
 def connect(uri: str) -> Any:
-    """An `MlflowClient`."""
+    """Return an `MlflowClient`, after building its SQLite database if there is none."""
     os.environ.update(environment())
     from mlflow import MlflowClient
 
@@ -84,7 +84,7 @@ def connect(uri: str) -> Any:
 
 
 def find_experiment(client: Any, study: Study) -> Any:
-    """The study's experiment, even if it was renamed or sits in the bin; or None."""
+    """Return the study's experiment, even if it was renamed or deleted, or else None."""
     from mlflow.entities import ViewType
 
     found = client.search_experiments(ViewType.ALL, filter_string=f"tags.`{STUDY_TAG}` = '{identity(study)}'")
@@ -96,7 +96,7 @@ def identity(study: Study) -> str:
 
 
 def root_cause(error: BaseException) -> str:
-    """`Connection refused`, rather than the page of text that HTTP libraries wrap around it."""
+    """Return a short cause, such as `Connection refused`, without the text that HTTP libraries wrap around it."""
     cause: BaseException | None = error
     while cause:
         if isinstance(cause, TimeoutError):

@@ -94,7 +94,7 @@ def _signals_as_ctrl_c() -> Iterator[None]:
 
 @contextmanager
 def _server(uri: str, port: int) -> Iterator[Callable[[], None]]:
-    """Yields once MLflow answers. What it yields waits for as long as MLflow runs."""
+    """Start MLflow, and once it answers, yield a function that waits for as long as it runs."""
     # One worker and no job runners take 0.4 GB; the defaults take 2.6 GB from the model's memory.
     command = [sys.executable, "-P", "-m", "mlflow", "server", "--host", _LOOPBACK, "--port", str(port)]
     lean = {"MLFLOW_BACKEND_STORE_URI": uri, "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}

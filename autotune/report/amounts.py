@@ -29,18 +29,18 @@ _SHIFTS = ((0.00005, "no"), (0.003, "a tiny"), (0.03, "a small"), (math.inf, "a 
 
 
 def name(objective: Objective) -> str:
-    """Its label inside a sentence."""
+    """Return the objective's label as it is written inside a sentence."""
     label = OBJECTIVES[objective].label
     return label if label[:2].isupper() else label.lower()
 
 
 def quantity(objective: Objective) -> str:
-    """As a noun by itself: `turn time`."""
+    """Name the objective as a noun that stands alone: `turn time`."""
     return f"{name(objective)} time" if is_time(objective) else name(objective)
 
 
 def gain_name(objective: Objective) -> str:
-    """What a gain in it is, whichever way is better: `the speed-up of a turn`."""
+    """Name a gain in the objective, whichever way is better: `the speed-up of a turn`."""
     measure = OBJECTIVES[objective]
     if is_time(objective):
         return f"the speed-up of {'a' if objective == 'latency' else 'the'} {name(objective)}"
@@ -52,20 +52,20 @@ def is_time(objective: Objective) -> bool:
 
 
 def heading(objective: Objective) -> str:
-    """Of a column of `cell`s: `Decode, tok/s`. Times carry their own unit, and a score has none."""
+    """Return a column's heading: `Decode, tok/s`. Times carry their own unit, and a score has none."""
     measure = OBJECTIVES[objective]
     return measure.label if is_time(objective) or objective == "quality" else f"{measure.label}, {measure.unit}"
 
 
 def axis(objective: Objective, values: Iterable[float]) -> tuple[str, float]:
-    """The label of an axis that holds `values`, and the factor by which to draw them."""
+    """Return the label of an axis that holds `values`, and the factor by which to draw them."""
     measure = OBJECTIVES[objective]
     unit, factor = ("s", 0.001) if is_time(objective) and max(values, default=0) >= 1000 else (measure.unit, 1.0)
     return f"{measure.label}, {unit} ({'lower' if measure.minimised else 'higher'} is better)", factor
 
 
 def _digits(value: float) -> str:
-    """Three significant digits show a change of 1%."""
+    """Format with three significant digits, which show a change of 1%."""
     rounded = float(f"{value:.3g}")
     return f"{value:,.0f}" if rounded >= 100 else f"{value:.1f}" if rounded >= 10 else f"{value:.2f}"
 
@@ -81,7 +81,7 @@ def score(value: float | None) -> str:
 
 
 def cell(objective: Objective, value: float | None) -> str:
-    """A figure under its `heading`."""
+    """Format a figure to stand under its `heading`."""
     if is_time(objective):
         return time(value)
     if objective == "quality":
@@ -90,7 +90,7 @@ def cell(objective: Objective, value: float | None) -> str:
 
 
 def amount(objective: Objective, value: float | None) -> str:
-    """`6.12 s`, `63.0 tok/s`"""
+    """Format a figure with its unit: `6.12 s`, `63.0 tok/s`."""
     text = cell(objective, value)
     return text if not text or is_time(objective) or objective == "quality" else f"{text} {OBJECTIVES[objective].unit}"
 
@@ -126,7 +126,7 @@ def gain(speedup: Interval | None) -> Toned:
 
 
 def compared(objective: Objective, speedup: float) -> str:
-    """`38% faster`"""
+    """Put a speed-up in words: `38% faster`."""
     measure = OBJECTIVES[objective]
     better, worse = ("better", "worse") if measure.minimised else ("higher", "lower")
     if measure.unit in ("ms", "tok/s"):
@@ -135,7 +135,7 @@ def compared(objective: Objective, speedup: float) -> str:
 
 
 def gain_in_words(objective: Objective, speedup: Interval) -> str:
-    """`38% faster; 95% interval 31-45%`"""
+    """Put a speed-up and its interval in words: `38% faster; 95% interval 31-45%`."""
     if is_noise(speedup):
         return TOO_NOISY
     size = compared(objective, speedup.estimate)
@@ -149,20 +149,20 @@ def gain_in_words(objective: Objective, speedup: Interval) -> str:
 
 
 def points(value: float) -> str:
-    """The size of a difference in quality. A small one keeps two decimals, since a limit may be a point or so."""
+    """Format the size of a difference in quality. A small one keeps two decimals."""
     size = f"{abs(value):.2f}" if abs(value) < 0.095 else f"{abs(value):.1f}"
     size = size.rstrip("0").removesuffix(".")
     return f"{size} point{'' if size == '1' else 's'}"
 
 
 def shift(kl: float) -> str:
-    """A teacher-forced divergence: `a small shift in token probabilities (KL 0.011)`."""
+    """Put a teacher-forced divergence in words: `a small shift in token probabilities (KL 0.011)`."""
     size = next(words for limit, words in _SHIFTS if kl < limit or limit == math.inf)
     return f"{size} shift in token probabilities" + ("" if size == "no" else f" (KL {kl:.2g})")
 
 
 def promise(target: Target) -> str:
-    """`p90 first token under 2 s`"""
+    """Put a target in words: `p90 first token under 2 s`."""
     if target.figure == "decode":
         return f"{name('speed')} over {target.limit:g} {OBJECTIVES['speed'].unit}"
     return f"p{target.percent or 50} {name(target.figure)} under {target.limit / 1000:g} s"

@@ -43,7 +43,7 @@ def png(chart: Chart) -> bytes:
 
 
 def svg(chart: Chart) -> str:
-    """An element to place in a page. matplotlib has escaped its labels."""
+    """Draw a chart as an element to place in a page. matplotlib escapes its labels."""
     document = _render(chart, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type"))).decode()
     element = document[document.index("<svg") :]
     return re.sub(r'<g id="[\w.]+"', "<g", element)  # these ids would repeat in every chart of the page

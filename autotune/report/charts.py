@@ -50,7 +50,7 @@ class Point:
 def pareto(
     figure: Figure, points: Sequence[Point], only_x: Sequence[float], axis_labels: tuple[str, str], floor: float | None
 ) -> None:
-    """`only_x` are those with no y, and `floor` is the least acceptable y."""
+    """Draw the front. `only_x` are points with no y, and `floor` is the least acceptable y."""
     axes = figure.subplots()
     front = sorted((point.x.estimate, point.y.estimate) for point in points if point.on_front)
     if len(front) > 1:
@@ -88,7 +88,7 @@ def _name_points(axes: Axes, points: Sequence[Point]) -> None:
 def intervals(
     figure: Figure, rows: Sequence[tuple[str, Interval, str]], axis_label: str, reference: float | None = 0.0
 ) -> None:
-    """One (name, interval, colour) to a line."""
+    """Draw each row's name, interval and colour on a line of its own."""
     axes = figure.subplots()
     if reference is not None:
         axes.axvline(reference, color=INK, linewidth=0.8)
@@ -104,7 +104,7 @@ def intervals_height(rows: int) -> float:
 
 
 def token_curve(figure: Figure, gains: Sequence[tuple[int, Interval, bool]], acceptance: Sequence[float]) -> None:
-    """(token count, percent gained, whether it was measured), above the acceptance at each position."""
+    """Draw each (token count, percent gained, whether it was measured) above the acceptance at each position."""
     panels = figure.subplots(2 if acceptance else 1, squeeze=False, sharex=True)[:, 0]
     speed = panels[0]
     speed.axhline(0, color=INK, linewidth=0.8)
@@ -124,7 +124,7 @@ def token_curve(figure: Figure, gains: Sequence[tuple[int, Interval, bool]], acc
 
 
 def heatmap(figure: Figure, scores: Mapping[str, Sequence[float | None]], columns: Sequence[str]) -> None:
-    """Scores of 0-100, one row to a key."""
+    """Draw scores of 0-100, with one row for each key."""
     axes = figure.subplots()
     cells = [[math.nan if score is None else score for score in row] for row in scores.values()]
     axes.pcolormesh(cells, cmap="RdYlBu", vmin=0, vmax=100, edgecolors="white", linewidth=1.5)
@@ -145,9 +145,9 @@ def heatmap(figure: Figure, scores: Mapping[str, Sequence[float | None]], column
 
 
 def sweep(figure: Figure, panels: Mapping[str, Mapping[tuple[str, int], Mapping[int, float]]]) -> None:
-    """For each axis label, lines by (settings' name, depth) of values by concurrency. The first name is dashed.
+    """Draw a panel for each axis label, with a line of values by concurrency for each (settings' name, depth).
 
-    Colours tell depths apart, and where there is only one, names.
+    The first name is dashed. Colours tell depths apart, or names where there is only one depth.
     """
     grid = figure.subplots(len(panels), squeeze=False, sharex=True)[:, 0]
     keys = list(dict.fromkeys(key for lines in panels.values() for key in lines))
@@ -177,7 +177,7 @@ def sweep(figure: Figure, panels: Mapping[str, Mapping[tuple[str, int], Mapping[
 
 
 def _arms(values: Sequence[Interval]) -> list[list[float]]:
-    """Lengths of the error bars below and above each estimate."""
+    """Return the lengths of the error bars below and above each estimate."""
     spans = [(value.estimate, *(wording.bounds(value) or (value.estimate, value.estimate))) for value in values]
     return [[max(at - low, 0) for at, low, _ in spans], [max(high - at, 0) for at, _, high in spans]]
 
@@ -187,6 +187,6 @@ def _short(text: str, length: int) -> str:
 
 
 def _wrapped(text: str) -> str:
-    """A long name goes on two lines, broken after its first word, which is the knob's."""
+    """Break a long name into two lines after its first word, which is the knob's."""
     first, _, rest = (line := wording.one_line(text)).partition(" ")
     return line if len(line) <= 24 else f"{_short(first, 28)}\n{_short(rest, 28)}".strip()

@@ -12,14 +12,14 @@ WIDTH = 78  # and a backslash makes 80
 
 
 def quoted(word: str) -> str:
-    """A secret's reference is left for the reader's own shell to fill in; all else stays text."""
+    """Quote a word for the shell, but leave a secret's reference for the reader's shell to fill in."""
     pieces = REFERENCE.split(word)  # text and names in turn
     text = "".join(f'"${{{piece}}}"' if at % 2 else piece and shlex.quote(piece) for at, piece in enumerate(pieces))
     return text or "''"
 
 
 def folded(words: Iterable[str], width: int = WIDTH, variables: Sequence[str] = ()) -> str:
-    """Lines of up to `width` where a flag and its values allow it."""
+    """Join a command into lines of up to `width`, keeping each flag with its values."""
     phrases = list(variables)
     for index, word in enumerate(words):
         if index == 0 or word.startswith("-"):

@@ -27,7 +27,7 @@ Document = dict[str, Any]
 
 
 def study_document(study: Study) -> Document:
-    """Trials in flight are left out; `status_document` has them."""
+    """Build the JSON of `study show`. Trials in flight are left out, and `status_document` has them."""
     review = Review(study)
     findings = review.findings
     return {
@@ -79,7 +79,7 @@ def study_document(study: Study) -> Document:
 
 
 def status_document(study: Study) -> Document:
-    """How far a study has got. It needs no analysis."""
+    """Build the JSON that says how far a study has got, without running the analysis."""
     outcomes = [trial.outcome for trial in study.trials]
     now = time.time()
     left = time_left(study, now) if study.state == "running" else None

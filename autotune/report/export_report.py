@@ -25,7 +25,7 @@ FILE_NAMES: dict[Format, str] = {"html": "report.html", "markdown": "report.md",
 
 
 def format_of(path: Path | None) -> Format:
-    """What a file of that name is meant to hold."""
+    """Choose the format by the file's suffix, or else HTML."""
     suffix = path.suffix.lower() if path else ""
     return next((format for format, name in FILE_NAMES.items() if Path(name).suffix == suffix), "html")
 

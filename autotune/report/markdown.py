@@ -27,7 +27,7 @@ def escape(text: str) -> str:
 
 
 def render(blocks: Iterable[Block], picture: Callable[[Chart], str] | None = None, *, captions: bool = True) -> str:
-    """`picture` saves a chart and gives its address. Without it, charts are left out."""
+    """Write blocks as Markdown. `picture` saves a chart and gives its address; without it charts are left out."""
     return "\n\n".join(filter(None, (_block(block, picture, captions) for block in blocks)))
 
 

@@ -41,7 +41,7 @@ class _Fit:
 
 
 def post(review: Review, picture: Callable[[Chart], str] | None) -> str:
-    """As many rows as fit the screen. `picture` saves a chart and gives its address."""
+    """Write the post with as many rows as fit the screen. `picture` saves a chart and gives its address."""
     needed = min(len(_always_shown(review)), len(string.ascii_uppercase))
     fits = [_Fit(rows, packed=False) for rows in range(_MOST_ROWS, max(needed, _FEWEST_ROWS) - 1, -1)]
     fits += [_Fit(rows, packed=True) for rows in range(max(needed, _MOST_ROWS), 1, -1)]
@@ -205,7 +205,7 @@ class _Post:
         return replace(block, text=self._in_public(block.text))
 
     def _in_public(self, text: str) -> str:
-        """A sentence of the verdict, for a reader who has neither the trials nor the recipe."""
+        """Reword a sentence of the verdict for a reader who has neither the trials nor the owner's files."""
 
         def renamed(match: re.Match[str]) -> str:
             bracket, initial, number = match.groups()

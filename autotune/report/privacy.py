@@ -50,7 +50,7 @@ class _Censor:
         return replace(speed, errors=errors, flaws=flaws)
 
     def _failure(self, failure: Failure) -> Failure:
-        """No prompt has been sent during a boot. After it, a log may hold replies too, which cannot be matched."""
+        """Drop the log of a failure after the boot, since it may hold replies, which cannot be searched for."""
         if failure.phase == "boot":
             return failure
         return replace(failure, cause=self._cut(failure.cause), lines=())

@@ -140,7 +140,7 @@ def log_path(study: Study, trial: Trial) -> Path:
 
 
 def step(trial: Trial) -> str:
-    """`quality tests, 41 of 69`"""
+    """Say what a trial is doing: `quality tests, 41 of 69`."""
     phase = _PHASES.get(trial.phase, trial.phase)
     return f"{phase}, {trial.progress[0]} of {trial.progress[1]}" if trial.progress else phase
 
@@ -150,7 +150,7 @@ def doing(study: Study, trial: Trial) -> str:
 
 
 def time_left(study: Study, now: float, since_s: float = 0.0) -> tuple[float, bool] | None:
-    """Seconds to the nearest limit, and whether that is only a guess. A study may also stop sooner."""
+    """Return the seconds to the nearest limit, and whether that is only a guess. A study may stop sooner."""
     goal, limits = study.goal, []
     if goal.budget_s:
         limits.append((goal.budget_s - study.elapsed_s - since_s, False))
@@ -165,7 +165,7 @@ def time_left(study: Study, now: float, since_s: float = 0.0) -> tuple[float, bo
 
 
 def ending(study: Study, now: float, since_s: float = 0.0) -> str:
-    """`by 07:00 tomorrow (in 7h 19m)`, in local time; empty if that is unknown or past."""
+    """Say when the study ends, in local time: `by 07:00 tomorrow (in 7h 19m)`. It is empty if unknown or past."""
     seconds, is_guess = time_left(study, now, since_s) or (0.0, False)
     if not 1 <= seconds < _FARTHEST_END_S:
         return ""

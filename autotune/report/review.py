@@ -27,7 +27,7 @@ class Review:
 
     @cached_property
     def study(self) -> Study:
-        """With every trial's quality read against the same reference, and without the owner's text."""
+        """The study with every trial's quality scored against one reference, and without the owner's text."""
         from autotune.analysis.rescoring import against_reference  # numpy and scipy are too slow for `study list`
 
         return without_own_text(against_reference(self.stored))
@@ -107,7 +107,7 @@ class Review:
 
     @property
     def standard(self) -> Candidate | None:
-        """Those that scores are set against. To save time, the reference may not have run the suite."""
+        """The settings that scores are compared with: the reference if it ran the suite, or else the baseline."""
         return self.reference if self.reference and self.items(self.reference) else self.baseline
 
     @property
@@ -142,7 +142,7 @@ class Review:
         return [item for trial in self.trials(candidate) for item in trial.items if item.score is not None]
 
     def divergence(self, candidate: Candidate) -> Divergence | None:
-        """The longest teacher-forced reading of these settings."""
+        """Return the longest teacher-forced reading of these settings."""
         readings = [t.divergence for t in self.trials(candidate) if t.divergence and t.divergence.kl is not None]
         return max(readings, key=lambda reading: reading.positions, default=None)
 
@@ -151,7 +151,7 @@ class Review:
         return next((workload.file or name for workload in self.study.probes.workloads if workload.name == name), name)
 
     def transitions(self, candidate: Candidate) -> list[str]:
-        """What it changes, from and to. Compared recipes are told apart by their knobs, where those are known."""
+        """List what these settings change, from and to. Compared recipes are told apart by their knobs."""
         sides = [self.study.baseline, candidate.settings]
         if self.study.is_comparison:
             sides = [self.study.recipe_knobs.get(spell(side[RECIPE]), {}) for side in sides]
@@ -162,14 +162,14 @@ class Review:
         return wording.label(self.study, candidate.settings)
 
     def name(self, candidate: Candidate) -> str:
-        """As a sentence calls it: `your recipe`, `plain settings`, `trial 4`, or a compared recipe's own name."""
+        """Name these settings for a sentence: `your recipe`, `plain settings`, `trial 4` or a compared recipe."""
         if self.study.is_comparison or candidate is self.baseline:
             return self.label(candidate)
         is_plain = candidate.settings == self.study.plain and candidate not in self.recommended
         return wording.PLAIN if is_plain else f"trial {candidate.trial}"
 
     def quality(self, items: Iterable[Item]) -> float | None:
-        """The suite's score of `items`, each counted once however often it ran."""
+        """Return the suite's score of `items`, each counted once however often it ran."""
         suite = self.study.suite
         return suite.pool(map(statistics.fmean, scores_by_item(items).values())) if suite else None
 

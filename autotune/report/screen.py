@@ -25,12 +25,12 @@ def literal(text: str, style: str = "") -> rich.text.Text:
 
 
 def write(console: Console, text: str, style: str = "", indent: str | None = None) -> None:
-    """Folded to the console's width, on a terminal or not."""
+    """Print text folded to the console's width, on a terminal or not."""
     console.print(literal(wording.wrapped(text, console.width, indent), style), soft_wrap=True)
 
 
 def say(console: Console, text: str, style: str = "") -> None:
-    """A message. A log gets the line whole, so that it can be searched."""
+    """Print a message. A log gets the line whole, so that it can be searched."""
     if console.is_terminal:
         write(console, text, style)
     else:
@@ -114,7 +114,7 @@ def _natural(table: Table, name: str) -> int:
 
 
 def _narrowest(table: Table, name: str) -> int:
-    """Words fold at any space, and a figure only before its interval."""
+    """Return a column's least width. Words fold at any space, and a figure only before its interval."""
     pieces = name.split()
     for row in table.head:
         cell = wording.printable(row[name])

@@ -48,7 +48,7 @@ def broken_replies(trial: Trial) -> int | None:
 
 
 def trials_csv(review: Review) -> str:
-    """What was not measured is an empty cell."""
+    """Write a row for each finished trial. What was not measured is an empty cell."""
     study = review.study
     knobs = list(
         dict.fromkeys(name for settings in (study.baseline, *(t.settings for t in study.trials)) for name in settings)

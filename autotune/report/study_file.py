@@ -16,14 +16,14 @@ _SUFFIXES = (".sh", ".bash", ".txt", ".md", ".ini", ".service", ".yml")
 
 
 def tuned_name(study: Study, settings: Settings) -> str:
-    """An export is the kind of file that those settings came from."""
+    """Name the exported file, with the suffix of the file that those settings came from."""
     came_from = study.source_of(settings).origin if study.sources else ""
     suffix = ".sh" if came_from.startswith("container:") else PurePath(came_from).suffix
     return f"tuned{suffix if suffix in _SUFFIXES else '.yaml'}"
 
 
 def origin(source: Source) -> str:
-    """A local recipe goes by its file name: the folders would tell a forum nothing but the owner's name."""
+    """Name a recipe. A local one goes by its file name, since its folders may hold the owner's name."""
     path = PurePath(source.origin)
     return path.name if path.is_absolute() else source.origin
 
@@ -66,7 +66,7 @@ def command_words(study: Study, *, is_public: bool = False) -> list[str]:
 
 
 def _options(study: Study) -> dict[str, Any]:
-    """By a study file's keys; None where the default holds. What belongs to one run, such as --pause, is left out."""
+    """Return the options by study-file key, with None for a default. Those of one run, like --pause, are left out."""
     goal, probes, launch = study.goal, study.probes, study.launch
 
     def unless_usual(record: ProbeOptions | LaunchOptions, name: str) -> Any:
@@ -102,7 +102,7 @@ def _sets(study: Study) -> Settings:
 
 
 def _moved_baseline(study: Study) -> Settings:
-    """A `--set` of a knob of the space is stored only as a baseline that differs from the recipe's own values."""
+    """Recover each `--set` of a knob of the space, which is stored only as a change to the baseline."""
     from autotune.spaces.fit import fit_space  # it loads the engines and the recipe readers
 
     source, space = study.source_of(study.baseline), space_mapping(study.space)
@@ -147,7 +147,7 @@ def _workload(workload: Workload) -> str | dict[str, object]:
 
 
 def space_mapping(space: Space) -> dict[str, Any]:
-    """`space` as a study file's `space` key takes it. A knob with a condition goes under that value."""
+    """Write `space` as a study file's `space` key takes it. A knob with a condition goes under that value."""
     written: dict[str, Any] = {}
     for knob in space.knobs:
         if knob.when is None:
@@ -162,7 +162,7 @@ def space_mapping(space: Space) -> dict[str, Any]:
 
 
 def _values(space: Space, knob: Knob) -> object:
-    """A value that only the baseline may have joins again by itself. A single other one was a pin, so has no list."""
+    """List a knob's values without one that only the baseline may have. A sole other value was a pin."""
     condition = dict([knob.when] if knob.when else ())
     excluded = [exclusion.values for exclusion in space.exclusions]
     values = [value for value in knob.values if {**condition, knob.name: value} not in excluded]

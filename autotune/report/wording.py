@@ -27,12 +27,12 @@ _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u206
 
 
 def printable(text: str) -> str:
-    """`text` without anything that a terminal would obey or a file could not hold."""
+    """Replace whatever in `text` a terminal would obey or a file could not hold."""
     return _UNPRINTABLE.sub("\ufffd", _ESCAPE_SEQUENCE.sub("", re.sub(r"\r\n?", "\n", text)))
 
 
 def capitalised(text: str) -> str:
-    """At the start of a sentence. A recipe's own name keeps its spelling."""
+    """Capitalise the start of a sentence, unless it is a recipe's own name."""
     return text[0].upper() + text[1:] if text.startswith((YOUR_RECIPE, PLAIN, "trial ", "at ", "on ")) else text
 
 
@@ -41,7 +41,7 @@ def one_line(text: str) -> str:
 
 
 def wrapped(text: str, width: int, indent: str | None = None) -> str:
-    """Each line folded at spaces, under its own indentation or `indent`. A path or a link is never broken."""
+    """Fold each line at spaces, under its own indentation or `indent`. A path or a link is never broken."""
     lines = []
     for line in printable(text).split("\n"):
         hanging = line[: len(line) - len(line.lstrip())] if indent is None else indent
@@ -60,7 +60,7 @@ def sentence(text: str) -> str:
 
 
 def listed(words: Sequence[str]) -> str:
-    """`a, b and c`"""
+    """Join words as `a, b and c`."""
     return " and ".join(filter(None, (", ".join(words[:-1]), *words[-1:])))
 
 
@@ -98,7 +98,7 @@ def share(value: float | None) -> str:
 
 
 def percent(ratio: float) -> str:
-    """A ratio as a signed change. A small one keeps a decimal, so that a bound above 1 does not read as 0."""
+    """Format a ratio as a signed change. A small one keeps a decimal, so that a bound above 1 does not read as 0."""
     change = 100 * (ratio - 1)
     return f"{change:+z.1f}%" if abs(change) < 2.95 else f"{change:+.0f}%"
 
@@ -108,7 +108,7 @@ def file_size(size_bytes: int) -> str:
 
 
 def duration(seconds: float) -> str:
-    """As `--budget` takes it, to the minute beyond an hour."""
+    """Format seconds as `--budget` takes them, to the minute beyond an hour."""
     minutes, rest = divmod(round(max(seconds, 0)), 60)
     if minutes >= 60:
         return f"{minutes // 60}h {minutes % 60}m".removesuffix(" 0m")
@@ -120,7 +120,7 @@ def baseline_name(study: Study) -> str:
 
 
 def assignments(settings: Settings) -> str:
-    """`speculative_method=mtp with prefix_caching=true`"""
+    """Format settings as `speculative_method=mtp with prefix_caching=true`."""
     values = [f"{name}={spell(value)}" for name, value in settings.items()]
     return " with ".join(filter(None, (*values[:1], listed(values[1:]))))
 
@@ -132,14 +132,14 @@ def untested_without(avoid: Avoid) -> str:
 
 
 def telling(study: Study, values: Settings) -> Settings:
-    """Without what always comes with a method among them, such as its only drafter."""
+    """Leave out the values that always come with a method among `values`, such as its only drafter."""
     details = [knob for knob in study.space.knobs if knob.when and knob.name != TOKENS and knob.active(values)]
     pinned = [(knob.name, knob.values[0]) for knob in details if len(knob.values) == 1]
     return {name: value for name, value in values.items() if (name, value) not in pinned}
 
 
 def label(study: Study, settings: Settings) -> str:
-    """A name for `settings` that says what changed."""
+    """Name `settings` by what they change."""
     if study.is_comparison:
         return spell(settings[RECIPE])
     changed = brief(telling(study, changes(study.baseline, settings)))
@@ -149,7 +149,7 @@ def label(study: Study, settings: Settings) -> str:
 
 
 def brief(settings: Settings) -> str:
-    """`kv_cache_dtype=fp8, mtp x2`"""
+    """Format settings as `kv_cache_dtype=fp8, mtp x2`."""
     tokens = settings.get(TOKENS) if METHOD in settings else None
     return ", ".join(
         f"{spell(value)} x{tokens}" if tokens and name == METHOD else f"{name}={spell(value)}"
@@ -159,7 +159,7 @@ def brief(settings: Settings) -> str:
 
 
 def transitions(before: Settings, after: Settings) -> list[str]:
-    """One line for each change: `speculative_method none -> mtp, 2 tokens`."""
+    """Write one line for each change: `speculative_method none -> mtp, 2 tokens`."""
     changed = changes(before, after)
 
     def value(settings: Settings, name: str) -> str:
@@ -174,7 +174,7 @@ def transitions(before: Settings, after: Settings) -> list[str]:
 
 
 def conditions(workload: str, concurrency: int, depth: int) -> str:
-    """Where a speed was measured: `chat at 4 streams`."""
+    """Say where a speed was measured: `chat at 4 streams`."""
     return f"{at_depth(workload, depth)} at {count(concurrency, 'stream')}"
 
 
@@ -183,7 +183,7 @@ def at_depth(workload: str, depth: int) -> str:
 
 
 def spent(study: Study, since_s: float = 0.0) -> str:
-    """`14 of 40 trials in 1h 20m of 8h`"""
+    """Say what a study has spent: `14 of 40 trials in 1h 20m of 8h`."""
     goal, done = study.goal, sum(trial.outcome not in (None, "interrupted") for trial in study.trials)
     trials = f"{done} of {count(goal.trials, 'trial')}" if goal.trials else count(done, "trial")
     is_overrun_by_tries = study.tries and study.elapsed_s > (goal.budget_s or 0)  # which are booted whatever the limits

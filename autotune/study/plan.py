@@ -76,7 +76,7 @@ def make_plan(new: NewStudy) -> Plan:
 
 
 def _size(space: Space) -> int:
-    """A value that is booted once counts once."""
+    """Count the settings in a space. A value that is booted only once counts once."""
     crossed = [replace(knob, values=tuple(v for v in knob.values if v not in knob.once)) for knob in space.knobs]
     singles = sum(len(knob.once) for knob in space.knobs)
     space = replace(space, knobs=tuple(crossed))
@@ -97,7 +97,7 @@ def _faster_boots(study: Study, launch: Launch) -> Iterator[str]:
 
 
 def shell_of(launch: Launch) -> Iterator[str]:
-    """Everything that the recipe runs besides its server."""
+    """List everything that the recipe runs besides its server."""
     for mod in launch.mods:
         yield f"in the container, as root: the run.sh of mod {mod.path or mod.name}"
     for step in launch.pre_exec:

@@ -39,12 +39,12 @@ _ENTRIES = (
 
 
 def full(review: Review) -> Iterator[Section]:
-    """What follows the verdict in a report."""
+    """Return the sections that follow the verdict in a report."""
     return _written(review, _ENTRIES)
 
 
 def brief(review: Review) -> Iterator[Section]:
-    """What follows the verdict in a terminal. The ranking is what a comparison is for."""
+    """Return the sections that follow the verdict in a terminal. Only a comparison has the ranking there."""
     is_comparison = review.study.is_comparison
     return _written(review, (entry for entry in _ENTRIES if entry.in_terminal or (is_comparison and entry is _RANKING)))
 

@@ -64,7 +64,7 @@ def evidence(review: Review, trial: Trial) -> Iterator[Block]:
 
 
 def broken_replies(speeds: Sequence[Speed]) -> Iterator[Block]:
-    """Each kind of flaw in each cell, with one example. The probes keep none of a reply to the owner's prompts."""
+    """List each kind of flaw in each cell, with an example unless it was a reply to the owner's prompts."""
     for speed in speeds:
         where = wording.conditions(speed.workload, speed.concurrency, speed.depth)
         for kind in dict.fromkeys(flaw.kind for flaw in speed.flaws):

@@ -39,14 +39,14 @@ def front(review: Review) -> Iterator[Block]:
 
 
 def _objectives(review: Review) -> list[Objective]:
-    """Those that were measured, the deciding one first."""
+    """Return the study's objectives that were measured, the deciding one first."""
     measured = [candidate for candidate in review.candidates if candidate.outcome == "measured"]
     asked = dict.fromkeys((review.lead, *review.study.goal.objectives))
     return [objective for objective in asked if any(objective in c.objectives for c in measured)]
 
 
 def front_charts(review: Review, name: Namer | None = None) -> Iterator[Chart]:
-    """The first objective against each of the others, or alone if there is no other. `name` renames the settings."""
+    """Draw the first objective against each of the others, or else alone. `name` renames the settings."""
     if not (objectives := _objectives(review)):
         return
     first, *others = objectives

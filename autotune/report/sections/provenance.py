@@ -14,13 +14,13 @@ from autotune.report.review import Review
 
 
 def model_name(study: Study) -> str:
-    """A local model goes by its file name."""
+    """Return the model's name, which for a local model is that of its file."""
     model = study.model or ""
     return model.rpartition("/")[2] if model.startswith("/") else model
 
 
 def subtitle(study: Study) -> list[str]:
-    """What was studied, on what, and how far it got."""
+    """Say what was studied, on what, and how far it got."""
     began = datetime.fromtimestamp(study.created_at).strftime("%Y-%m-%d") if study.created_at else ""
     return [part for part in (model_name(study), study.engine, began, wording.spent(study), study.state) if part]
 

@@ -34,7 +34,7 @@ def details(review: Review) -> Iterator[Block]:
 
 
 def spread(review: Review, candidate: Candidate) -> dict[str, str]:
-    """The forum's columns. A whole run is every item's first result, or every item's second, and so on."""
+    """Return the score and its range over whole runs. The nth whole run is every item's nth result."""
     suite, scores = review.study.suite, scores_by_item(review.items(candidate))
     runs = [suite.pool(run) for run in zip(*scores.values(), strict=False)] if suite and candidate.passes >= 1 else []
     # The score also pools runs that stopped early, so it may lie outside the whole ones.
@@ -48,7 +48,7 @@ def spread(review: Review, candidate: Candidate) -> dict[str, str]:
 
 
 def _scorecard(review: Review, scored: Sequence[Candidate]) -> Iterator[Table]:
-    """Counts are of items, each graded on its mean over all its runs."""
+    """Tabulate the scores. Counts are of items, each graded on its mean over all its runs."""
     suite, rows = review.study.suite, []
     for candidate in scored:
         items = review.items(candidate)
@@ -98,7 +98,7 @@ def grade(score: float) -> str:
 
 
 def _by_category(review: Review, items: Sequence[Item]) -> dict[str, float]:
-    """A geometric suite compares probabilities; its categories are ways of reading them, not skills."""
+    """Score each category. A geometric suite gets none, since its categories are not skills."""
     groups, geometric = defaultdict(list), review.study.suite and review.study.suite.geometric
     for item in items:
         if item.category and not geometric:
@@ -107,7 +107,7 @@ def _by_category(review: Review, items: Sequence[Item]) -> dict[str, float]:
 
 
 def _heatmaps(review: Review, scored: Sequence[Candidate]) -> Iterator[Chart]:
-    """Every scored settings and every category, in as many pictures as that takes."""
+    """Draw the score of all settings in every category, in as many pictures as that takes."""
     columns = {review.name(candidate): _by_category(review, review.items(candidate)) for candidate in scored}
     categories = sorted({name for column in columns.values() for name in column})
     for start in range(0, len(columns) if len(categories) > 1 else 0, _MOST_COLUMNS):

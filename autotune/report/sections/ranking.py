@@ -58,7 +58,7 @@ def _objections(review: Review, candidate: Candidate) -> list[str]:
 
 
 def figures(review: Review, candidate: Candidate | None, objectives: Iterable[Objective]) -> dict[str, str]:
-    """The columns that every table of settings shares: what decides, the gain in it, the others, and quality."""
+    """Return the columns that all tables of settings share: the deciding objective, its gain, others, quality."""
     others = [objective for objective in objectives if objective not in (review.lead, "quality")]
     return {
         amounts.heading(review.lead): cell(review, candidate, review.lead),
@@ -69,7 +69,7 @@ def figures(review: Review, candidate: Candidate | None, objectives: Iterable[Ob
 
 
 def described(review: Review, candidate: Candidate, *, in_full: bool = False) -> str:
-    """What it changes (`in_full`, from what), and anything that speaks for or against using it."""
+    """Say what the settings change (`in_full`, from what), and what speaks for or against using them."""
     said = _objections(review, candidate)
     if review.verdict and review.verdict.kind == "better" and candidate is review.chosen:
         said.insert(0, "the winner")
@@ -84,7 +84,7 @@ def described(review: Review, candidate: Candidate, *, in_full: bool = False) ->
 
 
 def _outruns_the_winner(review: Review, candidate: Candidate) -> bool:
-    """Then a reader asks why it did not win."""
+    """Tell whether these settings are estimated to be better than the confirmed winner."""
     won = review.verdict.speedup if review.verdict and review.verdict.kind == "better" else None
     is_rival = candidate is not review.baseline
     return bool(is_rival and won and candidate.speedup and candidate.speedup.estimate > won.estimate)
@@ -95,7 +95,7 @@ def _is_lossy(review: Review, candidate: Candidate) -> bool:
 
 
 def position(review: Review, candidates: Sequence[Candidate | None]) -> int | None:
-    """Of the verdict's row."""
+    """Return the index of the verdict's row."""
     return next((index for index, candidate in enumerate(candidates) if candidate is review.chosen), None)
 
 
@@ -143,7 +143,7 @@ def ranking(review: Review) -> Iterator[Block]:
 
 
 def tries(review: Review) -> Iterator[Block]:
-    """The owner's own combinations beside the recipe, in the order in which they were asked for."""
+    """Show the owner's own combinations beside the recipe, in the order in which they were asked for."""
     if not review.tries:
         return
     asked = [review.study.baseline, *(settings for settings in review.tries if settings != review.study.baseline)]

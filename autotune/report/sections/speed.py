@@ -90,7 +90,7 @@ def times(by_percent: Mapping[int, float]) -> str:
 
 
 def arena(review: Review) -> Iterator[Block]:
-    """As llama-benchy prints it, for comparing with other owners' posts."""
+    """Show the arena workload as llama-benchy prints it, for comparing with other owners' posts."""
     for candidate in _compared(review):
         fullest = max(review.trials(candidate), key=lambda trial: len(trial.speeds), default=None)
         if fullest and (table := arena_table(fullest.speeds, review.study.model or "")):

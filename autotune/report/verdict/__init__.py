@@ -43,7 +43,7 @@ def verdict_blocks(review: Review) -> Iterator[Block]:
 
 
 def alarms(review: Review) -> Iterator[Text]:
-    """What is wrong with the owner's own recipe. It matters more than any gain, so it comes first."""
+    """Say what is wrong with the owner's own recipe. It matters more than any gain, so views put it first."""
     if review.findings.alarm:
         yield Text(f"WARNING: {wording.sentence(review.findings.alarm)}", "warning")
     if review.verdict and review.verdict.repair:
@@ -79,7 +79,7 @@ def headline(review: Review) -> str:
 
 
 def best_so_far(review: Review) -> str:
-    """The verdict's settings while a study runs, or nothing before there is a verdict."""
+    """Describe the verdict's settings while a study runs. It is empty before there is a verdict."""
     if (chosen := review.chosen) is None:
         return ""
     if chosen is review.baseline:
@@ -141,7 +141,7 @@ def _not_verified(verdict: Verdict) -> str:
 
 
 def _only_here(review: Review) -> str:
-    """Where the verdict holds, if other settings are the ones to use elsewhere."""
+    """Say where the verdict holds, if other settings are the ones to use elsewhere."""
     return f" on {speed.where(review)}" if len(review.recommended) > 1 else ""
 
 

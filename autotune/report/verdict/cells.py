@@ -47,13 +47,13 @@ def sentences(review: Review, verdict: Verdict) -> Iterator[str]:
 
 
 def places_of(review: Review, candidate: Candidate) -> str:
-    """Where these settings are the ones to use: `at 8 streams or more`. Empty if nowhere."""
+    """Say where these settings are the ones to use: `at 8 streams or more`. It is empty if nowhere."""
     stretches = _stretches(review, review.cells)
     return wording.listed([s.where for s in stretches if review.candidate_of(s.cells[0].trial) is candidate])
 
 
 def objective_in_cells(review: Review) -> Objective:
-    """What cells are compared on. An objective of the whole server, such as capacity, has no figure in one cell."""
+    """Return the objective that cells are compared on: latency, if the deciding one has no figure in a cell."""
     return review.lead if OBJECTIVES[review.lead].in_cell else "latency"
 
 
