@@ -18,7 +18,7 @@ _SLOW_READING_S, _JUST_AS_SLOW = 1.0, 0.8
 def is_off(evidence: Evidence) -> bool:
     """Tell whether prefix caching is off. What the server says of itself outweighs its flags."""
     repeat = evidence.probed.repeat
-    if repeat and (repeat.hit or repeat.hits_when_asked):
+    if repeat and ((repeat.cached_tokens and repeat.hit) or repeat.hits_when_asked):
         return not repeat.hit
     stated = evidence.flag(PREFIX_CACHING) if evidence.engine.has_named_knobs else None
     return evidence.boot.resolved.get(PREFIX_CACHING, stated) is False

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 
 from autotune.diagnosis.evidence import Evidence
 from autotune.engines.named import first
-from autotune.engines.values import json_object, truth
+from autotune.engines.values import json_object
 from autotune.records import Finding
 from autotune.space import TOKENS, Settings, Value, spell
 
@@ -41,10 +41,9 @@ def eager(evidence: Evidence) -> Finding | None:
             return Finding("eager", f"{effect}: it runs with {words}.", f"Remove {words}.", {knob: on})
     page = evidence.pages.get("/server_info") or evidence.pages.get("/get_server_info") or ""
     stated = json_object(page) or {}
-    if "enforce_eager=True" in evidence.log + page or (
-        truth(stated.get("disable_cuda_graph")) and stated.get("device") != "cpu"
-    ):
-        knob = _SWITCHES[evidence.engine.name][0][0]
+    in_vllm = "enforce_eager=True" in evidence.log + page
+    if in_vllm or (stated.get("disable_cuda_graph") is True and stated.get("device") != "cpu"):
+        knob = "--enforce-eager" if in_vllm else "--disable-cuda-graph"
         text = f"{effect}: the server says that {knob} is on."
         return Finding("eager", text, f"Remove {knob} from its command or its config file.", {knob: False})
     if re.search(r"device_config=cuda.*'cudagraph_mode': <CUDAGraphMode\.NONE", evidence.log):

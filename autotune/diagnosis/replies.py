@@ -10,6 +10,7 @@ from autotune.records import Finding
 from autotune.space import METHOD, NO_SPECULATION, Value
 
 _FAILED_SHARE, _FEWEST_FAILED = 0.05, 2
+_NOTABLE_THINKING = 0.1  # of a reply
 _TOOL_PARSER = {
     "vllm": "Add --enable-auto-tool-choice, and the --tool-call-parser that the model's card names.",
     "llama_cpp": "Add --jinja, and check that the chat template is the model's own.",
@@ -66,4 +67,15 @@ def no_reasoning_parser(evidence: Evidence) -> Finding | None:
     fix = _REASONING_PARSER.get(evidence.engine.name, "Add the --reasoning-parser that the model's card names.")
     return Finding(
         "no_reasoning_parser", "The model's thinking came back inside its answer, with its <think> tags.", fix
+    )
+
+
+def thinking_note(evidence: Evidence) -> str | None:
+    """Describe what thinking costs. Less of it changes the answers, so it is never a finding."""
+    share, seconds = evidence.probed.thinking_share, evidence.probed.thinking_s
+    if share is None or share < _NOTABLE_THINKING:
+        return None
+    return (
+        f"Thinking was {share:.0%} of the reply to a simple question, and took {seconds:.1f} s. A lower reasoning "
+        "effort would shorten turns, but it changes the answers, so autotune does not tune it unasked."
     )

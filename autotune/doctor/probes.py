@@ -51,20 +51,20 @@ class Prober:
         self._client, self._evidence = client, evidence
         self._target = Endpoint(client, quick=False, context_tokens=evidence.boot.context_tokens)
         self._thinks = False
-        self.steps: dict[str, Callable[[], Awaitable[None]]] = {
+        self._steps: dict[str, Callable[[], Awaitable[None]]] = {
             "the replies": self._replies,
             "the prefix cache": self._cache,
             "tool calls": self._tool_call,
         }
         if not evidence.is_busy:
-            self.steps["thinking"] = self._thinking
+            self._steps["thinking"] = self._thinking
             if may_overlap:
-                self.steps["requests that overlap"] = self._overlap
+                self._steps["requests that overlap"] = self._overlap
 
-    async def run(self, on_step: Callable[[str], None] = lambda _: None) -> Probed:
+    async def run(self, on_step: Callable[[str, int, int], None]) -> Probed:
         deadline = time.monotonic() + _TOTAL_S
-        for subject, step in self.steps.items():
-            on_step(subject)
+        for done, (subject, step) in enumerate(self._steps.items()):
+            on_step(subject, done, len(self._steps))
             try:
                 async with asyncio.timeout(min(_STEP_S, deadline - time.monotonic())):
                     await self._target.connect()
@@ -81,7 +81,7 @@ class Prober:
     async def _ask(self, prompt: str, max_tokens: int, **fields: Any) -> Reply:
         reply = await self._client.chat(user(prompt), max_tokens, **fields)
         if reply.refused and "tools" not in fields:
-            raise ServerFault(f"it refused a chat request with {reply.error}")
+            raise ServerFault(f"it refused a chat request with {reply.plain_fault}")
         if "think>" in reply.content:
             self._note(thinking_as_text=True)
         self._thinks |= bool(reply.reasoning) or self.found.thinking_as_text
@@ -147,7 +147,7 @@ class Prober:
         before = await self._target.counters()
         reply = await self._ask(prompt, 1, **fields)
         if reply.error:
-            raise ServerFault(f"a request failed with {reply.error}")
+            raise ServerFault(f"a request failed: {reply.plain_fault}")
         if reply.cached_tokens is not None:
             return reply, reply.cached_tokens
         hits = counted(before, await self._target.counters(), [reply]).cache_hits

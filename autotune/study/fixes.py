@@ -8,6 +8,7 @@ from dataclasses import replace
 from autotune.cells import named_cells
 from autotune.diagnosis import Evidence, diagnose
 from autotune.diagnosis.graphs import matched_sizes
+from autotune.diagnosis.replies import thinking_note
 from autotune.objectives import lead_of
 from autotune.records import Finding, Study
 from autotune.space import TOKENS, Exclusion, Knob, Settings, changes, holds, key_of
@@ -33,7 +34,8 @@ def with_fixes(study: Study, evidence: Evidence, maker: LaunchMaker) -> Study:
     draft_counts = (0, *(count for count in counts if isinstance(count, int)))
     evidence = replace(evidence, streams=_streams(study), draft_counts=draft_counts)
     findings = diagnose(evidence)
-    editor = _Editor(replace(study, findings=findings), maker)
+    notes = tuple(dict.fromkeys(filter(None, (*study.notes, thinking_note(evidence)))))
+    editor = _Editor(replace(study, findings=findings, notes=notes), maker)
     for finding in findings:
         editor.add_knobs(finding.set or {})
     # Graph sizes that fit the recipe's own token count may still miss another that the study tries.
