@@ -1,7 +1,8 @@
-"""Stop a container of the owner's so that it can come back whole, and bring it back.
+"""Stops a container of the owner's so that it can come back whole, and sees that it has.
 
-`docker start` is not enough for two kinds. One that was started with --rm is gone once it stops, so a twin with its
-settings and files is made first. A server that was started by `docker exec` is started that way again.
+`docker start` is not enough for two kinds. One that was started with --rm is gone once it stops, so a replacement with
+its settings and files is made first. A server that was started by `docker exec` is started that way again. The
+starting itself is done on the host, by `hosts/agent/guard.py`.
 """
 
 from __future__ import annotations
@@ -9,44 +10,28 @@ from __future__ import annotations
 import re
 import time
 from contextlib import suppress
-from dataclasses import dataclass
 
 from docker.errors import NotFound
 
-from autotune.containers.containers import OwnersContainer, ServerProcess, find_container
+from autotune.containers.containers import RESTART_NOTE, OwnersContainer, ServerProcess, find_container
 from autotune.containers.processes import ContainerProcess, ancestors, from_program
-from autotune.containers.replacement import discard, make_replacement
+from autotune.containers.replacement import make_replacement
 from autotune.engines import engine_for
 from autotune.errors import AutotuneError, InputError
-from autotune.hosts.agent import machine
+from autotune.hosts.agent import containers, guard, jobs, machine
+from autotune.hosts.agent.guard import Pause
+from autotune.hosts.context import lock_path
 from autotune.hosts.dockerd import Dockerd
-from autotune.hosts.host import Host
 from autotune.hosts.job import pauses
 from autotune.recipes.launch import Launch
 
 _ANSWER_S = 1800.0  # the largest models that fit a Spark load in some 15 minutes
-_MEMORY_S = 20.0  # memory that is not back by then is some other program's
-_SLACK_GIB = 2.0
 _SECOND_LOOK_S = 2.0  # a health check has ended by then
 # Programs that someone runs beside a server to watch it, and that it does not need.
 _ONLOOKER = re.compile(
     r"sleep|tail|tee|cat|less|grep|watch|[hb]?top|nvtop|nvidia-smi|curl|wget|vim?|nano|tmux.*|screen"
 )
 _ON_DEMAND = re.compile(r"(.*/)?(llama-swap|ollama)")  # these start a server only when a request comes
-# Nobody is attached to a server that is started again, so its output goes to `docker logs` where it may.
-_TO_THE_LOG = 'if [ -w "$0" ]; then exec "$@" >>"$0" 2>&1; fi; exec "$@" >/dev/null 2>&1'
-
-
-@dataclass(frozen=True)
-class PausedContainer:
-    """What it takes to bring one container back. It holds no secret."""
-
-    name: str
-    id: str
-    twin_id: str | None
-    needs_exec: bool
-    ports: tuple[int, ...]  # inside the container; those that answered before
-    address: str  # that it listens on, if it shares the host's network
 
 
 def refuse_unless_restorable(container: OwnersContainer) -> None:
@@ -103,114 +88,95 @@ def _strangers(container: OwnersContainer) -> list[ContainerProcess]:
     return list(filter(is_stranger, container.processes))
 
 
-def prepare(container: OwnersContainer) -> PausedContainer:
-    """Make sure that it can come back. It goes on running."""
+def prepare(container: OwnersContainer) -> Pause:
+    """Make sure that the container can come back, and return what that will take. It goes on running."""
     refuse_unless_restorable(container)
+    dockerd = container.dockerd
     server = container.server() if len(container.servers) <= 1 else None
     address, ports = _listening(container, server)
-    ports = [port for port in ports if _status(container, address, port) is not None]
-    twin = make_replacement(container) if container.host_config.get("AutoRemove") else None
+    replacements = [make_replacement(container)] if container.host_config.get("AutoRemove") else []
     # A resume also reads the note, for the secrets that a start-up script gave the server.
     if server and server.argv != container.command and not container.host_config.get("ReadonlyRootfs"):
-        (twin or container).leave_restart_note(server)
-    needs_exec = bool(server and container.servers and not server.starts_with_container)
-    return PausedContainer(container.name, container.id, twin.id if twin else None, needs_exec, tuple(ports), address)
-
-
-def stop(dockerd: Dockerd, pause: PausedContainer) -> None:
-    """Returns once it has stopped, and is gone if it removes itself. It gets the time to end that its owner set."""
-    with dockerd.client() as client, suppress(NotFound):
-        grace_s = client.api.inspect_container(pause.id)["Config"].get("StopTimeout")
-        client.api.stop(pause.id, timeout=10 if grace_s is None or grace_s < 0 else grace_s)  # 10 is Docker's own
-        if pause.twin_id:
-            client.api.wait(pause.id, timeout=120, condition="removed")
-
-
-def available_gib(host: Host) -> float | None:
-    """Only where a GPU's driver has memory to give back."""
-    memory = host.call(machine.memory) if host.gpu else None
-    return memory["available_gib"] if memory else None
-
-
-def wait_for_memory(host: Host, wanted_gib: float | None) -> None:
-    """A server that is started before the last trial's memory is back refuses to start, or gets a smaller cache."""
-    deadline = time.monotonic() + _MEMORY_S
-    while wanted_gib and (available_gib(host) or wanted_gib) < wanted_gib - _SLACK_GIB and time.monotonic() < deadline:
-        time.sleep(0.5)
-
-
-def start_again(dockerd: Dockerd, pause: PausedContainer) -> str | None:
-    """Does only what is left to do. Returns the id of the `docker exec` that runs the server, if it made one."""
-    container = _to_start(dockerd, pause)
+        for holder in replacements or [container]:
+            holder.leave_restart_note(server)
     with dockerd.client() as client:
-        if not container.is_running:
-            client.api.start(container.id)
-    started = find_container(dockerd, container.id)
-    if not started or not started.is_running:
-        raise AutotuneError(f"it ended at once. See `docker logs {pause.name}`")
-    if not pause.needs_exec or container.id not in (pause.id, pause.twin_id) or started.servers:
-        return None
-    server = started.restart_note()
-    return _exec(started, server) if server else None
+        commands = {one["Id"]: one["Command"] for one in client.api.containers()}
+    grace_s = container.config.get("StopTimeout")
+    return Pause(
+        name=container.name,
+        id=container.id,
+        started_at=container.attrs["State"]["StartedAt"],
+        grace_s=10 if grace_s is None or grace_s < 0 else grace_s,  # 10 is Docker's own
+        replacements=[replacement.id for replacement in replacements],
+        needs_exec=bool(server and container.servers and not server.starts_with_container),
+        note=RESTART_NOTE,
+        ports=[port for port in ports if _status(container, address, port) is not None],
+        address=address,
+        image=container.attrs["Image"],
+        command=commands.get(container.id, ""),
+        running=list(commands),
+        folder=dockerd.host.call(jobs.folder_of, f"pause-{container.name}"),
+        lock=lock_path(dockerd.host),
+    )
 
 
-def _to_start(dockerd: Dockerd, pause: PausedContainer) -> OwnersContainer:
-    """If someone has made a new container of that name meanwhile, it is theirs that serves."""
-    named = find_container(dockerd, pause.id) or find_container(dockerd, pause.name)
-    twin = find_container(dockerd, pause.twin_id or "")
-    if twin and not named:
-        with dockerd.client() as client:
-            client.api.rename(twin.id, pause.name)
-        return twin
-    if not named:
-        raise AutotuneError("it has been removed meanwhile. Start it as you usually do")
-    if twin and twin.id != named.id:
-        discard(twin)
-    return named
+def stop(dockerd: Dockerd, pause: Pause) -> None:
+    """Return once the container has stopped, and is gone if it removes itself."""
+    with dockerd.client() as client, suppress(NotFound):
+        client.api.stop(pause["id"], timeout=pause["grace_s"])
+        if pause["replacements"]:
+            client.api.wait(pause["id"], timeout=120, condition="removed")
+    if dockerd.host.gpu:  # whose driver is slow to give memory back
+        dockerd.host.call(guard.note_memory, pause["folder"])
 
 
-def _exec(container: OwnersContainer, server: ServerProcess) -> str:
-    log = "/dev/null" if container.host_config.get("PidMode") else "/proc/1/fd/1"
-    with container.dockerd.client() as client:
-        made = client.api.exec_create(
-            container.id,
-            ["sh", "-c", _TO_THE_LOG, log, *server.argv],
-            user=server.user,
-            environment=dict(server.env),
-            workdir=server.folder,
-        )
-        client.api.exec_start(made["Id"], detach=True)
-    return str(made["Id"])
+def restarted_error(dockerd: Dockerd, pause: Pause, called: str) -> AutotuneError:
+    """Return the error for a pause that did not hold, which names what is likely to have started the container."""
+    tags = (dockerd.image(pause["image"]) or {}).get("RepoTags") or []
+    found = dockerd.host.call(containers.starter, [pause["name"]])
+    found = found or dockerd.host.call(containers.starter, [*tags, *(tag.removesuffix(":latest") for tag in tags)])
+    unit, pid, program = found or (None, 0, "")
+    if unit:
+        who = f"the systemd unit {unit}"
+        fix = f"Run `systemctl stop {unit}`, and resume with --on-end 'systemctl start {unit}'"
+    else:
+        who = f"a loop in process {pid} ({program})" if pid else "a systemd unit with Restart=always, or a script"
+        fix = "Stop that and the container, and resume with the command that starts it again as --on-end"
+    return AutotuneError(
+        f"--pause: {called} was started again during the study, most likely by {who}. Two servers could freeze the "
+        f"machine, so the trial's server was removed, and yours is left running. {fix}. Finished trials are kept."
+    )
 
 
-def wait_for_answer(dockerd: Dockerd, pause: PausedContainer, exec_id: str | None) -> str | None:
-    """The address at which it answers again; None if it answered at none before."""
+def wait_for_answer(dockerd: Dockerd, pause: Pause, exec_id: str | None) -> str | None:
+    """Return the address at which the server answers again; None if it answered at none before."""
     deadline = time.monotonic() + _ANSWER_S
     for wait_s in pauses():
-        container = find_container(dockerd, pause.name)
+        container = find_container(dockerd, pause["name"])
         if not container or _has_ended(container, pause, exec_id):
-            raise AutotuneError(f"its server ended while it was starting. See `docker logs {pause.name}`")
-        statuses = [_status(container, pause.address, port) for port in pause.ports]
+            raise AutotuneError(f"its server ended while it was starting. See `docker logs {pause['name']}`")
+        statuses = [_status(container, pause["address"], port) for port in pause["ports"]]
         if all(status is not None and status < 500 for status in statuses):  # 503 while the model loads
             break
         if time.monotonic() > deadline:
             minutes = round(_ANSWER_S / 60)
-            raise AutotuneError(f"it runs, but has not answered in {minutes} minutes. See `docker logs {pause.name}`")
+            raise AutotuneError(
+                f"it runs, but has not answered in {minutes} minutes. See `docker logs {pause['name']}`"
+            )
         time.sleep(max(wait_s, 0.2))
     assert container
-    container.remove_restart_note()
-    reached = _reached_at(container, pause.address, pause.ports[0]) if pause.ports else None
+    reached = reached_at(container, pause["address"], pause["ports"][0]) if pause["ports"] else None
     return reached and f"{reached[0]}:{reached[1]}"
 
 
-def _has_ended(container: OwnersContainer, pause: PausedContainer, exec_id: str | None) -> bool:
+def _has_ended(container: OwnersContainer, pause: Pause, exec_id: str | None) -> bool:
     if container.attrs["State"]["Status"] != "running":
         return True
     if exec_id:
         with container.dockerd.client() as client:
             state = client.api.exec_inspect(exec_id)
         return not state["Running"] and state["ExitCode"] is not None
-    return pause.needs_exec and container.id in (pause.id, pause.twin_id) and not container.servers
+    return pause["needs_exec"] and container.id in (pause["id"], *pause["replacements"]) and not container.servers
 
 
 def _listening(container: OwnersContainer, server: ServerProcess | None) -> tuple[str, list[int]]:
@@ -223,8 +189,8 @@ def _listening(container: OwnersContainer, server: ServerProcess | None) -> tupl
     return engine.arguments(launch).text("--host") or "", [engine.port_of(launch)]
 
 
-def _reached_at(container: OwnersContainer, address: str, port: int) -> tuple[str, int] | None:
-    """From the host."""
+def reached_at(container: OwnersContainer, address: str, port: int) -> tuple[str, int] | None:
+    """Return the address and port at which the host reaches a server that listens so in the container."""
     settings = container.attrs["NetworkSettings"]
     if container.host_config["NetworkMode"] == "host":
         return _or_loopback(address), port
@@ -239,5 +205,5 @@ def _or_loopback(address: str) -> str:
 
 
 def _status(container: OwnersContainer, address: str, port: int) -> int | None:
-    reached = _reached_at(container, address, port)
+    reached = reached_at(container, address, port)
     return container.dockerd.host.call(machine.http_status, *reached, "/health") if reached else None

@@ -8,7 +8,7 @@ import select
 import subprocess
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from importlib.resources import files
 from typing import Any
@@ -17,7 +17,7 @@ from autotune.hosts import agent
 
 PYTHON_ARGUMENTS = ("-I", "-S", "-c", "import sys,json;exec(json.loads(sys.stdin.buffer.readline())) # autotune")
 _LOADER = """
-import types
+import sys, types
 if sys.version_info < (3, 9):
     sys.exit("python3 is older than 3.9")
 for name, source in {sources!r}:
@@ -26,7 +26,7 @@ for name, source in {sources!r}:
     if parent:
         setattr(sys.modules[parent], child, module)
     exec(compile(source, name, "exec"), vars(module))
-module.answer({silence_s!r})
+module.{call}
 """
 
 
@@ -36,6 +36,13 @@ class Broken(Exception):
 
 def source_of(module: str) -> str:
     return files(agent).joinpath(f"{module}.py").read_text(encoding="utf-8")
+
+
+def program(modules: Sequence[str], call: str) -> str:
+    """Return Python source that loads those of the agent's modules, and makes `call` in the last of them."""
+    sources = [(name, "") for name in ("autotune", "autotune.hosts", agent.__name__)]
+    sources += [(f"{agent.__name__}.{name}", source_of(name)) for name in modules]
+    return _LOADER.format(sources=sources, call=call)
 
 
 class Channel:
@@ -54,10 +61,8 @@ class Channel:
             bufsize=0,
             start_new_session=True,
         )
-        sources = [(name, "") for name in ("autotune", "autotune.hosts", agent.__name__)]
-        sources += [(f"{agent.__name__}.{name}", source_of(name)) for name in agent.MODULES]
         try:
-            self._write(json.dumps(_LOADER.format(sources=sources, silence_s=silence_s)) + "\n")
+            self._write(json.dumps(program(agent.MODULES, f"answer({silence_s!r})")) + "\n")
             self._reply(timeout_s)
         except BaseException:
             self.close()
@@ -67,13 +72,13 @@ class Channel:
     def is_open(self) -> bool:
         return self._process.poll() is None
 
-    def call(self, request: dict[str, Any], timeout_s: float) -> dict[str, Any]:
+    def call(
+        self, function: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object], timeout_s: float
+    ) -> dict[str, Any]:
+        request = {"module": function.__module__, "function": function.__name__, "args": args, "kwargs": kwargs}
         self._calls += 1
         self._write(f"\n{json.dumps({**request, 'id': self._calls})}\n")
         return self._reply(timeout_s)
-
-    def beat(self) -> None:
-        self._write("\n")
 
     def close(self) -> None:
         assert self._process.stdin and self._process.stdout

@@ -17,6 +17,12 @@ from autotune.secrets import Secrets
 _LOCK_FOLDER = "/tmp/autotune-locks"
 
 
+def lock_path(host: Host) -> str:
+    """Two names for one machine share its GPU. Without a GPU, each name counts as a host of its own."""
+    name = "gpu" if host.gpu else f"host-{hashlib.sha256(host.name.encode()).hexdigest()[:16]}"
+    return f"{environ.get('AUTOTUNE_LOCK_DIR') or _LOCK_FOLDER}/{name}.lock"
+
+
 @dataclass(frozen=True)
 class HostContext:
     """One study on one host: its options and secrets, the labels on what it starts, and its way to the user."""
@@ -31,9 +37,7 @@ class HostContext:
 
     @cached_property
     def lock_path(self) -> str:
-        """Two names for one machine share its GPU. Without a GPU, each name counts as a host of its own."""
-        name = "gpu" if self.host.gpu else f"host-{hashlib.sha256(self.host.name.encode()).hexdigest()[:16]}"
-        return f"{environ.get('AUTOTUNE_LOCK_DIR') or _LOCK_FOLDER}/{name}.lock"
+        return lock_path(self.host)
 
     @property
     def owner(self) -> dict[str, str]:

@@ -13,13 +13,16 @@ from typing import ParamSpec, TypeVar, cast
 
 from autotune.errors import HostUnavailable
 from autotune.hosts import ssh
-from autotune.hosts.agent import containers, machine
+from autotune.hosts.agent import containers, jobs, machine
 from autotune.hosts.channel import PYTHON_ARGUMENTS, Broken, Channel
 from autotune.records import LOCAL, host_name
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
+# What autotune leaves on a host ends this long after its last heartbeat. A short loss of the link is less, and the
+# owner's server is still started within two minutes of a kill.
+LEASE_S = 60.0
 _BEAT_S = 5.0
 _SILENCE_S = 45.0  # after which a remote agent takes the link for lost, and lets go of the lock
 _ANSWER_S = 90.0
@@ -33,13 +36,13 @@ class Host:
         self.name = name
         self.connections = 0
         self.on_reconnect: list[Callable[[], None]] = []
+        self.leased_jobs: set[str] = set()
         self._ssh = None if name == LOCAL else ssh.Ssh(name)
         self._channel: Channel | None = None
         self._forwards: set[str] = set()
         self._turn = threading.RLock()
         self._closed = threading.Event()
-        if self._ssh:
-            threading.Thread(target=self._beat, daemon=True).start()
+        threading.Thread(target=self._beat, daemon=True).start()
 
     def __str__(self) -> str:
         return host_name(self.name)
@@ -72,11 +75,10 @@ class Host:
 
     def call(self, function: Callable[P, R], *args: P.args, **kwargs: P.kwargs) -> R:
         """Run one of the agent's functions on the host; twice, if the link is lost on the way."""
-        request = {"module": function.__module__, "function": function.__name__, "args": args, "kwargs": kwargs}
         with self._turn:
             for last_try in (False, True):
                 try:
-                    reply = self._connected().call(request, _ANSWER_S)
+                    reply = self._connected().call(function, args, kwargs, _ANSWER_S)
                     break
                 except Broken as error:
                     self._disconnect()
@@ -87,13 +89,13 @@ class Host:
         return cast(R, reply["result"])
 
     @contextmanager
-    def reach(self, port: int) -> Iterator[int]:
-        """A port on our loopback that leads to `port` on the host's."""
+    def reach(self, port: int, address: str = "127.0.0.1") -> Iterator[int]:
+        """Yield a port of our loopback that leads to `address` and `port` on the host; `port` if that is this one."""
         if not self._ssh:
             yield port
             return
         near = machine.free_port()
-        forward = f"127.0.0.1:{near}:127.0.0.1:{port}"
+        forward = f"127.0.0.1:{near}:[{address}]:{port}"
         try:
             self._forward(forward)
             yield near
@@ -166,7 +168,7 @@ class Host:
         while not self._closed.wait(_BEAT_S):
             with self._turn, suppress(Broken):
                 if self._channel:
-                    self._channel.beat()
+                    self._channel.call(jobs.renew, (sorted(self.leased_jobs), LEASE_S), {}, _ANSWER_S)
 
 
 @contextmanager

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 
 from autotune.hosts.agent import jobs
 from autotune.hosts.context import HostContext
+from autotune.hosts.host import LEASE_S
 
 
 def new_name(purpose: object) -> str:
@@ -17,7 +18,7 @@ def new_name(purpose: object) -> str:
 
 
 class Job:
-    """A command or a watchdog that runs on the host, and outlives the link to it."""
+    """A command or a watchdog that runs on the host, and outlives a short loss of the link to it."""
 
     def __init__(self, context: HostContext, name: str) -> None:
         self.name = name
@@ -26,7 +27,8 @@ class Job:
         self._reading = threading.Lock()
 
     def start(self, spec: jobs.Spec) -> None:
-        self._host.call(jobs.start, self.name, self._context.owner, {**spec, "client": self._host.own_pids})
+        self._host.leased_jobs.add(self.name)
+        self._host.call(jobs.start, self.name, self._context.owner, {**spec, "client": self._host.own_pids}, LEASE_S)
 
     def state(self) -> jobs.State:
         return self._host.call(jobs.state, self.name)
@@ -57,6 +59,7 @@ class Job:
         return state["status"]
 
     def remove(self, grace_s: float = 0.0) -> None:
+        self._host.leased_jobs.discard(self.name)
         self._host.call(jobs.remove, self.name, grace_s)
 
 

@@ -6,7 +6,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from datetime import datetime
 
@@ -44,21 +44,30 @@ def has_passed(goal: Goal) -> bool:
     return goal.until is not None and time.time() >= goal.until - goal.handback_s
 
 
+def hard_stop(goal: Callable[[], Goal]) -> AbstractContextManager[None]:
+    """Raise TimeIsUp from the block once the goal's time has passed."""
+
+    def time_is_up() -> TimeIsUp | None:
+        now = goal()
+        return TimeIsUp(now.until) if now.until and has_passed(now) else None
+
+    return interrupted_by(time_is_up)
+
+
 @contextmanager
-def hard_stop(goal: Callable[[], Goal]) -> Iterator[None]:
-    """Raise TimeIsUp from the block once the goal's time has passed. For the main thread.
+def interrupted_by(look: Callable[[], AutotuneError | None]) -> Iterator[None]:
+    """Call `look` again and again, and raise the first error that it returns from the block. For the main thread.
 
     It interrupts the block as Ctrl-C does, which every download, boot and probe already winds down from.
     """
-    done, firing = threading.Event(), threading.Lock()
-    cut_off_for: list[float] = []
+    done, looking = threading.Event(), threading.Lock()
+    errors: list[AutotuneError] = []
 
     def watch() -> None:
         while not done.wait(_LOOK_S):
-            with firing:
-                now = goal()
-                if now.until and has_passed(now) and not done.is_set():
-                    cut_off_for.append(now.until)
+            with looking:
+                if not done.is_set() and (error := look()):
+                    errors.append(error)
                     signal.pthread_kill(main_thread, signal.SIGINT)
                     return
 
@@ -68,9 +77,10 @@ def hard_stop(goal: Callable[[], Goal]) -> Iterator[None]:
             threading.Thread(target=watch, daemon=True).start()
             yield
         finally:
-            with firing:
-                done.set()
+            done.set()
+            with looking:  # so that a look which is under way interrupts nothing after the block
+                pass
     except KeyboardInterrupt:
-        if not cut_off_for:
+        if not errors:
             raise
-        raise TimeIsUp(cut_off_for[0]) from None
+        raise errors[0] from None

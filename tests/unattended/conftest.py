@@ -1,6 +1,5 @@
 """An owner's containers, with real llama.cpp in them."""
 
-import json
 import shlex
 import subprocess
 import uuid
@@ -20,10 +19,9 @@ def docker(*words):
 
 
 class Served:
-    """One container of the owner's. `ids` are those of it and of whatever has stood in its place."""
+    """One container of the owner's. Whatever takes its place bears its label too."""
 
-    def __init__(self, home):
-        self.home, self.ids = home, []
+    def __init__(self):
         self.name, self.port = f"owners-{uuid.uuid4().hex[:8]}", machine.free_port()
         self.label = f"test.owner={self.name}"
         self.argv = [
@@ -39,18 +37,11 @@ class Served:
 
     def start(self, *words):
         self.id = docker("run", "-d", "--name", self.name, "--label", self.label, "--stop-timeout", "1", *words)
-        self.ids.append(self.id)
         return self
 
     def run(self, *options, command=None):
         models = f"{model_file().parent}:/models:ro"
         return self.start("--network", "host", "-v", models, *options, llama_image(), *(command or self.argv))
-
-    def note_its_twin(self):
-        """Call while it is paused."""
-        for ledger in self.home.rglob("paused.json"):
-            entry = json.loads(ledger.read_text()).get(self.name)
-            self.ids += filter(None, [entry and entry["pause"]["twin_id"]])
 
     def run_as_eugr_does(self, *arguments, exports=""):
         """A container that sleeps and removes itself, a mod, and then the server under `docker exec`."""
@@ -75,21 +66,23 @@ class Served:
     def containers(self):
         return docker("ps", "-a", "--filter", f"label={self.label}", "--format", "{{.Names}}").split()
 
+    def guards(self):
+        return docker("ps", "-aq", "--filter", f"label=autotune.guards={self.name}").split()
+
     def remove(self):
-        self.note_its_twin()
-        for container in self.ids:
+        for container in [*self.guards(), *self.containers()]:
             subprocess.run(["docker", "rm", "-fv", container], capture_output=True)
         for image in docker("images", "-q", f"local/{self.name}-snapshot").split():
             subprocess.run(["docker", "rmi", "-f", image], capture_output=True)
 
 
 @pytest.fixture
-def served(home):
+def served():
     need_docker()
     made = []
 
     def make():
-        made.append(Served(home))
+        made.append(Served())
         return made[-1]
 
     yield make

@@ -30,7 +30,6 @@ def test_a_killed_study_resumes_detached_hands_the_server_back_and_exports_a_scr
     )
     wait_until(lambda: first.poll() is not None or ((study := owner.study()) and study.trials))
     first.kill()
-    owners.note_its_twin()
     assert "Pausing" in "".join(first.communicate())
     assert not owners.answers()
 

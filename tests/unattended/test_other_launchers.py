@@ -39,7 +39,6 @@ def test_it_is_read_and_comes_back_once(served, options, command, later):
     source, secrets = open_source(f"container:{owners.name}")
 
     with unattended.borrowed(study_that_pauses(owners.name), [LOCAL], said.append):
-        owners.note_its_twin()
         assert not owners.answers()
 
     launch = render(source)

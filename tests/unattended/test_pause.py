@@ -56,7 +56,6 @@ def test_after_kill_9_an_rm_container_comes_back_with_its_exec_server_files_and_
 
     assert subprocess.run([sys.executable, "-c", KILLED_WHILE_PAUSED]).returncode == -9
 
-    owners.note_its_twin()
     assert not owners.answers()
     assert not [path for path in home.rglob("*") if path.is_file() and b"s3cret" in path.read_bytes()]
     assert secrets_again(source, LOCAL) == secrets == {"HF_TOKEN": "hf-s3cret"}

@@ -5,4 +5,17 @@ whose arguments and results are JSON.
 """
 
 # In the order in which they import each other.
-MODULES = ("machine", "containers", "lock", "gguf", "programs", "weights", "load", "watchdog", "jobs", "main")
+MODULES = (
+    "machine",
+    "containers",
+    "lock",
+    "lease",
+    "guard",
+    "gguf",
+    "programs",
+    "weights",
+    "load",
+    "watchdog",
+    "jobs",
+    "main",
+)

@@ -40,21 +40,58 @@ def socket_fault() -> str | None:
     return None
 
 
-def _ask(method: str, path: str) -> Any:
-    """None if the engine gives no answer."""
-    with suppress(OSError, ValueError), socket.socket(socket.AF_UNIX) as link:
-        link.settimeout(10)
+def request(method: str, path: str, body: object = None, timeout_s: float | None = 30) -> bytes | None:
+    """Return the engine's reply, or None if the thing does not exist. Any other failure raises OSError."""
+    data = b"" if body is None else json.dumps(body).encode()
+    head = f"{method} {path} HTTP/1.0\r\nContent-Type: application/json\r\nContent-Length: {len(data)}\r\n\r\n"
+    with socket.socket(socket.AF_UNIX) as link:
+        link.settimeout(timeout_s)
         link.connect(socket_path())
-        link.sendall(f"{method} {path} HTTP/1.0\r\nContent-Length: 0\r\n\r\n".encode())
-        head, _, body = b"".join(iter(lambda: link.recv(1 << 16), b"")).partition(b"\r\n\r\n")
-        return json.loads(body) if b" 200 " in head[:16] else None
+        link.sendall(head.encode() + data)
+        status_line, _, rest = b"".join(iter(lambda: link.recv(1 << 16), b"")).partition(b"\r\n")
+    reply = rest.partition(b"\r\n\r\n")[2]
+    if b" 404 " in status_line:
+        return None
+    if not re.search(rb" [23]\d\d ", status_line):
+        raise OSError(f"Docker says {reply.decode(errors='replace').strip() or 'nothing'}")
+    return reply
+
+
+def get(path: str) -> Any:
+    return json.loads(request("GET", path) or "null")
+
+
+def inspect(container: str) -> dict[str, Any] | None:
+    return get(f"/containers/{container}/json") or None
+
+
+def listed(label: str | None = None, *, stopped_too: bool = False) -> list[dict[str, Any]]:
+    filters = quote(json.dumps({"label": [label]} if label else {}))
+    return list(get(f"/containers/json?all={int(stopped_too)}&filters={filters}"))
+
+
+def remove(container: str) -> None:
+    request("DELETE", f"/containers/{container}?force=1&v=1")
+
+
+def remove_labelled(label: str) -> None:
+    for container in listed(label, stopped_too=True):
+        with suppress(OSError):  # something else is removing it
+            remove(container["Id"])
+
+
+def _ask(method: str, path: str) -> Any:
+    """Make a request for the watchdog, which must go on whatever happens. Return None if it fails."""
+    with suppress(OSError, ValueError):
+        return json.loads(request(method, path, timeout_s=10) or "null")
     return None
 
 
 def labelled(label: str) -> list[str]:
-    """The ids of the running containers that bear `label`."""
-    found = _ask("GET", "/containers/json?filters=" + quote(json.dumps({"label": [label]})))
-    return [container["Id"] for container in found or []]
+    """Return the ids of the running containers that bear `label`; none if the engine does not answer."""
+    with suppress(OSError, ValueError):
+        return [container["Id"] for container in listed(label)]
+    return []
 
 
 def leader(container: str) -> int:
@@ -94,3 +131,15 @@ def _container_of(pid: int) -> str | None:
     found = re.search(r"[0-9a-f]{64}", machine.read(f"/proc/{pid}/cgroup") or "")
     details = _ask("GET", f"/containers/{found[0]}/json") if found else None
     return str(details["Name"]).lstrip("/") if details else None
+
+
+def starter(names: list[str]) -> tuple[str | None, int, str] | None:
+    """Find a `docker` command that names one of `names`. Return its systemd unit, and its parent's pid and name."""
+    for one in machine.processes():
+        words = re.split(r"[\0=]", machine.read(f"/proc/{one.pid}/cmdline") or "")
+        if one.name == "docker" and {"run", "start"} & set(words) and set(names) & set(words):
+            unit = re.search(r"/([^/\n]+\.service)$", machine.read(f"/proc/{one.pid}/cgroup") or "", re.MULTILINE)
+            parent = machine.process(one.parent)
+            is_own_unit = unit and not re.match(r"(sshd?|cron|user@.*|.*terminal.*)\.service", unit[1])
+            return unit[1] if unit and is_own_unit else None, one.parent, parent.name if parent else ""
+    return None

@@ -1,6 +1,7 @@
 """Jobs outlive the link. Each has a private folder and a keeper process, which runs its command and its watchdog.
 
-The folder holds `owner`, `label`, the `keeper` and `leader` pid files, `state`, and the output in numbered pieces.
+The folder holds `owner`, `label`, `lease`, the `keeper` and `leader` pid files, `state`, and the output in numbered
+pieces. Once the lease has ended, autotune is gone, and the keeper removes the job with its processes and containers.
 """
 
 from __future__ import annotations
@@ -19,7 +20,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypedDict
 
-from autotune.hosts.agent import containers, machine, watchdog
+from autotune.hosts.agent import containers, lease, machine, watchdog
 
 _PIECE_BYTES = 1 << 20
 _PIECES_KEPT = 3  # at each end of the output
@@ -43,7 +44,7 @@ class State(TypedDict):
 
     status: int | None
     extremes: watchdog.Extremes
-    lost: bool  # the job was removed or its keeper killed, or the host restarted
+    lost: bool  # the job was removed or its keeper killed, or its lease has ended
 
 
 def folder_of(job: str) -> str:
@@ -54,11 +55,12 @@ def folder_of(job: str) -> str:
     return str(root / job)
 
 
-def start(job: str, owner: dict[str, str], spec: Spec) -> None:
+def start(job: str, owner: dict[str, str], spec: Spec, lease_s: float) -> None:
     folder = Path(folder_of(job))
     if folder.exists():  # the call is being repeated after a lost link
         return
     folder.mkdir()
+    lease.grant(str(folder / "lease"), lease_s)
     _write(folder / "owner", owner)
     _write(folder / "label", spec.get("label"))
     started, tell_started = os.pipe()
@@ -74,6 +76,15 @@ def start(job: str, owner: dict[str, str], spec: Spec) -> None:
     os.read(started, 1)
     os.close(started)
     os.waitpid(child, 0)
+
+
+def renew(names: list[str], lease_s: float) -> None:
+    for job in names:
+        lease.renew(f"{folder_of(job)}/lease", lease_s)
+
+
+def _is_leased(folder: Path) -> bool:
+    return lease.holder(str(folder / "lease")) is not None
 
 
 def _leave_agent(tell_started: int) -> None:
@@ -108,10 +119,13 @@ class _Keeper:
             self._watchdog.start((self._folder / "ready").exists)
         if child:
             self._follow(child)
-        while self._status is None and self._folder.exists():
+        while _is_leased(self._folder):
             self._save()
             time.sleep(0.2)
-        self._save()
+        if "label" in self._spec:
+            with suppress(OSError):
+                containers.remove_labelled(self._spec["label"])
+        shutil.rmtree(self._folder, ignore_errors=True)
 
     def _spawn(self) -> subprocess.Popen[bytes] | None:
         try:
@@ -134,7 +148,7 @@ class _Keeper:
         """Until the command itself ends: its children may hold the pipe open for ever."""
         assert child.stdout
         pipe, pending, last_reads = child.stdout.fileno(), b"", 32
-        while last_reads and self._folder.exists():
+        while last_reads and _is_leased(self._folder):
             ended = child.poll() is not None
             readable = select.select([pipe], [], [], 0 if ended else 0.05)[0]
             data = os.read(pipe, 1 << 16) if readable else b""
@@ -189,7 +203,8 @@ def state(job: str) -> State:
     folder = Path(folder_of(job))
     kept = _living(folder / "keeper") is not None
     saved = _read(folder / "state") or {"status": None, "extremes": {}}
-    return {"status": saved["status"], "extremes": saved["extremes"], "lost": saved["status"] is None and not kept}
+    is_lost = not _is_leased(folder) or (saved["status"] is None and not kept)
+    return {"status": saved["status"], "extremes": saved["extremes"], "lost": is_lost}
 
 
 def extremes(job: str) -> watchdog.Extremes:

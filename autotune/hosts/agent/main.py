@@ -17,7 +17,7 @@ def answer(silence_s: float | None) -> None:
         try:
             call = json.loads(line)
         except ValueError:
-            continue  # a heartbeat, or a call that Ctrl-C cut short
+            continue  # an empty line, or a call that Ctrl-C cut short
         try:
             function = getattr(sys.modules[call["module"]], call["function"])
             _send({"id": call["id"], "result": function(*call["args"], **call["kwargs"])})

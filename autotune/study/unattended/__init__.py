@@ -8,9 +8,9 @@ from contextlib import ExitStack, contextmanager
 from autotune.errors import AutotuneError
 from autotune.store import StoredStudy
 from autotune.study.unattended import on_end
-from autotune.study.unattended.hand_back import Loan, loans_of
 from autotune.study.unattended.on_end import remember as remember_on_end
 from autotune.study.unattended.pause import check, keep_time_for_hand_back, unpaused_servers
+from autotune.study.unattended.paused_host import PausedHost, paused_hosts
 
 __all__ = [
     "StillPaused",
@@ -27,21 +27,21 @@ __all__ = [
 @contextmanager
 def borrowed(stored: StoredStudy, hosts: Sequence[str], say: Callable[[str], None]) -> Iterator[None]:
     """Pause the owner's containers for the block. However it ends, start them again, and then run --on-end."""
-    names = stored.header.launch.pause
-    loans = [Loan(stored, host, say) for host in hosts]
+    borrowed_hosts = [PausedHost(stored, host, say) for host in hosts]
     is_due = False
     try:
-        with ExitStack() as stack:
-            for loan in loans:
-                stack.enter_context(loan.held())
+        with ExitStack() as locks:
+            for host in borrowed_hosts:
+                locks.enter_context(host.locked())
             on_end.promise(stored)
             try:
-                for loan in loans:
-                    loan.pause(names)
-                yield
+                with ExitStack() as pauses:
+                    for host in borrowed_hosts:
+                        pauses.enter_context(host.paused(stored.header.launch.pause))
+                    yield
             finally:
                 is_due = on_end.claim(stored)
-                left_down = [name for loan in loans for name in loan.hand_back()]
+                left_down = [name for host in borrowed_hosts for name in host.restore()]
     finally:
         if is_due:
             on_end.run(stored, say)
@@ -49,22 +49,22 @@ def borrowed(stored: StoredStudy, hosts: Sequence[str], say: Callable[[str], Non
 
 
 def settle(stored: StoredStudy, say: Callable[[str], None]) -> None:
-    """Do what a killed run still owes, once its trial's server is gone. Waits for a hand-back that is under way."""
+    """Finish what a killed run left undone, or wait for a run that is starting the owner's containers."""
     left_down: list[str] = []
     is_in_use = False
-    for loan in loans_of(stored, say):
-        with loan.taken_over() as is_free:
+    for host in paused_hosts(stored, say):
+        with host.taken_over() as is_free:
             is_in_use |= not is_free
-            left_down += loan.hand_back() if is_free else ()
+            left_down += host.restore() if is_free else ()
     if not is_in_use and on_end.claim(stored):
         on_end.run(stored, say)
     _raise(left_down)
 
 
 def still_paused(stored: StoredStudy) -> str | None:
-    """A warning, if a run has ended without starting the owner's containers again."""
-    names = [name for loan in loans_of(stored, print) for name in loan.abandoned()]
-    fix = f"`autotune study stop {stored.name}` starts it again."
+    """Return a warning if a run has ended and the owner's containers are not running again."""
+    names = [name for host in paused_hosts(stored, print) for name in host.still_paused()]
+    fix = f"`autotune study stop {stored.name}` starts it now."
     return f"Your server is still paused: {', '.join(names)}. {fix}" if names else None
 
 

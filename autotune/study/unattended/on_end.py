@@ -17,10 +17,14 @@ from autotune.report import wording
 from autotune.report.review import Review
 from autotune.secrets import Secrets
 from autotune.store import StoredStudy, home
-from autotune.study.unattended.hand_back import unattended_folder
+from autotune.store.home import state_folder
 
 _GIVEN, _DUE = "on-end.json", "on-end-due"
 _SHOWN_LINES = 20
+
+
+def unattended_folder(stored: StoredStudy) -> Path:
+    return state_folder(stored.header) / "unattended"
 
 
 def remember(stored: StoredStudy, command: str | None) -> None:

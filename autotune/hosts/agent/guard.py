@@ -1,0 +1,245 @@
+"""Starts a paused container again. autotune calls `restore` when a study ends, and the guard does if autotune is gone.
+
+The guard is `watch`, in a container that Docker starts again after a kill or a reboot. What has been done so far is
+read from Docker, so either of them can finish what the other began.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import io
+import json
+import os
+import shutil
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, Literal, TypedDict
+
+from autotune.hosts.agent import containers, lease, machine
+
+READY = "Watching"  # the guard's first output, once it has reached Docker
+_LOOK_S = 1.0
+_RELEASE_S = 20.0  # for a trial to end, and again for its memory to come back; what is not back is another program's
+_SLACK_GIB = 2.0
+_ATTEMPTS, _RETRY_S = 60, 10.0  # after a reboot, the GPU's driver or a disk may be ready later than Docker
+# Nobody is attached to a server that is started again, so its output goes to `docker logs` where it may.
+_TO_THE_LOG = 'if [ -w "$0" ]; then exec "$@" >>"$0" 2>&1; fi; exec "$@" >/dev/null 2>&1'
+
+Status = Literal["held", "expired", "restarted"]
+
+
+class Pause(TypedDict):
+    """What it takes to bring one container back. It holds no secret."""
+
+    name: str
+    id: str
+    started_at: str  # tells the run that is paused from any later one
+    grace_s: int  # the time that its owner gives it to stop
+    replacements: list[str]  # ids, best first, of the containers that can take the place of one that removes itself
+    needs_exec: bool  # whether its server was started by `docker exec`
+    note: str  # the file in it that says how
+    ports: list[int]  # inside the container; those that answered before
+    address: str  # that it listens on, if it shares the host's network
+    image: str
+    command: str
+    running: list[str]  # ids of the containers that ran before the pause
+    folder: str  # on the host; it holds the lease, and lies beside the folders of the trials' jobs
+    lock: str  # the host's lock, by which the trials are labelled
+
+
+def take(folder: str, study: str, seconds: float) -> None:
+    """Give the study the lease, once any restoring that is under way has ended."""
+    with _exclusive(folder):
+        lease.grant(f"{folder}/lease", seconds, study)
+
+
+def holder(folder: str) -> str | None:
+    return lease.holder(f"{folder}/lease")
+
+
+def release(folder: str) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+def wait_until_restored(folder: str) -> None:
+    with _exclusive(folder):
+        pass
+
+
+def note_memory(folder: str) -> None:
+    """Record how much memory the pause has freed, which is what the server will need again."""
+    if now := machine.memory():
+        Path(folder, "available_gib").write_text(str(now["available_gib"]))
+
+
+def status(pause: Pause) -> Status:
+    """Say whether the pause still holds, its lease has ended, or something else has started the server again."""
+    if not holder(pause["folder"]):
+        return "expired"
+    return "restarted" if _successor(pause) else "held"
+
+
+def is_paused(pause: Pause) -> bool:
+    """Say whether the container is there to be started, and nothing has started it since the pause."""
+    for container in filter(None, map(containers.inspect, [pause["id"], *pause["replacements"]])):
+        if container["State"]["StartedAt"] == pause["started_at"] or container["State"]["Status"] == "created":
+            return not _successor(pause)
+    return False
+
+
+def restore(pause: Pause) -> str | None:
+    """Remove the trials and start the container. Return the id of the `docker exec` of its server, if one was made."""
+    with _exclusive(pause["folder"]):
+        return _restore(pause)
+
+
+def give_way(pause: Pause) -> None:
+    """Remove the trials, and leave the server to whatever has started it."""
+    _remove_trials(pause)
+    discard_replacements(pause, keep=_successor(pause))
+
+
+def watch(pause: Pause, guard: str) -> None:
+    """Wait until the pause no longer holds, act on that, and remove the container `guard`, in which this runs."""
+    if not containers.inspect(guard):
+        raise OSError(f"{containers.socket_path()} is not the engine that runs {pause['name']}")
+    print(READY, pause["name"], flush=True)
+    attempts = 0
+    while True:
+        with _exclusive(pause["folder"]):
+            now = status(pause)
+            if now == "restarted":
+                give_way(pause)
+                break
+            attempts = attempts + 1 if now == "expired" else 0
+            if attempts and (_try_to_restore(pause) or attempts == _ATTEMPTS):
+                release(pause["folder"])
+                break
+        time.sleep(_RETRY_S if attempts else _LOOK_S)
+    containers.remove(guard)
+
+
+def _try_to_restore(pause: Pause) -> bool:
+    try:
+        _restore(pause)
+    except OSError as error:
+        print(error, flush=True)
+        return False
+    with suppress(OSError):  # the note may hold secrets
+        _exec(pause["name"], {"Cmd": ["rm", "-f", pause["note"]], "User": "0"})
+    return True
+
+
+def _restore(pause: Pause) -> str | None:
+    _remove_trials(pause)
+    if _is_first_run(pause):  # Docker is still stopping it
+        containers.request("POST", f"/containers/{pause['id']}/stop?t={pause['grace_s']}", timeout_s=None)
+    if pause["replacements"] and not _successor(pause):
+        _wait(lambda: not containers.inspect(pause["id"]))
+    container = _successor(pause) or _start(pause)
+    discard_replacements(pause, keep=container)
+    is_the_same = container in (pause["id"], *pause["replacements"])
+    return _start_server(container, pause["note"]) if pause["needs_exec"] and is_the_same else None
+
+
+def _is_first_run(pause: Pause) -> bool:
+    container = containers.inspect(pause["id"])
+    return bool(container and container["State"]["Running"] and container["State"]["StartedAt"] == pause["started_at"])
+
+
+def _successor(pause: Pause) -> str | None:
+    """Return the id of the container that runs in place of the paused run, whoever started it."""
+    for one in containers.listed():
+        is_named = one["Id"] == pause["id"] or f"/{pause['name']}" in one["Names"]
+        # A loop around `docker run` may give each container another name.
+        is_copy = (one["ImageID"], one["Command"]) == (pause["image"], pause["command"]) and not pause["needs_exec"]
+        is_new = one["Id"] not in pause["running"] and "autotune.study" not in (one["Labels"] or {})
+        if is_named or (is_copy and is_new):
+            state = (containers.inspect(one["Id"]) or {}).get("State", {})
+            if state.get("Running") and state["StartedAt"] != pause["started_at"]:
+                return str(one["Id"])
+    return None
+
+
+def _start(pause: Pause) -> str:
+    """Start the container. If someone has made a new one of that name meanwhile, it is theirs that serves."""
+    named = containers.inspect(pause["name"])
+    candidates = [containers.inspect(pause["id"]), named if named and named["Name"] == f"/{pause['name']}" else None]
+    container = next(filter(None, [*candidates, *map(containers.inspect, pause["replacements"])]), None)
+    if not container:
+        raise OSError("it has been removed meanwhile. Start it as you usually do")
+    if container["Id"] in pause["replacements"] and container["Name"] != f"/{pause['name']}":
+        containers.request("POST", f"/containers/{container['Id']}/rename?name={pause['name']}")
+    # A server that starts before the last trial's memory is back refuses to start, or gets a smaller cache.
+    if wanted_gib := machine.number(machine.read(f"{pause['folder']}/available_gib") or ""):
+        _wait(lambda: not (now := machine.memory()) or now["available_gib"] >= wanted_gib - _SLACK_GIB)
+    containers.request("POST", f"/containers/{container['Id']}/start", timeout_s=60)
+    return str(container["Id"])
+
+
+def _start_server(container: str, note: str) -> str | None:
+    import tarfile  # here, since it would slow every agent's start
+
+    packed = containers.request("GET", f"/containers/{container}/archive?path={note}")
+    if not packed:
+        return None
+    with tarfile.open(fileobj=io.BytesIO(packed)) as archive:
+        server = json.load(archive.extractfile(Path(note).name) or io.BytesIO())
+    first_words = " ".join(" ".join(server["argv"]).split()[:3])
+    processes = containers.get(f"/containers/{container}/top?ps_args=-ww%20-o%20pid,args") or {}
+    if any(first_words in row[-1] for row in processes.get("Processes") or ()):
+        return None
+    shares_processes = (containers.inspect(container) or {}).get("HostConfig", {}).get("PidMode")
+    command = ["sh", "-c", _TO_THE_LOG, "/dev/null" if shares_processes else "/proc/1/fd/1", *server["argv"]]
+    variables = [f"{name}={value}" for name, value in server["env"].items()]
+    return _exec(container, {"Cmd": command, "User": server["user"], "Env": variables, "WorkingDir": server["folder"]})
+
+
+def _exec(container: str, config: dict[str, Any]) -> str:
+    made = containers.request("POST", f"/containers/{container}/exec", config)
+    if not made:
+        raise OSError("it ended at once")
+    exec_id = str(json.loads(made)["Id"])
+    containers.request("POST", f"/exec/{exec_id}/start", {"Detach": True})
+    return exec_id
+
+
+def discard_replacements(pause: Pause, keep: str | None) -> None:
+    """Remove the replacements other than `keep`, the container that serves; none if there is no such container."""
+    for replacement in pause["replacements"]:
+        if keep and replacement != keep:
+            with suppress(OSError):  # without its volumes, which are the owner's
+                containers.request("DELETE", f"/containers/{replacement}")
+
+
+def _remove_trials(pause: Pause) -> None:
+    """End the lease of each job, whose keeper then ends it, and remove the containers even if no keeper is left."""
+    jobs = []
+    for owner in Path(pause["folder"]).parent.glob("*/owner"):
+        with suppress(OSError, ValueError):
+            if json.loads(owner.read_text()).get("autotune.lock") == pause["lock"]:
+                owner.with_name("lease").unlink()
+                jobs.append(owner.parent)
+    containers.remove_labelled(f"autotune.lock={pause['lock']}")
+    _wait(lambda: not any(job.exists() for job in jobs))
+
+
+def _wait(done: Callable[[], bool]) -> None:
+    deadline = time.monotonic() + _RELEASE_S
+    while not done() and time.monotonic() < deadline:
+        time.sleep(0.1)
+
+
+@contextmanager
+def _exclusive(folder: str) -> Iterator[None]:
+    Path(folder).parent.mkdir(mode=0o700, exist_ok=True)  # a reboot empties /tmp
+    Path(folder).mkdir(exist_ok=True)
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        Path(folder).mkdir(exist_ok=True)  # it may have been released meanwhile
+        yield
+    finally:
+        os.close(descriptor)
