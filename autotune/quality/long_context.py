@@ -9,13 +9,14 @@ from autotune.client import text
 from autotune.client.endpoint import Endpoint
 from autotune.client.http import TooLong, user
 from autotune.client.reply import total_rate
+from autotune.errors import ServerFault
 from autotune.quality import tasks
 from autotune.quality.attempts import Attempt
 from autotune.quality.questions import ask
 from autotune.records import LongContext, Recall, Sample
 
 _FACTS_PER_STEP = 4
-_REPLY_TOKENS, _TINY_REPLY_TOKENS = 256, 16
+_REPLY_TOKENS = (256, 128, 16)  # in full, quick, and quick on a small context
 _GROWTH = 1.5  # the time of a prefill grows with about this power of its length
 # Each is asked after the same notes, as an agent's next turn follows the context that is already cached.
 _TURNS = (
@@ -29,32 +30,52 @@ class LongContextProbe:
 
     def __init__(self, target: Endpoint) -> None:
         self._target = target
-        self._reply_tokens = _TINY_REPLY_TOKENS if target.tiny else _REPLY_TOKENS
+        self._reply_tokens = _REPLY_TOKENS[target.brevity]
         self._opening = f"[{text.label(target.tag('long context'))}] "
         self._notes = ""  # of the longest step that was served intact
         self._facts: list[tuple[str, str]] = []  # places and their codes, in the order in which they stand
         self._steps: list[Recall] = []
+        self._tokens = 0  # of the prompts that are being sent
 
-    async def run(self, depths: Sequence[int], within_s: float) -> LongContext:
+    async def run(self, depths: Sequence[int], within_s: float, *, may_die: bool) -> LongContext:
         """Go through `depths` until a step is broken, or until the next is not expected to end in time."""
-        began, reached = time.monotonic(), 0
+        began = time.monotonic()
         _, short_turn = await self._turn(text.prose("short context", 400), _TURNS[0])
-        decoding_s, step_s = len(_TURNS) * (time.monotonic() - began), 0.0
-        for tokens in depths:
-            if reached and time.monotonic() - began + step_s * (tokens / reached) ** _GROWTH + decoding_s > within_s:
-                break
-            step_s = await self._step(tokens, tokens - reached)
-            if self._steps[-1].broken:
-                break
-            reached = tokens
-        turns = [await self._turn(self._notes, question) for question in _TURNS] if reached else []
-        if turns and all(attempt.damage for attempt, _ in turns):
-            last = max(at for at, step in enumerate(self._steps) if not step.broken)
-            self._steps[last:] = [Recall(reached, broken=True, detail=str(turns[0][0].damage))]
-        timed = tuple(sample for _, sample in turns if sample)
-        return LongContext(tuple(self._steps), timed, short_turn, self._reply_tokens)
+        decoding_s = len(_TURNS) * (time.monotonic() - began)
+        try:
+            await self._climb(depths, began + within_s - decoding_s)
+            turns = await self._long_turns()
+        except ServerFault as fault:
+            if not may_die:
+                raise
+            self._mark_broken(str(fault))
+            turns = ()
+        return LongContext(tuple(self._steps), turns, short_turn, self._reply_tokens)
 
-    async def _step(self, tokens: int, new_tokens: int) -> float:
+    async def _climb(self, depths: Sequence[int], deadline: float) -> None:
+        step_s = 0.0
+        for tokens in depths:
+            if self._tokens and time.monotonic() + step_s * (tokens / self._tokens) ** _GROWTH > deadline:
+                return
+            new_tokens, self._tokens = tokens - self._tokens, tokens
+            step_s = await self._step(new_tokens)
+            if self._steps[-1].broken:
+                return
+
+    async def _long_turns(self) -> tuple[Sample, ...]:
+        if not self._notes:
+            return ()
+        self._tokens = max(step.tokens for step in self._steps if not step.broken)
+        turns = [await self._turn(self._notes, question) for question in _TURNS]
+        if all(attempt.damage for attempt, _ in turns):
+            self._mark_broken(str(turns[0][0].damage))
+        return tuple(sample for _, sample in turns if sample)
+
+    def _mark_broken(self, detail: str) -> None:
+        shorter = [step for step in self._steps if step.tokens < self._tokens]
+        self._steps = [*shorter, Recall(self._tokens, broken=True, detail=detail)]
+
+    async def _step(self, new_tokens: int) -> float:
         """Ask for the first and the last fact, and for two more if either is missed.
 
         Returns the seconds that those two questions and the prefill of the timed turns take at this length.
@@ -65,11 +86,11 @@ class LongContextProbe:
             if any(attempt.wrong for attempt in attempts):
                 attempts += [await self._ask(notes, at) for at in (1, -2)]
         except TooLong as error:
-            self._steps.append(Recall(tokens, broken=True, detail=str(error)))
+            self._mark_broken(str(error))
             return 0.0
         missed = [attempt.wrong for attempt in attempts if attempt.wrong and not attempt.undecided]
         damage = [attempt.damage for attempt in attempts if attempt.damage]
-        self._steps.append(Recall(tokens, len(missed), len(damage) > 1, next(iter(damage + missed), "")))
+        self._steps.append(Recall(self._tokens, len(missed), len(damage) > 1, next(iter(damage + missed), "")))
         if not self._steps[-1].broken:
             self._notes = notes
         cold_s, warm_s = (attempt.reply.ended - attempt.reply.started for attempt in attempts[:2])

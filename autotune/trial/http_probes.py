@@ -109,9 +109,12 @@ class HttpProbes:
         found = self._connected(lambda: self._target.fitted(check))
         return tuple(replace(c, detail=self._clean(c.detail), reply=c.reply and self._clean(c.reply)) for c in found)
 
-    def long_context(self, depths: Sequence[int], *, within_s: float) -> LongContext:
-        """Test recall at each of these rising prompt lengths for which there is time, and time turns at the last."""
-        found = self._connected(lambda: LongContextProbe(self._target).run(depths, within_s))
+    def long_context(self, depths: Sequence[int], *, within_s: float, may_die: bool = False) -> LongContext:
+        """Test recall at each of these rising prompt lengths for which there is time, and time turns at the last.
+
+        If the server `may_die`, losing it is recorded as a broken step, and raises nothing.
+        """
+        found = self._connected(lambda: LongContextProbe(self._target).run(depths, within_s, may_die=may_die))
         return replace(found, steps=tuple(replace(step, detail=self._clean(step.detail)) for step in found.steps))
 
     def divergence(self, positions: int) -> Divergence | None:
