@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -21,6 +21,7 @@ _ASSUMED_CONTEXT = 32_768
 _SMALL_CONTEXT = 4096
 _LEAST_CONTEXT = 256
 _USUAL_CHARS_PER_TOKEN = 4.0
+_ONE_TOKEN = "Go"
 # Where llama.cpp, Ollama and LM Studio tell the context of the model as loaded.
 _CONTEXT_PAGES = ("/props", "/api/ps", "/api/v0/models")
 _CONTEXT_KEYS = ("max_model_len", "loaded_context_length", "n_ctx", "context_length")
@@ -60,6 +61,8 @@ class Endpoint:
         self.nonce = nonce
         self._shrunk: dict[int, int] = {}  # context, by number of streams
         self._chars_per_token: float | None = None
+        self._tokenizes = True
+        self._template_tokens: dict[str, int] = {}  # by the shape of a request
         self._uses: dict[str, int] = {}
         self._connected = False
 
@@ -126,10 +129,29 @@ class Endpoint:
             self._chars_per_token if exact else min(_USUAL_CHARS_PER_TOKEN, math.floor(self._chars_per_token * 2) / 2)
         )
 
+    async def count_tokens(self, words: str) -> int | None:
+        """Count the tokens of a text with the server's tokenizer, or return None if it offers none."""
+        if not (words and self._tokenizes):
+            return None
+        body = {"model": self.client.model, "prompt": words, "content": words, "add_special_tokens": False}
+        page = await self.client.page("/tokenize", body)
+        return (len(page.get("tokens") or ()) or None) if isinstance(page, dict) else None
+
+    async def template_tokens(self, body: Mapping[str, Any]) -> int:
+        """Measure how many tokens the chat template adds to a request with these roles and template settings."""
+        messages = [{"role": message["role"], "content": _ONE_TOKEN} for message in body["messages"]]
+        settings = body.get("chat_template_kwargs")
+        shape = repr((messages, settings))
+        if shape not in self._template_tokens:
+            reply = await self.client.chat(messages, 1, chat_template_kwargs=settings)
+            own_tokens = len(messages) * (await self.count_tokens(_ONE_TOKEN) or 1)
+            self._template_tokens[shape] = max(0, (reply.prompt_tokens or 0) - own_tokens)
+        return self._template_tokens[shape]
+
     async def _calibrate(self) -> float:
         sample = text.prose("calibration", 12_000)
-        page = await self.client.page("/tokenize", {"model": self.client.model, "prompt": sample, "content": sample})
-        tokens = len(page.get("tokens") or ()) if isinstance(page, dict) else 0
+        tokens = await self.count_tokens(sample)
+        self._tokenizes = tokens is not None
         if not tokens:
             sample = sample[: min(4000, self.context())]
             short, long = [await self.client.chat(user(words), 1) for words in ("Go.", sample)]
@@ -165,6 +187,7 @@ def counted(before: Counters, after: Counters, replies: Sequence[Reply]) -> Coun
         cache_hits=hits,
         preemptions=gain("preemptions"),
         cache_hit_rate=hits / queries if queries and hits is not None else after.cache_hit_rate,
+        preemptions=gain("preemptions"),
     )
 
 

@@ -24,7 +24,10 @@ Json = dict[str, Any]
 
 CHAT = "/v1/chat/completions"
 NO_THINKING: Json = {"chat_template_kwargs": {"enable_thinking": False, "thinking": False}}
-_OPTIONAL = ("continuous_usage_stats", "cache_salt", "chat_template_kwargs", "min_tokens", "ignore_eos", "seed")
+_OPTIONAL = (
+    *("continuous_usage_stats", "cache_salt", "chat_template_kwargs"),
+    *("min_tokens", "ignore_eos", "seed", "return_token_ids"),
+)
 _TOO_LONG = re.compile(
     r"(?i)context.(length|size|window|limit)|exceed.*context|too (long|large)|max_model_len|maximum.*(length|tokens)"
 )
@@ -149,11 +152,14 @@ class Client:
             raise TooLong(f"A prompt did not fit in the server's context: {reply.error}")
         return reply
 
-    async def stream(self, body: Json, on_chunk: Callable[[Json], None] = lambda _: None) -> Reply:
-        """Send any chat request. A bad reply comes back with its fault; a lost server raises ServerFault."""
+    async def stream(self, body: Json, on_chunk: Callable[[Json], None] = lambda _: None, *, greedy: bool = True) -> Reply:
+        """Send any chat request. A bad reply comes back with its fault; a lost server raises ServerFault.
+
+        Unless `greedy`, no sampling field is added, so that the server samples as it does for the owner's clients.
+        """
         options = {"include_usage": True, "continuous_usage_stats": True}
         while True:
-            sent = self._payload({"cache_salt": self.salt, **body, "stream": True, "stream_options": options})
+            sent = self._payload({"cache_salt": self.salt, **body, "stream": True, "stream_options": options}, greedy=greedy)
             reply = await self._watched(_Call(CHAT, sent, body["max_tokens"], on_chunk=on_chunk))
             if not self._drop_refused(reply.status, reply.error or "", sent):
                 return reply
@@ -164,10 +170,10 @@ class Client:
         """The same for a request of another protocol, to which nothing is added but the model."""
         return await self._watched(_Call(path, {**body, "model": self.model, "stream": True}, max_tokens, as_chunk))
 
-    def _payload(self, body: Json) -> Json:
-        """Engines take sampling defaults from the checkpoint, so greedy is spelt out. Any other keeps their top_p."""
-        greedy = {} if body.get("temperature") else {"temperature": 0, "top_p": 1}
-        return self._known({"model": self.model, **greedy, "seed": 0, **body})
+    def _payload(self, body: Json, *, greedy: bool = True) -> Json:
+        """Engines take sampling defaults from the checkpoint, so greedy is spelt out unless `body` says otherwise."""
+        sampling = {"seed": 0} if body.get("temperature") else {"temperature": 0, "top_p": 1, "seed": 0}
+        return self._known({"model": self.model, **(sampling if greedy else {}), **body})
 
     def _known(self, fields: Json) -> Json:
         kept = {name: value for name, value in fields.items() if value is not None and name not in self._refused}

@@ -36,12 +36,16 @@ class Reply:
     finish: str | None = None
     usage: Mapping[str, Any] = field(default_factory=dict)
     timings: Mapping[str, Any] = field(default_factory=dict)  # llama.cpp's own
+    speculation: Mapping[str, Any] = field(default_factory=dict)  # vLLM's own, under --per-request-spec-decode-metrics
+    token_chunks: int = 0  # chunks that brought tokens, also those whose text a parser held back
     error: str | None = None
     status: int = 200  # 0 if no answer came
 
     def take(self, event: Mapping[str, Any], now: float) -> bool:
         """Add one event of the stream, and say whether it held output."""
+        tokens_before = self.completion_tokens or 0
         self.usage = event.get("usage") or self.usage
+        self.speculation = (event.get("metrics") or {}).get("speculative_decoding") or self.speculation
         self.timings = event.get("timings") or self.timings
         if not event.get("choices"):
             return False
@@ -59,6 +63,8 @@ class Reply:
                 piece = (part.get("function") or {}).get(key) or ""
                 call[key] += piece
                 chars += len(piece)
+        is_counted_on = 0 < tokens_before < (self.completion_tokens or 0)  # and not a first count at the very end
+        self.token_chunks += bool(chars or choice.get("token_ids") or is_counted_on)
         if chars:
             self.arrivals.append(Arrival(now, chars, _count((event.get("usage") or {}).get("completion_tokens"))))
         return bool(chars)
@@ -115,9 +121,15 @@ class Reply:
         return _count(self.timings.get("cache_n")) if told is None else told
 
     @property
-    def accepted_tokens(self) -> int:
-        """Drafted tokens that llama.cpp says it kept."""
-        return _count(self.timings.get("draft_n_accepted")) or 0
+    def steps(self) -> int | None:
+        """The forward passes that wrote it, where the reply itself tells of its drafts."""
+        tokens = self.completion_tokens or 0
+        if "predicted_n" in self.timings:
+            return tokens - (_count(self.timings.get("draft_n_accepted")) or 0)
+        if (accepted := _count(self.speculation.get("num_accepted_draft_tokens"))) is None:
+            return None
+        # Each is a lower bound: vLLM counts drafts that are accepted past the reply's end, and may merge two chunks.
+        return max(tokens - accepted, self.token_chunks)
 
     def token_times(self) -> list[tuple[float, float]]:
         """When each chunk came, and the tokens up to it. Empty without a count from the server."""

@@ -16,6 +16,9 @@ EXCLAMATIONS = "turn to !!!!"
 STUTTER = "stutter"
 FOREIGN_WORD = "mix in a word of another script"
 NATURAL = frozenset((LOOP, EMPTY, STUTTER, FOREIGN_WORD))  # a sound model gives these too, now and then
+STRAY = "hold stray characters"
+OTHER_SCRIPT = "slip into another script"
+BY_CHANCE = frozenset((STRAY, OTHER_SCRIPT))  # and these when it samples, since any token may then be drawn
 
 _LEAST_CHARS = 12  # of a reply in which a pattern means anything
 _LONGEST_UNIT = 240  # characters: a few sentences
@@ -149,9 +152,9 @@ def _scripts(text: str) -> Counter[str]:
 _SYMPTOMS: dict[str, Callable[[str, str], bool]] = {
     "run on in whitespace": _runs_on_in_whitespace,
     EXCLAMATIONS: _not_copied(_EXCLAMATIONS),
-    "hold stray characters": lambda text, prompt: _has_stray_characters(text, prompt) or _is_symbol_soup(text, prompt),
+    STRAY: lambda text, prompt: _has_stray_characters(text, prompt) or _is_symbol_soup(text, prompt),
     "leak special tokens": _not_copied(_SPECIAL_TOKEN),
-    "slip into another script": _changes_script,
+    OTHER_SCRIPT: _changes_script,
     FOREIGN_WORD: _has_foreign_word,
     LOOP: loops,
     STUTTER: _not_copied(_STUTTER),

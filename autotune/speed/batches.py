@@ -18,12 +18,17 @@ from autotune.client.reply import Reply, total_rate
 from autotune.errors import ServerFault
 from autotune.records import Problem, Speed
 from autotune.speed import workloads
+from autotune.speed.lengths import with_exact_lengths
 from autotune.speed.timing import Batch, History, RoundTrip, Wave, speed_of, why_failed
 from autotune.speed.workloads import CellRequests, Request
+from autotune.traffic.protocols.base import SAMPLING
 
 _AIM_S = 180.0  # a server that would need longer for one batch gets shorter replies
 _LEAST_REPLY_TOKENS = 16  # fewer cannot be timed
 _DECODE_SHARE = 0.6  # of the time that is left; the rest is for prefill and for a rate that was judged too high
+_WARM_UP_CHARS = 2000  # of all streams together, so that a wide batch has no more to read than a narrow one
+# No workload asks this, so a drafter that remembers replies learns nothing from it.
+_WARM_UP_QUESTION = "Describe in detail how a kite stays in the air."
 _NO_SUCH_ENDPOINT = (404, 405, 501)
 _SOAK_ERRORS, _SOAK_ERROR_SHARE = 2, 0.1  # one error may be chance
 
@@ -78,10 +83,14 @@ class Batches:
         many = state.failures >= max(_SOAK_ERRORS, _SOAK_ERROR_SHARE * state.requests)
         if cell.workload == SOAK and failures and many:
             raise ServerFault(f"The server gave errors under load, at {len(numbers)} streams: {failures[0]}")
-        if _only_errors(batch):
+        if _only_errors(batch) and not (cell.workload.prompts and await self._serves_other_requests()):
             load = f" at {len(numbers)} streams" if len(numbers) > 1 else ""
             raise OnlyErrors(f"The server only gave errors{load}: {failures[0]}")
         return speed_of(batch, state.history, self._target)
+
+    async def _serves_other_requests(self) -> bool:
+        """Tell a request of the owner's that fails from a server that fails every request."""
+        return not (await self._target.client.stream({"messages": user("Say hello."), "max_tokens": 2})).failed
 
     async def _attempt(self, cell: Cell, numbers: Sequence[int], deadline: _Deadline) -> Batch:
         batch = Batch(cell)
@@ -102,9 +111,12 @@ class Batches:
             why = f"a depth of {cell.depth} does not fit in a context of {scripts[0].context} tokens"
             batch.problems.append(Problem("too_long", why))
             return
-        batch.parts = scripts[0].parts
-        streams = [_Stream(n, script.conversation(n)) for n, script in zip(numbers, scripts, strict=True)]
-        await self._warm_up(len(streams))
+        batch.parts, batch.streams = scripts[0].parts, len(numbers)
+        streams = [
+            _Stream(number, await with_exact_lengths(script.conversation(number), target))
+            for number, script in zip(numbers, scripts, strict=True)
+        ]
+        await self._warm_up(streams)
         if not workloads.is_arena(cell) and not cell.workload.max_tokens:
             streams = await self._shortened(streams, deadline)
         streams = await together(*(self._prime(batch, stream) for stream in streams))
@@ -132,16 +144,21 @@ class Batches:
             temperature=self._temperature,
         )
 
-    async def _warm_up(self, streams: int) -> float | None:
-        """Let kernels compile at this batch size, and return a rough rate for each stream."""
-        if streams not in self._rates:
+    async def _warm_up(self, streams: Sequence[_Stream]) -> float | None:
+        """Let kernels compile for this batch size and this sampling, and return a rough rate for each stream."""
+        count = len(streams)
+        if count not in self._rates:
             target, tag = self._target, self._target.tag("warm")
-            notes, tokens = (0, 6) if target.tiny else (min(2000, target.context(streams)), 24)
-            prompts = [f"{text.prose(f'{tag}/{n}', notes)}\n{text.QUESTIONS[-1]}" for n in range(streams)]
-            replies = await together(*(target.client.chat(user(prompt), tokens) for prompt in prompts))
+            chars, tokens = (0, 6) if target.tiny else (min(_WARM_UP_CHARS // count, target.context(count)), 24)
+            bodies = []
+            for at, stream in enumerate(streams):
+                sampling = {key: value for key, value in stream.requests[-1].fields.items() if key in SAMPLING}
+                prompt = f"{text.prose(f'{tag}/{at}', chars)}\n{_WARM_UP_QUESTION}"
+                bodies.append({**sampling, "messages": user(prompt), "max_tokens": tokens})
+            replies = await together(*(target.client.stream(body, greedy=False) for body in bodies))
             rate = total_rate(reply for reply in replies if not reply.fault)
-            self._rates[streams] = rate / streams if rate else None
-        return self._rates[streams]
+            self._rates[count] = rate / count if rate else None
+        return self._rates[count]
 
     async def _shortened(self, streams: list[_Stream], deadline: _Deadline) -> list[_Stream]:
         """With replies that end in time. The first warm-up may have waited for a kernel, so a second has the say."""
@@ -153,35 +170,44 @@ class Batches:
         if count not in self._warmed_twice and at(self._rates[count]) != streams:
             self._warmed_twice.add(count)
             del self._rates[count]
-        return at(await self._warm_up(count))
+        return at(await self._warm_up(streams))
 
     async def _prime(self, batch: Batch, stream: _Stream) -> _Stream:
         """Send the opening requests that only fill the cache, and return the rest."""
         opening = list(itertools.takewhile(lambda request: not request.timed, stream.requests))
         for request in opening:
-            await self._ask(batch, request)
+            await self._ask(batch, stream, request)
         return replace(stream, requests=stream.requests[len(opening) :])
 
     async def _talk(self, batch: Batch, wave: Wave, stream: _Stream) -> None:
         for request in stream.requests:
-            reply = await self._ask(batch, request)
-            if request.timed:
-                wave.turns.append(RoundTrip(stream.conversation, request, reply))
-            else:
+            turn = await self._ask(batch, stream, request)
+            if not request.timed:
                 wave.primed = True
+                continue
+            wave.turns.append(turn)
+            ending = turn.unconverted or turn.reply
+            if batch.cell.workload.prompts and ending.failed and not ending.refused:  # one error may be chance
+                wave.turns.append(await self._ask(batch, stream, request))
 
-    async def _ask(self, batch: Batch, request: Request) -> Reply:
-        reply = await self._in_its_own_protocol(request)
-        if reply is None:
-            reply = await self._target.client.stream(request.body)
-            if request.native and not reply.failed:
-                batch.problems.append(Problem("converted", request.native.fallback))
+    async def _ask(self, batch: Batch, stream: _Stream, request: Request) -> RoundTrip:
+        """Send a request in its own protocol, and as a chat if the server will not take that."""
+        own = await self._in_its_own_protocol(request)
+        if own and (own.status == 200 or is_too_long(own)):
+            return RoundTrip(stream.conversation, request, own)
+        body = request.body
+        if batch.streams > 1 and self._target.speculates:
+            # The counters give only the sum of all streams. With this, vLLM sends a chunk for every step of each.
+            body["return_token_ids"] = True
+        reply = await self._target.client.stream(body, greedy=False)
+        if request.native and not reply.failed:
+            batch.problems.append(Problem("converted", request.native.fallback))
         if is_too_long(reply) and not batch.cell.workload.prompts:  # the user's own cannot be made shorter
             raise TooLong(f"A prompt did not fit in the server's context: {reply.error}")
-        return reply
+        return RoundTrip(stream.conversation, request, reply, unconverted=own)
 
     async def _in_its_own_protocol(self, request: Request) -> Reply | None:
-        """None if it is a chat, or if the server will not take it as it was recorded."""
+        """Return None if the request is a chat, or if the server has no endpoint for its protocol."""
         native = request.native
         if native is None or native.path in self._missing_paths:
             return None
@@ -189,7 +215,8 @@ class Batches:
         reply = await client.stream_as_it_is(native.path, request.native_body, request.max_tokens, native.reader())
         if reply.status in _NO_SUCH_ENDPOINT:
             self._missing_paths.add(native.path)
-        return reply if reply.status == 200 or is_too_long(reply) else None
+            return None
+        return reply
 
 
 def _waves(streams: Sequence[_Stream]) -> list[list[_Stream]]:
@@ -200,7 +227,7 @@ def _waves(streams: Sequence[_Stream]) -> list[list[_Stream]]:
 
 
 def _only_errors(batch: Batch) -> bool:
-    """A prompt of the user's that is refused tells of that prompt, and not of the server."""
+    """Return whether every request failed. A refused prompt of the owner's says nothing about the server."""
     replies = [turn.reply for turn in batch.turns]
     if batch.cell.workload.prompts and any(reply.refused or is_too_long(reply) for reply in replies):
         return False

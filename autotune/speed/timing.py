@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from autotune.cells import Cell, joined
+from autotune.client import symptoms
 from autotune.client.endpoint import Endpoint, counted
 from autotune.client.http import is_too_long
 from autotune.client.reply import Reply, busy_rate, total_rate
@@ -33,6 +34,7 @@ class RoundTrip:
     conversation: int
     request: Request
     reply: Reply
+    unconverted: Reply | None = None  # the error that the request got in its own protocol, before it went as a chat
     flaw: str | None = None
 
 
@@ -51,6 +53,7 @@ class Batch:
     """What came back from conversations that ran at the same time."""
 
     cell: Cell
+    streams: int = 1
     parts: tuple[str, ...] = ()
     waves: list[Wave] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
@@ -106,11 +109,13 @@ def why_failed(reply: Reply, cell: Cell) -> str:
 
 def _flaw(turn: RoundTrip, kind: str, cell: Cell) -> Flaw:
     kept = None if cell.workload.prompts else turn.reply.text[-_KEPT_CHARS:]
-    return Flaw(turn.request.name, kind, kept, natural=kind in NATURAL)
+    is_sampled = turn.request.fields.get("temperature") != 0
+    return Flaw(turn.request.name, kind, kept, natural=kind in NATURAL or (is_sampled and kind in symptoms.BY_CHANCE))
 
 
 def _ending(turn: RoundTrip) -> Ending:
-    reply = turn.reply
+    """Say what the owner's client would have got."""
+    reply = turn.unconverted or turn.reply
     reached_limit = (reply.completion_tokens or 0) >= turn.request.max_tokens  # not every protocol says so
     return Ending(
         turn.request.name,
@@ -131,7 +136,8 @@ def _failure_kind(reply: Reply) -> Literal["refused", "too_long", "failed"]:
 def _problem(turn: RoundTrip, cell: Cell) -> Problem | None:
     reply = turn.reply
     if reply.failed:
-        return Problem(_failure_kind(reply), why_failed(reply, cell), 1)
+        named = (turn.request.origin,) if turn.request.origin else ()
+        return Problem(_failure_kind(reply), why_failed(reply, cell), 1, named)
     if turn.flaw:
         return Problem("broken", f"replies {turn.flaw}", 1)
     if not reply.decoded():
@@ -237,8 +243,8 @@ def _steps(wave: Wave, speculates: bool | None) -> list[float | None]:
     seen = counted(wave.before, wave.after, ())
     accepted = seen.accepted_tokens
     steps: Sequence[float]
-    if any("predicted_n" in reply.timings for reply in replies):  # llama.cpp, which tells of each reply
-        steps = [count - reply.accepted_tokens for count, reply in zip(tokens, replies, strict=True)]
+    if any(reply.steps is not None for reply in replies):
+        steps = [reply.steps or 0 for reply in replies]
     elif accepted:
         steps = _shared_out(sum(tokens) - accepted, replies, len(seen.acceptance))
     elif accepted == 0 or speculates is False:
@@ -249,8 +255,8 @@ def _steps(wave: Wave, speculates: bool | None) -> list[float | None]:
 
 
 def _shared_out(steps: int, replies: Sequence[Reply], draft_length: int) -> list[float]:
-    """By chunks where a chunk is a step, as it is unless a parser holds tokens back; or else by time."""
-    weights: list[float] = [len(reply.arrivals) for reply in replies]
+    """Share out a wave's steps by chunks, since a step sends one, or by time if too many chunks are missing."""
+    weights: list[float] = [reply.token_chunks for reply in replies]
     if 0 <= sum(weights) - steps <= draft_length * len(replies):  # the counters include drafts past a reply's limit
         return weights
     if abs(sum(weights) - steps) > _CHUNKS_ARE_STEPS * steps:

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 
 from autotune.cells import ARENA, SOAK, SPARK_ARENA, Cell
 from autotune.client import text
+from autotune.client.http import NO_THINKING
 from autotune.records import Conversation
 from autotune.speed import subjects
-from autotune.traffic import prompts, replay
+from autotune.traffic import images, prompts, replay
 from autotune.traffic.protocols import CHAT, Json, Protocol, Reader
 
 MIXED = "mixed"
@@ -18,9 +19,9 @@ _TEMPLATE_TOKENS = 96  # left free for the chat template and the instruction
 _TURN_TOKENS = 96  # what each earlier turn adds to an agent's prompt
 _ANSWER_TOKENS = 72  # of those. On a CPU, llama.cpp reads fewer than 64 new tokens six times more slowly
 _SOAK_PREFIXES = 3
+_CODE_CHARS = 0.7  # of a token of code, as a share of those of a token of prose
+_SPARE, _SPARE_TOKENS = 1.1, 64  # by which a filler is too long
 _AGENT_TURNS = 3
-# Else a thinking model would spend a reply on prose, and write no code.
-_NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False, "thinking": False}}
 
 
 class Size(NamedTuple):
@@ -64,6 +65,16 @@ class Native:
 
 
 @dataclass(frozen=True)
+class Filler:
+    """Generated text that is longer than it should be, and is cut once the server has counted its tokens."""
+
+    text: str
+    tokens: int
+    chars_per_token: float  # for a server that does not count
+    counts_whole_prompt: bool  # whether `tokens` is the length of the prompt with its template, or of this text alone
+
+
+@dataclass(frozen=True)
 class Request:
     """One turn of a conversation, as a Chat Completions request."""
 
@@ -75,15 +86,17 @@ class Request:
     fields: Mapping[str, Any] = field(default_factory=dict)  # the rest of the body: tools, sampling and the like
     timed: bool = True  # False if it only fills the cache as the turns before it did
     native: Native | None = None
+    fillers: tuple[Filler, ...] = ()
+    origin: str | None = None  # where the owner finds it in their own file
 
     @property
     def body(self) -> dict[str, Any]:
-        return {"messages": self.messages, "max_tokens": self.max_tokens, **self.fields}
+        return CHAT.with_limit({"messages": self.messages, **self.fields}, self.max_tokens)
 
     @property
     def native_body(self) -> dict[str, Any]:
         """The body for `native.path`, or that of the chat if there is no other."""
-        return {**self.native.body, self.native.protocol.limit_keys[0]: self.max_tokens} if self.native else self.body
+        return self.native.protocol.with_limit(self.native.body, self.max_tokens) if self.native else self.body
 
 
 def is_arena(cell: Cell) -> bool:
@@ -118,7 +131,7 @@ class CellRequests:
         workload, usual = self.cell.workload, _SIZES[part][self.brevity]
         reply = min(workload.max_tokens or usual.reply, self.context // (2 if workload.max_tokens else 4))
         free = self.context - self.cell.depth - reply - _TEMPLATE_TOKENS - (2 * _TURN_TOKENS if part == "agent" else 0)
-        room = int(free * (0.7 if part == "code" else 0.9))
+        room = int(free * (_CODE_CHARS if part == "code" else 0.9))
         return Size(max(0, min(workload.prompt_tokens or usual.prompt, room)), reply)
 
     @property
@@ -135,72 +148,74 @@ class CellRequests:
             turns = [self._soak(number)]
         else:
             turns = [turn for part in self.parts for turn in self._shipped(part, number)]
-        if self.temperature is None:
-            return turns
-        return [replace(turn, fields={**turn.fields, "temperature": self.temperature}) for turn in turns]
+        return [replace(turn, fields=self._with_temperature(turn.fields)) for turn in turns]
+
+    def _with_temperature(self, fields: Mapping[str, Any]) -> Json:
+        return {**fields} if self.temperature is None else {**fields, "temperature": self.temperature}
 
     def _soak(self, number: int) -> Request:
-        """Conversations that run together share a long prefix, and it comes back a few batches later."""
+        """Build a request whose long prefix its whole batch shares, and which comes back a few batches later.
+
+        It is greedy, so that one broken reply cannot be put down to an unlikely token.
+        """
         usual = _SOAK_SIZES[self.brevity]
         tokens = min(usual.prompt, self.context // 2)
         shared = f"{self.tag}{number // self.cell.concurrency % _SOAK_PREFIXES}"
         prefix = f"[{text.label(shared)}] {self._prose(shared, tokens)}"
         question = f"{self._prose(f'soak+{number}', tokens / 20)}\n\n{subjects.task_on_notes(number)}"
         messages = [{"role": "user", "content": f"{prefix}\n\n{question}"}]
-        return Request(f"soak-{number}", SOAK.name, messages, min(usual.reply, self.context // 4))
+        limit = min(usual.reply, self.context // 4)
+        return Request(f"soak-{number}", SOAK.name, messages, limit, fields={"temperature": 0})
 
     def _prose(self, seed: str, tokens: float, office: int = 0) -> str:
         return text.prose(seed, int(tokens * self.chars_per_token), office)
 
-    def _opening(self, name: str) -> tuple[str, list[dict[str, Any]]]:
+    def _opening(self, name: str, *, spare: bool = False) -> tuple[str, list[dict[str, Any]]]:
         """The label for the first message, and the messages that give the depth."""
         label = f"[{text.label(self.tag + name)}] "
         if not self.cell.depth:
             return label, []
-        return "", [{"role": "system", "content": label + self._prose(f"depth{name}", self.cell.depth)}]
+        tokens = _with_spare(self.cell.depth) if spare else self.cell.depth
+        return "", [{"role": "system", "content": label + self._prose(f"depth{name}", tokens)}]
 
     def _office(self, number: int) -> int:
         """Lengths that were asked for by number keep to the notes on which characters per token were measured."""
         return 0 if is_exact(self.cell) else number % len(text.OFFICES)
 
-    def _task(self, number: int, turn: int = 0) -> str:
-        return subjects.task_on_notes(number * _AGENT_TURNS + turn)
-
     def _shipped(self, part: str, number: int) -> list[Request]:
-        name, size = f"{part}-{number}", self.size(part)
-        label, deep = self._opening(name)
+        name, size, depth = f"{part}-{number}", self.size(part), self.cell.depth
+        label, deep = self._opening(name, spare=True)
+        fillers = [Filler(message["content"], depth, self.chars_per_token, False) for message in deep]
+        is_counted = size.prompt > 0 and (is_arena(self.cell) or bool(self.cell.workload.prompt_tokens))
+        tokens = _with_spare(size.prompt) if is_counted else size.prompt
+        chars_per_token = self.chars_per_token * (_CODE_CHARS if part == "code" else 1)
+        if part == "code":
+            material = text.code(name, int(tokens * (self.chars_per_token if is_counted else chars_per_token)), varied=True)
+        else:
+            material = self._prose(name, tokens, self._office(number)) if tokens or part == "agent" else ""
+        if is_counted:
+            fillers.append(Filler(material, depth + size.prompt, chars_per_token, True))
         if part == "agent":
-            return self._session(name, number, "".join(f"{message['content']}\n" for message in deep) + label, size)
-        fields: Json = _NO_THINKING if part in ("code", "new-code") else {}
+            opening = "".join(f"{message['content']}\n" for message in deep) + label
+            first, *later = self._session(name, number, opening, material, size.reply)
+            return [replace(first, fillers=tuple(fillers)), *later]
+        fields: Json = NO_THINKING if part in ("code", "new-code") else {}  # or a thinking model would write no code
         if is_arena(self.cell):
             fields = {"min_tokens": size.reply, "ignore_eos": True}
-        messages = [*deep, {"role": "user", "content": label + self._question(part, number, size.prompt)}]
-        request = Request(name, part, messages, size.reply, fields=fields)
+        messages = [*deep, {"role": "user", "content": label + _question(part, number, material)}]
+        request = Request(name, part, messages, size.reply, fields=fields, fillers=tuple(fillers))
         if part == SPARK_ARENA and deep:  # its profile has the server read the depth first, and times what follows
             return [Request(f"{name}.depth", part, [*deep, {"role": "user", "content": "."}], 1, timed=False), request]
         return [request]
 
-    def _question(self, part: str, number: int, tokens: int) -> str:
-        name = f"{part}-{number}"
-        if part == "code":
-            return text.edit_request(text.code(name, int(tokens * self.chars_per_token * 0.7), varied=True))
-        notes = self._prose(name, tokens - 40, self._office(number))
-        if part == "new-code":
-            question = subjects.program(number)
-        elif part == "chat":
-            question = subjects.question(number)
-        else:
-            return f"{notes}\n\n{self._task(number)}"
-        return f"{notes}\n\nNow, something else. {question}" if tokens > 60 else question
-
-    def _session(self, name: str, number: int, opening: str, size: Size) -> list[Request]:
-        """Turns over one long prefix. Earlier answers are scripted, so that every trial reads the same text."""
+    def _session(self, name: str, number: int, opening: str, notes: str, reply_tokens: int) -> list[Request]:
+        """Build turns over one long prefix. Earlier answers are scripted, so that every trial reads the same text."""
         office = self._office(number)
-        brief = f"{opening}You help {text.OFFICES[office]}. Its notes:\n{self._prose(name, size.prompt, office)}"
-        messages, requests = [{"role": "system", "content": brief}], []
+        messages = [{"role": "system", "content": f"{opening}You help {text.OFFICES[office]}. Its notes:\n{notes}"}]
+        requests = []
         for turn in range(_AGENT_TURNS):
-            messages = [*messages, {"role": "user", "content": self._task(number, turn)}]
-            requests.append(Request(f"{name}.{turn}", "agent", messages, size.reply, warm=turn > 0))
+            messages = [*messages, {"role": "user", "content": subjects.task_on_notes(number * _AGENT_TURNS + turn)}]
+            requests.append(Request(f"{name}.{turn}", "agent", messages, reply_tokens, warm=turn > 0))
             answer = self._prose(f"{name}.{turn}", _ANSWER_TOKENS, office)
             messages = [*messages, {"role": "assistant", "content": answer}]
         return requests
@@ -209,7 +224,7 @@ class CellRequests:
         workload = self.cell.workload
         lap, at = divmod(index, len(workload.prompts))
         prompt = workload.prompts[at]
-        messages = [dict(message) for message in prompt.messages]
+        messages = images.restored(list(prompt.messages), workload.images)
         label, deep = self._opening(f"lap{lap}")  # one for the whole lap, so prefixes that the prompts share stay so
         if deep and messages[0]["role"] == "system":
             label, deep = f"{deep[0]['content']}\n", []
@@ -217,7 +232,8 @@ class CellRequests:
             _, messages = prompts.opened_with(label, CHAT, {}, messages)
         limit = workload.max_tokens or prompt.max_tokens
         usual = min(_SIZES["chat"][self.brevity].reply, self.context // 4)
-        return Request(f"{workload.name}-{at}", workload.name, [*deep, *messages], limit or usual)
+        name = f"{workload.name}-{at}"
+        return Request(name, workload.name, [*deep, *messages], limit or usual, origin=f"prompt {at + 1}")
 
     def _recorded(self, number: int, conversation: Conversation) -> list[Request]:
         """As it was recorded, unless the server may have seen it: then it opens with a label."""
@@ -226,28 +242,42 @@ class CellRequests:
         opening = f"{deep[0]['content']}\n" if deep else label
         most = min(replay.MOST_REPLY_TOKENS[self.brevity], self.context // 4)
         requests = []
-        for at, recorded in enumerate(replay.requests(conversation)):
+        for at, recorded in enumerate(replay.requests(conversation, workload.images)):
             protocol, fields, messages = recorded.protocol, recorded.fields, recorded.messages
             if deep or not self.verbatim or number >= len(workload.prompts):
                 fields, messages = prompts.opened_with(opening, protocol, fields, messages)
-            temperature = fields.get("temperature", 0) if self.temperature is None else self.temperature
-            fields = {**fields, "temperature": temperature}
+            fields = self._with_temperature(fields)
             lost: set[str] = set()
             chat = protocol.to_chat(fields, messages, lost)
             native = Native(protocol, {**fields, protocol.messages_key: messages}, _fallback(protocol, lost))
+            limit = workload.max_tokens or recorded.limit(most)
             requests.append(
                 Request(
                     f"{workload.name}-{number % len(workload.prompts)}.{at}",
                     workload.name,
                     chat.pop("messages"),
-                    max_tokens=(workload.max_tokens or recorded.limit(most)) if recorded.turn.timed else 1,
+                    max_tokens=limit if recorded.turn.timed else protocol.least_limit,
                     warm=at > 0,
                     fields=chat,
                     timed=recorded.turn.timed,
                     native=None if protocol is CHAT else native,
+                    origin=recorded.turn.origin,
                 )
             )
         return requests
+
+
+def _with_spare(tokens: int) -> int:
+    return int(tokens * _SPARE) + _SPARE_TOKENS
+
+
+def _question(part: str, number: int, material: str) -> str:
+    if part == "code":
+        return text.edit_request(material)
+    if part not in ("chat", "new-code"):
+        return f"{material}\n\n{subjects.task_on_notes(number * _AGENT_TURNS)}"
+    question = subjects.question(number) if part == "chat" else subjects.program(number)
+    return f"{material}\n\nNow, something else. {question}" if material else question
 
 
 def _fallback(protocol: Protocol, lost: set[str]) -> str:

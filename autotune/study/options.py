@@ -131,7 +131,7 @@ class Options:
     temperature: float | None = _option(
         read.typed(float, "a number from 0 to 2, such as 0.6", ge=0, le=2),  # the range of OpenAI's API
         "0.6",
-        "For the speed probe. Default: a recorded request's own, or else 0.",
+        "For the speed probe. Default: a recorded request's own, or else the server's.",
         also=_PROBE,
         into=(ProbeOptions, "temperature"),
     )

@@ -15,6 +15,8 @@ from autotune.errors import InputError
 from autotune.files import LIMIT_DEPTH
 from autotune.records import Conversation, Workload
 from autotune.traffic import entries, recording, saved
+from autotune.traffic.images import taken_out
+from autotune.traffic.prompts import CHARS_PER_TOKEN, has_image, part
 from autotune.traffic.masking import Masker
 from autotune.traffic.protocols import CHAT
 from autotune.traffic.request_log import Exchange, RequestLog
@@ -51,8 +53,10 @@ def read_prompts(path: Path, name: str, *, most_streams: int) -> Workload:
         # Nobody corrects an entry of a data set that no editor opens, so there one that is unusable is only counted.
         with _named(path, where), contextlib.suppress(*([ValueError] if entries.is_large(path) else [])):
             found.append(_conversation(record, scored=False))
-    mask = Masker()
-    prompts = tuple(replace(one, messages=tuple(mask(one.messages))) for one in _with_names(path, found))
+    mask, images = Masker(), dict[str, str]()
+    named = _with_names(path, found)
+    prompts = tuple(replace(one, messages=tuple(mask(taken_out(one.messages, images)))) for one in named)
+    longest_chars = max(sum(part(dict(message)).chars for message in one.messages) for one in named)
     about = [f"{count(len(prompts), 'prompt')}, each sent as one turn."]
     if len(prompts) < FEWEST_TO_SPLIT:
         about.append(NONE_KEPT_BACK)
@@ -60,7 +64,14 @@ def read_prompts(path: Path, name: str, *, most_streams: int) -> Workload:
         about.append(f"Only the first {_MOST_PROMPTS:,} entries of the file are used.")
     if unused := len(first[:_MOST_PROMPTS]) - len(prompts):
         about.append(f"Left out: {unused:,} with no usable message from the user.")
-    return Workload(name, prompts=prompts, about=tuple(about))
+    return Workload(
+        name,
+        prompts=prompts,
+        about=tuple(about),
+        images=images,
+        has_images=any(has_image(one.messages) for one in prompts),
+        longest_prompt_tokens=longest_chars // CHARS_PER_TOKEN,
+    )
 
 
 def _traffic(path: Path, records: Iterable[tuple[str, Any]]) -> RequestLog:
@@ -69,15 +80,15 @@ def _traffic(path: Path, records: Iterable[tuple[str, Any]]) -> RequestLog:
     for where, record in records:
         with _named(path, where):
             if recording.is_line(record):
-                recorded.read(record)
+                recorded.read(record, where)
             elif len(log.entries) >= _MOST_SAVED:
                 log.left_out[f"after the first {_MOST_SAVED:,}"] += 1
             elif saved.is_request(record):
                 _check_values(record, LIMIT_DEPTH)
-                log.add(saved.exchange(record))
+                log.add(replace(saved.exchange(record), origin=where))
             elif plain := _conversation(record, scored=False):
                 limit = {"max_tokens": plain.max_tokens} if plain.max_tokens else {}
-                log.add(Exchange(CHAT, limit, [dict(message) for message in plain.messages]))
+                log.add(Exchange(CHAT, limit, [dict(message) for message in plain.messages], origin=where))
             else:
                 log.left_out["with no message from the user"] += 1
     if not log.entries:
@@ -138,8 +149,8 @@ def _check_values(value: Any, depth: int) -> None:
         raise ValueError(f"it is nested deeper than the limit of {LIMIT_DEPTH} levels. Flatten it.")
     if isinstance(value, str) and re.search("[\ud800-\udfff]", value):
         raise ValueError("it holds half of a \\u surrogate pair, which cannot be sent. Remove that escape.")
-    for part in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
-        _check_values(part, depth - 1)
+    for inner in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+        _check_values(inner, depth - 1)
 
 
 def _expected(fields: Mapping[str, Any]) -> dict[str, Any]:

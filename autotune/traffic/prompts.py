@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -20,6 +21,7 @@ _UNREAD = frozenset(
 ) | {"encrypted_content", "annotations", "logprobs", "media_type", "detail"}
 _WORDS = frozenset(("content", "text", "output", "thinking", "reasoning", "reasoning_content"))
 _PICTURE_CHARS = 4000  # a picture costs about a thousand tokens, however many bytes it has
+_BASE64 = re.compile(r"(?:data:[\w/+.;=-]*,)?[\w+/=\n]{1000}", re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -60,8 +62,19 @@ def _strings(value: Any, key: str = "content") -> Iterator[str]:
         for inner in value:
             yield from _strings(inner, key)
     elif isinstance(value, str) and not value.startswith(BILLING_LINE):
-        is_picture = key in ("url", "image_url", "data", "file_data") and len(value) > _PICTURE_CHARS
-        yield hashlib.shake_128(value.encode()).hexdigest(_PICTURE_CHARS // 2) if is_picture else value
+        yield hashlib.shake_128(value.encode()).hexdigest(_PICTURE_CHARS // 2) if is_attachment(key, value) else value
+
+
+def is_attachment(key: str, value: str) -> bool:
+    """Return whether a string of a message is an image or another file in base64, and not text."""
+    return key in ("url", "image_url", "data", "file_data") and len(value) > _PICTURE_CHARS and bool(_BASE64.match(value))
+
+
+def has_image(value: Any) -> bool:
+    """Return whether messages of any protocol show an image, by its data or by its address."""
+    if isinstance(value, dict):
+        return value.get("type") in ("image", "image_url", "input_image") or has_image(list(value.values()))
+    return isinstance(value, list | tuple) and any(map(has_image, value))
 
 
 def reworded(value: Any, change: Callable[[str], str], key: str = "content") -> Any:

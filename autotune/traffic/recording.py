@@ -8,6 +8,7 @@ import os
 import stat
 import uuid
 from collections.abc import Iterator
+from dataclasses import replace
 from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Any
@@ -56,13 +57,13 @@ class LineReader:
         self._log = log
         self._histories: dict[str, list[str]] = {}  # the keys of each turn's messages
 
-    def read(self, line: Json) -> None:
+    def read(self, line: Json, where: str) -> None:
         """Raises ValueError for a line of another format. A line that is damaged is counted."""
         if line[MARK] != FORMAT:
             raise ValueError(f"it was recorded in format {line[MARK]!r}, not {FORMAT}. Upgrade autotune.")
         try:
             if exchange := self._exchange(line):
-                self._log.add(exchange)
+                self._log.add(replace(exchange, origin=where))
             else:
                 self._log.left_out[ORPHANED] += 1
         except (LookupError, TypeError, AttributeError, ValueError, OverflowError):
@@ -111,9 +112,9 @@ class Writer:
             raise InputError(refusal)
         reader = LineReader(self.log)
         try:
-            for _, line in lines(path):
+            for where, line in lines(path):
                 if is_line(line):
-                    reader.read(line)
+                    reader.read(line, where)
         except ValueError:
             raise InputError(refusal) from None
 

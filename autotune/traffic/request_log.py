@@ -34,6 +34,7 @@ class Exchange:
     prompt_tokens: int | None = None
     cached_tokens: int | None = None
     reply_tokens: int | None = None
+    origin: str | None = None  # its place in the file, such as "line 57"
 
 
 @dataclass(frozen=True)

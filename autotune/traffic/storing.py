@@ -8,6 +8,7 @@ from dataclasses import replace
 from autotune.client import text
 from autotune.records import Conversation, Turn, Workload
 from autotune.traffic import prompts, summary
+from autotune.traffic.images import taken_out
 from autotune.traffic.masking import Masker
 from autotune.traffic.protocols import CHAT
 from autotune.traffic.protocols.base import blocks
@@ -30,6 +31,7 @@ def workload_of(name: str, log: RequestLog, *, most_streams: int) -> Workload:
     windows = [*sample.search, *sample.confirmation]
     removed: set[str] = set()
     server, mask, conversations = prompts.Cache(), Masker(), []
+    images: dict[str, str] = {}
     for number, window in enumerate(windows):
         requests = [(_replayable(exchange, removed), timed) for exchange, timed in _primed(window)]
         if any(_is_far(server.held_chars(turn.parts) - turn.cacheable_chars, turn) for turn in window):
@@ -38,28 +40,20 @@ def workload_of(name: str, log: RequestLog, *, most_streams: int) -> Workload:
         else:
             for turn in window:
                 server.add(turn.parts)
-        conversations.append(_stored(f"conversation-{window[0].conversation}", requests, mask))
+        conversations.append(_stored(f"conversation-{window[0].conversation}", requests, mask, images))
     streams = summary.usual_concurrency(log.entries)
     about = [*summary.describe(log), _describe(sample), *_caveats(log, windows, removed)]
     if streams and streams > most_streams:
         about.append(f"The replay has {most_streams} streams, the most that can be measured.")
-    usual_streams = streams and min(streams, most_streams)
-    # Turns share the messages that they repeat, so each is read once.
-    messages = {id(message): message for entry in log.entries for message in entry.exchange.messages}
     return Workload(
         name,
         prompts=tuple(conversations),
         about=tuple(about),
-        usual_concurrency=usual_streams,
+        usual_concurrency=streams and min(streams, most_streams),
+        images=images,
+        has_images=prompts.has_image(list(log.pieces.by_key.values())),
         longest_prompt_tokens=max(entry.tokens for entry in log.entries),
-        has_images=_holds_an_image(list(messages.values())),
     )
-
-
-def _holds_an_image(value: object) -> bool:
-    if isinstance(value, dict):
-        return value.get("type") in ("image", "image_url", "input_image") or _holds_an_image(list(value.values()))
-    return isinstance(value, list) and any(map(_holds_an_image, value))
 
 
 def _is_far(chars: int, turn: Entry) -> bool:
@@ -120,15 +114,15 @@ def _replayable(exchange: Exchange, removed: set[str]) -> Exchange:
     return replace(exchange, fields=fields)
 
 
-def _stored(name: str, requests: Sequence[tuple[Exchange, bool]], mask: Masker) -> Conversation:
+def _stored(name: str, requests: Sequence[tuple[Exchange, bool]], mask: Masker, images: dict[str, str]) -> Conversation:
     protocol = requests[0][0].protocol
     turns, before = [], Exchange(protocol, {}, [])
     for exchange, timed in requests:
         changed = {key: value for key, value in exchange.fields.items() if before.fields.get(key) != value}
         gone = dict.fromkeys(key for key in before.fields if key not in exchange.fields)
         keep = common_length(exchange.messages, before.messages)
-        added = tuple(mask(exchange.messages[keep:]))
-        turns.append(Turn(mask(changed) | gone, keep, added, exchange.reply_tokens, timed))
+        added = tuple(mask(taken_out(exchange.messages[keep:], images)))
+        turns.append(Turn(mask(changed) | gone, keep, added, exchange.reply_tokens, timed, exchange.origin))
         before = exchange
     return Conversation((), name=name, protocol=protocol.name, turns=tuple(turns))
 

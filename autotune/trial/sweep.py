@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from scipy.special import stdtrit
@@ -24,14 +25,18 @@ _ARENA_TOKENS = 2560  # its prompt and reply, beside the depth
 
 def sweep(probes: HttpProbes, options: ProbeOptions, say: Callable[[str], None]) -> tuple[Speed, ...]:
     speeds: list[Speed] = []
+    # No cell repeats another's conversations, since a drafter that remembers replies would draft them perfectly.
+    numbers = {workload.name: itertools.count() for workload in options.workloads if workload.prompts}
+    shipped_numbers = itertools.count()  # `mixed` holds the text of the other shipped workloads
     for cell in cells.all_cells(options):
         if cell.depth and not cell.workload.depth and cell.depth + _ARENA_TOKENS > probes.context_tokens:
             continue  # nobody asked for this depth
         streams = f"{cell.concurrency} stream{'s' if cell.concurrency > 1 else ''}"
         say(f"{cell.workload.name}, {streams}{f', depth {cell.depth}' if cell.depth else ''}")
         usual_s = _QUICK_CELL_S if options.quick else _CELL_S if speeds else _FIRST_CELL_S
+        unused = numbers.get(cell.workload.name, shipped_numbers)
         try:
-            speeds.append(_measure(probes, cell, cell.workload.time_cap_s or usual_s, quick=options.quick))
+            speeds.append(_measure(probes, cell, unused, cell.workload.time_cap_s or usual_s, quick=options.quick))
         except OnlyErrors as error:
             if not speeds:
                 raise
@@ -39,16 +44,16 @@ def sweep(probes: HttpProbes, options: ProbeOptions, say: Callable[[str], None])
     return tuple(speeds)
 
 
-def _measure(probes: HttpProbes, cell: Cell, aim_s: float, *, quick: bool) -> Speed:
+def _measure(probes: HttpProbes, cell: Cell, unused: Iterator[int], aim_s: float, *, quick: bool) -> Speed:
     """No batch starts that would end after `aim_s`. The user's own prompts are each sent once, if time allows."""
     one_lap = math.ceil(len(cell.workload.prompts) / cell.concurrency)
     most = max(one_lap, _LEAST_BATCHES if quick or one_lap else _MOST_BATCHES)
     batches: list[Speed] = []
     start = time.monotonic()
-    for number in range(most):
+    for _ in range(most):
         began = time.monotonic()
         left_s = (cell.workload.time_cap_s or math.inf) - (began - start)
-        numbers = range(number * cell.concurrency, (number + 1) * cell.concurrency)
+        numbers = list(itertools.islice(unused, cell.concurrency))
         batch = probes.converse(cell, numbers, within_s=left_s)
         batches.append(replace(batch, cut=False) if batches else batch)  # the time cap is expected to end a later one
         now, so_far = time.monotonic(), cells.joined(batches)

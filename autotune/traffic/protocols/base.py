@@ -28,6 +28,7 @@ class Protocol:
     limit_keys: tuple[str, ...]  # of the most tokens that a reply may have; the first is the one that is sent
     to_chat: Callable[[Json, list[Json], set[str]], Json]  # adds to the set what has no place in the result
     reader: Callable[[], Reader]  # a fresh one for each reply
+    least_limit: int = 1  # the lowest limit on a reply that every engine takes
 
     def split(self, body: Mapping[str, Any]) -> tuple[Json, list[Json]]:
         """The fields and the messages of a body. The ValueError says what is wrong with it."""
@@ -42,6 +43,18 @@ class Protocol:
 
     def without_limit(self, fields: Json) -> Json:
         return {key: value for key, value in fields.items() if key not in self.limit_keys}
+
+    def with_limit(self, body: Mapping[str, Any], tokens: int) -> Json:
+        """Set the limit on the reply, and adjust the fields that servers refuse above that limit."""
+        limited = {**body, self.limit_keys[0]: tokens}
+        if isinstance(body.get("min_tokens"), int):
+            limited["min_tokens"] = min(body["min_tokens"], tokens)
+        thinking = body.get("thinking")
+        if isinstance(thinking, dict) and isinstance(budget := thinking.get("budget_tokens"), int) and budget >= tokens:
+            # A budget must be at least 1,024, so it cannot be lowered. This is thinking with no budget.
+            limited["thinking"] = {key: value for key, value in thinking.items() if key != "budget_tokens"}
+            limited["thinking"]["type"] = "adaptive"
+        return limited
 
 
 def side(message: Mapping[str, Any]) -> str:
@@ -62,6 +75,24 @@ def blocks(content: object) -> list[Json]:
 def chat_content(parts: list[Json]) -> str | list[Json]:
     """Plain text where there is nothing else, since every chat template takes that."""
     return "\n".join(part["text"] for part in parts) if all(part["type"] == "text" for part in parts) else parts
+
+
+def system_first(chat: list[Json]) -> list[Json]:
+    """Leave a chat at most one system message, at its start, since templates such as Qwen's refuse any other.
+
+    A later one stays in its place as text of the user or a tool, so that the prompt before it can still be cached.
+    """
+    merged: list[Json] = []
+    follows_system = False
+    for message in chat:
+        role, last_role = message["role"], merged[-1]["role"] if merged else None
+        if (role == "system" and last_role not in (None, "assistant")) or (follows_system and role == last_role == "user"):
+            content = chat_content(blocks(merged[-1]["content"]) + blocks(message["content"]))
+            merged[-1] = {**merged[-1], "content": content}
+        else:
+            merged.append({**message, "role": "user"} if role == "system" and merged else message)
+        follows_system = role == "system"
+    return merged
 
 
 def chat_tool(tool: Json, schema: object) -> Json:

@@ -15,6 +15,7 @@ from autotune.traffic.protocols.base import (
     chat_tool,
     chat_usage,
     chunk,
+    system_first,
 )
 
 # Claude Code opens its system text with this line, which differs in each request and would defeat a prefix cache.
@@ -38,7 +39,7 @@ def _to_chat(fields: Json, messages: list[Json], lost: set[str]) -> Json:
     if tools := _tools(rest.pop("tools", []), lost):
         body |= {"tools": tools, **_choice(rest.pop("tool_choice", {}))}
     lost.update(rest)
-    return {**body, "messages": converted}
+    return {**body, "messages": system_first(converted)}
 
 
 def _system(system: object, lost: set[str]) -> list[Json]:

@@ -15,6 +15,7 @@ from autotune.traffic.protocols.base import (
     chat_tool,
     chat_usage,
     chunk,
+    system_first,
 )
 
 # A custom tool takes free text. A chat has only functions, so there it takes that text as its one argument.
@@ -36,7 +37,7 @@ def _to_chat(fields: Json, messages: list[Json], lost: set[str]) -> Json:
     if tools := _tools(rest.pop("tools", []), lost):
         body |= {"tools": tools, **_choice(rest, lost)}
     lost.update(rest, (f"reasoning.{key}" for key in reasoning), (f"text.{key}" for key in text))
-    return {**body, "messages": converted}
+    return {**body, "messages": system_first(converted)}
 
 
 def _add(chat: list[Json], item: Json, lost: set[str]) -> None:
@@ -52,11 +53,8 @@ def _add(chat: list[Json], item: Json, lost: set[str]) -> None:
             reply()["content"] += "".join(part.get("text", "") for part in _parts(item.get("content"), lost))
         case "message" if item["role"] == "user":
             chat.append({"role": "user", "content": chat_content(_parts(item.get("content"), lost))})
-        case "message":  # few chat templates know a developer, or a second system message
-            words = chat_content(_parts(item.get("content"), lost))
-            if len(chat) == 1 and chat[0]["role"] == "system":
-                words = f"{chat.pop()['content']}\n\n{words}"
-            chat.append({"role": "system", "content": words})
+        case "message":  # few chat templates know a developer
+            chat.append({"role": "system", "content": chat_content(_parts(item.get("content"), lost))})
         case "reasoning":
             thoughts = _parts(item.get("content") or item.get("summary"), lost)
             reply()["reasoning_content"] = chat_content(thoughts)
@@ -153,4 +151,5 @@ RESPONSES = Protocol(
     limit_keys=("max_output_tokens",),
     to_chat=_to_chat,
     reader=_Reader,
+    least_limit=3,  # SGLang takes 2 off
 )
