@@ -16,6 +16,13 @@ def record(
     port: Annotated[
         int, typer.Option(metavar="N", min=0, max=65535, show_default=False, help="Default: any free one.")
     ] = 0,
+    listen: Annotated[
+        str,
+        typer.Option(
+            metavar="ADDRESS",
+            help="Where to accept clients. 0.0.0.0 opens the server to other machines and containers.",
+        ),
+    ] = "127.0.0.1",
 ) -> None:
     """Record your own traffic, to tune on it with --workload FILE.
 
@@ -23,4 +30,4 @@ def record(
     """
     from autotune.traffic import recorder
 
-    recorder.record(url, output, port=port, say=say, tell=tell)
+    recorder.record(url, output, listen=listen, port=port, say=say, tell=tell)

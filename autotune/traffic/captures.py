@@ -14,7 +14,7 @@ import httpx
 
 from autotune.client.reply import Reply
 from autotune.secrets import is_secret_name
-from autotune.traffic import summary
+from autotune.traffic import sample, summary
 from autotune.traffic.masking import MASK, without_credentials
 from autotune.traffic.prompts import CHARS_PER_TOKEN
 from autotune.traffic.protocols import RESPONSES, Json, Protocol, at_path
@@ -42,6 +42,7 @@ class CaptureWriter:
     def take(self, capture: Capture) -> None:
         if capture.path.endswith(_ONLY_COUNTING):
             return
+        self._follow_edits()
         try:
             exchange, output = self._exchange(capture)
             entry = self._writer.log.add(exchange)
@@ -67,9 +68,18 @@ class CaptureWriter:
                 self._tell(f"{self._path} is being written again.")
             self._failing = False
 
+    def _follow_edits(self) -> None:
+        try:
+            if self._writer.follow_edits():
+                turns = summary.count(len(self._writer.log.entries), "turn")
+                self._tell(f"Another program has changed {self._path}. It now holds {turns}, and recording goes on.")
+        except (OSError, ValueError) as error:
+            self._tell(f"Warning: {self._path} was changed, and turns are lost until it can be opened again: {error}")
+
     def sentences(self) -> list[str]:
-        """What it has so far."""
-        said = summary.describe(self._writer.log)
+        """Describe what the file holds so far, and say whether that is enough."""
+        self._follow_edits()
+        said = [*summary.describe(self._writer.log), sample.describe_sufficiency(self._writer.log.entries)]
         if self._unread:
             said.append(
                 f"Passed on but not recorded, being of no known protocol: {summary.count(self._unread, 'request')}."
@@ -98,7 +108,8 @@ class CaptureWriter:
         reply, last = _read_reply(protocol, capture)
         response = last.get("response", last) if protocol is RESPONSES and fields.get("store", True) else {}
         is_stored = "id" in response and "output" in response and "previous_response_id" not in fields
-        return _counted(exchange, reply), response if is_stored else None
+        is_whole = reply.finish is not None or not capture.is_cut
+        return _counted(exchange, reply, is_whole=is_whole), response if is_stored else None
 
 
 def _keys(headers: Mapping[str, str]) -> list[str]:
@@ -130,7 +141,7 @@ def _events(data: bytes) -> Iterator[Any]:
         yield from map(json.loads, re.findall(rb"(?m)^data: *(\{.*)", data))
 
 
-def _counted(exchange: Exchange, reply: Reply) -> Exchange:
+def _counted(exchange: Exchange, reply: Reply, *, is_whole: bool) -> Exchange:
     """A stream has counts only if its client asked for them, and asking in its place would change what it gets."""
     uncached = reply.timings.get("prompt_n")  # llama.cpp tells unasked
     told = uncached + (reply.cached_tokens or 0) if isinstance(uncached, int) else None
@@ -140,5 +151,5 @@ def _counted(exchange: Exchange, reply: Reply) -> Exchange:
         exchange,
         prompt_tokens=reply.prompt_tokens or told,
         cached_tokens=reply.cached_tokens,
-        reply_tokens=reply.completion_tokens or estimate or None,
+        reply_tokens=(reply.completion_tokens or estimate or None) if is_whole else None,
     )

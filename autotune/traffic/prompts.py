@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import bisect
 import hashlib
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,13 +25,26 @@ _PICTURE_CHARS = 4000  # a picture costs about a thousand tokens, however many b
 _BASE64 = re.compile(r"(?:data:[\w/+.;=-]*,)?[\w+/=\n]{1000}", re.ASCII)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Part:
     """The tools, the system text or one message of a prompt, less its text."""
 
     side: str  # tools, system, user or model
     chars: int
     blocks: tuple[int, ...]  # a digest of the text up to the end of each block; the last is that of the whole
+    # These give its place in one prompt, and are set by `extended`.
+    start: int = 0  # characters before it
+    before: int = 0  # a digest of the prompt before it
+    dialogue: int = 0  # a digest of the prompt up to its end, without the tools and the system text
+
+    @property
+    def digest(self) -> int:
+        """Of the prompt up to its end."""
+        return hash((self.before, self.blocks[-1]))
+
+    @property
+    def is_dialogue(self) -> bool:
+        return self.side in ("user", "model")
 
 
 def part(value: Any, of: str | None = None) -> Part:
@@ -43,6 +57,16 @@ def part(value: Any, of: str | None = None) -> Part:
     return Part(whose, len(words), tuple(digests[1:]))
 
 
+def extended(prompt: list[Part], more: Iterable[Part]) -> list[Part]:
+    """Return the prompt with more parts after it. The time that this takes depends only on the new ones."""
+    whole = list(prompt)
+    for one in more:
+        last = whole[-1] if whole else Part("", 0, (0,))
+        dialogue = hash((last.dialogue, one.blocks[-1])) if one.is_dialogue else last.dialogue
+        whole.append(Part(one.side, one.chars, one.blocks, last.start + last.chars, last.digest, dialogue))
+    return whole
+
+
 def preamble(protocol: Protocol) -> dict[str, str]:
     """The fields that a prompt holds ahead of its messages, each with its side."""
     return {"tools": "tools", **({protocol.system_key: "system"} if protocol.system_key else {})}
@@ -50,7 +74,7 @@ def preamble(protocol: Protocol) -> dict[str, str]:
 
 def parts(protocol: Protocol, fields: Json, messages: list[Json]) -> list[Part]:
     ahead = [part(fields[key], of) for key, of in preamble(protocol).items() if key in fields]
-    return ahead + [part(message) for message in messages]
+    return extended([], [*ahead, *map(part, messages)])
 
 
 def _strings(value: Any, key: str = "content") -> Iterator[str]:
@@ -107,19 +131,16 @@ class Cache:
         self._seen: set[int] = set()
 
     def held_chars(self, prompt: list[Part]) -> int:
-        """How much of the prompt's start it holds."""
-        chars = before = 0
-        for one in prompt:
-            whole = hash((before, one.blocks[-1]))
-            if whole not in self._seen:
-                return chars + BLOCK_CHARS * sum(hash((before, block)) in self._seen for block in one.blocks)
-            chars, before = chars + one.chars, whole
-        return chars
+        """Return how much of the prompt's start it holds."""
+        held = self._held_parts(prompt)
+        if held == len(prompt):
+            return prompt[-1].start + prompt[-1].chars
+        one = prompt[held]
+        return one.start + BLOCK_CHARS * sum(hash((one.before, block)) in self._seen for block in one.blocks)
 
     def add(self, prompt: list[Part]) -> None:
-        before = 0
-        for one in prompt:
-            whole = hash((before, one.blocks[-1]))
-            if whole not in self._seen:
-                self._seen.update(hash((before, block)) for block in one.blocks)
-            before = whole
+        for one in prompt[self._held_parts(prompt) :]:
+            self._seen.update(hash((one.before, block)) for block in one.blocks)
+
+    def _held_parts(self, prompt: list[Part]) -> int:
+        return bisect.bisect_left(prompt, True, key=lambda one: one.digest not in self._seen)

@@ -1,4 +1,4 @@
-"""A loopback proxy that passes everything on as it comes, and hands over a copy of each POST once it has ended."""
+"""A proxy that passes everything on as it comes, and hands over a copy of each POST once it has ended."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ from yarl import URL
 from autotune.traffic.protocols import at_path
 
 ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+SILENCE_S = 60.0
 # They concern one connection, and each side has its own. The last is answered here.
 _PER_HOP = frozenset(
     ("connection", "keep-alive", "proxy-connection", "proxy-authorization", "te", "trailer", "transfer-encoding")
@@ -38,6 +39,11 @@ class Capture:
     reply_headers: Mapping[str, str] = field(default_factory=dict)
     reply: list[bytes] = field(default_factory=list)
     seconds: float = 0.0
+    is_cut: bool = False  # the reply was cancelled or broken off before its end
+
+    @property
+    def size_bytes(self) -> int:
+        return len(self.request) + sum(map(len, self.reply))
 
 
 class Proxy:
@@ -47,8 +53,9 @@ class Proxy:
         self._upstream, self._keep, self._tell = upstream, keep, tell
         self._trouble = ""  # what the owner was last told, so that a client's retries do not repeat it
 
-    async def serve(self, listener: socket.socket, on_ready: Callable[[], None]) -> None:
-        """Until Ctrl-C, or a polite kill."""
+    async def serve(self, listener: socket.socket, on_ready: Callable[[], None], on_silence: Callable[[], None]) -> None:
+        """Serve until Ctrl-C or SIGTERM. `on_silence` is called if nothing has been posted in the first minute."""
+        self._silence = asyncio.get_running_loop().call_later(SILENCE_S, on_silence)
         stop = asyncio.Event()
         for number in ENDING_SIGNALS:
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
@@ -76,6 +83,8 @@ class Proxy:
                 await runner.cleanup()
 
     async def _forward(self, request: web.Request) -> web.StreamResponse:
+        if request.method == "POST":
+            self._silence.cancel()
         capture = Capture(request.path, time.time(), await request.content.read(), dict(request.headers))
         is_turn = at_path(request.path) is not None
         try:
@@ -105,6 +114,8 @@ class Proxy:
     ) -> web.StreamResponse:
         response = web.StreamResponse(status=answer.status, reason=answer.reason, headers=_end_to_end(answer.headers))
         self._trouble = ""
+        if capture:
+            capture.is_cut = True
         try:
             await response.prepare(request)
             async for data in answer.content.iter_any():
@@ -112,6 +123,8 @@ class Proxy:
                     capture.reply.append(data)
                     capture.seconds = time.time() - capture.at
                 await response.write(data)
+            if capture:
+                capture.is_cut = False
         except (aiohttp.ClientError, ConnectionError):
             if request.transport and not request.transport.is_closing():  # else it was the client that left
                 self._warn(f"{self._upstream} broke off a reply, and so did the proxy.")

@@ -10,37 +10,41 @@ import contextlib
 import multiprocessing
 import os
 import signal
-import socket
 import time
+from collections import deque
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 
 import uvloop
-from yarl import URL
 
-from autotune.errors import AutotuneError, InputError
-from autotune.secrets import hide_password
+from autotune.errors import AutotuneError
+from autotune.traffic import addresses
+from autotune.traffic.summary import count
 from autotune.traffic.captures import CaptureWriter
 from autotune.traffic.proxy import ENDING_SIGNALS, Capture, Proxy
 
 _LOOPBACK = "127.0.0.1"
+_MOST_WAITING_BYTES = 128 << 20
+_WAITING_NEWS_S = 1.0
 _NICENESS = 10  # behind the proxy, and still not starved on a busy machine
 _NEWS_EVERY_S = 30.0  # often enough to see that it works, and seldom enough to scroll through a day
 _WRITER_GONE = "The process that writes the recording has ended, so nothing more is recorded. Start the recorder again."
 
 
-def record(url: str, path: Path, *, port: int, say: Callable[[str], None], tell: Callable[[str], None]) -> None:
-    """Until Ctrl-C. `say` gets the address and the last summary, and `tell` all that comes between."""
+def record(
+    url: str, path: Path, *, listen: str = _LOOPBACK, port: int, say: Callable[[str], None], tell: Callable[[str], None]
+) -> None:
+    """Record until Ctrl-C. `say` gets the address and the last summary, and `tell` all that comes between."""
 
     def tell_if_possible(news: str) -> None:
         with contextlib.suppress(OSError):  # its log may lie on the disk that is full
             tell(news)
 
-    upstream = _upstream(url, port)
-    with _listen(port) as listener:
+    upstream = addresses.upstream(url)
+    with addresses.listener(listen, port, upstream) as listener:
         captures = CaptureWriter(path, tell_if_possible)
         inbox, outbox = multiprocessing.Pipe(duplex=False)
 
@@ -53,23 +57,75 @@ def record(url: str, path: Path, *, port: int, say: Callable[[str], None], tell:
                 say("\n".join([f"Recorded in {path}:", *(f"  {sentence}" for sentence in captures.sentences())]))
 
         def announce() -> None:
-            address = f"http://{_LOOPBACK}:{listener.getsockname()[1]}"
-            say(f"Listening on {address}")
-            tell(
-                f"Requests go on to {upstream}, and are recorded in {path}. Ctrl-C ends it.\n"
-                f"Give your client OPENAI_BASE_URL={address}/v1 or ANTHROPIC_BASE_URL={address}"
-            )
+            say(f"Listening on {addresses.url_of(listener)}")
+            tell(f"Requests go on to {upstream}, and are recorded in {path}. Ctrl-C ends it.")
+            if warning := addresses.exposure(listener, upstream):
+                tell(warning)
+            tell(addresses.client_advice(listener))
+
+        def warn_of_silence() -> None:
+            tell_if_possible(addresses.silence_advice(listener))
 
         writer = _start_uninterruptible(write)
         inbox.close()
         captures.close()
+        backlog = Backlog(outbox.send, tell_if_possible)
         try:
-            _serve(upstream, listener, outbox, announce, tell_if_possible)
+            proxy = Proxy(upstream, keep=backlog.put, tell=tell_if_possible)
+            # Requests that arrive together wait for each other, and uvloop takes a fifth less time over each.
+            uvloop.run(proxy.serve(listener, announce, warn_of_silence))
         finally:
+            listener.close()
+            backlog.finish()
             outbox.close()
             writer.join()
+    if backlog.dropped:
+        say(f"  Lost, because writing did not keep up: {count(backlog.dropped, 'request')}.")
     if writer.exitcode:
         raise AutotuneError(_WRITER_GONE)
+
+
+class Backlog:
+    """The captures that wait for the writing process. Beyond a limit, new ones are dropped and counted."""
+
+    def __init__(self, send: Callable[[Capture], None], tell: Callable[[str], None]) -> None:
+        self._send, self._tell = send, tell
+        self._sender = ThreadPoolExecutor(1)  # a pipe blocks when it is full
+        self._waiting: deque[tuple[Future[None], int]] = deque()  # each with its bytes
+        self._bytes = self.dropped = 0
+
+    def put(self, capture: Capture) -> None:
+        self._forget_sent()
+        size = capture.size_bytes
+        if self._waiting and self._bytes + size > _MOST_WAITING_BYTES:
+            if not self.dropped:
+                self._tell("Warning: requests come faster than they are written. All pass, but some go unrecorded.")
+            self.dropped += 1
+            return
+        self._waiting.append((self._sender.submit(self._hand_over, capture), size))
+        self._bytes += size
+
+    def finish(self) -> None:
+        """Wait until all are handed over. If that takes a while, say so, and let Ctrl-C or SIGTERM give up the rest."""
+        before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+        try:
+            while left := wait([sending for sending, _ in self._waiting], _WAITING_NEWS_S).not_done:
+                self._tell(f"Still writing: {count(len(left), 'request')} left. Ctrl-C again gives them up.")
+        except KeyboardInterrupt:
+            self.dropped += sum(sending.cancel() for sending, _ in self._waiting)
+        finally:
+            signal.signal(signal.SIGTERM, before)
+            self._sender.shutdown()
+
+    def _forget_sent(self) -> None:
+        while self._waiting and self._waiting[0][0].done():
+            self._bytes -= self._waiting.popleft()[1]
+
+    def _hand_over(self, capture: Capture) -> None:
+        try:
+            self._send(capture)
+        except OSError:
+            self._tell(f"Warning: {_WRITER_GONE}")
 
 
 def _start_uninterruptible(work: Callable[[], None]) -> BaseProcess:
@@ -83,23 +139,6 @@ def _start_uninterruptible(work: Callable[[], None]) -> BaseProcess:
     return process
 
 
-def _serve(
-    upstream: URL, listener: socket.socket, outbox: Connection, ready: Callable[[], None], tell: Callable[[str], None]
-) -> None:
-    def send(capture: Capture) -> None:
-        try:
-            outbox.send(capture)
-        except OSError:
-            tell(f"Warning: {_WRITER_GONE}")
-
-    def keep(capture: Capture) -> None:
-        sender.submit(send, capture)
-
-    with ThreadPoolExecutor(1) as sender:  # a pipe blocks when it is full
-        # Requests that arrive together wait for each other, and uvloop takes a fifth less time over each.
-        uvloop.run(Proxy(upstream, keep=keep, tell=tell).serve(listener, ready))
-
-
 def _write_until_closed(inbox: Connection, captures: CaptureWriter, tell: Callable[[str], None]) -> None:
     has_news, news_at = False, 0.0
     with contextlib.suppress(EOFError, OSError):  # the latter if the proxy was killed while it sent
@@ -110,25 +149,3 @@ def _write_until_closed(inbox: Connection, captures: CaptureWriter, tell: Callab
             if has_news and time.monotonic() >= news_at:
                 tell(f"{time.strftime('%H:%M')}  {' '.join(captures.sentences())}")
                 has_news, news_at = False, time.monotonic() + _NEWS_EVERY_S
-
-
-def _upstream(url: str, port: int) -> URL:
-    try:
-        address = URL(url.strip() if "://" in url else f"http://{url.strip()}")
-    except ValueError:
-        address = URL()
-    if address.scheme not in ("http", "https") or not address.host:
-        raise InputError(f"{hide_password(url)!r} is not a server's address. Write it like http://localhost:8000.")
-    if address.user or address.password or address.query:
-        raise InputError("The server's address holds a password or a query. Leave it out: your client's own passes on.")
-    if address.port == port and address.host in (_LOOPBACK, "localhost", "0.0.0.0"):
-        raise InputError(f"--port {port} is the server's own port. Choose another, or leave it out.")
-    return address.with_path(address.path.rstrip("/").removesuffix("/v1"))
-
-
-def _listen(port: int) -> socket.socket:
-    try:
-        return socket.create_server((_LOOPBACK, port))
-    except OSError as error:
-        why = os.strerror(error.errno or 0)
-        raise InputError(f"Port {port} cannot be used: {why}. Choose another with --port, or leave it out.") from None

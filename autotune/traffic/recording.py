@@ -40,14 +40,20 @@ def is_line(record: object) -> bool:
 
 
 def lines(path: Path) -> Iterator[tuple[str, Any]]:
-    """Each line's place and value. One that is not JSON, as a kill leaves it, is a recorded line with nothing in it."""
+    """Yield each line's place and value. One that is not JSON, as a kill leaves it, gives an empty recorded line."""
     with path.open("rb") as file:
         for number, line in enumerate((line for run in file for line in run.splitlines()), 1):
-            try:
-                if b"{" in line:
-                    yield f"line {number}", json.loads(line)
-            except (ValueError, RecursionError):
-                yield f"line {number}", {MARK: FORMAT}
+            if b"{" in line:
+                yield from ((f"line {number}", value) for value in _values(line))
+
+
+def _values(line: bytes) -> list[Any]:
+    """A line holds several where `cat` has joined a file to one that did not end its last line."""
+    try:
+        return [json.loads(line)]
+    except (ValueError, RecursionError):
+        first, opening, last = line.rpartition(_OPENING)
+        return [*_values(first), *_values(opening + last)] if b"{" in first else [{MARK: FORMAT}]
 
 
 class LineReader:
@@ -56,6 +62,7 @@ class LineReader:
     def __init__(self, log: RequestLog) -> None:
         self._log = log
         self._histories: dict[str, list[str]] = {}  # the keys of each turn's messages
+        self._entries: dict[str, Entry] = {}  # by turn
 
     def read(self, line: Json, where: str) -> None:
         """Raises ValueError for a line of another format. A line that is damaged is counted."""
@@ -63,7 +70,8 @@ class LineReader:
             raise ValueError(f"it was recorded in format {line[MARK]!r}, not {FORMAT}. Upgrade autotune.")
         try:
             if exchange := self._exchange(line):
-                self._log.add(replace(exchange, origin=where))
+                earlier = self._entries.get(line["after"])
+                self._entries[line["turn"]] = self._log.add(replace(exchange, origin=where), earlier, line["keep"])
             else:
                 self._log.left_out[ORPHANED] += 1
         except (LookupError, TypeError, AttributeError, ValueError, OverflowError):
@@ -77,12 +85,14 @@ class LineReader:
         if len(repeated) < line["keep"]:
             return None
         history = self._histories[line["turn"]] = repeated + line["messages"]
-        if not all(key in pieces.by_key for key in (*history, *line["long_fields"].values())):
+        # Those that it repeats of a turn that was whole are there.
+        unchecked = line["messages"] if line["after"] in self._entries else history
+        if not all(key in pieces.by_key for key in (*unchecked, *line["long_fields"].values())):
             return None
         return Exchange(
             PROTOCOLS[line["protocol"]],
             fields=line["fields"] | {name: pieces.by_key[key] for name, key in line["long_fields"].items()},
-            messages=[pieces.by_key[key] for key in history],
+            messages=list(map(pieces.by_key.__getitem__, history)),
             at=datetime.fromisoformat(line["time"]).timestamp(),
             seconds=timedelta(seconds=float(line["seconds"])).total_seconds(),  # which refuses NaN and infinity
             status=int(line["status"]),
@@ -91,32 +101,51 @@ class LineReader:
 
 
 class Writer:
-    """Adds to a recording, which only its owner may read. `log` begins with what the file already held."""
+    """Adds to a recording, which only its owner may read. `log` holds what the file does."""
 
     def __init__(self, path: Path) -> None:
-        self.log = RequestLog()
-        if path.is_file() and path.stat().st_size:
-            self._load(path)
-        self._written = set(self.log.pieces.by_key)
-        self._latest: dict[int, tuple[str, list[str]]] = {}  # by conversation: its last written turn and history
+        self._path = path
+        refusal = f"{path} exists, and is not a recording that can be added to. Give another file with -o."
         try:
-            self._file = os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o600)
-            if stat.S_ISREG(os.fstat(self._file).st_mode):
-                os.fchmod(self._file, 0o600)
+            if path.is_file() and path.stat().st_size and not is_recording(path):
+                raise InputError(refusal)
+            self._open()
+        except ValueError:
+            raise InputError(refusal) from None
         except OSError as error:
             raise InputError(f"{path} cannot be written: {error.strerror}. Give another file with -o.") from None
 
-    def _load(self, path: Path) -> None:
-        refusal = f"{path} exists, and is not a recording that can be added to. Give another file with -o."
-        if not is_recording(path):
-            raise InputError(refusal)
-        reader = LineReader(self.log)
-        try:
-            for where, line in lines(path):
-                if is_line(line):
-                    reader.read(line, where)
-        except ValueError:
-            raise InputError(refusal) from None
+    def _open(self) -> None:
+        state, log = self._state(), RequestLog()
+        reader = LineReader(log)
+        for where, line in lines(self._path) if state else ():
+            if is_line(line):
+                reader.read(line, where)
+        self._file = os.open(self._path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o600)
+        if stat.S_ISREG(os.fstat(self._file).st_mode):
+            os.fchmod(self._file, 0o600)
+        self.log, self._left_as = log, state or self._state()
+        self._written = set(log.pieces.by_key)
+        self._latest: dict[int, tuple[str, list[str]]] = {}  # by conversation: its last written turn and history
+
+    def _state(self) -> tuple[int, int, int] | None:
+        """Return the inode, size and time of change of the file that now has this name, if it is a plain file."""
+        if not self._path.is_file():
+            return None
+        status = self._path.stat()
+        return status.st_ino, status.st_size, status.st_mtime_ns
+
+    def follow_edits(self) -> bool:
+        """Open and read the file again if another program has edited, replaced or removed it, and say whether so.
+
+        Later lines then build only on what is still there. Raises OSError, or ValueError for another format.
+        """
+        if self._state() == self._left_as:
+            return False
+        former = self._file
+        self._open()
+        os.close(former)
+        return True
 
     def write(self, entry: Entry) -> None:
         """Raises OSError if the line could not be written. Later lines then do not build on it."""
@@ -153,13 +182,19 @@ class Writer:
         size = os.fstat(self._file).st_size
         if size and os.pread(self._file, 1, size - 1) != b"\n":
             data = b"\n" + data
+        written = 0
         try:
-            while data:
-                data = data[os.write(self._file, data) :]
+            while written < len(data):
+                written += os.write(self._file, data[written:])
         except OSError:
             with contextlib.suppress(OSError):
                 os.ftruncate(self._file, size)
+                written = 0
             raise
+        finally:
+            if self._left_as:  # the size is the one expected, so that an edit in the meantime is noticed too
+                inode, size_before, _ = self._left_as
+                self._left_as = inode, size_before + written, os.fstat(self._file).st_mtime_ns
 
     def close(self) -> None:
         os.close(self._file)

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 import json
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -96,17 +98,21 @@ class RequestLog:
         self._continued_by: dict[int, Entry] = {}  # a mark of how a turn ended -> the latest turn to bear it
         self._conversations = 0
 
-    def add(self, exchange: Exchange) -> Entry:
-        """Raises ValueError if the request is not one of its protocol."""
+    def add(self, exchange: Exchange, earlier: Entry | None = None, keep: int = 0) -> Entry:
+        """Add a request. Raises ValueError if it is not one of its protocol.
+
+        If its first `keep` messages are known to be those of `earlier`, they are not read again.
+        """
         fields = {key: self.pieces.shared(value) for key, value in exchange.fields.items()}
-        exchange = replace(exchange, fields=fields, messages=list(map(self.pieces.shared, exchange.messages)))
-        parts = self._parts_of(exchange)
-        marks = _marks(exchange.protocol, parts)
-        before = self._turn_before(marks)
+        repeated = earlier.exchange.messages[:keep] if earlier else []
+        messages = repeated + list(map(self.pieces.shared, exchange.messages[len(repeated) :]))
+        exchange = replace(exchange, fields=fields, messages=messages)
+        parts = self._parts_of(exchange, earlier, len(repeated))
+        before = self._turn_before(exchange.protocol, parts)
         self._conversations += before is None
         conversation = before.conversation if before else self._conversations
         cacheable = max(self._cache.held_chars(parts), _cached_with_reply(before, exchange, parts))
-        chars = sum(part.chars for part in parts)
+        chars = parts[-1].start + parts[-1].chars
         served = min(1.0, (exchange.cached_tokens or 0) / exchange.prompt_tokens) if exchange.prompt_tokens else 0
         if cacheable < _COLD_SHARE * chars <= served * chars:  # it met this text earlier, or in another protocol
             cacheable = int(served * chars)
@@ -118,59 +124,54 @@ class RequestLog:
         else:
             self.entries.append(entry)
             self._cache.add(parts)
-            self._remember(entry, marks)
+            self._remember(entry)
         return entry
 
-    def _parts_of(self, exchange: Exchange) -> list[Part]:
+    def _parts_of(self, exchange: Exchange, earlier: Entry | None, keep: int) -> list[Part]:
         protocol, fields = exchange.protocol, exchange.fields
-        unseen = [message for message in exchange.messages if id(message) not in self._parts]
+        unseen = [message for message in exchange.messages[keep:] if id(message) not in self._parts]
         try:
             protocol.to_chat(protocol.without_limit(fields), unseen, self.unconverted)
         except (LookupError, TypeError, AttributeError, ValueError):
             raise ValueError(f"it is not a request of {protocol.title}. Check its messages and tools.") from None
-        pieces: list[tuple[Any, str | None]] = []
-        pieces += [(fields[key], side) for key, side in prompts.preamble(protocol).items() if key in fields]
-        pieces += [(message, None) for message in exchange.messages]
-        for piece, side in pieces:
-            if id(piece) not in self._parts:
-                self._parts[id(piece)] = prompts.part(piece, side)
-        return [self._parts[id(piece)] for piece, _ in pieces]
+        preamble = (self._part(fields[key], side) for key, side in prompts.preamble(protocol).items() if key in fields)
+        ahead = prompts.extended([], preamble)
+        if earlier and earlier.parts[: -len(earlier.exchange.messages)] == ahead:
+            return prompts.extended(earlier.parts[: len(ahead) + keep], map(self._part, exchange.messages[keep:]))
+        return prompts.extended(ahead, map(self._part, exchange.messages))
 
-    def _turn_before(self, marks: list[_Marks]) -> Entry | None:
-        for mark in reversed(marks[:-1]):
-            for digest in (mark.prompt, mark.dialogue, mark.ending):
-                if digest in self._continued_by:
-                    return self._continued_by[digest]
+    def _part(self, piece: Any, side: str | None = None) -> Part:
+        if id(piece) not in self._parts:
+            self._parts[id(piece)] = prompts.part(piece, side)
+        return self._parts[id(piece)]
+
+    def _turn_before(self, protocol: Protocol, parts: list[Part]) -> Entry | None:
+        for _, marks in itertools.islice(_marks(protocol, parts), 1, None):
+            for mark in marks:
+                if mark in self._continued_by:
+                    return self._continued_by[mark]
         return None
 
-    def _remember(self, entry: Entry, marks: list[_Marks]) -> None:
+    def _remember(self, entry: Entry) -> None:
         """Its last reply marks it too, since some clients add a reminder to the last message and take it out again."""
-        last_reply = [mark for mark in marks if mark.side == "model"][-1:]
-        for mark in [*last_reply, *marks[-1:]]:
-            self._continued_by |= dict.fromkeys((mark.prompt, mark.dialogue, mark.ending), entry)
+        for at, (side, marks) in enumerate(_marks(entry.exchange.protocol, entry.parts)):
+            if at == 0 or side == "model":
+                self._continued_by |= dict.fromkeys(marks, entry)
+            if side == "model":
+                return
 
 
-@dataclass(frozen=True, slots=True)
-class _Marks:
-    """Digests of a prompt up to one message, from the surest sign of a conversation to the weakest."""
+def _marks(protocol: Protocol, parts: list[Part]) -> Iterator[tuple[str, list[int]]]:
+    """For each message from the last to the first, yield its side and three digests of the prompt up to it.
 
-    side: str
-    prompt: int
-    dialogue: int  # without the system text, which may hold the time of day
-    ending: int  # of the last few messages, for clients that trim or prune what is older
-
-
-def _marks(protocol: Protocol, parts: list[Part]) -> list[_Marks]:
-    marks = []
-    prompt, dialogue = hash((protocol.name, "prompt")), hash((protocol.name, "dialogue"))
-    ending: tuple[int, ...] = ()
-    for part in parts:
-        prompt = hash((prompt, part.blocks[-1]))
-        if part.side in ("user", "model"):
-            dialogue = hash((dialogue, part.blocks[-1]))
-            ending = (*ending, part.blocks[-1])[-_ENDING_MESSAGES:]
-            marks.append(_Marks(part.side, prompt, dialogue, hash((protocol.name, ending))))
-    return marks
+    The surest sign of a conversation is the whole prompt. The next leaves out the system text, which may hold the time
+    of day. The weakest covers the last few messages, for clients that trim or prune what is older.
+    """
+    for at in reversed(range(len(parts))):
+        if (part := parts[at]).is_dialogue:
+            earlier = (parts[back].blocks[-1] for back in range(at, -1, -1) if parts[back].is_dialogue)
+            ending = tuple(itertools.islice(earlier, _ENDING_MESSAGES))
+            yield part.side, [hash((protocol.name, sign)) for sign in (part.digest, (0, part.dialogue), ending)]
 
 
 def _cached_with_reply(before: Entry | None, exchange: Exchange, parts: list[Part]) -> int:
@@ -182,7 +183,7 @@ def _cached_with_reply(before: Entry | None, exchange: Exchange, parts: list[Par
         return 0
     if exchange.cached_tokens <= before.exchange.prompt_tokens + (before.exchange.reply_tokens or 0) / 2:
         return 0
-    end = len(before.parts)
+    end = min(len(before.parts), len(parts))
     while end < len(parts) and parts[end].side == "model":
         end += 1
-    return sum(part.chars for part in parts[:end])
+    return parts[end - 1].start + parts[end - 1].chars

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -24,6 +25,8 @@ _UNKNOWN_REPLY_TOKENS = 150
 _MOST_WINDOWS, _LEAST_WINDOWS = 100, 8
 _MOST_CHARS = 3_000_000
 _LEAST_SHARE = 0.2  # of all windows, in the smaller half; with less, whole conversations make no fair halves
+# With drafting, a window's speed varies by about 8% with its text. Twenty in each half bring that to about 5%.
+_ENOUGH_WINDOWS = 40
 
 
 @dataclass(frozen=True)
@@ -39,21 +42,41 @@ class Halves:
 
 
 def draw(entries: Sequence[Entry]) -> Halves:
-    conversations: defaultdict[int, list[Entry]] = defaultdict(list)
-    for entry in entries:
-        conversations[entry.conversation].append(entry)
-    groups = [list(_windows(turns)) for turns in conversations.values()]
+    groups = _windows_by_conversation(entries)
     windows = [window for group in groups for window in group]
     if len(windows) < FEWEST_TO_SPLIT:
         return Halves(windows, [], shares_conversations=False)
     halves = _halves(groups)
-    shares = len(halves[0]) < max(_LEAST_SHARE * len(windows), FEWEST_TO_SPLIT / 2)
+    shares = _is_lopsided(*halves)
     if shares:
         halves = windows[1::2], windows[::2]
     traits = _Traits(entries)
     search, confirmation = (_fairest_first(half, traits) for half in halves)
     search = search[: len(confirmation)]
     return Halves(search, confirmation[: len(search) + 1], shares)
+
+
+def describe_sufficiency(entries: Sequence[Entry]) -> str:
+    """Say whether a study could confirm a winner on this traffic, or else what it lacks."""
+    groups = _windows_by_conversation(entries)
+    windows = sum(map(len, groups))
+    if windows < _ENOUGH_WINDOWS:
+        more = math.ceil(len(entries) * (_ENOUGH_WINDOWS - windows) / windows) if windows else _ENOUGH_WINDOWS
+        return f"Not yet enough to confirm a small gain: that takes about {more:,} more."
+    if _is_lopsided(*_halves(groups)):
+        return "Enough turns, but nearly all in one conversation. Start others, to confirm a winner on new text."
+    return "That is enough to tune on."
+
+
+def _windows_by_conversation(entries: Sequence[Entry]) -> list[list[Window]]:
+    conversations: defaultdict[int, list[Entry]] = defaultdict(list)
+    for entry in entries:
+        conversations[entry.conversation].append(entry)
+    return [list(_windows(turns)) for turns in conversations.values()]
+
+
+def _is_lopsided(smaller: list[Window], larger: list[Window]) -> bool:
+    return len(smaller) < max(_LEAST_SHARE * (len(smaller) + len(larger)), FEWEST_TO_SPLIT / 2)
 
 
 def _windows(turns: Sequence[Entry]) -> Iterator[Window]:
