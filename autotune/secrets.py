@@ -12,8 +12,9 @@ _SECRET_NAME = re.compile(
 )
 # Token shapes that are recognised under any name.
 TOKEN_SHAPE = re.compile(r"\b(hf_[A-Za-z0-9]{20,}|gh[pousr]_[A-Za-z0-9]{20,}|(?:sk|nvapi)-[A-Za-z0-9_-]{20,})")
-_URL_PASSWORD = re.compile(r"(?<=://)([^/\s:@]*):(?!\d*/)\S{0,256}@")
-_QUERY_SECRET = re.compile(r"([?&](?:password|sslpassword|token|access_token|api_key)=)[^&\s]+", re.IGNORECASE)
+# These two also meet JSON whose strings were masked one by one, and must leave it JSON.
+_URL_PASSWORD = re.compile(r'(?<=://)([^/\s:@"]*):(?!\d*/)(?:(?!"[,:}\]])\S){0,256}@')
+_QUERY_SECRET = re.compile(r"([?&](?:password|sslpassword|token|access_token|api_key)=)(?!\*\*\*)[^&\s]+", re.IGNORECASE)
 REFERENCE = re.compile(r"\$\{(\w+)\}")
 # Replacing a shorter value, such as the customary API key "EMPTY", would mangle ordinary text.
 SHORTEST_SECRET = 6

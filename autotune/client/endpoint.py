@@ -187,7 +187,6 @@ def counted(before: Counters, after: Counters, replies: Sequence[Reply]) -> Coun
         cache_hits=hits,
         preemptions=gain("preemptions"),
         cache_hit_rate=hits / queries if queries and hits is not None else after.cache_hit_rate,
-        preemptions=gain("preemptions"),
     )
 
 
