@@ -25,7 +25,7 @@ LauncherName = Literal["docker", "process", "sparkrun"]
 
 LOCAL = "local"
 # Raised whenever the probes' prompts or sampling change. Timings and scores compare only within one revision.
-PROBE_REVISION = 3
+PROBE_REVISION = 4
 
 
 def host_name(host: str) -> str:
@@ -83,6 +83,7 @@ class Turn:
     messages: tuple[Any, ...] = ()  # those that follow them, in the recording's own protocol
     reply_tokens: int | None = None
     timed: bool = True  # False if it only fills the cache, as earlier turns did
+    origin: str | None = None  # its place in the owner's file, such as "line 57"
 
 
 @dataclass(frozen=True)
@@ -113,6 +114,7 @@ class Workload:
     file: str | None = None  # the name of the file that `prompts` came from, without its folder
     longest_prompt_tokens: int | None = None  # of the whole recording, and not only of the sample in `prompts`
     has_images: bool = False  # likewise
+    images: Mapping[str, str] = field(default_factory=dict)  # the data of each, by the digest that `prompts` refer to
 
 
 @dataclass(frozen=True)
@@ -124,7 +126,7 @@ class ProbeOptions:
     own_items: tuple[Conversation, ...] = ()
     quick: bool = False
     stall_timeout_s: float = 120.0
-    temperature: float | None = None  # of the speed probe; None takes a recorded request's own, or else 0
+    temperature: float | None = None  # of the speed probe; None leaves it to the request, or else to the server
 
 
 @dataclass(frozen=True)

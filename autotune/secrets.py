@@ -14,7 +14,9 @@ _SECRET_NAME = re.compile(
 TOKEN_SHAPE = re.compile(r"\b(hf_[A-Za-z0-9]{20,}|gh[pousr]_[A-Za-z0-9]{20,}|(?:sk|nvapi)-[A-Za-z0-9_-]{20,})")
 # These two also meet JSON whose strings were masked one by one, and must leave it JSON.
 _URL_PASSWORD = re.compile(r'(?<=://)([^/\s:@"]*):(?!\d*/)(?:(?!"[,:}\]])\S){0,256}@')
-_QUERY_SECRET = re.compile(r"([?&](?:password|sslpassword|token|access_token|api_key)=)(?!\*\*\*)[^&\s]+", re.IGNORECASE)
+_QUERY_SECRET = re.compile(
+    r"([?&](?:password|sslpassword|token|access_token|api_key)=)(?!\*\*\*)[^&\s]+", re.IGNORECASE
+)
 REFERENCE = re.compile(r"\$\{(\w+)\}")
 # Replacing a shorter value, such as the customary API key "EMPTY", would mangle ordinary text.
 SHORTEST_SECRET = 6

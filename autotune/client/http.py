@@ -152,14 +152,18 @@ class Client:
             raise TooLong(f"A prompt did not fit in the server's context: {reply.error}")
         return reply
 
-    async def stream(self, body: Json, on_chunk: Callable[[Json], None] = lambda _: None, *, greedy: bool = True) -> Reply:
+    async def stream(
+        self, body: Json, on_chunk: Callable[[Json], None] = lambda _: None, *, greedy: bool = True
+    ) -> Reply:
         """Send any chat request. A bad reply comes back with its fault; a lost server raises ServerFault.
 
         Unless `greedy`, no sampling field is added, so that the server samples as it does for the owner's clients.
         """
         options = {"include_usage": True, "continuous_usage_stats": True}
         while True:
-            sent = self._payload({"cache_salt": self.salt, **body, "stream": True, "stream_options": options}, greedy=greedy)
+            sent = self._payload(
+                {"cache_salt": self.salt, **body, "stream": True, "stream_options": options}, greedy=greedy
+            )
             reply = await self._watched(_Call(CHAT, sent, body["max_tokens"], on_chunk=on_chunk))
             if not self._drop_refused(reply.status, reply.error or "", sent):
                 return reply

@@ -190,7 +190,9 @@ class CellRequests:
         tokens = _with_spare(size.prompt) if is_counted else size.prompt
         chars_per_token = self.chars_per_token * (_CODE_CHARS if part == "code" else 1)
         if part == "code":
-            material = text.code(name, int(tokens * (self.chars_per_token if is_counted else chars_per_token)), varied=True)
+            material = text.code(
+                name, int(tokens * (self.chars_per_token if is_counted else chars_per_token)), varied=True
+            )
         else:
             material = self._prose(name, tokens, self._office(number)) if tokens or part == "agent" else ""
         if is_counted:

@@ -16,8 +16,8 @@ from autotune.files import LIMIT_DEPTH
 from autotune.records import Conversation, Workload
 from autotune.traffic import entries, recording, saved
 from autotune.traffic.images import taken_out
-from autotune.traffic.prompts import CHARS_PER_TOKEN, has_image, part
 from autotune.traffic.masking import Masker
+from autotune.traffic.prompts import CHARS_PER_TOKEN, has_image, part
 from autotune.traffic.protocols import CHAT
 from autotune.traffic.request_log import Exchange, RequestLog
 from autotune.traffic.summary import NONE_KEPT_BACK, count, describe

@@ -91,7 +91,9 @@ def _strings(value: Any, key: str = "content") -> Iterator[str]:
 
 def is_attachment(key: str, value: str) -> bool:
     """Return whether a string of a message is an image or another file in base64, and not text."""
-    return key in ("url", "image_url", "data", "file_data") and len(value) > _PICTURE_CHARS and bool(_BASE64.match(value))
+    return (
+        key in ("url", "image_url", "data", "file_data") and len(value) > _PICTURE_CHARS and bool(_BASE64.match(value))
+    )
 
 
 def has_image(value: Any) -> bool:

@@ -53,7 +53,9 @@ class Proxy:
         self._upstream, self._keep, self._tell = upstream, keep, tell
         self._trouble = ""  # what the owner was last told, so that a client's retries do not repeat it
 
-    async def serve(self, listener: socket.socket, on_ready: Callable[[], None], on_silence: Callable[[], None]) -> None:
+    async def serve(
+        self, listener: socket.socket, on_ready: Callable[[], None], on_silence: Callable[[], None]
+    ) -> None:
         """Serve until Ctrl-C or SIGTERM. `on_silence` is called if nothing has been posted in the first minute."""
         self._silence = asyncio.get_running_loop().call_later(SILENCE_S, on_silence)
         stop = asyncio.Event()

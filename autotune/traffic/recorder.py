@@ -22,9 +22,9 @@ import uvloop
 
 from autotune.errors import AutotuneError
 from autotune.traffic import addresses
-from autotune.traffic.summary import count
 from autotune.traffic.captures import CaptureWriter
 from autotune.traffic.proxy import ENDING_SIGNALS, Capture, Proxy
+from autotune.traffic.summary import count
 
 _LOOPBACK = "127.0.0.1"
 _MOST_WAITING_BYTES = 128 << 20

@@ -86,7 +86,9 @@ def system_first(chat: list[Json]) -> list[Json]:
     follows_system = False
     for message in chat:
         role, last_role = message["role"], merged[-1]["role"] if merged else None
-        if (role == "system" and last_role not in (None, "assistant")) or (follows_system and role == last_role == "user"):
+        if (role == "system" and last_role not in (None, "assistant")) or (
+            follows_system and role == last_role == "user"
+        ):
             content = chat_content(blocks(merged[-1]["content"]) + blocks(message["content"]))
             merged[-1] = {**merged[-1], "content": content}
         else:
