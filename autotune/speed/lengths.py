@@ -14,7 +14,7 @@ async def with_exact_lengths(requests: Sequence[Request], target: Endpoint) -> l
     turns = list(requests)
     for at, request in enumerate(requests):
         for filler in request.fillers:
-            kept = filler.text[: await _chars_to_keep(filler, turns[at], target)]
+            kept = filler.text[: await _chars_to_keep(filler, turns[at], target)].rstrip()
             turns = [_replaced(turn, filler.text, kept) for turn in turns]
     return turns
 
@@ -34,7 +34,7 @@ async def _chars_to_keep(filler: Filler, request: Request, target: Endpoint) -> 
                 other_tokens += await count(message["content"])
 
     def count_with(chars: int) -> Awaitable[int]:
-        return count(holder.replace(filler.text, filler.text[:chars]))
+        return count(holder.replace(filler.text, filler.text[:chars].rstrip()))  # a template may trim it
 
     return await _interpolation_search(count_with, len(filler.text), filler.tokens - other_tokens)
 

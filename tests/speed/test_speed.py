@@ -13,9 +13,12 @@ from autotune.clock import Clock
 from autotune.errors import ServerFault
 from autotune.records import Conversation, ProbeOptions, Sample, Speed, Workload
 from autotune.speed import batches, figures
+from autotune.traffic.protocols.base import SAMPLING
 from autotune.trial.http_probes import HttpProbes
+from autotune.trial.sweep import sweep
 from tests.support.llama import running_llama
 from tests.support.scripted_server import serve
+from tests.support.scripted_server.generation import Generation
 
 MTP = ("m", "--speculative-config", json.dumps({"method": "mtp", "num_speculative_tokens": 3}))
 CHAT, AGENT, MIXED = Workload("chat"), Workload("agent"), Workload("mixed")
@@ -149,10 +152,57 @@ def test_there_is_one_warm_up_for_each_concurrency_and_it_is_no_sample():
     assert sum(request["max_tokens"] == 24 for request in server.requests) == 1 + 2
 
 
-def test_the_temperature_is_that_of_the_timed_requests():
+@pytest.mark.parametrize(("temperature", "sent"), [(None, {}), (0.6, {"temperature": 0.6}), (0, {"temperature": 0})])
+def test_the_warm_up_and_the_timed_requests_leave_sampling_to_the_server(temperature, sent):
     with serve() as server:
-        speed(server, CHAT, temperature=0.6)
-    assert [request["temperature"] for request in server.requests[-2:]] == [0, 0.6]
+        speed(server, CHAT, temperature=temperature)
+    assert [{key: request[key] for key in SAMPLING if key in request} for request in server.requests[-2:]] == [sent] * 2
+
+
+@pytest.mark.parametrize(("temperature", "natural"), [(None, True), (0, False)])
+def test_stray_characters_may_be_chance_only_in_a_sampled_reply(temperature, natural):
+    with serve(garbage=True) as server:
+        (flaw,) = speed(server, CHAT, temperature=temperature).flaws
+    assert (flaw.kind, flaw.natural) == ("hold stray characters", natural)
+
+
+def test_no_cell_of_a_sweep_repeats_the_conversations_of_another():
+    options = ProbeOptions((Workload("chat", (1, 2)), Workload("new-code", (1,))), quick=True)
+    with serve() as server:
+        speeds = sweep(HttpProbes(server.url, options), options, say=lambda _: None)
+    numbers = [sample.conversation for found in speeds for sample in found.samples]
+    assert len(speeds) == 3 and len(numbers) == len(set(numbers))
+
+
+@pytest.mark.parametrize("depth", [0, 700])
+def test_a_prompt_has_the_length_that_was_asked_for(depth):
+    with serve() as server:
+        each = probes(server)
+        for name in ("arena", "spark-arena", "mixed"):
+            found = batch(each, Workload(name, prompt_tokens=384, max_tokens=8), [1, 2], depth=depth)
+            assert {one.prompt_tokens for one in found.samples if one.prompt[-2:] not in (".1", ".2")} == {384 + depth}
+    assert all(one.cached_tokens > 300 + depth for one in found.samples if one.prompt.endswith(".2"))
+
+
+def test_steps_come_from_the_reply_where_it_tells_them_and_held_back_chunks_count():
+    reply = streamed([(1, "a", 1), (2, "", 3), (3, "b", 4)], continuous=True)
+    assert (reply.steps, reply.token_chunks) == (None, 3)
+    for accepted, steps in ((4, 4), (7, 3)):  # two chunks were merged; drafts were accepted past the limit
+        reply.take({"choices": [], "metrics": {"speculative_decoding": {"num_accepted_draft_tokens": accepted}}}, 99)
+        assert reply.steps == steps
+
+
+def test_a_request_of_the_owners_that_always_fails_is_named_and_blames_no_server(monkeypatch):
+    usual = Generation._refusal
+    monkeypatch.setattr(Generation, "_refusal", lambda self: (500, "No") if "Two" in self.prompt else usual(self))
+    workload = own("One?", "Two?", "Three?")
+    with serve() as server:
+        found = speed(server, workload, conversations=3)
+        server.behaviour.fault = "http_500"
+        with pytest.raises(ServerFault, match="only gave errors"):
+            speed(server, workload)
+    assert [sample.prompt for sample in found.samples] == ["mine-0", "mine-2"]
+    assert describe_errors(found) == ["HTTP 500 (2 of 4 requests: prompt 2)"]
 
 
 @pytest.mark.parametrize("fault", ["error", "http_500", "empty", "runaway", "cut"])
@@ -309,7 +359,7 @@ def test_no_word_of_own_prompts_or_their_replies_is_kept():
         server.behaviour.rejects = ["messages"]  # the refusal quotes a part of the request
         refused = batch(each, workload, [1])
     assert flawed.flaws and "tangerine" not in repr(flawed)
-    assert describe_errors(refused) == ["HTTP 400 (1 of 1 requests)"]
+    assert describe_errors(refused) == ["HTTP 400 (1 of 1 requests: prompt 2)"]
 
 
 def test_on_real_llama_cpp_a_turn_has_its_steps_and_its_cache_hits():

@@ -25,8 +25,8 @@ TOOLS = [{"type": "function", "function": {"name": "read", "description": "Read 
 class Recorder:
     """`autotune record`, in a process group of its own, as under a terminal."""
 
-    def __init__(self, url, path):
-        command = [sys.executable, "-m", "autotune", "record", url, "-o", str(path)]
+    def __init__(self, url, path, program=("-m", "autotune")):
+        command = [sys.executable, *program, "record", url, "-o", str(path)]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         self.process = subprocess.Popen(command, **pipes, text=True, start_new_session=True)
         self.url = self.process.stdout.readline().split()[-1]

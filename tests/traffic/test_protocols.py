@@ -4,7 +4,7 @@ import pytest
 
 from autotune.client.reply import Reply
 from autotune.errors import InputError
-from autotune.traffic.protocols import MESSAGES, RESPONSES
+from autotune.traffic.protocols import CHAT, MESSAGES, RESPONSES
 from tests.traffic.support import SCHEMA, TOOLS, load, replayed
 
 ARGUMENTS = '{"path": "a.py"}'
@@ -79,11 +79,12 @@ def test_a_saved_request_is_sent_whole_or_converted_and_what_that_loses_is_said(
         assert workload.about[-1].endswith("is not sent: web_search tools.")
 
 
-def test_temperature_is_the_users_or_the_requests_own_or_zero(tmp_path):
+def test_temperature_is_the_users_or_the_requests_own_or_absent(tmp_path):
     (request,) = replayed(saved(tmp_path, AS_MESSAGES), temperature=0.0)
     assert (request.body["temperature"], request.native_body["temperature"]) == (0, 0)
     (request,) = replayed(saved(tmp_path, {"model": "big", "input": "Hello"}))
-    assert (request.native_body["temperature"], request.messages) == (0, [{"role": "user", "content": "Hello"}])
+    assert "temperature" not in request.native_body and "temperature" not in request.body
+    assert request.messages == [{"role": "user", "content": "Hello"}]
     (request,) = replayed(saved(tmp_path, {"Prompt": "Hello", "temperature": "1", "topic": "greetings"}))
     assert request.fields == {"temperature": 1}
 
@@ -144,3 +145,19 @@ def test_a_stream_reads_as_the_chat_that_it_stands_for(protocol, events):
     assert (reply.fault, reply.finish, reply.text) == (None, "tool_calls", f"Hm.read({ARGUMENTS})")
     assert (reply.prompt_tokens, reply.cached_tokens, reply.completion_tokens) == (100, 90, 12)
     assert read({"type": "error", "error": {"message": "Overloaded"}}) == {"error": {"message": "Overloaded"}}
+
+
+def test_a_lowered_limit_leaves_no_field_that_a_server_refuses_above_it():
+    body = {"thinking": {"type": "enabled", "budget_tokens": 2000, "display": "omitted"}}
+    assert MESSAGES.with_limit(body, 2000)["thinking"] == {"type": "adaptive", "display": "omitted"}
+    assert MESSAGES.with_limit(body, 2001) == {**body, "max_tokens": 2001}
+    assert CHAT.with_limit({"min_tokens": 500}, 64) == {"min_tokens": 64, "max_tokens": 64}
+
+
+@pytest.mark.parametrize(("protocol", "role"), [(MESSAGES, "system"), (RESPONSES, "developer")])
+def test_a_converted_request_has_a_system_message_only_at_its_start(protocol, role):
+    roles = (role, "user", role, "assistant", role, "user", "assistant", "user")
+    messages = [{"role": role, "content": str(at)} for at, role in enumerate(roles)]
+    chat = protocol.to_chat({protocol.system_key: "Be brief."}, messages, set())["messages"]
+    assert [message["role"] for message in chat] == ["system", "user", "assistant", "user", "assistant", "user"]
+    assert [message["content"] for message in chat] == ["Be brief.\n0", "1\n2", "3", "4\n5", "6", "7"]

@@ -1,19 +1,23 @@
 import gzip
+import itertools
 import json
 import os
 import resource
 import signal
 import socket
+import subprocess
 import threading
 
 import httpx
 import pytest
 
 from autotune.errors import InputError
+from autotune.traffic import addresses
+from autotune.traffic import recorder as recorder_module
 from autotune.traffic.captures import CaptureWriter
 from autotune.traffic.proxy import Capture
-from autotune.traffic.recorder import record
-from tests.traffic.support import Recorder, load, replayed, upstream, word
+from autotune.traffic.recorder import Backlog, record
+from tests.traffic.support import Recorder, agent_turns, load, replayed, upstream, word, write
 
 KEY = "an-owners-own-key-0123456789"
 CHAT = "/v1/chat/completions"
@@ -142,7 +146,7 @@ def test_a_response_that_is_continued_by_its_id_is_recorded_whole(tmp_path):
     _, second = replayed(load(tmp_path / "day.jsonl"))
     assert [message["content"] for message in second.messages] == ["France?", "Paris", "Spain?"]
     assert "previous_response_id" not in second.native_body
-    assert "only the server kept" in captures.sentences()[-2] and "no known protocol: 2" in captures.sentences()[-1]
+    assert "only the server kept" in captures.sentences()[-3] and "no known protocol: 2" in captures.sentences()[-1]
 
 
 def test_bad_arguments_are_refused_and_no_file_is_harmed(tmp_path):
@@ -162,3 +166,116 @@ def test_bad_arguments_are_refused_and_no_file_is_harmed(tmp_path):
             with pytest.raises(InputError, match=words):
                 record(url, path, port=own_port, say=print, tell=print)
     assert (notes.read_text(), new.exists()) == ("Mine", False)
+
+
+@pytest.mark.parametrize(
+    ("edit", "kept"),
+    [
+        ("sed -i s/surveyor/somebody/g day.jsonl", 4),
+        (": > day.jsonl", 0),
+        ("rm day.jsonl", 0),
+        ("sed -i 3d day.jsonl", 2),
+    ],
+)
+def test_every_turn_after_an_edit_of_the_file_is_recorded(tmp_path, edit, kept):
+    path, told = tmp_path / "day.jsonl", []
+    captures = CaptureWriter(path, told.append)
+    for at, turn in enumerate(agent_turns("one", 8)):
+        if at == 4:
+            assert "surveyor" in path.read_text()
+            subprocess.run(edit, shell=True, cwd=tmp_path, check=True)
+        captures.take(capture({**turn.fields, "messages": turn.messages}))
+    assert [len(request.messages) for request in replayed(load(path))][kept:] == [10, 12, 14, 16]
+    assert captures.sentences()[0].startswith(f"{kept + 4} turns") and len(told) == 1
+    assert path.stat().st_mode & 0o777 == 0o600
+    if "somebody" in edit:  # what the owner took out is not written again
+        assert "surveyor" not in json.dumps(replayed(load(path))[-1].messages[:8])
+    captures.close()
+
+
+@pytest.mark.parametrize(("torn_bytes", "turns"), [(1, 6), (40, 5)])
+def test_joining_two_files_loses_only_a_torn_line(tmp_path, torn_bytes, turns):
+    first, second = tmp_path / "a.jsonl", tmp_path / "b.jsonl"
+    write(first, agent_turns("a", 3))
+    write(second, agent_turns("b", 3, start=100))
+    first.write_bytes(first.read_bytes()[:-torn_bytes] + second.read_bytes())
+    assert len(replayed(load(first))) == turns
+
+
+def test_a_cancelled_reply_gives_no_length(tmp_path):
+    cancelled = threading.Semaphore(0)
+
+    def answer(handler, body):
+        handler.begin()
+        handler.send(word("One") * 4)
+        if b"whole" not in body:
+            return cancelled.acquire()
+        handler.send(word("Two") * 496)
+        return handler.send(b"")
+
+    with upstream(answer) as url, Recorder(url, tmp_path / "day.jsonl") as recording:
+        with httpx.Client(base_url=recording.url) as http:
+            for number in range(3):
+                with http.stream("POST", CHAT, json=ask(f"Cancelled {number}")) as response:
+                    next(response.iter_raw())
+            http.post(CHAT, json=ask("whole"))
+        output, _ = recording.ctrl_c()
+        cancelled.release(3)
+    assert "4 turns" in output and "Reply tokens: median 500," in output
+
+
+def test_what_waits_for_a_slow_disk_is_bounded_and_the_owner_is_told(monkeypatch):
+    turn, disk_is_free, written, told = capture(ask("Hello")), threading.Event(), [], []
+    monkeypatch.setattr(recorder_module, "_MOST_WAITING_BYTES", 3 * turn.size_bytes)
+    monkeypatch.setattr(recorder_module, "_WAITING_NEWS_S", 0.01)
+
+    def tell(news):
+        told.append(news)
+        if len(told) == 2:
+            disk_is_free.set()
+
+    backlog = Backlog(lambda one: written.append(disk_is_free.wait() and one), tell)
+    for _ in range(10):
+        backlog.put(turn)
+    backlog.finish()
+    assert (len(written), backlog.dropped) == (3, 7)
+    assert "some go unrecorded" in told[0] and "3 requests left" in told[1]
+
+
+@pytest.mark.parametrize(
+    ("turns", "words"),
+    [((2,) * 10, "about 60 more"), ((330,), "nearly all in one conversation"), ((2,) * 40, "That is enough")],
+)
+def test_the_recorder_says_when_it_has_enough(tmp_path, turns, words):
+    talks = [agent_turns(f"talk{at}", count, start=9 * at, result_chars=40) for at, count in enumerate(turns)]
+    write(tmp_path / "day.jsonl", [turn for talk in talks for turn in talk])
+    captures = CaptureWriter(tmp_path / "day.jsonl", print)
+    assert words in captures.sentences()[-1]
+    captures.close()
+
+
+def test_only_an_address_beyond_loopback_is_warned_of_and_no_client_is_sent_to_a_wildcard():
+    server = addresses.upstream("localhost:8000")
+    with addresses.listener("localhost", 0, server) as near, addresses.listener("0.0.0.0", 0, server) as far:
+        assert addresses.exposure(near, server) is None
+        assert "anyone on any network" in addresses.exposure(far, server)
+        assert "--listen 0.0.0.0" in addresses.silence_advice(near)
+        advice, port = addresses.client_advice(far), far.getsockname()[1]
+    assert "0.0.0.0" not in advice and f'base_url = "http://{socket.gethostname().lower()}:{port}/v1"' in advice
+    for listen, port, words in [
+        ("8001", 0, "not an address"),
+        ("localhost:1", 2, "two ports"),
+        ("0.0.0.0:8000", 0, "own"),
+    ]:
+        with pytest.raises(InputError, match=words):
+            addresses.listener(listen, port, server)
+
+
+def test_silence_is_told_of(tmp_path):
+    impatient = (
+        "import runpy, autotune.traffic.proxy as p; p.SILENCE_S = 0; runpy.run_module('autotune', {}, '__main__')"
+    )
+    with upstream(print) as url, Recorder(url, tmp_path / "day.jsonl", program=("-c", impatient)) as recording:
+        told = "".join(itertools.takewhile(lambda line: "Nothing has arrived" not in line, recording.process.stderr))
+        assert recording.process.poll() is None
+    assert "config.toml" in told and "settings.json" in told

@@ -1,4 +1,6 @@
+import base64
 import json
+import random
 import re
 from dataclasses import asdict, replace
 
@@ -9,8 +11,8 @@ from autotune.client import text
 from autotune.errors import InputError
 from autotune.records import ProbeOptions
 from autotune.traffic import calls, entries, prompts
-from autotune.traffic.masking import Masker
 from autotune.traffic.protocols import CHAT, MESSAGES
+from autotune.traffic.recording import Writer
 from autotune.traffic.replay import contexts
 from autotune.traffic.request_log import Exchange, RequestLog
 from tests.traffic.support import TOOLS, agent_turns, load, replayed, script, write
@@ -187,9 +189,36 @@ def test_secrets_in_prompts_are_not_stored(tmp_path, monkeypatch):
         assert replayed(workload)[0].messages[0]["content"].endswith(code)
 
 
-def test_a_masked_tool_call_is_still_json():
-    arguments = {"command": 'grep "-----BEGIN RSA PRIVATE KEY-----\nMIIEvQIBADAN" -r .', "timeout": 5}
-    assert json.loads(Masker()(json.dumps(arguments))) == {"command": 'grep "***" -r .', "timeout": 5}
+def test_each_image_is_stored_once_and_sent_whole(tmp_path):
+    data = [base64.b64encode(random.Random(at).randbytes(30_000)).decode() + "/AKIA" + "B" * 16 for at in range(4)]
+    messages, exchanges = [], []
+    for at in range(20):
+        shown = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": data[at % 4]}}
+        messages = [*messages, {"role": "user", "content": [{"type": "text", "text": f"Step {at}"}, shown]}]
+        exchanges.append(Exchange(MESSAGES, {}, messages, 1.8e9 + at, 0.5))
+        messages = [*messages, {"role": "assistant", "content": "Clicked."}]
+    write(tmp_path / "a.jsonl", exchanges)
+    workload = load(tmp_path / "a.jsonl")
+    stored, last = json.dumps(asdict(workload)), replayed(workload)[-1]
+    assert workload.has_images and [stored.count(image) for image in data] == [1] * 4
+    assert (last.native_body["messages"], last.origin) == (exchanges[-1].messages, "line 20")
+    assert last.messages[0]["content"][1]["image_url"]["url"] == f"data:image/png;base64,{data[0]}"
+
+
+def test_a_long_conversation_is_read_with_work_in_proportion_to_its_turns(tmp_path, monkeypatch):
+    written = write(tmp_path / "a.jsonl", agent_turns("one", 100, result_chars=40))
+    made, usual = [], prompts.Part
+    monkeypatch.setattr(prompts, "Part", lambda *given: made.append(None) or usual(*given))
+    assert read_log(tmp_path / "a.jsonl") == [
+        (one.conversation, one.parts, one.cacheable_chars) for one in written.entries
+    ]
+    assert len(made) < 10 * 100
+
+
+def read_log(path):
+    writer = Writer(path)
+    writer.close()
+    return [(one.conversation, one.parts, one.cacheable_chars) for one in writer.log.entries]
 
 
 def test_a_large_list_is_streamed_and_its_odd_entries_are_counted(tmp_path, monkeypatch):
