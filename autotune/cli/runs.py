@@ -16,6 +16,7 @@ from autotune.study.options import Options
 
 if TYPE_CHECKING:
     from autotune.report.progress import Progress
+    from autotune.spaces.relatives import Relative
     from autotune.store import StoredStudy
     from autotune.study.study_file import StudyRequest
 
@@ -140,9 +141,20 @@ def _plan(request: "StudyRequest", as_json: bool) -> None:
 
 def _start(request: "StudyRequest", as_json: bool) -> None:
     from autotune.study import running
-    from autotune.study.setup import set_up_study
+    from autotune.study.setup import offer_a_drafter, set_up_study
 
-    _follow(lambda progress: running.start(set_up_study(request), progress), as_json)
+    new = set_up_study(request)
+    if sys.stdin.isatty() and sys.stderr.isatty():
+        new = offer_a_drafter(new, _agrees_to_download)
+    _follow(lambda progress: running.start(new, progress), as_json)
+
+
+def _agrees_to_download(drafter: "Relative") -> bool:
+    from autotune.report.wording import file_size
+
+    size = file_size(drafter.size_bytes) if drafter.size_bytes else "size unknown"
+    tell(f"{drafter.name} is a {drafter.method} drafter for this model, named by {drafter.source}.")
+    return typer.confirm(f"A drafter is often the largest gain. Download it ({size}) and try it too?", err=True)
 
 
 def _follow(run: Callable[["Progress"], "StoredStudy"], as_json: bool) -> None:

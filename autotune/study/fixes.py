@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from typing import Protocol, runtime_checkable
 
 from autotune.cells import named_cells
 from autotune.diagnosis import Evidence, diagnose
@@ -18,6 +19,14 @@ from autotune.spaces.widen import prospects_of
 
 # Their fixes give up speed or precision for something else, so they are not combined with the others.
 _TRADE_OFFS = ("broken_replies", "no_cache_hits", "preemptions", "kv_pool_full")
+
+
+@runtime_checkable
+class Diagnosable(Protocol):
+    """A real server, which has pages and a log. A simulated one has neither."""
+
+    def diagnose(self) -> Callable[[Study], Study]:
+        """Examine the baseline's server, and return the edit that gives its study the findings."""
 
 
 def is_diagnosed(study: Study) -> bool:

@@ -14,6 +14,7 @@ from autotune.report import wording
 from autotune.search import Ask, Proposal, Wait, propose
 from autotune.space import changes, describe
 from autotune.store import StoredStudy
+from autotune.study.fixes import Diagnosable, is_diagnosed
 from autotune.trial.examine import examine
 from autotune.trial.seams import Clock, Testbed
 
@@ -172,6 +173,10 @@ class _Loop:
                 booted = replace(trial, boot=server.boot(), spent_s={"boot": clock.time() - trial.started_at})
                 trial = examine(study, booted, server, clock, save)
                 trial = replace(trial, boot=server.boot())
+                if trial.number == 0 and is_diagnosed(study) and isinstance(server, Diagnosable):
+                    with_findings = server.diagnose()
+                    self._outlasting_the_database(lambda: self.stored.change(with_findings))
+                    trial = replace(trial, settings=self.stored.header.baseline)  # which states any new knob
         except ServerDied as death:
             trial = replace(trial, outcome="crashed", failure=death.failure)
         except HostUnavailable as error:

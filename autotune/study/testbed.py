@@ -5,15 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from autotune.engines import engine_for
 from autotune.hosts.host import Host, open_host
 from autotune.launchers import Launcher, open_launcher
+from autotune.recipes.launch import Launch
 from autotune.records import Boot, HostReadings, Pins, Study, Trial
 from autotune.secrets import Secrets
 from autotune.store.home import log_file, state_folder, study_folder
 from autotune.study.machine import label_of
-from autotune.study.setup import distinct_launches, launch_of
+from autotune.study.setup import diagnosed, distinct_launches, launch_of
 from autotune.trial.seams import Probes
 
 
@@ -24,6 +26,7 @@ class _Server:
     probes: Probes
     boot: Callable[[], Boot]
     readings: Callable[[], HostReadings]
+    diagnose: Callable[[], Callable[[Study], Study]]
 
 
 class HostTestbed:
@@ -81,7 +84,19 @@ class HostTestbed:
                 scrub=self._secrets.scrub,
                 on_streams=served.note_streams,
             )
-            yield _Server(probes, served.boot, served.readings)
+            yield _Server(
+                probes, served.boot, served.readings, lambda: self._diagnose(launch, served.url, served.api_key, log)
+            )
+
+    def _diagnose(self, launch: Launch, url: str, api_key: str | None, log: Path) -> Callable[[Study], Study]:
+        from autotune.client.http import Client, run
+        from autotune.doctor.checkup import evidence_of, examine
+
+        client = Client(url, api_key=api_key, model=None, stall_timeout_s=self._study.probes.stall_timeout_s)
+        known = run(evidence_of(client, launch, self._study.facts, log.read_text(errors="replace")))
+        # The checks have already sent requests that overlap.
+        evidence = run(examine(client, known, self._machine, may_overlap=False)).evidence
+        return lambda study: diagnosed(study, evidence)
 
 
 @contextmanager

@@ -13,6 +13,7 @@ from autotune.study.options import read_options
 from autotune.study.setup import diagnosed, launch_of, offer_a_drafter, set_up_study
 from autotune.study.study_file import StudyRequest
 from tests.support.commands import DENSE, HYBRID
+from tests.support.owner import Owner
 
 SIZES = "--cudagraph-capture-sizes"
 MTP = """--speculative-config '{"method":"mtp","num_speculative_tokens":3}'"""
@@ -108,3 +109,16 @@ def test_a_known_drafter_that_needs_a_download_is_asked_about_once(set_up, agree
     assert any(knob.name == DRAFTER and drafter in knob.values for knob in study.space.knobs) is agrees
     assert list(study.untried_drafters) == ([] if agrees else [f"--drafter {drafter}"])
     assert study.asked.get("drafters") == ([drafter] if agrees else None)
+
+
+def test_a_study_diagnoses_its_baselines_boot_and_stores_the_knob_that_its_log_calls_for(tmp_path):
+    owner = Owner(tmp_path)
+    channel = "node:7:7 [0] NCCL INFO Channel 00/0 : 0[0] -> 1[0] [send] via NET/Socket/0"
+    owner.script(boot_log=channel, thinking_tokens=40, answers={"eggs": "36."})
+    owner.write("serve.sh", "NCCL_IB_DISABLE=1 vllm serve acme/tiny --max-model-len 4096 --enable-prefix-caching\n")
+    owner.run("study", "start", "serve.sh", "--quick", "--quality", "none", "--workload", "chat", "--trials", "1")
+    study = owner.study()
+    assert [finding.cause for finding in study.findings] == ["nccl_on_tcp"]
+    assert study.trials[0].settings == study.baseline
+    assert (study.baseline["env.NCCL_IB_DISABLE"], suggested(study)) == (1, [{"env.NCCL_IB_DISABLE": 0}])
+    assert any(note.startswith("Thinking was") for note in study.notes)
