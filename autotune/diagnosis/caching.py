@@ -50,7 +50,9 @@ def no_cache_hits(evidence: Evidence) -> Finding | None:
     if evidence.speculates:
         fix = "Speculation defeats the cache on some hybrid models. Try without it, or with a newer image."
         return Finding("no_cache_hits", text, fix, {METHOD: NO_SPECULATION})
-    fix = "Check that prefix caching is on and that no proxy changes the prompts' openings, then try a newer image."
+    fix = (
+        "Check that caching is on and that no chat template or proxy opens prompts with the time. Or try a newer image."
+    )
     return Finding("no_cache_hits", text, fix)
 
 

@@ -65,12 +65,17 @@ class Prober:
         deadline = time.monotonic() + _TOTAL_S
         for done, (subject, step) in enumerate(self._steps.items()):
             on_step(subject, done, len(self._steps))
+            if time.monotonic() >= deadline:
+                self.unseen.append(f"{subject}, since the server was too slow to answer")
+                continue
             try:
                 async with asyncio.timeout(min(_STEP_S, deadline - time.monotonic())):
                     await self._target.connect()
                     await step()
             except TimeoutError:
                 self.unseen.append(f"{subject}, since the server was too slow to answer")
+                if self._evidence.is_busy:
+                    deadline = 0  # each further probe would only lengthen its queue
             except ServerFault as fault:
                 self.unseen.append(f"{subject} ({str(fault).rstrip('.')})")
         return self.found

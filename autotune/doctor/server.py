@@ -13,7 +13,7 @@ import httpx
 from autotune.client.endpoint import listed_models
 from autotune.client.http import run
 from autotune.containers.containers import OwnersContainer, find_container
-from autotune.containers.pausing import _reached_at as reached_at
+from autotune.containers.pausing import reached_at
 from autotune.diagnosis import Evidence
 from autotune.doctor.checkup import Checkup, OnStep, evidence_of, examine
 from autotune.doctor.pages import engine_of, read_pages
