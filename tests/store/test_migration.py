@@ -1,22 +1,20 @@
 """A study that a release stored opens whole, and is rewritten in today's format all or nothing."""
 
 import json
-import os
-import signal
 import time
 from dataclasses import replace
 
 import optuna
 import pytest
-import sqlalchemy
 
 from autotune.errors import InputError
 from autotune.quality.suites.divergence import unpack
 from autotune.records import PROBE_REVISION
 from autotune.space import METHOD, TOKENS
-from autotune.store import codec, find_study, migration
+from autotune.store import StoredStudy, codec, find_study, migration
 from autotune.study.machine import this_machine
 from autotune.study.setup import launch_of
+from tests.store.kills import survives
 from tests.store.old_studies import DEMO, EVERY, FIXTURES, KILLED, OWN_PROMPTS, RECORDED, SCRIPTED, contents
 from tests.support.postgres import running_postgres
 
@@ -162,32 +160,10 @@ def test_optuna_gets_todays_directions_parameters_and_values(place):
     assert optuna.distributions.IntDistribution(1, 2) in [t.distributions.get(f"{TOKENS}[mtp]") for t in after]
 
 
-def migrate_until_killed(address, name, writes):
-    """Migrate in a child process that kills itself after so many writes. Tell whether it got to the end instead."""
-    if child := os.fork():
-        status = os.waitpid(child, 0)[1]
-        assert status in (0, signal.SIGKILL)
-        return status == 0
-    try:
-        stored, seen = find_study(name, address), []
-
-        @sqlalchemy.event.listens_for(stored.database.storage.engine, "after_cursor_execute")
-        def count(_connection, _cursor, statement, *_):
-            if statement.lower().startswith(("insert", "update", "delete")):
-                seen.append(statement)
-                if len(seen) == writes:
-                    os.kill(os.getpid(), signal.SIGKILL)
-
-        stored.migrate()
-        os._exit(0)
-    finally:
-        os._exit(1)
-
-
 def test_a_kill_at_any_point_leaves_the_old_study_untouched(place):
     address = place(OWN_PROMPTS)
     before, kills = contents(address, OWN_PROMPTS.name), 0
-    while not migrate_until_killed(address, OWN_PROMPTS.name, 1 + 13 * kills):
+    while not survives(StoredStudy.migrate, OWN_PROMPTS.name, address, 1 + 13 * kills):
         assert contents(address, OWN_PROMPTS.name) == before
         kills += 1
     assert kills >= 3

@@ -1,3 +1,4 @@
+import itertools
 import math
 from dataclasses import replace
 
@@ -11,8 +12,12 @@ from autotune.records import Check, Conversation, Item, ProbeOptions, Sample, Sp
 from autotune.space import Exclusion, Knob, Space, key_of
 from autotune.store import Store, find_study, list_studies, workers
 from autotune.store.header import HEADER
+from autotune.study.loop import run_trials
+from tests.store.kills import survives
+from tests.study import bench
 from tests.support.postgres import PASSWORD, running_postgres
 
+STRIDE = 11  # between the writes at which a study is killed; 1 tries them all
 KNOBS = (Knob("--x", (True, 1, 1.5, "1", None)), Knob("n", (1, 2), when=("--x", "1")))
 STUDY = Study("one", Space(KNOBS, (Exclusion({"--x": None}, "why"),)), {"--x": True})
 MEASURED = Trial(0, {"--x": True}, "baseline", outcome="measured", speeds=(Speed("chat", 1, 0, (Sample("a", 5.0),)),))
@@ -36,7 +41,7 @@ def add(stored, trial):
 def test_a_study_comes_back_whole_and_without_secrets(address, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "from-the-environment")
     stored = Store.open(address).create(STUDY)
-    item = Item("a", None, logprobs=({"\0": -math.inf},))
+    item = Item("a", None, detail="\0", turn_ms=(math.inf,))
     add(stored, first := replace(MEASURED, items=(item,)))
     reply = "cut off \ud83d from-the-environment"
     add(stored, Trial(1, {"--x": 1}, "search", outcome="damaged", checks=(Check("loops", False, reply=reply),)))
@@ -121,3 +126,28 @@ def test_the_owners_prompts_come_back_but_are_no_part_of_the_header(tmp_path, mo
     day, chat = stored.load().probes.workloads
     assert (day.prompts[0].turns[0].messages[0]["content"], chat.prompts) == ("my words ${HF_TOKEN}", ())
     assert "my words" not in str(optuna.load_study(study_name="one", storage=stored.database.storage).user_attrs)
+
+
+def test_after_a_kill_between_any_two_writes_the_study_resumes_with_no_trial_lost_or_doubled(address):
+    def work(stored):
+        with stored.working_on("spark"):
+            run_trials(stored, machine := bench.Bench({}), machine)
+
+    store = Store.open(address)
+    work(whole := store.create(bench.STUDY))
+    expected, kills = [trial.settings for trial in whole.load().trials], 0
+    for writes in itertools.count(1, STRIDE):
+        stored = store.create(replace(bench.STUDY, name=f"killed-{writes}"))
+        if survives(work, stored.name, address, writes):
+            break
+        kills += 1
+        measured = [trial for trial in stored.load().trials if trial.outcome == "measured"]
+        work(stored)
+        study = stored.load()
+        theirs = optuna.load_study(study_name=stored.name, storage=stored.database.storage).trials
+        assert [trial.params for trial in theirs] == [trial.settings for trial in study.trials]
+        assert all(trial.state.is_finished() for trial in theirs)
+        assert all(trial == study.trials[trial.number] for trial in measured)
+        booted = [trial.settings for trial in study.trials if trial.outcome == "measured"]
+        assert (study.state, study.notes, len(set(map(key_of, booted)))) == ("finished", (), len(expected))
+    assert kills > 3
