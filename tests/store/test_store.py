@@ -1,5 +1,6 @@
 import itertools
 import math
+import tracemalloc
 from dataclasses import replace
 
 import optuna
@@ -151,3 +152,20 @@ def test_after_a_kill_between_any_two_writes_the_study_resumes_with_no_trial_los
         booted = [trial.settings for trial in study.trials if trial.outcome == "measured"]
         assert (study.state, study.notes, len(set(map(key_of, booted)))) == ("finished", (), len(expected))
     assert kills > 3
+
+
+def test_an_image_is_stored_once_and_read_only_when_it_is_asked_for(tmp_path):
+    address, images = tmp_path / "studies.db", {f"digest{n}": str(n) * 1_000_000 for n in range(8)}
+    prompts = (Conversation(({"role": "user", "content": "What is on the screen?"},)),)
+    workloads = tuple(Workload(name, prompts=prompts, images=images) for name in ("monday", "tuesday"))
+    Store.open(str(address)).create(replace(STUDY, probes=ProbeOptions(workloads)))
+
+    tracemalloc.start()
+    stored = find_study(None, str(address))
+    stored.change(lambda study: replace(study, notes=("edited",)))
+    monday, tuesday = stored.load().probes.workloads
+    peak_bytes = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+
+    assert peak_bytes < 2_000_000 and address.stat().st_size < 9_000_000
+    assert dict(monday.images) == dict(tuesday.images) == images
