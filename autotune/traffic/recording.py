@@ -8,7 +8,6 @@ import os
 import stat
 import uuid
 from collections.abc import Iterator
-from dataclasses import replace
 from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Any
@@ -69,15 +68,15 @@ class LineReader:
         if line[MARK] != FORMAT:
             raise ValueError(f"it was recorded in format {line[MARK]!r}, not {FORMAT}. Upgrade autotune.")
         try:
-            if exchange := self._exchange(line):
+            if exchange := self._exchange(line, where):
                 earlier = self._entries.get(line["after"])
-                self._entries[line["turn"]] = self._log.add(replace(exchange, origin=where), earlier, line["keep"])
+                self._entries[line["turn"]] = self._log.add(exchange, earlier, line["keep"])
             else:
                 self._log.left_out[ORPHANED] += 1
         except (LookupError, TypeError, AttributeError, ValueError, OverflowError):
             self._log.left_out[DAMAGED] += 1
 
-    def _exchange(self, line: Json) -> Exchange | None:
+    def _exchange(self, line: Json, where: str) -> Exchange | None:
         pieces = self._log.pieces
         for key, value in line["pieces"].items():
             pieces.put(key, value)
@@ -96,6 +95,7 @@ class LineReader:
             at=datetime.fromisoformat(line["time"]).timestamp(),
             seconds=timedelta(seconds=float(line["seconds"])).total_seconds(),  # which refuses NaN and infinity
             status=int(line["status"]),
+            origin=where,
             **{name: None if line[name] is None else int(line[name]) for name in _COUNTS},
         )
 
