@@ -1,6 +1,7 @@
 """`autotune probe`."""
 
 import os
+import re
 from typing import Annotated
 
 import typer
@@ -12,12 +13,18 @@ from autotune.errors import AutotuneError
 from autotune.study.options import Options
 
 _KEY_VARIABLES = ("AUTOTUNE_API_KEY", "OPENAI_API_KEY", "VLLM_API_KEY")
+_ISSUED_BY_OPENAI = re.compile(r"sk-(proj|svcacct|admin)-|sk-.*T3BlbkFJ")
 
 Model = Annotated[str | None, typer.Option(metavar="NAME", help="Which model, if it serves several.")]
 
 
 def api_key_of_the_environment() -> str | None:
-    return next(filter(None, (os.environ.get(name, "").strip() for name in _KEY_VARIABLES)), None)
+    """Return the server's key. One that OpenAI issued is for OpenAI, so it is sent only from AUTOTUNE_API_KEY."""
+    for name in _KEY_VARIABLES:
+        key = os.environ.get(name, "").strip()
+        if key and not (name == "OPENAI_API_KEY" and _ISSUED_BY_OPENAI.match(key)):
+            return key
+    return None
 
 
 @with_options

@@ -6,22 +6,32 @@ import hashlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from autotune.traffic.masking import Masker
 from autotune.traffic.prompts import is_attachment
 
 _REFERENCE = "autotune-image:"
 
 
-def taken_out(value: Any, images: dict[str, str]) -> Any:
-    """Move the data of each image in a JSON value to `images`, and leave a reference to it."""
+class Storable:
+    """Makes a message fit to be stored: each image moves to `images` and leaves a reference, and secrets are masked."""
 
-    def take_out(key: str, data: str) -> str:
+    def __init__(self) -> None:
+        self.images: dict[str, str] = {}
+        self._mask = Masker()
+        # Windows repeat a conversation's history. This is by identity, and holding a message keeps its id from reuse.
+        self._known: dict[int, tuple[Any, Any]] = {}
+
+    def __call__(self, message: Any) -> Any:
+        if id(message) not in self._known:
+            self._known[id(message)] = message, self._mask(_with_strings(message, self._take_out))
+        return self._known[id(message)][1]
+
+    def _take_out(self, key: str, data: str) -> str:
         if not is_attachment(key, data):
             return data
         digest = hashlib.sha256(data.encode(errors="replace")).hexdigest()[:32]
-        images[digest] = data
+        self.images[digest] = data
         return _REFERENCE + digest
-
-    return _with_strings(value, take_out)
 
 
 def restored(value: Any, images: Mapping[str, str]) -> Any:

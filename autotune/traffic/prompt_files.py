@@ -15,8 +15,7 @@ from autotune.errors import InputError
 from autotune.files import LIMIT_DEPTH
 from autotune.records import Conversation, Workload
 from autotune.traffic import entries, recording, saved
-from autotune.traffic.images import taken_out
-from autotune.traffic.masking import Masker
+from autotune.traffic.images import Storable
 from autotune.traffic.prompts import CHARS_PER_TOKEN, has_image, part
 from autotune.traffic.protocols import CHAT
 from autotune.traffic.request_log import Exchange, RequestLog
@@ -53,9 +52,8 @@ def read_prompts(path: Path, name: str, *, most_streams: int) -> Workload:
         # Nobody corrects an entry of a data set that no editor opens, so there one that is unusable is only counted.
         with _named(path, where), contextlib.suppress(*([ValueError] if entries.is_large(path) else [])):
             found.append(_conversation(record, scored=False))
-    mask, images = Masker(), dict[str, str]()
-    named = _with_names(path, found)
-    prompts = tuple(replace(one, messages=tuple(mask(taken_out(one.messages, images)))) for one in named)
+    storable, named = Storable(), _with_names(path, found)
+    prompts = tuple(replace(one, messages=tuple(map(storable, one.messages))) for one in named)
     longest_chars = max(sum(part(dict(message)).chars for message in one.messages) for one in named)
     about = [f"{count(len(prompts), 'prompt')}, each sent as one turn."]
     if len(prompts) < FEWEST_TO_SPLIT:
@@ -68,7 +66,7 @@ def read_prompts(path: Path, name: str, *, most_streams: int) -> Workload:
         name,
         prompts=prompts,
         about=tuple(about),
-        images=images,
+        images=storable.images,
         has_images=any(has_image(one.messages) for one in prompts),
         longest_prompt_tokens=longest_chars // CHARS_PER_TOKEN,
     )

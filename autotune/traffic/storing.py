@@ -8,8 +8,7 @@ from dataclasses import replace
 from autotune.client import text
 from autotune.records import Conversation, Turn, Workload
 from autotune.traffic import prompts, summary
-from autotune.traffic.images import taken_out
-from autotune.traffic.masking import Masker
+from autotune.traffic.images import Storable
 from autotune.traffic.protocols import CHAT
 from autotune.traffic.protocols.base import blocks
 from autotune.traffic.recording import common_length
@@ -30,8 +29,7 @@ def workload_of(name: str, log: RequestLog, *, most_streams: int) -> Workload:
     sample = draw(log.entries)
     windows = [*sample.search, *sample.confirmation]
     removed: set[str] = set()
-    server, mask, conversations = prompts.Cache(), Masker(), []
-    images: dict[str, str] = {}
+    server, storable, conversations = prompts.Cache(), Storable(), []
     for number, window in enumerate(windows):
         requests = [(_replayable(exchange, removed), timed) for exchange, timed in _primed(window)]
         if any(_is_far(server.held_chars(turn.parts) - turn.cacheable_chars, turn) for turn in window):
@@ -40,7 +38,7 @@ def workload_of(name: str, log: RequestLog, *, most_streams: int) -> Workload:
         else:
             for turn in window:
                 server.add(turn.parts)
-        conversations.append(_stored(f"conversation-{window[0].conversation}", requests, mask, images))
+        conversations.append(_stored(f"conversation-{window[0].conversation}", requests, storable))
     streams = summary.usual_concurrency(log.entries)
     about = [*summary.describe(log), _describe(sample), *_caveats(log, windows, removed)]
     if streams and streams > most_streams:
@@ -50,7 +48,7 @@ def workload_of(name: str, log: RequestLog, *, most_streams: int) -> Workload:
         prompts=tuple(conversations),
         about=tuple(about),
         usual_concurrency=streams and min(streams, most_streams),
-        images=images,
+        images=storable.images,
         has_images=prompts.has_image(list(log.pieces.by_key.values())),
         longest_prompt_tokens=max(entry.tokens for entry in log.entries),
     )
@@ -114,15 +112,15 @@ def _replayable(exchange: Exchange, removed: set[str]) -> Exchange:
     return replace(exchange, fields=fields)
 
 
-def _stored(name: str, requests: Sequence[tuple[Exchange, bool]], mask: Masker, images: dict[str, str]) -> Conversation:
+def _stored(name: str, requests: Sequence[tuple[Exchange, bool]], storable: Storable) -> Conversation:
     protocol = requests[0][0].protocol
     turns, before = [], Exchange(protocol, {}, [])
     for exchange, timed in requests:
         changed = {key: value for key, value in exchange.fields.items() if before.fields.get(key) != value}
         gone = dict.fromkeys(key for key in before.fields if key not in exchange.fields)
         keep = common_length(exchange.messages, before.messages)
-        added = tuple(mask(taken_out(exchange.messages[keep:], images)))
-        turns.append(Turn(mask(changed) | gone, keep, added, exchange.reply_tokens, timed, exchange.origin))
+        added = tuple(map(storable, exchange.messages[keep:]))
+        turns.append(Turn(storable(changed) | gone, keep, added, exchange.reply_tokens, timed, exchange.origin))
         before = exchange
     return Conversation((), name=name, protocol=protocol.name, turns=tuple(turns))
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 
 from autotune.cells import SOAK, Cell, describe_errors, joined
+from autotune.cli.probe import api_key_of_the_environment
 from autotune.client import suspension, text
 from autotune.client.reply import Reply, busy_rate, total_rate
 from autotune.clock import Clock
@@ -393,3 +394,11 @@ def test_probes_run_inside_an_event_loop_as_in_a_notebook():
 
     with serve() as server:
         assert asyncio.run(cell(server)).samples
+
+
+def test_a_key_that_openai_issued_is_sent_to_another_server_only_on_purpose(monkeypatch):
+    monkeypatch.delenv("AUTOTUNE_API_KEY", raising=False)
+    monkeypatch.setenv("VLLM_API_KEY", "the-servers")
+    for key, sent in (("sk-proj-abc", "the-servers"), ("sk-local", "sk-local")):
+        monkeypatch.setenv("OPENAI_API_KEY", key)
+        assert api_key_of_the_environment() == sent
