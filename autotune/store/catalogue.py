@@ -56,7 +56,7 @@ class Store:
         return cls(Database())
 
     def names(self) -> dict[str, float]:
-        """When each study was made, by name."""
+        """Return when each study was made, by name."""
         made: dict[str, float] = {}
         for name, study_id in self._database.study_ids().items():
             try:
@@ -90,7 +90,7 @@ class Store:
         return stored
 
     def delete(self, name: str) -> None:
-        """Needs nothing of the study to be readable."""
+        """Delete a study, even one that cannot be read."""
         with self._database.guarded() as storage:
             storage.delete_study(storage.get_study_id_from_name(name))
 
@@ -130,7 +130,7 @@ def _pointers() -> list[_Pointer]:
 
 
 def _known(address: str | None) -> list[tuple[str, Store | str]]:
-    """Each study's name and its store, or the address of one not opened yet; oldest first."""
+    """List each study's name and its store, or the address of one not opened yet; oldest first."""
     chosen = _chosen(address)
     found: list[tuple[float, str, Store | str]] = []
     path = sqlite_path(chosen or _default_address())
@@ -143,13 +143,13 @@ def _known(address: str | None) -> list[tuple[str, Store | str]]:
 
 
 def find_study(name: str | None = None, address: str | None = None) -> StoredStudy:
-    """The study of that name, or the latest."""
+    """Open the study of that name, or the latest."""
     store, name = locate(name, address)
     return store.get(name)
 
 
 def locate(name: str | None, address: str | None) -> tuple[Store, str]:
-    """The store that holds the study of that name, or the latest, and its name."""
+    """Find the store that holds the study of that name, or the latest, and return it with the name."""
     in_order = _known(address)
     known = dict(in_order)
     where = hide_password(_chosen(address) or str(home()))
@@ -164,7 +164,7 @@ def locate(name: str | None, address: str | None) -> tuple[Store, str]:
 
 
 def list_studies(address: str | None = None) -> tuple[list[StoredStudy], list[str]]:
-    """Every study, oldest first, and a sentence for each one that cannot be opened now."""
+    """Open every study, oldest first, and give a sentence for each one that cannot be opened now."""
     studies, problems = [], []
     for name, place in _known(address):
         try:

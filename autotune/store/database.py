@@ -53,7 +53,7 @@ class Database:
         """Let only its owner read it, where that is a matter of a file's mode."""
 
     def study_ids(self) -> dict[str, int]:
-        """By name, oldest first."""
+        """Return the id of each Optuna study by name, oldest first."""
         with self.guarded() as storage:
             if not isinstance(storage, RDBStorage):
                 return {study.study_name: study._study_id for study in storage.get_all_studies()}
@@ -106,7 +106,7 @@ class Database:
 
     @contextmanager
     def guarded(self) -> Iterator[BaseStorage]:
-        """The storage, with its errors translated."""
+        """Give the storage, and turn its errors into DatabaseUnavailable."""
         try:
             yield self.storage
         except (SQLAlchemyError, StorageInternalError) as error:
@@ -177,7 +177,7 @@ class _Postgres(Database):
 
 
 def sqlite_path(address: str) -> Path | None:
-    """The file that `address` names, or None for a database server."""
+    """Return the file that `address` names, or None for a database server."""
     if "://" in address and not address.startswith("sqlite:///"):
         return None
     return Path(address.removeprefix("sqlite:///")).expanduser().absolute()
@@ -213,7 +213,7 @@ def _without_password(url: sqlalchemy.URL) -> str:
 
 
 def _reason(error: BaseException) -> str:
-    """The driver's own first line: SQLAlchemy's message would add the statement and its values."""
+    """Return the first line of the driver's error, because SQLAlchemy's message would add the statement and its values."""
     while (cause := getattr(error, "orig", None) or error.__cause__) is not None:
         error = cause
     return hide_password(str(error).strip().partition("\n")[0]).rstrip(".")

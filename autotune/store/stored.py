@@ -99,7 +99,7 @@ class StoredStudy:
             raise DamagedStudy(self.name, what) from None
 
     def _attributes(self) -> dict[str, Any]:
-        """The study's user attributes. Reading them brings `header` up to date."""
+        """Read the study's user attributes, and bring `header` up to date."""
         with self._storage() as storage, self._reading("its description"):
             try:
                 attributes = storage.get_study_user_attrs(self._id)
@@ -155,7 +155,7 @@ class StoredStudy:
             storage.set_study_user_attr(self._id, key, value)
 
     def load(self) -> Study:
-        """The study as it stands. Sealed trials are read once, so calling this often is cheap."""
+        """Read the study as it stands. Sealed trials are read once, so calling this often is cheap."""
         with self._mutex:
             self._refresh_trials()
             if 0 in self._unreadable:
@@ -206,7 +206,7 @@ class StoredStudy:
         self._trials[number : number + 1] = [trial]
 
     def lost(self, study: Study) -> list[Trial]:
-        """Trials that lost their host or their worker, and whose server may still be there."""
+        """List the trials that lost their host or their worker, and whose server may still be there."""
         with self._mutex:
             return [trial for trial in study.trials if trial.outcome and trial.number in self._unsealed]
 
@@ -242,12 +242,13 @@ class StoredStudy:
             return trial
 
     def save(self, trial: Trial) -> None:
-        """Does nothing to a sealed trial, so it is safe to repeat a write whose answer was lost."""
+        """Store the trial as far as it has got. A sealed trial is left alone, so it is safe to repeat a write whose answer was lost."""
         with self._storage() as storage, suppress(UpdateFinishedTrialError):
             if trial.number in self._unsealed:
                 storage.set_trial_user_attr(self._unsealed[trial.number], RECORD, self._encoded(trial))
 
     def seal(self, trial: Trial) -> None:
+        """Store the trial with its final outcome, and tell Optuna its result."""
         with self._mutex, suppress(UpdateFinishedTrialError), self.database.transaction() as storage:
             self.save(trial)
             self._encoders.pop(trial.number, None)
@@ -262,7 +263,7 @@ class StoredStudy:
         self._set(_FINISHED_AT, trial_count)
 
     def finished_at(self) -> int | None:
-        """With how many trials the search last ended; None if it never has, or has been extended since."""
+        """Return the number of trials with which the search last ended, or None if it has not or was extended."""
         trial_count: int | None = self._attributes().get(_FINISHED_AT)
         return trial_count
 
@@ -277,7 +278,7 @@ class StoredStudy:
                 self._attributes()
 
     def _workers(self, attributes: dict[str, Any]) -> dict[str, Worker]:
-        """By host. One whose record is damaged is as good as gone; if it lives, its next beat mends that."""
+        """Decode the workers, by host. One with a damaged record is left out until its next heartbeat."""
         workers = {}
         for key, document in attributes.items():
             if key.startswith(_WORKER):
@@ -311,7 +312,7 @@ class StoredStudy:
                     worker.lock_file(self.folder).unlink(missing_ok=True)
 
     def beat(self, worker: Worker) -> bool:
-        """Give a sign of life, and learn whether this worker was asked to stop."""
+        """Store a heartbeat, and tell whether this worker was asked to stop."""
         self._set(_WORKER + worker.host, codec.encode(replace(worker, beat_at=self.database.time()), self.scrub))
         return bool(self._attributes().get(_STOP + worker.host) == worker.token)
 
@@ -324,7 +325,7 @@ class StoredStudy:
 
 
 def _frozen(storage: BaseStorage, trial_id: int) -> FrozenTrial | None:
-    """None if something stored with the trial is no JSON."""
+    """Read a trial, or return None if something stored with it is no JSON."""
     try:
         return storage.get_trial(trial_id)
     except ValueError:

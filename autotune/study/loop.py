@@ -29,12 +29,12 @@ Result = TypeVar("Result")
 
 @dataclass(frozen=True)
 class Watcher:
-    """Whoever follows the loop. Once `stopping` is set, the trial in flight is interrupted and none begins."""
+    """The callbacks through which the loop is followed. Once `stopping` is set, the trial in flight is interrupted and none begins."""
 
     changed: Callable[[], None] = lambda: None
     say: Callable[[str], None] = lambda text: None
     stopping: threading.Event = field(default_factory=threading.Event)
-    paused_s: Callable[[], float] = lambda: 0.0  # for how long autotune has stood still, in all
+    paused_s: Callable[[], float] = lambda: 0.0  # for how long autotune has been suspended, in all
 
 
 class _TrialClock:
@@ -94,7 +94,7 @@ class _Begun:
 
 @dataclass(frozen=True)
 class _Loop:
-    """One host's turn at a study. Whose fault a failure is decides what becomes of the trial."""
+    """Runs one host's trials. A failure is charged to the settings, the host, the database or autotune itself."""
 
     stored: StoredStudy
     testbed: Testbed
@@ -103,23 +103,23 @@ class _Loop:
     only_tries: bool
 
     def run(self) -> None:
-        setbacks = 0
+        failures = 0
         while not self.watcher.stopping.is_set():
             try:
-                step = self._outlasting_the_database(self._begin_next)
+                step = self._retrying(self._begin_next)
                 if step is None:
                     return
                 if isinstance(step, Wait):
                     self.clock.sleep(_WAIT_S)
                 else:
                     self._run_trial(step.study, step.trial, step.clock)
-                setbacks = 0
+                failures = 0
             except HostUnavailable as error:
-                self._back_off(error, setbacks)
-                setbacks += 1
+                self._back_off(error, failures)
+                failures += 1
 
-    def _outlasting_the_database(self, work: Callable[[], Result]) -> Result:
-        """`work` must be safe to repeat."""
+    def _retrying(self, work: Callable[[], Result]) -> Result:
+        """Call `work`, again and again while the database is unavailable. It must be safe to repeat."""
         for wait_s in BACK_OFF_S:
             try:
                 return work()
@@ -175,7 +175,7 @@ class _Loop:
                 trial = replace(trial, boot=server.boot())
                 if trial.number == 0 and is_diagnosed(study) and isinstance(server, Diagnosable):
                     with_findings = server.diagnose()
-                    self._outlasting_the_database(lambda: self.stored.change(with_findings))
+                    self._retrying(lambda: self.stored.change(with_findings))
                     trial = replace(trial, settings=self.stored.header.baseline)  # which states any new knob
         except ServerDied as death:
             trial = replace(trial, outcome="crashed", failure=death.failure)
@@ -200,7 +200,7 @@ class _Loop:
             # The same settings ran on another host.
             trial = replace(trial, outcome="interrupted")
         write = self.stored.seal if final else self.stored.save
-        self._outlasting_the_database(lambda: write(_without_spent_probabilities(study, trial)))
+        self._retrying(lambda: write(_without_spent_probabilities(study, trial)))
         self.watcher.changed()
         if unbootable:
             raise self._baseline_failed(trial)
@@ -219,22 +219,22 @@ class _Loop:
             f"{failure.cause.rstrip('.')}. The log is {self.stored.log_file(trial.number)}. {' '.join(advice)}"
         )
 
-    def _back_off(self, error: HostUnavailable, setbacks: int) -> None:
+    def _back_off(self, error: HostUnavailable, failures: int) -> None:
         if self.watcher.stopping.is_set():
             return
-        has_booted = self._outlasting_the_database(self.stored.load).reference is not None
+        has_booted = self._retrying(self.stored.load).reference is not None
         waits_s = BACK_OFF_S if has_booted else BACK_OFF_S[:_FIRST_BOOT_RETRIES]
-        if setbacks >= len(waits_s):
+        if failures >= len(waits_s):
             raise AutotuneError(
-                f"Gave up on {host_name(self.testbed.host)} after {setbacks + 1} attempts: {str(error).rstrip('.')}. "
+                f"Gave up on {host_name(self.testbed.host)} after {failures + 1} attempts: {str(error).rstrip('.')}. "
                 "Nothing is lost; once that is fixed, run `autotune study resume`."
             ) from error
-        self.watcher.say(f"{str(error).rstrip('.')}. Trying again in {waits_s[setbacks]} s.")
-        self.clock.sleep(waits_s[setbacks])
+        self.watcher.say(f"{str(error).rstrip('.')}. Trying again in {waits_s[failures]} s.")
+        self.clock.sleep(waits_s[failures])
 
 
 def _next_step(study: Study, host: str, now: float) -> Trial | Ask | Wait | None:
-    """The baseline comes first, and alone: it chooses the suite and gives the reference."""
+    """Decide what `host` does next. The baseline runs first and alone, because it chooses the suite."""
     for trial in study.trials:
         if trial.outcome is None and trial.host == host:
             return trial  # this loop began it, and then the database or the host went away
@@ -251,7 +251,7 @@ def _interrupted(trial: Trial, cause: str) -> Trial:
 
 
 def _after_own_fault(study: Study, trial: Trial, error: BaseException) -> Trial:
-    """Settings on which autotune itself fails twice are set aside, so that the study can go on without them."""
+    """Mark the trial interrupted, or crashed if autotune fails on its settings a second time, so the study goes on."""
     failure = Failure(f"autotune failed: {error!r}", trial.stage, kind="own")
     earlier = [other for other in study.trials if other.settings == trial.settings]
     has_failed_before = any(other.failure and other.failure.kind == "own" for other in earlier)
@@ -262,7 +262,7 @@ def _after_own_fault(study: Study, trial: Trial, error: BaseException) -> Trial:
 
 
 def _without_spent_probabilities(study: Study, trial: Trial) -> Trial:
-    """Token probabilities are bulky, and of no more use in a trial that was read against the final reference."""
+    """Drop a trial's bulky token probabilities once it has been compared with the final reference."""
     awaits_plain = study.plain is not None and not any(
         other.purpose == "reference" and other.outcome not in (None, "interrupted") for other in study.trials
     )
