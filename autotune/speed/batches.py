@@ -6,6 +6,7 @@ import asyncio
 import itertools
 import math
 import time
+import uuid
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -70,13 +71,13 @@ class Batches:
         self._warmed_twice: set[int] = set()
         self._missing_paths: set[str] = set()
 
-    async def converse(self, cell: Cell, numbers: Sequence[int], within_s: float) -> Speed:
+    async def converse(self, cell: Cell, numbers: Sequence[int], within_s: float, *, uncached: bool = False) -> Speed:
         state, now = self._cells[cell.key], time.monotonic()
         within_s = min(within_s, cell.workload.time_cap_s or math.inf)
         deadline = _Deadline(aim=now + min(_AIM_S, within_s), cut=now + within_s)
-        batch = await self._attempt(cell, numbers, deadline)
+        batch = await self._attempt(Batch(cell, uncached), numbers, deadline)
         if _only_errors(batch) and len(batch.turns) == 1:  # one error may be chance
-            batch = await self._attempt(cell, numbers, deadline)
+            batch = await self._attempt(Batch(cell, uncached), numbers, deadline)
         failures = [why_failed(turn.reply, cell) for turn in batch.turns if turn.reply.failed]
         state.requests += len(batch.turns)
         state.failures += len(failures)
@@ -92,8 +93,7 @@ class Batches:
         """Tell a request of the owner's that fails from a server that fails every request."""
         return not (await self._target.client.stream({"messages": user("Say hello."), "max_tokens": 2})).failed
 
-    async def _attempt(self, cell: Cell, numbers: Sequence[int], deadline: _Deadline) -> Batch:
-        batch = Batch(cell)
+    async def _attempt(self, batch: Batch, numbers: Sequence[int], deadline: _Deadline) -> Batch:
         try:
             async with asyncio.timeout(deadline.cut - time.monotonic()):
                 await self._target.connect()
@@ -116,6 +116,8 @@ class Batches:
             _Stream(number, await with_exact_lengths(script.conversation(number), target))
             for number, script in zip(numbers, scripts, strict=True)
         ]
+        if batch.uncached:
+            streams = list(map(_without_cache_hits, streams))
         await self._warm_up(streams)
         if not workloads.is_arena(cell) and not cell.workload.max_tokens:
             streams = await self._shortened(streams, deadline)
@@ -217,6 +219,16 @@ class Batches:
             self._missing_paths.add(native.path)
             return None
         return reply
+
+
+def _without_cache_hits(stream: _Stream) -> _Stream:
+    """Give each timed request a cache salt of its own. Those that only fill the cache are then of no use."""
+    requests = []
+    for request in (request for request in stream.requests if request.timed):
+        salt = {"cache_salt": uuid.uuid4().hex}
+        native = request.native and replace(request.native, body={**request.native.body, **salt})
+        requests.append(replace(request, fields={**request.fields, **salt}, native=native, warm=False))
+    return replace(stream, requests=requests)
 
 
 def _waves(streams: Sequence[_Stream]) -> list[list[_Stream]]:

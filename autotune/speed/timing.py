@@ -53,6 +53,7 @@ class Batch:
     """What came back from conversations that ran at the same time."""
 
     cell: Cell
+    uncached: bool = False  # no request is to get a cache hit
     streams: int = 1
     parts: tuple[str, ...] = ()
     waves: list[Wave] = field(default_factory=list)

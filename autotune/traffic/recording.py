@@ -60,7 +60,7 @@ class LineReader:
 
     def __init__(self, log: RequestLog) -> None:
         self._log = log
-        self._histories: dict[str, list[str]] = {}  # the keys of each turn's messages
+        self._histories: dict[str, list[Any]] = {}  # each turn's messages, with None for one that is gone
         self._entries: dict[str, Entry] = {}  # by turn
 
     def read(self, line: Json, where: str) -> None:
@@ -69,8 +69,8 @@ class LineReader:
             raise ValueError(f"it was recorded in format {line[MARK]!r}, not {FORMAT}. Upgrade autotune.")
         try:
             if exchange := self._exchange(line, where):
-                earlier = self._entries.get(line["after"])
-                self._entries[line["turn"]] = self._log.add(exchange, earlier, line["keep"])
+                entry = self._log.add(exchange, self._entries.get(line["after"]), line["keep"])
+                self._entries[line["turn"]], self._histories[line["turn"]] = entry, entry.exchange.messages
             else:
                 self._log.left_out[ORPHANED] += 1
         except (LookupError, TypeError, AttributeError, ValueError, OverflowError):
@@ -80,18 +80,18 @@ class LineReader:
         pieces = self._log.pieces
         for key, value in line["pieces"].items():
             pieces.put(key, value)
-        repeated = self._histories.get(line["after"], [])[: line["keep"]]
-        if len(repeated) < line["keep"]:
+        history = self._histories.get(line["after"], [])[: line["keep"]]
+        if len(history) < line["keep"]:
             return None
-        history = self._histories[line["turn"]] = repeated + line["messages"]
-        # Those that it repeats of a turn that was whole are there.
-        unchecked = line["messages"] if line["after"] in self._entries else history
-        if not all(key in pieces.by_key for key in (*unchecked, *line["long_fields"].values())):
+        history += map(pieces.by_key.get, line["messages"])
+        self._histories[line["turn"]] = history
+        unchecked = history[line["keep"] :] if line["after"] in self._entries else history
+        if None in unchecked or not all(key in pieces.by_key for key in line["long_fields"].values()):
             return None
         return Exchange(
             PROTOCOLS[line["protocol"]],
             fields=line["fields"] | {name: pieces.by_key[key] for name, key in line["long_fields"].items()},
-            messages=list(map(pieces.by_key.__getitem__, history)),
+            messages=history,
             at=datetime.fromisoformat(line["time"]).timestamp(),
             seconds=timedelta(seconds=float(line["seconds"])).total_seconds(),  # which refuses NaN and infinity
             status=int(line["status"]),

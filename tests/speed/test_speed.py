@@ -118,6 +118,14 @@ def test_only_later_turns_hit_the_cache_even_when_a_conversation_is_sent_again(f
         assert bool(sample.prefill_tps) != warm
 
 
+def test_an_uncached_batch_has_the_same_turns_and_no_hits():
+    with serve() as server:
+        each = probes(server)
+        usual, uncached = (each.converse(Cell(AGENT, 1), [0], within_s=120, uncached=flag) for flag in (False, True))
+    assert [sample.prompt for sample in uncached.samples] == [sample.prompt for sample in usual.samples]
+    assert usual.cache_hit_rate > 0.4 and uncached.cache_hit_rate == 0
+
+
 def test_a_cache_that_is_on_but_never_hits_shows_in_the_hit_rate():
     with serve() as sound, serve(cache_never_hits=True) as broken:
         assert speed(sound, AGENT).cache_hit_rate > 0.4
