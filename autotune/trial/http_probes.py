@@ -87,12 +87,13 @@ class HttpProbes:
         """Of one stream, as far as is known by now."""
         return self._target.context()
 
-    def converse(self, cell: Cell, numbers: Sequence[int], *, within_s: float) -> Speed:
+    def converse(self, cell: Cell, numbers: Sequence[int], *, within_s: float, uncached: bool = False) -> Speed:
         """Run these conversations at the same time, one in each stream, each from a cold cache.
 
-        A slow server gets shorter replies. A batch that `within_s` cuts has no samples.
+        A slow server gets shorter replies. A batch that `within_s` cuts has no samples. With `uncached`, each
+        request has a cache salt of its own, so that later turns get no cache hits either.
         """
-        found = run_unpaused(lambda: self._batches.converse(cell, numbers, within_s))
+        found = run_unpaused(lambda: self._batches.converse(cell, numbers, within_s, uncached=uncached))
         flaws = tuple(replace(flaw, reply=flaw.reply and self._clean(flaw.reply)) for flaw in found.flaws)
         errors = tuple(replace(error, text=self._clean(error.text)) for error in found.errors)
         return replace(found, flaws=flaws, errors=errors)
