@@ -128,7 +128,7 @@ def _choice(assessment: Assessment) -> Choice | None:
         return best_choice(assessment, np.random.default_rng(rng.getrandbits(31)))
     space = searched_space(assessment)
     if study.goal.sampler == "grid":
-        tried = _tried(study)
+        tried = _tried(assessment.study)
         settings = next((settings for settings in space.all_settings() if key_of(settings) not in tried), None)
     else:
         settings = _nearest_new(assessment, space, study.baseline, rng)
@@ -144,7 +144,7 @@ def _tried(study: Study) -> set[str]:
 
 
 def _is_new(assessment: Assessment, space: Space, settings: Settings) -> bool:
-    if not space.allows(settings) or key_of(settings) in _tried(assessment.source):
+    if not space.allows(settings) or key_of(settings) in _tried(assessment.study):
         return False
     return bool(survival(assessment, assessment.evidence.encoding.encode([settings]))[0] >= policy.RULED_OUT)
 

@@ -213,7 +213,7 @@ def _without_password(url: sqlalchemy.URL) -> str:
 
 
 def _reason(error: BaseException) -> str:
-    """Return the first line of the driver's error, because SQLAlchemy's message would add the statement and its values."""
+    """Return the first line of the driver's error, without the statement and values that SQLAlchemy adds."""
     while (cause := getattr(error, "orig", None) or error.__cause__) is not None:
         error = cause
     return hide_password(str(error).strip().partition("\n")[0]).rstrip(".")

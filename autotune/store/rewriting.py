@@ -1,4 +1,4 @@
-"""Write a migrated study over its old form. It keeps its Optuna ids, its dates and other programs' attributes."""
+"""Changes to finished trials, for which Optuna has no call. Ids, dates and other programs' attributes are kept."""
 
 from __future__ import annotations
 
@@ -46,6 +46,17 @@ def rewrite(
             optuna_trials.tell(storage, row.trial_id, replace(study, trials=study.trials[: row.number]), trial, scrub)
             restore = "update trials set datetime_complete = :date where trial_id = :trial"
             database.execute(restore, date=row.datetime_complete, trial=row.trial_id)
+
+
+def withdraw_values(database: Database, study_id: int, numbers: Collection[int]) -> None:
+    """Take the values from trials that were timed on other prompts, so that Optuna's tools do not compare them.
+
+    Their figures stay in their user attributes.
+    """
+    for number in numbers if database.address else ():
+        trial_id = database.storage.get_trial_id_from_study_id_trial_number(study_id, number)
+        database.execute("delete from trial_values where trial_id = :id", id=trial_id)
+        database.execute("update trials set state = 'FAIL' where trial_id = :id and state = 'COMPLETE'", id=trial_id)
 
 
 def _restate(storage: BaseStorage, trial_id: int, study: Study, trial: Trial, scrub: Callable[[str], str]) -> None:

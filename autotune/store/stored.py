@@ -24,7 +24,7 @@ from autotune.store.database import Database
 from autotune.store.header import HEADER, decode_header, encode_header, read_prompts
 from autotune.store.home import log_file, study_folder
 from autotune.store.optuna_trials import RECORD
-from autotune.store.rewriting import rewrite
+from autotune.store.rewriting import rewrite, withdraw_values
 from autotune.store.workers import Worker
 
 # Keys of the Optuna study's user attributes.
@@ -242,7 +242,7 @@ class StoredStudy:
             return trial
 
     def save(self, trial: Trial) -> None:
-        """Store the trial as far as it has got. A sealed trial is left alone, so it is safe to repeat a write whose answer was lost."""
+        """Store the trial as far as it has got. A sealed trial is left alone, so a write is safe to repeat."""
         with self._storage() as storage, suppress(UpdateFinishedTrialError):
             if trial.number in self._unsealed:
                 storage.set_trial_user_attr(self._unsealed[trial.number], RECORD, self._encoded(trial))
@@ -256,7 +256,11 @@ class StoredStudy:
             if trial_id is None or (trial.number == 0 and trial.outcome != "measured"):
                 return
             others = tuple(other for other in self._trials if other.number != trial.number)
-            optuna_trials.tell(storage, trial_id, replace(self.header, trials=others), trial, self.scrub)
+            alike = tuple(other for other in others if other.probe_revision == trial.probe_revision)
+            optuna_trials.tell(storage, trial_id, replace(self.header, trials=alike), trial, self.scrub)
+            if trial.purpose == "baseline" and trial.outcome == "measured":
+                older = [other.number for other in others if other.probe_revision < trial.probe_revision]
+                withdraw_values(self.database, self._id, older)
 
     def mark_finished(self, trial_count: int | None) -> None:
         """The study is finished for as long as it has this many trials. None opens it again."""

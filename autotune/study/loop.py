@@ -29,7 +29,7 @@ Result = TypeVar("Result")
 
 @dataclass(frozen=True)
 class Watcher:
-    """The callbacks through which the loop is followed. Once `stopping` is set, the trial in flight is interrupted and none begins."""
+    """How the loop is followed. Once `stopping` is set, the trial in flight is interrupted and none begins."""
 
     changed: Callable[[], None] = lambda: None
     say: Callable[[str], None] = lambda text: None
