@@ -34,7 +34,7 @@ class Cell:
 
 
 def named_cells(options: ProbeOptions) -> list[Cell]:
-    """Those that the user asked for. The first decides."""
+    """Return the cells that the user asked for. The first decides."""
     return [
         Cell(workload, streams, depth)
         for workload in options.workloads
@@ -43,7 +43,7 @@ def named_cells(options: ProbeOptions) -> list[Cell]:
 
 
 def all_cells(options: ProbeOptions) -> list[Cell]:
-    """The named cells, and the usual concurrencies and depths of a workload that names none."""
+    """Return the named cells, and the usual concurrencies and depths of a workload that names none."""
     cells = []
     for workload in options.workloads:
         usual_streams, usual_depths = _usual_grid(workload, quick=options.quick)
@@ -59,12 +59,12 @@ def _usual_grid(workload: Workload, *, quick: bool) -> tuple[tuple[int, ...], tu
 
 
 def _streams(workload: Workload) -> tuple[int, ...]:
-    """What the user named, or else what a recording usually had."""
+    """Return what the user named, or else what a recording usually had."""
     return workload.concurrency or ((workload.usual_concurrency,) if workload.usual_concurrency else ())
 
 
 def joined(batches: Sequence[Speed]) -> Speed:
-    """Batches of one cell as one measurement."""
+    """Join batches of one cell into one measurement."""
 
     def chained(name: str) -> tuple[object, ...]:
         return tuple(entry for batch in batches for entry in getattr(batch, name))

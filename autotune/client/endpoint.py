@@ -89,7 +89,7 @@ class Endpoint:
         self._connected = True
 
     def context(self, streams: int = 1) -> int:
-        """Tokens that each of so many streams may use."""
+        """Return tokens that each of so many streams may use."""
         return min([self._context or _ASSUMED_CONTEXT, *(n for count, n in self._shrunk.items() if count <= streams)])
 
     @property
@@ -115,12 +115,12 @@ class Endpoint:
                     raise
 
     def tag(self, purpose: str) -> str:
-        """An opening for prompts that no earlier prompt on this server had, and the same in every trial."""
+        """Return an opening for prompts that no earlier prompt on this server had, and the same in every trial."""
         self._uses[purpose] = self._uses.get(purpose, 0) + 1
         return f"{self.nonce}{purpose}/{self._uses[purpose]}"
 
     async def chars_per_token(self, *, exact: bool = False) -> float:
-        """Unless `exact`, a round figure on the safe side, so that most tokenizers get the very same text."""
+        """Return characters per token, rounded down unless `exact`, so that most tokenizers get the very same text."""
         if self.tiny and not exact:
             return _USUAL_CHARS_PER_TOKEN - 0.5
         if self._chars_per_token is None:
@@ -199,7 +199,7 @@ def listed_models(body: str) -> list[dict[str, Any]]:
 
 
 def _context_in(page: Any, model: str | None) -> int | None:
-    """The context that a page gives, passing over entries of other models."""
+    """Return the context that a page gives, passing over entries of other models."""
     if isinstance(page, dict):
         if page.get("id", page.get("model")) not in (None, model):
             return None

@@ -114,7 +114,7 @@ class Client:
             yield response
 
     async def fetch(self, path: str, body: Json | None = None, *, within_s: float = 10) -> tuple[int, str]:
-        """The status and text of a page. Status 0 means no answer, and the text then says why."""
+        """Return the status and text of a page. Status 0 means no answer, and the text then says why."""
         try:
             async with asyncio.timeout(within_s), self._open(path, body) as response:
                 return response.status_code, await _read(response)
@@ -124,12 +124,12 @@ class Client:
             return 0, f"no answer in {within_s:g} s"
 
     async def page(self, path: str, body: Json | None = None) -> Any:
-        """The JSON of an optional page, or None."""
+        """Return the JSON of an optional page, or None."""
         status, text = await self.fetch(path, body)
         return parse_json(text) if status == 200 else None
 
     async def complete(self, path: str, body: Json, *, as_it_is: bool = False) -> Any:
-        """The JSON of a short reply that is not streamed, or None if the server refuses the request."""
+        """Return the JSON of a short reply that is not streamed, or None if the server refuses the request."""
         while True:
             began, sent = time.perf_counter(), body if as_it_is else self._payload(body)
             status, text = await self.fetch(path, sent, within_s=self.stall_timeout_s)
@@ -146,7 +146,7 @@ class Client:
             raise ServerFault(f"The server stopped answering ({_message(why) or status}).")
 
     async def chat(self, messages: Any, max_tokens: int, **fields: Any) -> Reply:
-        """A greedy streamed reply. Raises TooLong if the prompt does not fit."""
+        """Ask for a greedy streamed reply. Raises TooLong if the prompt does not fit."""
         reply = await self.stream({"messages": messages, "max_tokens": max_tokens, **fields})
         if is_too_long(reply):
             raise TooLong(f"A prompt did not fit in the server's context: {reply.error}")
@@ -171,11 +171,11 @@ class Client:
     async def stream_as_it_is(
         self, path: str, body: Mapping[str, Any], max_tokens: int, as_chunk: Callable[[Json], Json | None]
     ) -> Reply:
-        """The same for a request of another protocol, to which nothing is added but the model."""
+        """Send a request of another protocol, to which nothing is added but the model."""
         return await self._watched(_Call(path, {**body, "model": self.model, "stream": True}, max_tokens, as_chunk))
 
     def _payload(self, body: Json, *, greedy: bool = True) -> Json:
-        """Engines take sampling defaults from the checkpoint, so greedy is spelt out unless `body` says otherwise."""
+        """Complete a request. Engines take sampling defaults from the checkpoint, so greedy sampling is spelt out."""
         sampling = {"seed": 0} if body.get("temperature") else {"temperature": 0, "top_p": 1, "seed": 0}
         return self._known({"model": self.model, **(sampling if greedy else {}), **body})
 
@@ -186,7 +186,7 @@ class Client:
         return kept
 
     def _drop_refused(self, status: int, message: str, sent: Json) -> bool:
-        """Whether the server named an optional field in refusing `sent`; that field is then left out for good."""
+        """Return whether the server named an optional field in refusing `sent`, and if so leave it out for good."""
         fields = {*sent, *sent.get("stream_options", ())}
         named = [name for name in (*_OPTIONAL, "stream_options") if name in fields and name in message]
         if status not in (400, 422) or not named:
@@ -220,7 +220,7 @@ class Client:
         return reply
 
     def _allowed_silence_s(self, reply: Reply) -> float:
-        """A long prefill is silent too, so the time that it should take is allowed on top, within reason."""
+        """Return how long a stream may be silent: the stall timeout, and the expected prefill time within a limit."""
         chars, seconds = self._longest_prefill
         prefill_s = 2 * self._waiting_chars * seconds / chars if chars and not reply.arrivals else 0
         return self.stall_timeout_s + min(prefill_s, 3 * self.stall_timeout_s)
@@ -292,7 +292,7 @@ def parse_json(text: str) -> Any:
 
 
 def _message(text: str) -> str:
-    """The words of an error body, on one short line."""
+    """Return the words of an error body, on one short line."""
     found = parse_json(text)
     for key in ("error", "message"):
         found = found.get(key, found) if isinstance(found, Mapping) else found

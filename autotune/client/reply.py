@@ -132,7 +132,7 @@ class Reply:
         return max(tokens - accepted, self.token_chunks)
 
     def token_times(self) -> list[tuple[float, float]]:
-        """When each chunk came, and the tokens up to it. Empty without a count from the server."""
+        """Return when each chunk came, and the tokens up to it. Empty without a count from the server."""
         total = self.completion_tokens
         if not total or not self.arrivals:
             return []
@@ -152,7 +152,7 @@ class Reply:
         return times
 
     def decoded(self) -> tuple[float, float, float] | None:
-        """Tokens after the first burst, whose time belongs to prefill, with the start and end of their time."""
+        """Return tokens after the first burst, whose time belongs to prefill, with the start and end of their time."""
         times = self.token_times()
         first = 0
         while first + 1 < len(times) and times[first + 1][0] - times[first][0] < _SAME_BURST_S:
@@ -163,7 +163,7 @@ class Reply:
 
 
 def total_rate(replies: Iterable[Reply]) -> float | None:
-    """Decoded tokens of all `replies` over the time from the earliest first token to the last."""
+    """Return decoded tokens of all `replies` over the time from the earliest first token to the last."""
     spans = [span for reply in replies if (span := reply.decoded())]
     if not spans:
         return None
@@ -172,7 +172,7 @@ def total_rate(replies: Iterable[Reply]) -> float | None:
 
 
 def busy_rate(replies: Iterable[Reply]) -> float | None:
-    """Decoded tokens of all `replies` over the time in which at least one of them was decoding."""
+    """Return decoded tokens of all `replies` over the time in which at least one of them was decoding."""
     spans = sorted(filter(None, (reply.decoded() for reply in replies)), key=lambda span: span[1])
     busy_s, reached = 0.0, float("-inf")
     for _, start, end in spans:

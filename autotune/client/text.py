@@ -130,7 +130,7 @@ _FUNCTIONS = (
 
 
 def prose(seed: str, chars: int, office: int = 0) -> str:
-    """Maintenance notes of one of the `OFFICES`: whole sentences, at most `chars` long but never empty."""
+    """Return maintenance notes of one of the `OFFICES`: whole sentences, at most `chars` long but never empty."""
     chance = random.Random(seed)
 
     def phrase(slot: re.Match[str]) -> str:
@@ -146,7 +146,10 @@ def prose(seed: str, chars: int, office: int = 0) -> str:
 
 
 def code(seed: str, chars: int, *, varied: bool = False) -> str:
-    """Python functions that each take `items`, about `chars` long. If `varied`, their names come from longer lists."""
+    """Return Python functions that each take `items`, about `chars` long.
+
+    If `varied`, their names come from longer lists.
+    """
     chance = random.Random(seed)
     nouns, fields = (_NOUNS + _MORE_NOUNS, _FIELDS + _MORE_FIELDS) if varied else (_NOUNS, _FIELDS)
     parts: list[str] = []
@@ -160,7 +163,7 @@ def code(seed: str, chars: int, *, varied: bool = False) -> str:
 
 
 def label(seed: str) -> str:
-    """A few characters that open a prompt and keep it apart from every other in a prefix cache."""
+    """Return a few characters that open a prompt and keep it apart from every other in a prefix cache."""
     return f"{random.Random(seed).randrange(16**5):05x}"
 
 

@@ -130,7 +130,7 @@ class Batches:
             wave.after = counters = await target.counters()
 
     def _script(self, cell: Cell, number: int, chars_per_token: float) -> CellRequests:
-        """A conversation that this server has seen gets another opening, and the same text after it."""
+        """Prepare a conversation's requests. One that this server has seen gets another label before the same text."""
         target, sent = self._target, self._cells[cell.key].sent
         sent[number] += 1
         is_first_cell = self._first_cells.setdefault(cell.workload.name, cell).key == cell.key
@@ -163,7 +163,7 @@ class Batches:
         return self._rates[count]
 
     async def _shortened(self, streams: list[_Stream], deadline: _Deadline) -> list[_Stream]:
-        """With replies that end in time. The first warm-up may have waited for a kernel, so a second has the say."""
+        """Shorten the replies so that they end in time. A slow warm-up is repeated first, in case a kernel compiled."""
 
         def at(rate: float | None) -> list[_Stream]:
             return _affordable(streams, rate * (deadline.aim - time.monotonic()) * _DECODE_SHARE) if rate else streams
@@ -247,7 +247,7 @@ def _only_errors(batch: Batch) -> bool:
 
 
 def _affordable(streams: list[_Stream], tokens: float) -> list[_Stream]:
-    """Replies halved until each stream writes at most `tokens`. Halving gives like servers like lengths."""
+    """Halve the reply limits until each stream writes at most `tokens`, so that similar servers get equal limits."""
     longest = max(sum(request.max_tokens for request in stream.requests) for stream in streams)
     if longest <= tokens:
         return streams

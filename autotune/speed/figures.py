@@ -11,7 +11,7 @@ _PERCENTS = (50, 90, 99)
 
 
 def percentiles(values: Iterable[float | None]) -> dict[int, float]:
-    """p50, p90 and p99, interpolated; empty if there are no values."""
+    """Return p50, p90 and p99, interpolated, or nothing if there are no values."""
     known = [value for value in values if value is not None]
     if len(known) < 2:
         return dict.fromkeys(_PERCENTS, known[0]) if known else {}
@@ -28,7 +28,7 @@ def ttft_percentiles(speed: Speed) -> dict[int, float]:
 
 
 def arena_table(speeds: Sequence[Speed], model: str = "") -> str:
-    """The arena workloads as llama-benchy's Markdown table; empty if none was measured."""
+    """Return the arena workloads as llama-benchy's Markdown table; empty if none was measured."""
     measured = [speed for speed in speeds if speed.batch_prefill_tps]
     if not measured:
         return ""

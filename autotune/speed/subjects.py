@@ -70,7 +70,7 @@ _DELIVERABLES = (
 
 
 def question(number: int) -> str:
-    """A short request for long prose."""
+    """Return a short request for long prose."""
     if number < len(text.QUESTIONS):
         return text.QUESTIONS[number]
     task = _pick(_FORMS, number).format(_pick(_TOPICS, number))
@@ -78,13 +78,13 @@ def question(number: int) -> str:
 
 
 def program(number: int) -> str:
-    """A request for code that the prompt does not hold."""
+    """Return a request for code that the prompt does not hold."""
     task = f"Write {_pick(_PROGRAMS, number)} in {_pick(_LANGUAGES, number)}"
     return f"{task}. {_pick(_DEMANDS, number)}. Reply with the whole code and nothing else."
 
 
 def task_on_notes(number: int) -> str:
-    """What to write about the notes that come before it."""
+    """Return what to write about the notes that come before it."""
     return f"{_pick(_DELIVERABLES, number)}, in your own words. {_pick(_TWISTS, number)}."
 
 

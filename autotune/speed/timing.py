@@ -102,7 +102,7 @@ def speed_of(batch: Batch, history: History, target: Endpoint) -> Speed:
 
 
 def why_failed(reply: Reply, cell: Cell) -> str:
-    """A server's error may quote the prompt, so for the user's own prompts its words are left out."""
+    """Describe a failure. For the owner's prompts the server's words are left out, since they may quote them."""
     if is_too_long(reply):
         return "the turn did not fit in the server's context"
     return (reply.plain_fault if cell.workload.prompts else reply.fault) or ""
@@ -148,7 +148,7 @@ def _problem(turn: RoundTrip, cell: Cell) -> Problem | None:
 
 def _timed(judged: Speed, batch: Batch, history: History, target: Endpoint) -> Speed:
     def counts(turn: RoundTrip) -> bool:
-        """A loop drafts almost perfectly, so it is no speed; but a part that does nothing else has no other."""
+        """Return whether a reply gives a speed. A broken one does only if its part has never given a sound one."""
         return not turn.reply.fault and not (turn.flaw and turn.request.part in history.sound)
 
     arena = workloads.is_arena(batch.cell)
@@ -211,7 +211,7 @@ def _sample(turn: RoundTrip, *, arena: bool) -> Sample:
 
 
 def _cached_tokens(wave: Wave) -> list[int | None]:
-    """As each reply says. Hits that only the counters tell of go first to the turns that were meant to have them."""
+    """Return each turn's cached tokens. Hits that only the counters show go first to turns that should have them."""
     cached = [turn.reply.cached_tokens for turn in wave.turns]
     hits = counted(wave.before, wave.after, ()).cache_hits
     if hits is None or wave.primed:
@@ -238,7 +238,7 @@ def _hit_rate(samples: Sequence[Sample]) -> float | None:
 
 
 def _steps(wave: Wave, speculates: bool | None) -> list[float | None]:
-    """A forward pass writes one token, and the drafted ones that it accepts."""
+    """Return each turn's forward passes. One writes a token, and the drafted ones that it accepts."""
     replies = [turn.reply for turn in wave.turns]
     tokens = [reply.completion_tokens or 0 for reply in replies]
     seen = counted(wave.before, wave.after, ())
@@ -272,7 +272,7 @@ def _prefill_rate(replies: Sequence[Reply], cached_tokens: int, round_trip_s: fl
 
 
 def _peak_rate(replies: Sequence[Reply]) -> float | None:
-    """The most tokens in any one second, or the plain rate of replies that took less."""
+    """Return the most tokens in any one second, or the plain rate of replies that took less."""
     chunks = []
     for reply in replies:
         for (_, earlier), (at, count) in itertools.pairwise([(0.0, 0.0), *reply.token_times()]):

@@ -104,7 +104,7 @@ def is_arena(cell: Cell) -> bool:
 
 
 def is_exact(cell: Cell) -> bool:
-    """Whether its lengths were asked for by number."""
+    """Return whether the cell's lengths were asked for by number."""
     return is_arena(cell) or bool(cell.depth or cell.workload.prompt_tokens)
 
 
@@ -139,7 +139,7 @@ class CellRequests:
         return not self.cell.depth or self.cell.depth + 512 <= self.context * 0.95
 
     def conversation(self, number: int) -> list[Request]:
-        """Its turns in order. A blend has one conversation of each part, so that any one is a fair sample."""
+        """Build a conversation's turns in order. A blend has some of each part, so that any one is a fair sample."""
         if own := self.cell.workload.prompts:
             if own[number % len(own)].turns:
                 return self._recorded(number, own[number % len(own)])
@@ -171,7 +171,7 @@ class CellRequests:
         return text.prose(seed, int(tokens * self.chars_per_token), office)
 
     def _opening(self, name: str, *, spare: bool = False) -> tuple[str, list[dict[str, Any]]]:
-        """The label for the first message, and the messages that give the depth."""
+        """Return the label for the first message, and the messages that give the depth."""
         label = f"[{text.label(self.tag + name)}] "
         if not self.cell.depth:
             return label, []
@@ -179,7 +179,10 @@ class CellRequests:
         return "", [{"role": "system", "content": label + self._prose(f"depth{name}", tokens)}]
 
     def _office(self, number: int) -> int:
-        """Lengths that were asked for by number keep to the notes on which characters per token were measured."""
+        """Choose the subject of the notes.
+
+        Exact lengths keep to the one on which characters per token were measured.
+        """
         return 0 if is_exact(self.cell) else number % len(text.OFFICES)
 
     def _shipped(self, part: str, number: int) -> list[Request]:
@@ -238,7 +241,7 @@ class CellRequests:
         return Request(name, workload.name, [*deep, *messages], limit or usual, origin=f"prompt {at + 1}")
 
     def _recorded(self, number: int, conversation: Conversation) -> list[Request]:
-        """As it was recorded, unless the server may have seen it: then it opens with a label."""
+        """Build the requests as they were recorded, with a label in front if the server may have seen them."""
         workload = self.cell.workload
         label, deep = self._opening(f"recorded{number}")
         opening = f"{deep[0]['content']}\n" if deep else label

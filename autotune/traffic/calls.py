@@ -14,7 +14,7 @@ OFF_SCHEMA = "call a tool with arguments that do not fit its schema"
 
 
 def call_fault(tools: Sequence[Mapping[str, Any]] | None, name: str, arguments: str) -> str | None:
-    """What is wrong with a whole call, given the `tools` of its Chat Completions request."""
+    """Return what is wrong with a whole call, given the `tools` of its Chat Completions request."""
     functions = [tool.get("function") or tool.get("custom") or {} for tool in tools or ()]
     function = next((function for function in functions if function.get("name") == name), None)
     if function is None:
@@ -29,7 +29,7 @@ def call_fault(tools: Sequence[Mapping[str, Any]] | None, name: str, arguments: 
 
 
 def _fits(values: Mapping[str, Any], schema: Any) -> bool:
-    """A schema that cannot be applied is the client's fault, and is not held against the server."""
+    """Return whether the values fit the schema. One that cannot be applied is not held against the server."""
     import jsonschema  # slow to import, and most workloads offer no tools
     import referencing.exceptions
 

@@ -92,7 +92,7 @@ class CaptureWriter:
         self._writer.close()
 
     def _exchange(self, capture: Capture) -> tuple[Exchange, Json | None]:
-        """The exchange, and the response if a later request may continue it by its id."""
+        """Return the exchange, and the response if a later request may continue it by its id."""
         protocol = at_path(capture.path)
         if protocol is None:
             raise LookupError(capture.path)
@@ -113,19 +113,19 @@ class CaptureWriter:
 
 
 def _keys(headers: Mapping[str, str]) -> list[str]:
-    """The client's credentials, which an agent may well have read from a file into its prompt."""
+    """Return the client's credentials, which an agent may well have read from a file into its prompt."""
     values = [value for name, value in headers.items() if is_secret_name(name) or name.lower() == "authorization"]
     return [word for value in values for word in value.split() if len(word) >= _SHORTEST_KEY]
 
 
 def _decoded(data: bytes, headers: Mapping[str, str]) -> bytes:
-    """A body without its compression."""
+    """Return a body without its compression."""
     encoding = {name: value for name, value in headers.items() if name.lower() == "content-encoding"}
     return httpx.Response(200, headers=encoding, content=data).content
 
 
 def _read_reply(protocol: Protocol, capture: Capture) -> tuple[Reply, Json]:
-    """As much as can be read of a reply, which the client may have cut short, and its last event."""
+    """Return as much as can be read of a reply, which the client may have cut short, and its last event."""
     reply, read, last = Reply(started=0.0), protocol.reader(), {}
     with contextlib.suppress(*_BAD_SHAPE):
         for event in _events(_decoded(b"".join(capture.reply), capture.reply_headers)):
@@ -142,7 +142,7 @@ def _events(data: bytes) -> Iterator[Any]:
 
 
 def _counted(exchange: Exchange, reply: Reply, *, is_whole: bool) -> Exchange:
-    """A stream has counts only if its client asked for them, and asking in its place would change what it gets."""
+    """Add the token counts. A stream has them only if its client asked, so the reply's may be estimated."""
     uncached = reply.timings.get("prompt_n")  # llama.cpp tells unasked
     told = uncached + (reply.cached_tokens or 0) if isinstance(uncached, int) else None
     chunks_are_tokens = len(reply.text) <= _LONGEST_MEAN_TOKEN * len(reply.arrivals)

@@ -19,7 +19,7 @@ _BETWEEN = re.compile(r"(?:[\s,\ufeff\u200b]+|(?:#|//|```)[^\n]*)*")
 
 
 def read(path: Path, *, any_size: bool = False) -> Iterator[tuple[str, Any]]:
-    """Each entry's place, as a message names it, and its value."""
+    """Yield each entry's place, as a message names it, and its value."""
     if any_size and recording.is_recording(path):
         return recording.lines(path)
     if any_size and is_large(path):
@@ -73,7 +73,7 @@ def _whole(path: Path) -> Iterator[tuple[str, Any]]:
 
 
 def _values(text: str) -> Iterator[tuple[int, Any]]:
-    """Each JSON value with its line."""
+    """Yield each JSON value with its line."""
     decoder, at, line = json.JSONDecoder(strict=False), 0, 1
     while (gap := _BETWEEN.match(text, at)) and gap.end() < len(text):
         line += text.count("\n", at, gap.end())

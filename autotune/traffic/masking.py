@@ -66,7 +66,7 @@ class Masker:
         return without_credentials(value, self._scrub)
 
     def _scrub(self, text: str) -> str:
-        """Text that is JSON, as tool arguments and results are, is masked string by string and keeps its layout."""
+        """Mask one text. If it is JSON, as tool arguments are, each string in it is masked and the layout is kept."""
         if text not in self._masked:
             self._masked[text] = _JSON_STRING.sub(self._mask_string, text) if _is_json(text) else self._mask_text(text)
         return self._masked[text]
@@ -101,5 +101,5 @@ def _mask_value(match: re.Match[str]) -> str:
 
 
 def _names_secret(name: str) -> bool:
-    """Also in camel case, such as clientSecret."""
+    """Return whether a name is a secret's, also in camel case such as clientSecret."""
     return is_secret_name(re.sub(r"(?<=[a-z\d])(?=[A-Z])", "_", name)) or name.lower() == "authorization"

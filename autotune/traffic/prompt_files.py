@@ -29,7 +29,7 @@ _MOST_SAVED = 20_000  # requests, which are all held in memory; a busy day has a
 
 
 def read_suite(path: Path) -> tuple[Conversation, ...]:
-    """Prompts that each have an expected answer, and a name of their own."""
+    """Read prompts that each have an expected answer, and give each a name of its own."""
     found = []
     for where, record in entries.read(path):
         with _named(path, where):
@@ -38,7 +38,7 @@ def read_suite(path: Path) -> tuple[Conversation, ...]:
 
 
 def read_prompts(path: Path, name: str, *, most_streams: int) -> Workload:
-    """Plain prompts are sent as they stand. If the file holds whole requests, it is traffic, and is replayed."""
+    """Read a workload. Plain prompts are sent as they stand, and a file of whole requests is replayed."""
     records = entries.read(path, any_size=True)
     first = []
     for where, record in itertools.islice(records, _MOST_PROMPTS + 1):

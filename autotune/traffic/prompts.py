@@ -68,7 +68,7 @@ def extended(prompt: list[Part], more: Iterable[Part]) -> list[Part]:
 
 
 def preamble(protocol: Protocol) -> dict[str, str]:
-    """The fields that a prompt holds ahead of its messages, each with its side."""
+    """Return the fields that a prompt holds ahead of its messages, each with its side."""
     return {"tools": "tools", **({protocol.system_key: "system"} if protocol.system_key else {})}
 
 
@@ -104,7 +104,7 @@ def has_image(value: Any) -> bool:
 
 
 def reworded(value: Any, change: Callable[[str], str], key: str = "content") -> Any:
-    """A message or a system text with each piece of its prose changed, in order, and its shape as it was."""
+    """Return a message or a system text with each piece of its prose changed, in order, and its shape as it was."""
     if isinstance(value, dict):
         is_call = value.get("type") == "tool_use"  # its arguments may bear any name
         return value if is_call else {name: reworded(inner, change, name) for name, inner in value.items()}
@@ -115,7 +115,7 @@ def reworded(value: Any, change: Callable[[str], str], key: str = "content") -> 
 
 
 def opened_with(label: str, protocol: Protocol, fields: Json, messages: list[Json]) -> tuple[Json, list[Json]]:
-    """A request whose first prose begins with `label`."""
+    """Return a request whose first prose begins with `label`."""
     waiting = [label]
 
     def open_once(words: str) -> str:

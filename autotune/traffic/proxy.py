@@ -146,7 +146,7 @@ def _end_to_end(headers: Mapping[str, str]) -> list[tuple[str, str]]:
 
 
 def _cause(error: aiohttp.ClientError) -> str:
-    """Some errors quote the request's address, whose query may hold a key."""
+    """Describe an error without the request's address, whose query may hold a key."""
     if isinstance(error, aiohttp.ClientResponseError):
         return "what it sent is not HTTP"
     return "no connection in time" if isinstance(error, TimeoutError) else str(error).rstrip(".")

@@ -129,7 +129,7 @@ class Backlog:
 
 
 def _start_uninterruptible(work: Callable[[], None]) -> BaseProcess:
-    """Ctrl-C reaches every process of a terminal, but this one ends only when it has written everything."""
+    """Start a process that ignores Ctrl-C, so that it ends only when it has written everything."""
     process = multiprocessing.get_context("fork").Process(target=work)
     before = signal.pthread_sigmask(signal.SIG_BLOCK, ENDING_SIGNALS)
     try:

@@ -26,7 +26,7 @@ _INLINE_CHARS = 80  # a shorter field is written in every line, where a reader l
 
 
 def is_recording(path: Path) -> bool:
-    """Whether the file begins as a recorder left it."""
+    """Return whether the file begins as a recorder left it."""
     try:
         with path.open("rb") as file:
             return _OPENING in file.read(2 * len(_OPENING))
@@ -47,7 +47,7 @@ def lines(path: Path) -> Iterator[tuple[str, Any]]:
 
 
 def _values(line: bytes) -> list[Any]:
-    """A line holds several where `cat` has joined a file to one that did not end its last line."""
+    """Parse a line, which holds several values where `cat` joined a file to one that did not end its last line."""
     try:
         return [json.loads(line)]
     except (ValueError, RecursionError):
@@ -201,6 +201,6 @@ class Writer:
 
 
 def common_length(one: list[Any], other: list[Any]) -> int:
-    """How many entries at the start of two lists are alike."""
+    """Return how many entries at the start of two lists are alike."""
     differing = (at for at, (mine, theirs) in enumerate(zip(one, other, strict=False)) if mine != theirs)
     return next(differing, min(len(one), len(other)))

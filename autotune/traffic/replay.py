@@ -27,7 +27,7 @@ class Recorded:
     turn: Turn
 
     def limit(self, most: int) -> int:
-        """The client's own limit on the reply if there is time for it, or else about the recorded length."""
+        """Return the client's own limit on the reply if there is time for it, or else about the recorded length."""
         if self.own_limit and self.own_limit <= most:
             return self.own_limit
         recorded = self.turn.reply_tokens
@@ -47,7 +47,7 @@ def requests(conversation: Conversation, images: Mapping[str, str]) -> Iterator[
 
 
 def contexts(workload: Workload) -> list[Json]:
-    """For each conversation that the search sees, its last request as a chat: `messages`, and `tools` if it has any."""
+    """Return the last request of each conversation that the search sees, as a chat's `messages` and `tools`."""
     found: list[Json] = []
     count = len(workload.prompts)
     for conversation in workload.prompts[: count if count < FEWEST_TO_SPLIT else count // 2]:

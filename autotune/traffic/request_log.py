@@ -81,7 +81,7 @@ class Pieces:
         return key
 
     def shared(self, value: Any) -> Any:
-        """The one copy of `value` that is kept."""
+        """Return the one copy of `value` that is kept."""
         return self.by_key[self.key(value)]
 
 
@@ -153,7 +153,7 @@ class RequestLog:
         return None
 
     def _remember(self, entry: Entry) -> None:
-        """Its last reply marks it too, since some clients add a reminder to the last message and take it out again."""
+        """Index a turn by its last message and its last reply, since some clients later change the last message."""
         for at, (side, marks) in enumerate(_marks(entry.exchange.protocol, entry.parts)):
             if at == 0 or side == "model":
                 self._continued_by |= dict.fromkeys(marks, entry)
@@ -175,7 +175,7 @@ def _marks(protocol: Protocol, parts: list[Part]) -> Iterator[tuple[str, list[in
 
 
 def _cached_with_reply(before: Entry | None, exchange: Exchange, parts: list[Part]) -> int:
-    """The prompt up to the end of the last reply, if the server's counts show that it had that reply in its cache.
+    """Return the prompt up to the end of the last reply, if the server's counts show that it had that reply cached.
 
     Not every server has: many templates write a reply into the next prompt otherwise than it was generated.
     """

@@ -21,7 +21,7 @@ _MOST_REPLY_TOKENS = 1200  # 30 s at the 40 tokens/s of a Spark's larger models
 _MOST_PROMPT_TOKENS = 90_000  # a minute of a dense model's prefill, for settings without a prefix cache
 _LEAST_TURNS = 3  # since filling the cache for a window costs as much as a cold turn
 _UNKNOWN_REPLY_TOKENS = 150
-# Each half is stored with the study. A night's study gets through fewer windows than this.
+# Each half is stored with the study. An overnight study gets through fewer windows than this.
 _MOST_WINDOWS, _LEAST_WINDOWS = 100, 8
 _MOST_CHARS = 3_000_000
 _LEAST_SHARE = 0.2  # of all windows, in the smaller half; with less, whole conversations make no fair halves
@@ -80,7 +80,7 @@ def _is_lopsided(smaller: list[Window], larger: list[Window]) -> bool:
 
 
 def _windows(turns: Sequence[Entry]) -> Iterator[Window]:
-    """Each turn lies in exactly one window, so a fair draw of windows is a fair draw of turns."""
+    """Cut a conversation into windows. Each turn lies in one, so a fair draw of windows is a fair draw of turns."""
     window: Window = []
     for turn in turns:
         if len(window) >= _LEAST_TURNS and _is_too_long([*window, turn]):
@@ -103,7 +103,7 @@ def _reply_tokens(turn: Entry) -> int:
 
 
 def _halves(conversations: list[list[Window]]) -> tuple[list[Window], list[Window]]:
-    """Whole conversations, the largest first, each to the half that has less. The smaller half is returned first."""
+    """Deal whole conversations, the largest first, to the half that has less. Return the smaller half first."""
     smaller: list[Window] = []
     larger: list[Window] = []
     for windows in sorted(conversations, key=lambda windows: (len(windows), windows[-1][-1].tokens), reverse=True):
@@ -134,7 +134,7 @@ class _Traits:
 
 
 def _fairest_first(windows: list[Window], traits: _Traits) -> list[Window]:
-    """Herding: each next window is the one that brings the turns so far nearest to the whole traffic's mix."""
+    """Order windows by herding: each next one brings the turns so far nearest to the whole traffic's mix."""
     excess = np.array([traits.excess(window) for window in windows])
     lengths = np.array([len(window) for window in windows])
     taken: list[int] = []

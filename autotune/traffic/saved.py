@@ -24,7 +24,7 @@ _OTHER_ROLES = {"human": "user"} | dict.fromkeys(("gpt", "chatgpt", "bing", "bar
 
 
 def is_request(record: object) -> bool:
-    """Whether it was a request, or holds something that would be lost if only its prompt were sent."""
+    """Return whether it was a request, or holds something that would be lost if only its prompt were sent."""
     body = _body(record) if isinstance(record, dict) else {}
     has_settings = any(key in body for key in _SETTINGS)
     if "messages" in body:
@@ -61,7 +61,7 @@ def is_message(value: object) -> bool:
 
 
 def message(given: object) -> Json:
-    """A message as a server takes it, also from ShareGPT's spelling."""
+    """Return a message as a server takes it, also from ShareGPT's spelling."""
     if not isinstance(given, dict) or not is_message(given):
         raise ValueError('a message has no role. Write it like {"role": "user", "content": "Hello"}.')
     role = str(given.get("role", given.get("from"))).strip().lower()
@@ -80,7 +80,7 @@ def limit(key: str, given: object) -> int:
 
 
 def _number(key: str, given: object) -> int | float:
-    """Also one that was written in quotes, which servers refuse."""
+    """Read a number, also one that was written in quotes, which servers refuse."""
     if not re.fullmatch(r"-?\d*\.?\d+(e-?\d\d?)?", spelt := str(given).strip()):
         raise ValueError(f"{key} is not a number. Write it like 0.6.")
     return int(spelt) if spelt.lstrip("-").isdigit() else float(spelt)
@@ -94,7 +94,7 @@ def _body(record: Json) -> Json:
 
 
 def _as_chat(body: Json) -> Json:
-    """A plain prompt with settings beside it."""
+    """Turn a plain prompt with settings beside it into a chat request."""
     system = [{"role": "system", "content": body["system"]}] if body.get("system") else []
     settings = {key: value for key, value in body.items() if key in (*_SETTINGS, "max_tokens")}
     return {**settings, "messages": [*system, {"role": "user", "content": body["prompt"]}]}

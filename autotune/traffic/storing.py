@@ -59,7 +59,7 @@ def _is_far(chars: int, turn: Entry) -> bool:
 
 
 def _primed(window: Window) -> list[tuple[Exchange, bool]]:
-    """A window's requests, and whether each is timed. Those that are not give a turn the cache that it had."""
+    """Return a window's requests, and whether each is timed. Those that are not give a turn the cache that it had."""
     cache, requests = prompts.Cache(), []
     for turn in window:
         if _is_far(turn.cacheable_chars - cache.held_chars(turn.parts), turn) and (primer := _primer(turn)):
@@ -70,7 +70,7 @@ def _primed(window: Window) -> list[tuple[Exchange, bool]]:
 
 
 def _primer(turn: Entry) -> Exchange | None:
-    """The turn with only its cacheable text. The messages after that keep their shape, which templates go by."""
+    """Return the turn with only its cacheable text. The messages after that keep their shape, which templates go by."""
     exchange, left = turn.exchange, turn.cacheable_chars
 
     def shortened(words: str) -> str:

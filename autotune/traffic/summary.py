@@ -21,7 +21,7 @@ def describe(log: RequestLog) -> list[str]:
 
 
 def usual_concurrency(entries: Sequence[Entry]) -> int | None:
-    """How many requests the middle turn shared the server with, itself included. None if no times are known."""
+    """Return how many requests the middle turn shared the server with, itself included. None if no times are known."""
     overlaps = _overlaps(entries)
     return statistics.median_high(overlaps) if overlaps else None
 
@@ -66,7 +66,7 @@ def _cache(entries: Sequence[Entry]) -> str:
 
 
 def _overlaps(entries: Sequence[Entry]) -> list[int]:
-    """For each turn, the requests that were in flight half way through it."""
+    """Count, for each turn, the requests that were in flight half way through it."""
     exchanges = [entry.exchange for entry in entries]
     spans = [(one.at, one.at + (one.seconds or 0)) for one in exchanges if one.at is not None]
     starts, ends = sorted(start for start, _ in spans), sorted(end for _, end in spans)

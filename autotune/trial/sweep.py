@@ -45,7 +45,7 @@ def sweep(probes: HttpProbes, options: ProbeOptions, say: Callable[[str], None])
 
 
 def _measure(probes: HttpProbes, cell: Cell, unused: Iterator[int], aim_s: float, *, quick: bool) -> Speed:
-    """No batch starts that would end after `aim_s`. The user's own prompts are each sent once, if time allows."""
+    """Measure a cell in batches that end by `aim_s`. The user's own prompts are each sent once, if time allows."""
     one_lap = math.ceil(len(cell.workload.prompts) / cell.concurrency)
     most = max(one_lap, _LEAST_BATCHES if quick or one_lap else _MOST_BATCHES)
     batches: list[Speed] = []

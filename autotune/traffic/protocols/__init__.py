@@ -13,7 +13,7 @@ PROTOCOLS = {protocol.name: protocol for protocol in (CHAT, RESPONSES, MESSAGES)
 
 
 def at_path(path: str) -> Protocol | None:
-    """The protocol of an endpoint, under whatever prefix a server or a gateway offers it."""
+    """Return the protocol of an endpoint, under whatever prefix a server or a gateway offers it."""
     for protocol in PROTOCOLS.values():
         if path.rstrip("/").endswith(protocol.path.removeprefix("/v1")):
             return protocol

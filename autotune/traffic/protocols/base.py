@@ -31,7 +31,7 @@ class Protocol:
     least_limit: int = 1  # the lowest limit on a reply that every engine takes
 
     def split(self, body: Mapping[str, Any]) -> tuple[Json, list[Json]]:
-        """The fields and the messages of a body. The ValueError says what is wrong with it."""
+        """Return the fields and the messages of a body. The ValueError says what is wrong with it."""
         fields = {key: value for key, value in body.items() if value is not None}
         messages = fields.pop(self.messages_key, None)
         if messages and isinstance(messages, str):
@@ -58,7 +58,7 @@ class Protocol:
 
 
 def side(message: Mapping[str, Any]) -> str:
-    """Who a message of any protocol is from: system, model or user. A tool's result is the user's."""
+    """Return who a message of any protocol is from: system, model or user. A tool's result is the user's."""
     role, kind = message.get("role"), str(message.get("type", ""))
     if role in ("system", "developer"):
         return "system"
@@ -66,14 +66,14 @@ def side(message: Mapping[str, Any]) -> str:
 
 
 def blocks(content: object) -> list[Json]:
-    """Content as a list of typed blocks, of which plain text is one."""
+    """Return content as a list of typed blocks, of which plain text is one."""
     if isinstance(content, str):
         return [{"type": "text", "text": content}]
     return [block for block in content if isinstance(block, dict)] if isinstance(content, list) else []
 
 
 def chat_content(parts: list[Json]) -> str | list[Json]:
-    """Plain text where there is nothing else, since every chat template takes that."""
+    """Return plain text where there is nothing else, since every chat template takes that."""
     return "\n".join(part["text"] for part in parts) if all(part["type"] == "text" for part in parts) else parts
 
 

@@ -50,7 +50,7 @@ def _system(system: object, lost: set[str]) -> list[Json]:
 
 
 def _messages(message: Json, lost: set[str]) -> list[Json]:
-    """The results of tools, which are messages of their own in a chat, and then the rest."""
+    """Convert one message into the results of its tools, which are messages of their own in a chat, and the rest."""
     results, shown, turn = [], [], {"role": message["role"]}
     for block in blocks(message.get("content")):
         match block.get("type"):
