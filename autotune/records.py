@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from autotune.launch import Launch
 from autotune.space import PREFIX_CACHING, RECIPE, Settings, Space, Value, holds
 
 Outcome = Literal["measured", "damaged", "crashed", "interrupted"]
@@ -42,8 +43,11 @@ class Source:
     folder: str | None = None  # where mods are looked up
     includes: Mapping[str, str] = field(default_factory=dict)  # text of each other file that it uses, by reference
     placeholders: Mapping[str, Value] = field(default_factory=dict)  # values supplied with --set
-    form: str | None = None  # which kind of file, such as compose; None in a study of the first release
+    form: str = "recipe"  # or which other kind of source it is, such as compose or container
     service: str | None = None  # which server, in a file that holds several
+    # What it starts, with no knob set. A container has this and no text; a recipe is a template, and has only its text.
+    launch: Launch | None = None
+    config_flags: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # of the server's --config file, by path
 
 
 @dataclass(frozen=True)

@@ -124,7 +124,7 @@ def round_trips(source: Source, launch: Launch, folder: Path, sizes: list[int]) 
             same &= all(line in text for line in source.text.splitlines() if line.startswith("#"))
             sizes.append(sum(line[0] == "+" for line in difflib.ndiff(source.text.splitlines(), text.splitlines())))
         elif launch.nodes > 1:
-            same = render(Source("export", text), cluster=True).argv == launch.argv
+            same = render(read_source(str(folder / "export"))[0], cluster=True).argv == launch.argv
         yield f"{format} exports that re-read the same", same
         if format == own == "recipe":
             before, after = yaml.safe_load(source.text), yaml.safe_load(text)

@@ -2,34 +2,56 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Iterator
 from typing import Any
 
+from autotune.containers.changed_files import changes_of, deleted, read_changes, read_path, write_entries
 from autotune.containers.containers import OwnersContainer, find_container
-from autotune.containers.snapshot import changed_files, image_name, snapshot
+from autotune.containers.snapshot import image_name, make_image, new_snapshot_name
+from autotune.hosts.dockerd import Dockerd
+from autotune.launch import OwnFiles
 
 
 def replacement_name(name: str) -> str:
     return f"{name}-paused-by-autotune"
 
 
+def find_or_replacement(dockerd: Dockerd, name: str) -> OwnersContainer | None:
+    """Return the container of this name, or the one that waits to replace it while it is paused."""
+    return find_container(dockerd, name) or find_container(dockerd, replacement_name(name))
+
+
+def copy_key_files(dockerd: Dockerd, files: OwnFiles, container: str) -> None:
+    """Give a new container the key files that its server reads, from the owner's container if that is still there."""
+    if files.key_files and (owners := find_or_replacement(dockerd, files.container)):
+        write_entries(dockerd, container, (entry for path in files.key_files for entry in read_path(owners, path)))
+
+
 def discard(replacement: OwnersContainer) -> None:
-    """Without its volumes, which are the owner's."""
+    """Remove it, but not its volumes, which are the owner's."""
     with replacement.dockerd.client() as client:
         client.api.remove_container(replacement.id)
 
 
 def make_replacement(container: OwnersContainer) -> OwnersContainer:
+    """Create a container with the same settings, volumes and files, and do not start it.
+
+    The changed files go into the new container itself, so that its tokens come back and no image holds them. Only
+    deletions need an image, since nothing can be deleted in a container that does not run.
+    """
     dockerd, name = container.dockerd, replacement_name(container.name)
     if left_over := find_container(dockerd, name):  # by a study that was killed before it stopped the container
         discard(left_over)
-    image = snapshot(container, time.time()) if changed_files(container) else image_name(container)
+    changes = {} if container.host_config.get("ReadonlyRootfs") else changes_of(container)
+    image = image_name(container)
+    if removed := deleted(changes):
+        image = new_snapshot_name(container, "base")
+        make_image(container, image, removed)
     config = {
         **container.config,
         "Image": image,
         "Entrypoint": container.config.get("Entrypoint") or [""],  # or else the image's would come back
-        "HostConfig": _with_named_volumes(container),
+        "HostConfig": with_named_volumes(container),
     }
     networks = dict(_endpoints(container))
     # Older engines take one network when a container is made, and the others afterwards.
@@ -41,7 +63,14 @@ def make_replacement(container: OwnersContainer) -> OwnersContainer:
         for network, endpoint in networks.items():
             address = (endpoint["IPAMConfig"] or {}).get("IPv4Address")
             client.api.connect_container_to_network(replacement_id, network, address, aliases=endpoint["Aliases"])
-        return OwnersContainer(dockerd, client.api.inspect_container(replacement_id))
+        replacement = OwnersContainer(dockerd, client.api.inspect_container(replacement_id))
+    try:
+        if changes:
+            write_entries(dockerd, replacement.id, read_changes(container, changes))
+    except BaseException:  # one with only some of the files must never be started
+        discard(replacement)
+        raise
+    return replacement
 
 
 def _endpoints(container: OwnersContainer) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -50,8 +79,8 @@ def _endpoints(container: OwnersContainer) -> Iterator[tuple[str, dict[str, Any]
             yield name, {key: network.get(key) for key in ("IPAMConfig", "Aliases", "Links")}
 
 
-def _with_named_volumes(container: OwnersContainer) -> dict[str, Any]:
-    """--rm also removes a volume that has no name of the owner's, unless another container holds it."""
+def with_named_volumes(container: OwnersContainer) -> dict[str, Any]:
+    """Return its `HostConfig` with each anonymous volume mounted by name, so that another container gets its data."""
     binds = list(container.host_config.get("Binds") or ())
     mounts = [m for m in container.host_config.get("Mounts") or () if m.get("Source") or m["Type"] != "volume"]
     stated = {bind.split(":")[1].rstrip("/") for bind in binds if ":" in bind} | {

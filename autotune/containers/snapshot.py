@@ -1,85 +1,79 @@
-"""What mods, or the owner, changed in a container's own files, kept as a local image."""
+"""Local images that keep what was changed in a container's own files, and none of its secrets.
+
+The container itself is never committed, since a layer keeps whatever was in it. A new container of the same image is
+given the changes that may be kept, and that one is committed.
+"""
 
 from __future__ import annotations
 
-import hashlib
+import io
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from pathlib import PurePosixPath
+import uuid
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
-import docker
+from autotune.containers.changed_files import Entry, changes_of, deleted, patient_client, read_changes, write_entries
+from autotune.containers.containers import OwnersContainer
+from autotune.containers.key_files import is_key_file, masked
+from autotune.errors import HostUnavailable
+from autotune.launch import OwnFiles
 
-from autotune.containers.containers import RESTART_NOTE, OwnersContainer, ServerProcess, variables_of
-from autotune.hosts.dockerd import Dockerd
-from autotune.secrets import is_secret_name
-
-_MODIFIED = 0  # in Docker's list of changes
-# Put there by Docker and by NVIDIA's runtime at each start.
-_INJECTED = re.compile(
-    r"/(dev|run|var/run|proc|sys)(/|$)|(/usr)?/s?bin/(docker-init|nvidia-[\w-]+)$|/etc/(ld\.so\.|nvidia|vulkan)"
-    r"|(/usr)?/(lib|lib64|share)/([\w-]+/)?(lib(cuda|nv|\w+_nvidia)[\w.-]*$|(nvidia|vdpau|glvnd|egl|vulkan)(/|$))"
-    r"|/var/cache/ldconfig"
-)
-# What a server leaves behind by running, and makes again if it is missing.
-_SCRATCH = re.compile(
-    r"/tmp/(?!\.local)|.*/(__pycache__|\.cache|\.triton|\.tilelang|\.nv|\.config/vllm)(/|$)"
-    r"|.*(\.log|\.pid|_history|nohup\.out)$"
-)
-_COPY_S = 3600  # Docker is silent while it copies, and weights that were fetched into a container are tens of GB
+# A trial is given the host's own cache of models. The others may quote any secret, and no server needs them.
+_NOT_NEEDED = re.compile(r".*(/\.cache/huggingface/(hub|xet)/|(\.log|_history|nohup\.out)$)")
+_LARGEST_MASKED_BYTES = 32 << 20  # anything larger is weights or a library
 
 
-def changed_files(container: OwnersContainer) -> list[str]:
-    """Files that were added, changed or deleted since it was made. Of a new folder, its contents are listed."""
-    with _patient_client(container.dockerd) as client:
-        changes = client.api.diff(container.id) or ()
-    mounted = {mount["Destination"] for mount in container.attrs["Mounts"]}
-    not_files = {RESTART_NOTE, container.config["WorkingDir"], *mounted, *(container.host_config.get("Tmpfs") or ())}
-    for path in [*not_files, *(change["Path"] for change in changes)]:
-        not_files.update(map(str, PurePosixPath(path).parents))
-    emptied = {change["Path"] for change in changes if change["Kind"] == _MODIFIED} & {"/tmp", "/root", "/var/tmp"}
-    paths = {change["Path"] for change in changes} - not_files - emptied
-    return sorted(path for path in paths if not _INJECTED.match(path))
+def new_snapshot_name(container: OwnersContainer, kind: str = "snapshot") -> str:
+    """Return a name that no image has, so that each belongs to one study or export."""
+    return "local/" + "-".join([*re.findall(r"[a-z0-9]+", container.name.lower()), kind]) + f":{uuid.uuid4().hex[:12]}"
 
 
-def that_matter(paths: Sequence[str], server: ServerProcess) -> list[str]:
-    """Those that may change what the server does: all but scratch files, and those too if its command names them."""
-    words = [*server.argv, *(value for name, value in server.env.items() if name != "HOME"), server.folder]
-    named = {path.rstrip("/") for word in words for path in re.findall(r"/[^\s:,=\"']+", word)} - {"/tmp"}
+def take_snapshot(container: OwnersContainer, files: OwnFiles, secrets: Collection[str]) -> None:
+    """Make the image `files.snapshot`, while the container goes on running."""
 
-    def is_named(path: str) -> bool:
-        # A cache that a variable merely points to is still a cache.
-        folders = () if "cache" in path else PurePosixPath(path).parents
-        return path in named or any(str(folder) in named for folder in folders)
+    def is_left_out(path: str) -> bool:
+        return path in files.key_files or bool(_NOT_NEEDED.match(path)) or (is_key_file(path) and path not in folders)
 
-    return [path for path in paths if not _SCRATCH.match(path) or (is_named(path) and not path.endswith(".log"))]
+    assert files.snapshot
+    changes = changes_of(container)
+    folders = {path.rpartition("/")[0] for path in changes}
+    entries = _without_secrets(read_changes(container, changes, is_left_out), secrets)
+    make_image(container, files.snapshot, deleted(changes), entries)
 
 
-def snapshot(container: OwnersContainer, version: object) -> str:
-    """The name of an image with the container's files as they are. One `version` is taken once. It keeps running."""
-    repository = "local/" + "-".join([*re.findall(r"[a-z0-9]+", container.name.lower()), "snapshot"])
-    tag = hashlib.sha256(repr((container.id, version)).encode()).hexdigest()[:12]
-    if not container.dockerd.image(f"{repository}:{tag}"):
-        # Docker copies the container's variables and labels into the image, unless it is given others.
-        own_labels = set(container.config.get("Labels") or ()) - set(container.image_config.get("Labels") or ())
-        secrets = filter(is_secret_name, variables_of(container.config))
-        blanked = {"Env": [f"{name}=" for name in secrets], "Labels": dict.fromkeys(own_labels, "")}
-        with _patient_client(container.dockerd) as client:
-            client.api.commit(container.id, repository, tag, pause=False, conf=blanked)
-    return f"{repository}:{tag}"
+def _without_secrets(entries: Iterable[Entry], secrets: Collection[str]) -> Iterator[Entry]:
+    for entry, content in entries:
+        if content and entry.size <= _LARGEST_MASKED_BYTES:
+            content = io.BytesIO(masked(entry.name, content.read(), secrets))
+        yield entry, content
+
+
+def make_image(container: OwnersContainer, name: str, removed: Sequence[str], entries: Iterable[Entry] = ()) -> None:
+    """Make an image from the container's own, without the `removed` paths and with `entries`."""
+    dockerd, base = container.dockerd, container.image_config
+    request = {
+        "Image": container.attrs["Image"],
+        "Entrypoint": ["rm", "-rf", "--", *removed],
+        "User": "0" if base.get("User") else "",
+        "HostConfig": {"NetworkMode": "none", "Runtime": "runc"},  # NVIDIA's runtime would add its files
+    }
+    # Docker takes whatever is not stated here from the container that it commits.
+    config = {"Entrypoint": base.get("Entrypoint") or [], "Cmd": base.get("Cmd"), "User": base.get("User")}
+    with patient_client(dockerd) as client:
+        builder = client.api.create_container_from_config(request)["Id"]  # type: ignore[no-untyped-call]
+        try:
+            if removed:
+                client.api.start(builder)
+                if client.api.wait(builder)["StatusCode"]:
+                    reason = client.api.logs(builder, tail=1).decode(errors="replace").strip()
+                    raise HostUnavailable(f"The files of {container} cannot be copied: {reason}")
+            write_entries(dockerd, builder, entries)
+            repository, _, tag = name.partition(":")
+            client.api.commit(builder, repository, tag, conf=config)
+        finally:
+            dockerd.remove(builder)
 
 
 def image_name(container: OwnersContainer) -> str:
-    """The name that it was started by, unless that has come to mean another image."""
+    """Return the name that it was started by, or its image's id if that name has come to mean another image."""
     named, used = str(container.config["Image"]), str(container.attrs["Image"])
     return named if (container.dockerd.image(named) or {}).get("Id") == used else used
-
-
-@contextmanager
-def _patient_client(dockerd: Dockerd) -> Iterator[docker.DockerClient]:
-    with dockerd.client() as client:
-        usual, client.api.timeout = client.api.timeout, _COPY_S
-        try:
-            yield client
-        finally:
-            client.api.timeout = usual

@@ -95,9 +95,9 @@ def trusted_layout(host: Host, launch: Launch, image_user: str = "") -> Layout:
             layout.mount(source, tuned.target)
             layout.env |= tuned.env
     apply_flags(layout, launch.docker_flags, host)
-    has_own_profile = any(option.startswith("seccomp") for option in layout.options.get("security_opt", ()))
+    has_own_profile = any(option.startswith("seccomp") for option in layout.options.get("--security-opt", ()))
     if conventions.allows_io_uring and not has_own_profile and (option := seccomp.io_uring_option()):
-        layout.options.setdefault("security_opt", []).append(option)
+        layout.add(f"--security-opt={option}")
     add_caches(layout, launch, host.account, image_user)
     if launch.style != "docker":  # a recipe names weights by their path on the host
         for location in locations(host, launch, layout):

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 
-from autotune.recipes.launch import Launch
+from autotune.launch import Launch
 
 OWN_USER = "$(id -u):$(id -g)"  # as the value of --user: whoever runs the launcher
 HF_HOME = "~/.cache/huggingface"

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from autotune.recipes.launch import Launch
+from autotune.launch import Launch
 from autotune.recipes.read.server import flag_name, flag_value
 
 # Each default of a recipe, with the flags that carry it. Their product is the number of GPUs.

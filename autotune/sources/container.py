@@ -1,137 +1,176 @@
-"""`container:NAME`: what a container is running, as the `docker run` script that would run it again."""
+"""`container:NAME`: what a container is running, as a Launch. Reading it changes nothing on its host."""
 
 from __future__ import annotations
 
 import re
-import shlex
-from collections.abc import Iterator, Mapping
-from itertools import zip_longest
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
+from autotune.containers.changed_files import changed_files, that_matter
 from autotune.containers.containers import (
     OwnersContainer,
     ServerProcess,
-    find_container,
     no_such_container,
     open_docker,
     variables_of,
 )
+from autotune.containers.key_files import is_key_file, named_key_files
 from autotune.containers.processes import from_program
-from autotune.containers.replacement import replacement_name
-from autotune.containers.snapshot import changed_files, image_name, snapshot, that_matter
+from autotune.containers.replacement import find_or_replacement
+from autotune.containers.snapshot import image_name, new_snapshot_name, take_snapshot
 from autotune.errors import InputError
 from autotune.hosts.dockerd import Dockerd
-from autotune.recipes import render
-from autotune.recipes.read.secret_references import SecretRemover, without_secrets
+from autotune.launch import ContainerCommand, Flag, Launch, OwnFiles
+from autotune.recipes.container_command import container_launch
+from autotune.recipes.read.secret_references import SecretRemover
+from autotune.recipes.text.shell import ShellError
 from autotune.records import Source
 from autotune.report.wording import count
-from autotune.secrets import REFERENCE, is_secret_name
-from autotune.sources.changes import by_flag
-from autotune.sources.notes import CONTAINER, NOTE
-from autotune.sources.run_options import INLINE_PROFILE, Option, run_options
+from autotune.sources.container_options import fields_left_out, options_of
+from autotune.sources.notes import CONTAINER
 
 # Set by Docker or by a shell for each process, and no choice of the owner's.
 _INCIDENTAL = {"HOSTNAME", "PWD", "OLDPWD", "SHLVL", "_", "TERM", "LS_COLORS", "LESSOPEN", "LESSCLOSE"}
+# NVIDIA's runtime sets these over the container's own values when it starts: the first becomes `void`.
+_SET_BY_CDI = ("NVIDIA_VISIBLE_DEVICES", "NVIDIA_CTK_LIBCUDA_DIR")
+_ENGINE_SETTING = re.compile(r"(VLLM|SGLANG|LLAMA)_")
 _NAMED_FILES = 3
 
 
 def read_container(name: str, host: str) -> tuple[Source, dict[str, str]]:
-    """The script, with a reference in place of each secret, and those secrets by name."""
+    """Return the container as a source, with a reference in place of each secret, and those secrets by name."""
     with open_docker(host) as dockerd:
-        container, server = _serving(dockerd, name)
-        image, notes = _image(container, server)
-        command, secrets = _docker_run(container, server, image)
-    if any(option.startswith(INLINE_PROFILE) for option in container.host_config.get("SecurityOpt") or ()):
-        notes.append("Its own seccomp profile is left out, since Docker does not know its file; Docker's applies.")
-    head = ["#!/bin/sh", f"# What the container {container.name} runs. Remove that one before you run this."]
-    text = "\n".join([*head, *(NOTE + note for note in notes), command, ""])
-    source = Source(f"{CONTAINER}{container.name}", text, form="script")
-    _check_reading(source, secrets, server)
-    return source, secrets
-
-
-def _check_reading(source: Source, secrets: Mapping[str, str], server: ServerProcess) -> None:
-    """Scripts are read with repairs for pasted text, which must not change what a real process was given."""
-    read = render(source, cluster=True).argv
-    revealed = [REFERENCE.sub(lambda match: secrets.get(match[1], match[0]), word) for word in read]
-    for number, (word, given) in enumerate(zip_longest(revealed, from_program(server.argv))):
-        if word != given:
-            raise InputError(
-                f"{source.origin}: argument {number} of its server would not be the same in a script; it may hold an "
-                "invisible character. Correct it, or give the file that starts the server."
-            )
+        container = _find(dockerd, name)
+        server = container.server()
+        if server is None:
+            state = "no vLLM, SGLang or llama.cpp server is running in it" if container.is_running else "it has stopped"
+            raise InputError(f"{CONTAINER}{name}: {state}. Start the server as you usually do, and try again.")
+        remover = _remover(container, server)
+        launch = _launch(container, server, remover)
+    return Source(f"{CONTAINER}{container.name}", "", form="container", launch=launch), remover.values
 
 
 def container_secrets(name: str, host: str) -> dict[str, str]:
-    """Also of a container that is paused."""
+    """Return the secrets of a container by name, also while it is paused."""
     with open_docker(host) as dockerd:
-        container, server = _serving(dockerd, name)
-        return _docker_run(container, server, image_name(container))[1]
+        container = _find(dockerd, name)
+        return _remover(container, container.server()).values
 
 
-def _serving(dockerd: Dockerd, name: str) -> tuple[OwnersContainer, ServerProcess]:
-    container = find_container(dockerd, name) or find_container(dockerd, replacement_name(name))
+def make_snapshot(files: OwnFiles, host: str) -> None:
+    with open_docker(host) as dockerd:
+        container = _find(dockerd, files.container)
+        take_snapshot(container, files, _remover(container, container.server()).values.values())
+
+
+def _find(dockerd: Dockerd, name: str) -> OwnersContainer:
+    container = find_or_replacement(dockerd, name)
     if container is None:
         raise InputError(f"{CONTAINER}{name}: {no_such_container(dockerd, name)}")
-    server = container.server()
-    if server is None:
-        state = "no vLLM, SGLang or llama.cpp server is running in it" if container.is_running else "it has stopped"
-        raise InputError(f"{CONTAINER}{name}: {state}. Start the server as you usually do, and try again.")
-    return container, server
+    return container
 
 
-def _docker_run(container: OwnersContainer, server: ServerProcess, image: str) -> tuple[str, dict[str, str]]:
-    env = _own_variables(container, server)
-    secrets = {name: value for name, value in env.items() if _is_secret(name, value)}
-    lines = ["docker run -d", *map(shlex.join, run_options(container))]
-    for name, value in env.items():
-        lines.append(f'-e {name}="${{{name}}}"' if name in secrets else f"-e {shlex.quote(f'{name}={value}')}")
-    lines += map(shlex.join, _start_options(container, server))
-    lines += [shlex.quote(image), *map(shlex.join, by_flag(server.argv[1:]))]
-    remover = SecretRemover(secrets, everywhere=False)
-    return remover.remove(" \\\n  ".join(lines), is_yaml=False), remover.values
-
-
-def _is_secret(name: str, value: str) -> bool:
-    """As in a recipe, where HF_HUB_DISABLE_IMPLICIT_TOKEN=1 is none. The value may hold what shell would quote."""
-    unquotable = re.sub(r"\W", "x", value)
-    return is_secret_name(name) and name.isidentifier() and bool(without_secrets(f"{name}={unquotable}")[1])
-
-
-def _image(container: OwnersContainer, server: ServerProcess) -> tuple[str, list[str]]:
-    changed = that_matter(changed_files(container), server)
-    if not changed:
-        return image_name(container), []
-    # A server reads its files as it starts, so one snapshot serves until it is started again.
-    image = snapshot(
-        container, (container.attrs["State"]["StartedAt"], [s.started for s in container.servers], changed)
+def _launch(container: OwnersContainer, server: ServerProcess, remover: SecretRemover) -> Launch:
+    changed = changed_files(container)
+    named_keys = tuple(path for path in named_key_files(server) if path in changed)
+    keys = [path for path in changed if path in named_keys or is_key_file(path)]
+    needed = [path for path in that_matter(changed, server) if path not in keys]
+    files = OwnFiles(
+        container.name, image_name(container), new_snapshot_name(container) if needed else None, named_keys
     )
-    named = ", ".join(ascii(path)[1:-1] for path in changed[:_NAMED_FILES]) + (
-        ", ..." if changed[_NAMED_FILES:] else ""
+    command, flags = _given_command(container), list(options_of(container))
+    if not _starts_the_server(command, server, in_a_snapshot=bool(needed)):
+        command = _process_command(container, server)
+        flags = [flag for flag in flags if flag[0] not in ("--user", "--workdir")] + [*_place(container, server)]
+    launch = container_launch(
+        files.snapshot or files.image,
+        _without_secrets(command, remover),
+        ((flag, value and _option_without_secrets(flag, value, remover)) for flag, value in flags),
     )
-    return image, [
-        f"{container.name} differs from its image, {container.config['Image']}, in {count(len(changed), 'file')} "
-        f"({named}). The local image {image} keeps those changes. Do not push it: it may hold secrets."
-    ]
+    # A trial has a log of its own, so it must not write to the file to which the owner's shell sends the server's.
+    return replace(launch, shell_after="", own_files=files, notes=tuple(_notes(container, files, needed, keys)))
 
 
-def _own_variables(container: OwnersContainer, server: ServerProcess) -> dict[str, str]:
-    """Those that a new container of its image would not have anyway."""
+def _notes(container: OwnersContainer, files: OwnFiles, needed: Sequence[str], keys: Sequence[str]) -> Iterator[str]:
+    if needed:
+        yield (
+            f"{container.name} differs from its image, {files.image}, in {count(len(needed), 'file')} "
+            f"({_some(needed)}). Trials and the export use the local image {files.snapshot}, which keeps those changes."
+        )
+    if left_out := [path for path in keys if path not in files.key_files]:
+        yield f"Trials and the export do not get the credentials in {_some(left_out)}. Mount any that the server needs."
+    if fields := fields_left_out(container):
+        yield f"Trials and the export lack these settings of {container.name}: {', '.join(fields)}."
+
+
+def _some(paths: Sequence[str]) -> str:
+    return ", ".join(ascii(path)[1:-1] for path in paths[:_NAMED_FILES]) + (", ..." if paths[_NAMED_FILES:] else "")
+
+
+def _given_command(container: OwnersContainer) -> ContainerCommand:
+    """Return the command that the container was made with."""
+    entrypoint, of_image = (tuple(c.get("Entrypoint") or ()) for c in (container.config, container.image_config))
+    anyway = variables_of(container.image_config)
+    env = {name: value for name, value in variables_of(container.config).items() if anyway.get(name) != value}
+    return ContainerCommand(entrypoint, tuple(container.config.get("Cmd") or ()), env, entrypoint == of_image)
+
+
+def _starts_the_server(command: ContainerCommand, server: ServerProcess, *, in_a_snapshot: bool) -> bool:
+    """Return whether a new container with this command would run the server with the settings that it shows."""
+    try:
+        launch = container_launch("", command, ())
+    except ShellError:
+        return False
+    has_steps = launch.shell_before.strip() not in ("", "exec")
+    if not server.starts_with_container or (in_a_snapshot and has_steps):  # a patch must not be applied twice
+        return False
+    settings = {name: value for name, value in server.env.items() if _ENGINE_SETTING.match(name)}
+    shows_settings = all(launch.env.get(name) == value for name, value in settings.items())
+    return shows_settings and tuple(map(launch.expanded, launch.argv[1:])) == from_program(server.argv)[1:]
+
+
+def _process_command(container: OwnersContainer, server: ServerProcess) -> ContainerCommand:
+    """Return the server's own process as a command, with the variables that a new container would not have anyway."""
     given = variables_of(container.config)
     anyway = {"HOME": "/root", **variables_of(container.image_config)}
-    return {
+    env = {name: value for name, value in server.env.items() if name not in _SET_BY_CDI}
+    env |= {name: given[name] for name in _SET_BY_CDI if name in given}
+    own = {
         name: value
-        for name, value in server.env.items()
+        for name, value in env.items()
         if anyway.get(name) != value
         and (name in given or name not in _INCIDENTAL)
         and not name.startswith("BASH_FUNC_")
     }
+    return ContainerCommand(server.argv[:1], server.argv[1:], own)
 
 
-def _start_options(container: OwnersContainer, server: ServerProcess) -> Iterator[Option]:
-    of_image = container.image_config
-    if server.user != (of_image.get("User") or "") or server.user != container.config["User"]:
+def _place(container: OwnersContainer, server: ServerProcess) -> Iterator[Flag]:
+    """Yield the server's user and folder, where they are not the image's."""
+    if server.user != (container.image_config.get("User") or ""):
         yield "--user", server.user or "0"
-    folders = {folder or "/" for folder in (server.folder, of_image.get("WorkingDir"), container.config["WorkingDir"])}
-    if len(folders) > 1:
+    if (server.folder or "/") != (container.image_config.get("WorkingDir") or "/"):
         yield "--workdir", server.folder or "/"
-    yield "--entrypoint", server.argv[0]
+
+
+def _remover(container: OwnersContainer, server: ServerProcess | None) -> SecretRemover:
+    """Return a remover that knows all the container's secrets. They get the same names whenever it is asked."""
+    remover = SecretRemover(everywhere=False)
+    if server:
+        _without_secrets(_process_command(container, server), remover)
+    _without_secrets(_given_command(container), remover)
+    for flag, value in options_of(container):
+        _option_without_secrets(flag, value or "", remover)
+    return remover
+
+
+def _without_secrets(command: ContainerCommand, remover: SecretRemover) -> ContainerCommand:
+    env = {name: remover.literal_value_of(name, value) for name, value in command.env.items()}
+    words, split = remover.words(command.words), len(command.entrypoint)
+    return replace(command, entrypoint=words[:split], arguments=words[split:], env=env)
+
+
+def _option_without_secrets(flag: str, value: str, remover: SecretRemover) -> str:
+    """Return the value of an option, such as a health check or a label, without its secrets. A path holds none."""
+    is_path = flag in ("--volume", "--tmpfs", "--workdir", "--device", "--security-opt")
+    return value if is_path else remover.remove(value, is_yaml=False)

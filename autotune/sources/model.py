@@ -10,8 +10,8 @@ from typing import Any
 
 from autotune.errors import HostUnavailable, InputError
 from autotune.hosts.host import open_host
+from autotune.launch import Launch
 from autotune.launchers import model_facts
-from autotune.recipes.launch import Launch
 from autotune.records import ModelFacts, Source
 from autotune.sources.notes import NOTE
 

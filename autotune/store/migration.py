@@ -6,20 +6,20 @@ Format 1 has two variants. The earlier one has no `goal.lead`, and its probes se
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from autotune.errors import InputError
 from autotune.records import Source, Study, Trial
-from autotune.space import METHOD, NO_SPECULATION, TOKENS, Knob, Settings, Value
+from autotune.space import METHOD, NO_SPECULATION, RECIPE, TOKENS, Knob, Settings, Value
 from autotune.store import codec
 from autotune.store.header import Prompts, decode_header
 
 if TYPE_CHECKING:
     from autotune.engines import Engine
-    from autotune.recipes.launch import Launch
+    from autotune.launch import Launch
 
 Json = dict[str, Any]
 
@@ -46,7 +46,8 @@ def upgraded_header(header: Json, prompts: Prompts, trials: Iterable[Trial]) -> 
         "sources": {label: _without_nulls(source) for label, source in header["sources"].items()},
     }
     study = decode_header(fields, prompts)
-    sources = {label: _with_form(source) for label, source in study.sources.items()}
+    formless = [label for label, source in header["sources"].items() if source.get("form") is None]
+    sources = {**study.sources, **_with_forms(study, formless, list(trials))}
     study = _with_probes_stated(replace(study, sources=sources))
     with suppress(InputError):  # a recipe that can no longer be rendered must not hide the study's samples
         return _with_unvaried_knobs(study)
@@ -57,10 +58,14 @@ def _without_nulls(document: Json) -> Json:
     return {key: value for key, value in document.items() if value is not None}
 
 
-def _with_form(source: Source) -> Source:
-    from autotune.recipes.read.rendering import form_name
+def _with_forms(study: Study, labels: Iterable[str], trials: Sequence[Trial]) -> dict[str, Source]:
+    sources = {}
+    for label in labels:
+        from autotune.store.old_scripts import with_its_form
 
-    return replace(source, form=form_name(source))
+        first = next((trial for trial in trials if trial.argv and trial.settings.get(RECIPE, label) == label), None)
+        sources[label] = with_its_form(study.sources[label], study, first)
+    return sources
 
 
 def _with_probes_stated(study: Study) -> Study:

@@ -14,11 +14,12 @@ from autotune.analysis.conclusions import conclude
 from autotune.analysis.findings import Findings, Verdict
 from autotune.errors import AutotuneError, InputError
 from autotune.files import write_text
-from autotune.recipes import write_back
+from autotune.recipes import render, write_back
 from autotune.records import Objective, Source, Study, Trial
 from autotune.report.verdict import export_comment
 from autotune.report.wording import baseline_name
 from autotune.sources import export_lines
+from autotune.sources.snapshots import keep_for_export
 from autotune.spaces.apply import placeholder_values
 from autotune.study.setup import launch_of
 
@@ -46,6 +47,14 @@ def export_study(
     folder: Path | None = None,
 ) -> Exported:
     """The verdict's trial, unless another is asked for. `folder` is where the file will be kept."""
+    exported = _export(study, trial, pick, workload, format, folder)
+    keep_for_export(study.source_of(study.trials[exported.trial].settings))
+    return exported
+
+
+def _export(
+    study: Study, trial: int | None, pick: Pick, workload: str | None, format: Format | None, folder: Path | None
+) -> Exported:
     if trial is not None and (pick != "best" or workload):
         raise InputError("--trial names the trial, so --pick and --workload have nothing to choose. Give only one.")
     findings = conclude(study)
@@ -67,7 +76,9 @@ def export_study(
 def original_and_tuned(study: Study) -> tuple[str, str] | None:
     """The baseline's recipe and the verdict's, for a report; None while there is nothing to export."""
     try:
-        return study.source_of(study.baseline).text, export_study(study).text
+        source = study.source_of(study.baseline)
+        original = write_back(source, render(source, cluster=True)).text if source.form == "container" else source.text
+        return original, _export(study, None, "best", None, None, None).text
     except AutotuneError:
         return None
 

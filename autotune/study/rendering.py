@@ -11,6 +11,7 @@ from autotune.recipes import Export, write_back
 from autotune.recipes.launch import Launch
 from autotune.records import LOCAL, LaunchOptions, ModelFacts, Source
 from autotune.sources import export_lines, open_source
+from autotune.sources.snapshots import make_snapshots
 from autotune.space import Settings
 from autotune.spaces.apply import apply_sets, launch_for, placeholder_values
 from autotune.study.setup import facts_for, lift_secrets
@@ -23,11 +24,15 @@ class Rendered:
     source: Source
     settings: Settings
     launch: Launch
+    host: str = LOCAL
 
     def as_recipe(self, folder: Path) -> Export:
+        """Return the file with the knobs set. If it runs a snapshot of a container, take that snapshot."""
         defaults = placeholder_values(self.settings)
         comment = "\n".join(export_lines(self.source, self.launch))
-        return write_back(self.source, self.launch, comment=comment, folder=folder, defaults=defaults)
+        export = write_back(self.source, self.launch, comment=comment, folder=folder, defaults=defaults)
+        make_snapshots([self.source], self.host, lambda text: None)
+        return export
 
 
 def render_recipe(
@@ -37,7 +42,7 @@ def render_recipe(
     source, settings = apply_sets(source, lift_secrets(sets)[0])
     # Only dtype depends on the checkpoint: it may pick another file, or be what `auto` already gives.
     facts = facts_for(source, settings, LaunchOptions(hosts=(host,))) if "dtype" in settings else ModelFacts()
-    return Rendered(source, settings, launch_for(source, settings, facts))
+    return Rendered(source, settings, launch_for(source, settings, facts), host)
 
 
 def command_lines(launch: Launch) -> str:

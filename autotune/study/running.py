@@ -13,6 +13,7 @@ from autotune.report.progress import Progress
 from autotune.report.wording import count
 from autotune.secrets import REFERENCE, Secrets, hide_password, is_secret_name
 from autotune.sources import secrets_again
+from autotune.sources.snapshots import make_snapshots, remove_snapshots
 from autotune.store import Store, StoredStudy
 from autotune.store.catalogue import name_taken, remember
 from autotune.study import stopping, unattended
@@ -115,17 +116,22 @@ def start(new: NewStudy, progress: Progress) -> StoredStudy:
     for command in dict.fromkeys(command for launch in distinct_launches(new.study) for command in shell_of(launch)):
         progress.say(f"The recipe runs, {command}")
     unattended.check(new.study.launch, progress.say)
-    with _before_any_trial(goal):
-        new = ask_engines(new, progress.say)
-    name, launch = first_free(new.study.name, names), _to_store(new.study.launch)
-    study = succeeding(replace(new.study, name=name, goal=goal, launch=launch), earlier)
-    for note in (*study.notes, *(sentence for workload in study.probes.workloads for sentence in workload.about)):
-        progress.say(note)
-    with ExitStack() as afterwards, open_testbeds(study, new.secrets, progress.say) as testbeds:
-        stored = store.create(replace(study, pins=_prepare(testbeds, goal)), new.secrets)
-        progress.say(f"Study {study.name}: {describe_limits(goal)}. Its logs are in {stored.folder / 'logs'}")
-        run = _Run(stored, new.options, new.lifted, progress)
-        run.in_the_foreground(testbeds, afterwards)
+    sources, host = new.study.sources.values(), new.study.launch.hosts[0]
+    with ExitStack() as unless_stored:
+        unless_stored.callback(remove_snapshots, sources, host, progress.say)
+        with _before_any_trial(goal):
+            make_snapshots(sources, host, progress.say)
+            new = ask_engines(new, progress.say)
+        name, launch = first_free(new.study.name, names), _to_store(new.study.launch)
+        study = succeeding(replace(new.study, name=name, goal=goal, launch=launch), earlier)
+        for note in (*study.notes, *(sentence for workload in study.probes.workloads for sentence in workload.about)):
+            progress.say(note)
+        with ExitStack() as afterwards, open_testbeds(study, new.secrets, progress.say) as testbeds:
+            stored = store.create(replace(study, pins=_prepare(testbeds, goal)), new.secrets)
+            unless_stored.pop_all()
+            progress.say(f"Study {study.name}: {describe_limits(goal)}. Its logs are in {stored.folder / 'logs'}")
+            run = _Run(stored, new.options, new.lifted, progress)
+            run.in_the_foreground(testbeds, afterwards)
     return run.in_the_background()
 
 

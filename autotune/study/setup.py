@@ -18,6 +18,7 @@ from autotune.errors import HostUnavailable, InputError
 from autotune.hosts.host import open_host
 from autotune.launchers import ask, cached_models, hub_facts, model_facts
 from autotune.mlflow import anchored
+from autotune.recipes import with_its_launch
 from autotune.recipes.launch import Launch
 from autotune.records import LaunchOptions, ModelFacts, Source, Study, Usage
 from autotune.secrets import Secrets, hide_password
@@ -128,7 +129,8 @@ def set_up_study(request: StudyRequest) -> NewStudy:
     host = options.launch_options().hosts[0]
     for label, reference in _labelled(request.recipes).items():
         source, found = open_source(reference, host=host, relative_to=request.folder, service=options.service)
-        sources[label], knobs = apply_sets(source, sets)
+        source, knobs = apply_sets(source, sets)
+        sources[label] = with_its_launch(source)
         lifted = {**found, **lifted}
     tracking_uri = options.tracking_uri or os.environ.get("MLFLOW_TRACKING_URI")
     named_after = request.recipes[0] if request.origin == COMMAND_LINE else request.origin

@@ -112,7 +112,7 @@ def test_a_pasted_command_keeps_its_mounts_but_not_its_name_port_or_restart_poli
         "--restart": "always",
         "--publish": "8000:8000",
         "--volume": "~/m:/m:ro",
-        "--blkio-weight": "9",
+        "--cpu-rt-period": "9",
     }
     recipe = bench.launch(style="docker", image=image, implied_words=2, docker_flags=tuple(flags.items()))
     owners = need_docker().containers.run(
@@ -131,7 +131,7 @@ def test_a_pasted_command_keeps_its_mounts_but_not_its_name_port_or_restart_poli
     assert container.attrs["HostConfig"]["PortBindings"] == {f"{port}/tcp": [{"HostIp": "127.0.0.1", "HostPort": port}]}
     assert container.attrs["HostConfig"]["RestartPolicy"]["Name"] in ("", "no")
     assert mounts_of(container)["/m"] == (str(bench.home / "m"), False)
-    assert any("--blkio-weight" in line for line in bench.said)
+    assert any("--cpu-rt-period" in line for line in bench.said)
 
 
 def test_a_changed_image_is_refused_with_the_way_back(bench):
@@ -300,6 +300,6 @@ def test_docker_flags_are_expanded_as_on_the_host(bench):
     )
     with open_host(LOCAL) as host:
         layout, account = trusted_layout(host, bench.launch(style="docker", docker_flags=flags)), host.account
-    assert layout.options["user"] == f"{os.getuid()}:{os.getgid()}"
-    assert layout.options["hostname"] == socket.gethostname()
+    assert layout.options["--user"] == f"{os.getuid()}:{os.getgid()}"
+    assert layout.options["--hostname"] == socket.gethostname()
     assert layout.mounts[f"/home/{account['user']}"].source == f"/data/{account['user']}"

@@ -1,4 +1,4 @@
-"""Small files in the idioms of Spark owners, each of which the first release got wrong."""
+"""Small files in the idioms of Spark owners."""
 
 import difflib
 import shutil
@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from autotune.errors import InputError
+from autotune.recipes import without_secrets
 from autotune.study.rendering import render_recipe
 
 CASES = Path(__file__).parent / "cases"
@@ -24,6 +25,7 @@ READ = {
     "env-file.sh": "vllm serve acme/heron-120b --gpu-memory-utilization 0.7",
     "help-first.sh": HERON,
     "own-key.sh": HERON,
+    "key-from-file.sh": HERON,
     "variable-edit.sh": f"{HERON} {CONTEXT} --kv-cache-dtype fp8",
     "guide.md": HERON,
     "compose.yaml": f"{HERON} {CONTEXT} --kv-cache-dtype fp8",
@@ -37,6 +39,7 @@ READ = {
     "wrapper.sh": "python3 /guard/wrapper.py serve acme/heron-30b --kv-cache-dtype fp8 --gpu-memory-utilization 0.7",
 }
 REFUSED = {
+    "lookup-before-server.sh": "line 7: the server's command is not in this file, but in /inner.sh",
     "host-array.yaml": "line 2 of `command`: the server's command is kept in an array",
     "launch-cluster.sh": "line 1: the server is started by way of `launch-cluster.sh`",
     "compose-run.sh": "line 1: this starts a service of a Compose file",
@@ -94,3 +97,30 @@ def test_a_guides_other_commands_do_not_come_to_life():
 def test_a_script_whose_other_file_is_missing_is_refused_with_that_files_name(tmp_path):
     with pytest.raises(InputError, match=r"line 2: MODEL depends on .*/env-file\.env, which is missing"):
         render_recipe(shutil.copy(CASES / "env-file.sh", tmp_path), {})
+
+
+@pytest.mark.parametrize(
+    "look_up",
+    [
+        "sed -e '/^VLLM_API_KEY=/!d' -e 's/VLLM_API_KEY=//' /etc/heron.env",
+        "sed -n 's#^export VLLM_API_KEY=##p' /etc/heron.env",
+        r"sed -n 's/^VLLM_API_KEY=\(.*\)/\1/p' /etc/heron.env",
+        "grep '^VLLM_API_KEY=' /etc/heron.env | cut -d'=' -f2",
+        r"grep -oP 'VLLM_API_KEY=\K.*' /etc/heron.env",
+        "awk -F= '/^VLLM_API_KEY=/{print $2}' /etc/heron.env",
+        "grep 'api_key:' /etc/heron.yaml | awk '{print $2}'",
+    ],
+)
+def test_a_pattern_that_looks_a_key_up_is_no_secret(look_up):
+    line = f'VLLM_API_KEY="$({look_up})"'
+    assert without_secrets(line) == (line, {})
+
+
+def test_a_key_that_sed_writes_is_a_secret():
+    assert without_secrets("sed -i 's|HF_TOKEN=.*|HF_TOKEN=s3cretValue99|' .env")[1] == {"HF_TOKEN": "s3cretValue99"}
+
+
+@pytest.mark.parametrize("step", ["site=$(docker run --rm i python3 -c {})", "docker run --rm i python3 -c {}"])
+def test_a_step_before_an_unknown_server_is_not_taken_for_it(tmp_path, step):
+    (tmp_path / "run.sh").write_text(step.format("'print(1)' a b c d") + "\ndocker run -d i serve-it --model m\n")
+    assert render_recipe(str(tmp_path / "run.sh"), {}).launch.argv == ("serve-it", "--model", "m")

@@ -9,8 +9,9 @@ import pytest
 from autotune.errors import InputError
 from autotune.recipes import render
 from autotune.records import LOCAL
-from autotune.sources import export_lines, notes_of, open_source
+from autotune.sources import export_lines, open_source
 from autotune.sources.listing import listing
+from autotune.study.rendering import render_recipe
 from tests.support.llama import llama_image
 from tests.support.sshd import running_sshd
 from tests.unattended.conftest import docker
@@ -30,11 +31,11 @@ def test_a_plain_container_is_read_over_ssh_with_its_options_and_without_its_sec
 
     launch = render(source)
     assert secrets == {"HF_TOKEN": "it's-s3cret", "API_KEY": "k3y-of-the-owner"}
-    assert not any(secret in source.text for secret in ("s3cret", "k3y"))
+    assert not any(secret in repr(source) for secret in ("s3cret", "k3y"))
     assert launch.argv == tuple(word.replace("k3y-of-the-owner", "${API_KEY}") for word in owners.argv)
     assert (launch.image, launch.env) == (llama_image(), {"HF_TOKEN": "${HF_TOKEN}", "GREETING": AWKWARD})
     assert {("--shm-size", "1g"), ("--restart", "unless-stopped"), ("--tmpfs", "/fast")} <= set(launch.docker_flags)
-    assert notes_of(source) == []
+    assert launch.notes == ()
     assert f"container:{owners.name} --pause {owners.name}" in listing([LOCAL])
     assert "k3y" not in listing([LOCAL])
     tuned = replace(launch, argv=(*(word.replace("2048", "4096") for word in launch.argv), "--jinja"))
@@ -52,11 +53,12 @@ def test_a_server_under_exec_becomes_a_script_that_serves_with_its_mod_variables
 
     assert render(source).argv == tuple(owners.argv)
     assert render(source).env == {"MODE": "a b", "HF_TOKEN": "${HF_TOKEN}"}
-    assert "in 1 file (/mods/fix/file)" in notes_of(source)[0]
-    assert open_source(f"container:{owners.name}")[0] == source
+    assert "in 1 file (/mods/fix/file)" in render(source).notes[0]
+    assert not docker("images", "-q", f"local/{owners.name}-snapshot")
+    script = render_recipe(f"container:{owners.name}", {}).as_recipe(tmp_path).text
     docker("rm", "-f", owners.id)
-    (tmp_path / "run.sh").write_text(source.text)
-    owners.ids += subprocess.check_output(["sh", tmp_path / "run.sh"], env=os.environ | secrets, text=True).split()
+    (tmp_path / "run.sh").write_text(script)
+    subprocess.run(["bash", tmp_path / "run.sh"], env=os.environ | secrets, check=True)
     assert owners.ready().shell('echo "$PWD $MODE $HF_TOKEN $(cat file)"') == "/mods/fix a b hf-s3cret patched"
 
 
@@ -70,11 +72,3 @@ def test_a_wrong_name_and_an_idle_container_are_bad_input(served):
     with pytest.raises(InputError, match=r"no vLLM, SGLang or .* is running in it"):
         open_source(f"container:{idle.name}")
     assert idle.name not in listing([LOCAL])
-
-
-def test_an_argument_that_a_script_would_not_carry_is_refused(served):
-    owners = served()
-    owners.argv += ["--alias", "zero\u200bwidth"]
-
-    with pytest.raises(InputError, match=f"argument {len(owners.argv) - 1} of its server would not be the same"):
-        open_source(f"container:{owners.run().name}")

@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 
 from autotune.errors import InputError
+from autotune.recipes import render
 from autotune.records import LOCAL, LaunchOptions
 from autotune.sources import open_source, secrets_again
 from autotune.store import Store
@@ -69,8 +70,8 @@ def test_after_kill_9_an_rm_container_comes_back_with_its_exec_server_files_and_
     assert owners.shell("cat /mods/fix/file /scratch/file; ls -a / | grep autotune; true") == "patched\nkept"
     again, secrets_now = open_source(f"container:{owners.name}")
     assert secrets_now == secrets
-    for line in ("--alias 'two words'", "--workdir /mods/fix", "--rm"):
-        assert line in again.text
+    assert render(again).argv[-2:] == ("--alias", "two words")
+    assert {("--workdir", "/mods/fix"), ("--rm", None)} <= set(render(again).docker_flags)
 
 
 def test_what_would_not_come_back_is_refused_before_anything_stops(served):

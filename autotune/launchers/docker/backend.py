@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import re
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from docker.errors import APIError
-from docker.types import LogConfig, Ulimit
 
 from autotune.errors import HostUnavailable, InputError, ServerDied
 from autotune.hosts.agent import machine
 from autotune.hosts.context import HostContext
 from autotune.hosts.dockerd import Dockerd, blaming_the_recipe, is_local_tag, reason_of
 from autotune.hosts.job import new_name
+from autotune.launch import Copy, Launch, OwnFiles
 from autotune.launchers import shell
 from autotune.launchers.backend import (
     Attempt,
@@ -33,16 +33,12 @@ from autotune.launchers.docker.container import RUN_LABEL, DockerDeployment
 from autotune.launchers.docker.flags import apply_flags
 from autotune.launchers.docker.layout import Layout
 from autotune.launchers.docker.untrusted import confined_layout
-from autotune.recipes.launch import Copy, Launch
+from autotune.recipes.docker_options import create_request
 
-# A rootless or nested engine refuses these: the SDK's option -> the engine's complaint, and the flag.
-_PRIVILEGES = {
-    "privileged": ("unable to apply caps", "--privileged"),
-    "cap_add": ("unable to apply caps", "--cap-add"),
-    "ulimits": ("rlimit", "--ulimit"),
-}
+# A rootless or nested engine refuses these options, each with this complaint.
+_PRIVILEGES = {"--privileged": "unable to apply caps", "--cap-add": "unable to apply caps", "--ulimit": "rlimit"}
 _HOME = re.compile(r"/(?:home|Users)/[^/]+|/root(?=/|$)")
-_LOG = LogConfig(type="json-file", config={"max-size": "16m", "max-file": "2"})
+_OWN_OPTIONS = ("--log-driver=json-file", "--log-opt=max-size=16m", "--log-opt=max-file=2", "--no-healthcheck")
 
 
 def absent_files(launch: Launch) -> Iterator[str]:
@@ -53,6 +49,11 @@ def absent_files(launch: Launch) -> Iterator[str]:
     for step in launch.pre_exec:
         if isinstance(step, Copy) and not Path(step.source).exists():
             yield f"pre_exec copies {step.source}, which does not exist. Put it there, or take the step out."
+
+
+def _snapshot_files(launch: Launch) -> OwnFiles | None:
+    """Return the files from which the launch's image is made, if that is a snapshot, which a plan does not take."""
+    return launch.own_files if launch.own_files and launch.own_files.snapshot == launch.image else None
 
 
 @contextmanager
@@ -85,7 +86,9 @@ class DockerBackend(Backend):
         except HostUnavailable as error:
             needs.faults.append(str(error))
             return needs
-        if not present and is_local_tag(launch.image):
+        if not present and (files := _snapshot_files(launch)):
+            needs.fetches.append(f"`study start` makes the image {launch.image} from the files of {files.container}.")
+        elif not present and is_local_tag(launch.image):
             needs.faults.append(
                 f"The image {launch.image} is not on {host}. A name like this is built locally, so it is not pulled: "
                 "build it there (eugr's come from build-and-copy.sh), or choose another with --set image=NAME."
@@ -114,7 +117,10 @@ class DockerBackend(Backend):
 
     def image_config(self, launch: Launch) -> dict[str, Any]:
         with suppress(HostUnavailable):  # a plan is made without Docker too
-            return dict((self.dockerd.image(launch.image or "-") or {}).get("Config") or {})
+            image = self.dockerd.image(launch.image or "-")
+            if not image and (files := _snapshot_files(launch)):
+                image = self.dockerd.image(files.image)
+            return dict((image or {}).get("Config") or {})
         return {}
 
     def locations(self, launch: Launch) -> list[WeightsLocation]:
@@ -149,12 +155,12 @@ class DockerBackend(Backend):
             is_own_cache = str(PurePosixPath(location.host_path or "").parent) == self.context.host.account["hub"]
             return is_own_cache and super().fetch(launch, location, revision, sink)
         layout, name = self.layout(launch), new_name("fetch")
-        layout.gpus, layout.ulimits = None, {}
-        layout.options |= {"privileged": False, "cap_add": []}
+        layout.gpus = None
+        layout.options = {flag: value for flag, value in layout.options.items() if flag not in _PRIVILEGES}
         command = ["python3", "-c", FETCH_SCRIPT, *fetch_arguments(location, revision, location.server_path)]
         env = layout.env | shell.environment(self.context, launch) | hub_variables(self.context)
         try:
-            self.create(name, name, launch.image, layout, entrypoint=command, environment=env)
+            self.create(name, name, launch.image, layout, command, env)
             with self.dockerd.client() as client:
                 client.api.start(name)
                 status = client.api.wait(name)["StatusCode"]
@@ -166,7 +172,10 @@ class DockerBackend(Backend):
             self.dockerd.remove(name)
         return status == 0 or super().fetch(launch, location, revision, sink)
 
-    def create(self, name: str, run: str, image: str | None, layout: Layout, **options: Any) -> None:
+    def create(
+        self, name: str, run: str, image: str | None, layout: Layout, command: Sequence[str], env: Mapping[str, str]
+    ) -> None:
+        """Create a container of the study's, without starting it. `command` replaces the image's entrypoint."""
         host = self.context.host
         host.call(machine.make_folders, layout.folders)
         host.call(machine.make_folders, layout.open_folders, True)
@@ -175,33 +184,25 @@ class DockerBackend(Backend):
         requests = self.dockerd.gpu_requests(layout.gpus) if layout.gpus else []
         if layout.gpus and not requests:
             self.context.say(f"Docker on {host} has no GPU to give, so trials run without one; see `autotune doctor`.")
-        limits = [Ulimit(name=kind, soft=soft, hard=hard) for kind, (soft, hard) in layout.ulimits.items()]
-        options = {"ulimits": limits} | layout.options | options
+        layout.add(*_OWN_OPTIONS, *(f"--volume={m.source}:{m.target}:{m.mode}" for m in layout.mounts.values()))
+        options = {flag: value for flag, value in layout.options.items() if flag not in self.withheld}
+        request = create_request(options | {"--gpus": requests, "--label": {**self.context.owner, RUN_LABEL: run}})
+        request |= {"Image": image, "Entrypoint": list(command), "Env": [f"{key}={text}" for key, text in env.items()]}
         with self.dockerd.client() as client, blaming_the_recipe(self.context.secrets.scrub), _seen_through():
-            client.containers.create(
-                image or "",
-                name=name,
-                labels={**self.context.owner, RUN_LABEL: run},
-                volumes=[f"{mount.source}:{mount.target}:{mount.mode}" for mount in layout.mounts.values()],
-                device_requests=requests,
-                log_config=_LOG,
-                healthcheck={"test": ["NONE"]},
-                **{key: value for key, value in options.items() if key not in self.withheld},
-            )
+            client.api.create_container_from_config(request, name)  # type: ignore[no-untyped-call]
 
     def start(self, name: str, layout: Layout) -> bool:
         """False if the container was removed, to be made again without a privilege that the engine cannot grant."""
-        asked = {"ulimits": layout.ulimits, **layout.options}
         with self.dockerd.client() as client, blaming_the_recipe(self.context.secrets.scrub):
             try:
                 client.api.start(name)
             except APIError as error:
-                for option, (complaint, flag) in _PRIVILEGES.items():
-                    if complaint in reason_of(error) and asked.get(option) and option not in self.withheld:
+                for flag, complaint in _PRIVILEGES.items():
+                    if complaint in reason_of(error) and layout.options.get(flag) and flag not in self.withheld:
                         self.context.say(
                             f"Docker on {self.context.host} cannot grant {flag}, so trials run without it."
                         )
-                        self.withheld.add(option)
+                        self.withheld.add(flag)
                         self.dockerd.remove(name)
                         return False
                 raise

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import io
+import re
 import tarfile
 import time
 from pathlib import Path, PurePosixPath
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from docker.errors import NotFound
 
+from autotune.containers.replacement import copy_key_files
 from autotune.errors import HostUnavailable
 from autotune.hosts.agent import jobs, machine
 from autotune.hosts.channel import source_of
 from autotune.hosts.dockerd import Dockerd
 from autotune.hosts.job import pauses
+from autotune.launch import Copy
 from autotune.launchers import caches, shell
 from autotune.launchers.backend import (
     Attempt,
@@ -24,7 +27,6 @@ from autotune.launchers.backend import (
 )
 from autotune.launchers.docker.layout import Layout
 from autotune.launchers.docker.steps import ContainerShell, LogFollower, mod_folder
-from autotune.recipes.launch import Copy
 
 if TYPE_CHECKING:
     from autotune.launchers.docker.backend import DockerBackend
@@ -32,6 +34,7 @@ if TYPE_CHECKING:
 RUN_LABEL = "autotune.run"
 _GATE = "/.autotune-ready"
 _EMPTY_IMAGE = "autotune-relay:empty"
+_SHELL = re.compile(r"(\S*/)?(ba)?sh( -\w+)*")  # as an entrypoint it runs a script, which the launch was read from
 _SYSTEM_PATHS = ["/usr", "/lib", "/lib64", "/etc/ld.so.cache"]
 
 
@@ -90,29 +93,31 @@ class DockerDeployment(Deployment):
         env = layout.env | shell.environment(self.context, launch)
         env |= caches.compiler_limit(self._backend.image_variables(launch) | env)
         self.attempt.log.hide(shell.hidden_values(self.context, env))
-        options = {"environment": env, "init": True, **self._command(config.get("Entrypoint"))}
+        layout.add("--init")
         if self.context.options.untrusted:
-            options["network_mode"] = f"container:{self._relay}"
+            layout.add(f"--network=container:{self._relay}")
         elif not layout.shares_network:
-            options["ports"] = {f"{port}/tcp": ("127.0.0.1", port)}
-        self._backend.create(name, name, launch.image, layout, **options)
+            layout.add(f"--publish=127.0.0.1:{port}:{port}")
+        self._backend.create(name, name, launch.image, layout, self._command(config.get("Entrypoint") or []), env)
         if self.context.options.untrusted:
             self._shell.make_folder("/root")  # eugr's recipes expect the weights under it
+        elif launch.own_files:
+            copy_key_files(self._dockerd, launch.own_files, name)
         if not self._backend.start(name, layout):
             self._start_container()
 
-    def _command(self, entrypoint: list[str] | None) -> dict[str, Any]:
-        """A pasted command goes through its image's own `entrypoint`, as it does for its owner."""
+    def _command(self, entrypoint: list[str]) -> list[str]:
+        """Return the container's whole command. It goes through the image's `entrypoint` if the owner's does."""
         launch, wrapper = self.attempt.launch, caches.words_for(self.attempt.cache_folder)
         if launch.mods or launch.pre_exec:
             gate = f"until [ -e {_GATE} ]; do sleep 0.1; done\n"
-            return {"entrypoint": ["bash", "-c", gate + shell.script(launch, wrapper)]}
+            return ["bash", "-c", gate + shell.script(launch, wrapper)]
         if launch.style != "docker" or not shell.is_plain(launch):
-            return {"entrypoint": ["bash", "-c", shell.script(launch, wrapper)]}
+            return ["bash", "-c", shell.script(launch, wrapper)]
         words = [shell.reveal(self.context, word) if word in launch.shell_words else word for word in launch.argv]
-        if "--entrypoint" in dict(launch.docker_flags) or not entrypoint:
-            return {"entrypoint": [*wrapper, *words[:1]], "command": words[1:]}
-        return {"entrypoint": [*wrapper, *entrypoint], "command": words[launch.implied_words :]}
+        if "--entrypoint" in dict(launch.docker_flags) or not entrypoint or _SHELL.fullmatch(" ".join(entrypoint)):
+            return [*wrapper, *words]
+        return [*wrapper, *entrypoint, *words[launch.implied_words :]]
 
     def copy_log(self, *, to_the_end: bool = False) -> None:
         if to_the_end:
@@ -141,7 +146,7 @@ class DockerDeployment(Deployment):
 def start_relay(backend: DockerBackend, attempt: Attempt, name: str) -> None:
     """An untrusted trial joins the relay's network, which has no route. It is the host's Python in an empty image."""
     host, account, dockerd = backend.context.host, backend.context.host.account, backend.dockerd
-    layout = Layout({"network_mode": "none", "hostname": "localhost", "cap_drop": ["ALL"]})
+    layout = Layout().add("--network=none", "--hostname=localhost", "--cap-drop=ALL", f"--user={account['uid']}")
     for path in host.call(machine.existing, [*_SYSTEM_PATHS, account["python_prefix"]]):
         layout.mount(path, path, "ro")
     layout.mount(host.call(jobs.folder_of, attempt.name), "/job")
@@ -151,7 +156,7 @@ def start_relay(backend: DockerBackend, attempt: Attempt, name: str) -> None:
         with dockerd.client() as client:
             client.api.import_image_from_data(nothing.getvalue(), *_EMPTY_IMAGE.split(":"))
     command = [account["python"], "-I", "-S", "-c", source_of("relay"), "/job/relay", str(attempt.port)]
-    backend.create(name, attempt.name, _EMPTY_IMAGE, layout, entrypoint=command, user=str(account["uid"]))
+    backend.create(name, attempt.name, _EMPTY_IMAGE, layout, command, {})
     with dockerd.client() as client:
         client.api.start(name)
         waits = pauses()

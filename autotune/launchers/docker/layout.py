@@ -7,29 +7,20 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from autotune.hosts.agent.machine import Account
+from autotune.launch import Launch, Mount
 from autotune.recipes.conventions import cache_variables, conventions_of
-from autotune.recipes.launch import Launch
+from autotune.recipes.docker_options import set_option
 
 PRIVATE_CACHE = "/cache/autotune"
-
-
-@dataclass(frozen=True)
-class Mount:
-    """A folder, file or volume that a container is given."""
-
-    source: str  # a path on the host, or the name of a volume
-    target: str
-    mode: str = "rw"
 
 
 @dataclass
 class Layout:
     """Everything that Docker is told of a container, but for its image and command."""
 
-    options: dict[str, Any] = field(default_factory=dict)  # for the SDK's `containers.create`
+    options: dict[str, Any] = field(default_factory=dict)  # by flag, each in the form that the engine takes
     mounts: dict[str, Mount] = field(default_factory=dict)  # by target
     env: dict[str, str] = field(default_factory=dict)  # the launch's own variables go over these
-    ulimits: dict[str, tuple[int, int]] = field(default_factory=dict)
     gpus: str | None = None
     folders: list[str] = field(default_factory=list)  # to make on the host
     open_folders: list[str] = field(default_factory=list)  # the same, for a user other than the host's
@@ -37,7 +28,13 @@ class Layout:
 
     @property
     def shares_network(self) -> bool:
-        return self.options.get("network_mode") == "host"
+        return self.options.get("--network") == "host"
+
+    def add(self, *options: str) -> Layout:
+        """Add options that are written as `--flag` or `--flag=value`, with nothing left to expand."""
+        for option in options:
+            set_option(self.options, *option.split("=", 1))
+        return self
 
     def mount(self, source: str, target: str, mode: str = "rw") -> None:
         target = str(PurePosixPath(target))
@@ -87,7 +84,7 @@ def add_caches(layout: Layout, launch: Launch, account: Account, image_user: str
     """The owner's model and kernel caches, wherever the recipe's flags have left room for them."""
     conventions = conventions_of(launch)
     # Kernel caches under /root are of no use to another user.
-    if launch.style == "sparkrun" or is_root(layout.options.get("user") or image_user):
+    if launch.style == "sparkrun" or is_root(layout.options.get("--user") or image_user):
         for target, source in conventions.kernel_caches.items():
             layout.mount_cache(in_home(source, account), target)
         if "HF_HOME" in conventions.env:

@@ -9,22 +9,14 @@ from pathlib import PurePosixPath
 from autotune.hosts.agent import machine
 from autotune.hosts.agent import weights as disk
 from autotune.hosts.context import HostContext
+from autotune.launch import Copy, Launch
 from autotune.launchers.checkpoints import WeightsLocation, locations, trusted_layout
-from autotune.launchers.docker.flags import is_replaced
 from autotune.launchers.docker.layout import Layout
-from autotune.recipes.launch import Copy, Launch
+from autotune.recipes.docker_options import OPTIONS, use_of
 from autotune.records import LaunchOptions
 
 _NOBODY = 65534
-# These can only narrow what a container may do, or do not leave it.
-_KEPT = {
-    "--gpus": "",
-    "--workdir": "working_dir",
-    "--shm-size": "shm_size",
-    "--memory": "mem_limit",
-    "--cpus": "nano_cpus",
-    "--cpuset-cpus": "cpuset_cpus",
-}
+_KEPT = [flag for flag in OPTIONS if use_of(flag) == "untrusted"]
 _MOUNTING = ("--volume", "--mount")
 _CREDENTIAL = re.compile(r"(^|/)(token|stored_tokens)$")
 
@@ -51,25 +43,19 @@ def confined_layout(context: HostContext, launch: Launch) -> Layout:
     flags = tuple(flag for flag in launch.docker_flags if flag[0] in (*_KEPT, *_MOUNTING))
     asked = trusted_layout(host, replace(launch, docker_flags=flags))
     layout = Layout(
-        options={
-            "user": f"{account['uid'] or _NOBODY}:{account['gid'] or _NOBODY}",
-            "cap_drop": ["ALL"],
-            "security_opt": ["no-new-privileges"],
-            "ipc_mode": "private",
-            "shm_size": "32g",
-            "pids_limit": 8192,
-        }
-        | {key: asked.options[key] for key in _KEPT.values() if key in asked.options},
         env=asked.env | {"HOME": "/tmp", "USER": "server", "HF_HUB_OFFLINE": "1", "TRANSFORMERS_OFFLINE": "1"},
         gpus=asked.gpus and "all",
     )
+    layout.add(f"--user={account['uid'] or _NOBODY}:{account['gid'] or _NOBODY}", "--cap-drop=ALL", "--ipc=private")
+    layout.add("--security-opt=no-new-privileges", "--shm-size=32g", "--pids-limit=8192")
+    layout.options |= {flag: asked.options[flag] for flag in _KEPT if flag in asked.options}
     # Kernels that this image compiles must never be loaded by another, so its caches are the study's own.
     layout.mount_private_caches(f"{account['home']}/.cache/autotune/compile/untrusted-{context.study_uid}")
     layout.env |= {"HF_HOME": "/tmp/huggingface", "HF_HUB_CACHE": asked.hub(launch)}
     layout.env |= {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
     for location in locations(host, launch, asked):
         _mount_weights(layout, context, location)
-    left = [flag for flag, _ in launch.docker_flags if flag not in (*_KEPT, *_MOUNTING) and not is_replaced(flag)]
+    left = [flag for flag, _ in launch.docker_flags if flag not in _MOUNTING and use_of(flag) in ("trial", None)]
     left += ["every mount but the weights"] if set(dict(flags)) & set(_MOUNTING) else []
     if left:
         layout.notes.append(f"--untrusted leaves out: {', '.join(dict.fromkeys(left))}.")

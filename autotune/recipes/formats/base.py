@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import ClassVar
 
 from autotune.errors import InputError
-from autotune.recipes.launch import Launch
+from autotune.launch import Launch
 from autotune.recipes.read.companions import Companions
 from autotune.records import Source
 from autotune.space import Value

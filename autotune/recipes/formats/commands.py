@@ -8,9 +8,9 @@ from dataclasses import dataclass, field, replace
 from itertools import pairwise, takewhile
 
 from autotune.errors import InputError
+from autotune.launch import Launch
 from autotune.recipes.formats.base import WAY_IN, Form
 from autotune.recipes.formats.script import Script
-from autotune.recipes.launch import Launch
 from autotune.recipes.read.companions import Companions
 from autotune.recipes.script.starts import program_at, why_unread
 from autotune.recipes.text.shell import ASSIGNMENT, Word, commands, quote

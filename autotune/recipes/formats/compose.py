@@ -16,18 +16,21 @@ from typing import Any
 import yaml
 
 from autotune.errors import InputError
-from autotune.recipes.formats.commands import CommandForm, PlainCommand, reworded, split_words
+from autotune.launch import ContainerCommand, Launch
+from autotune.recipes.container_command import command_for, container_launch
+from autotune.recipes.formats.base import Form
+from autotune.recipes.formats.commands import reworded, split_words
 from autotune.recipes.formats.compose_options import docker_options
 from autotune.recipes.formats.compose_program import override_of, resolved
 from autotune.recipes.formats.compose_variables import DOT_ENV, Variables, escape, keep_only_those_of
-from autotune.recipes.launch import Launch
 from autotune.recipes.programs import engine_of_flags, engine_of_image
 from autotune.recipes.read.companions import ANSWER, Companions, files_in, variables_in
 from autotune.recipes.read.document import listed
 from autotune.recipes.read.generated import is_true
 from autotune.recipes.read.server import is_flag
+from autotune.recipes.read.start_command import check_implied, implied_words
 from autotune.recipes.script.starts import mentions_server
-from autotune.recipes.text.shell import secrets_in
+from autotune.recipes.text.shell import ShellError, secrets_in
 from autotune.recipes.text.yaml_edit import ABSENT, load_as_text, put
 from autotune.recipes.write.word_edits import paired
 from autotune.records import Source
@@ -37,7 +40,7 @@ from autotune.space import Value
 Service = dict[str, Any]  # image, entrypoint and command as words, environment, and docker's options
 
 
-class Compose(CommandForm):
+class Compose(Form):
     """Its variables are its placeholders."""
 
     is_yaml = True
@@ -172,16 +175,16 @@ class Compose(CommandForm):
             options = f"--set {names[0]}=VALUE" + (" and so on" if names[1:] else "")
             raise self.refusal(f"{self._name} uses {', '.join(names)}, and {lack}. Set it there, or give {options}.")
 
-    def _command(self) -> PlainCommand:
+    def _command(self) -> ContainerCommand:
         self._check_values()
         service = self._resolved()
         if not service["image"]:
             raise self.refusal(f"the service {self._name} has no image. Name one.")
-        words = ["docker", "run", *(word for option in service["options"] for word in option if word is not None)]
-        words += [word for name, value in service["environment"].items() for word in ("-e", f"{name}={value}")]
-        entrypoint = service["entrypoint"]
-        words += [] if entrypoint is None else ["--entrypoint", "".join(entrypoint[:1])]
-        return PlainCommand((*words, service["image"], *(entrypoint or [])[1:], *service["command"]))
+        is_implied = service["entrypoint"] is None
+        entrypoint = implied_words(service["image"], service["command"]) if is_implied else service["entrypoint"]
+        return ContainerCommand(
+            tuple(filter(None, entrypoint)), tuple(service["command"]), service["environment"], is_implied
+        )
 
     def placeholders(self) -> dict[str, Value]:
         return self._variables.used
@@ -191,7 +194,12 @@ class Compose(CommandForm):
         return {name: variables.filled(service) for name, service in self._written.items() if name != self._name}
 
     def launch(self) -> Launch:
-        launch = self.script(self._command()).launch()
+        service, command = self._resolved(), self._command()
+        try:
+            check_implied(service["image"], command.entrypoint if command.is_implied else ())
+            launch = container_launch(service["image"], command, ((flag, value) for flag, value in service["options"]))
+        except ShellError as error:
+            raise self.refusal(str(error)) from None
         is_set_by_variables = any(name.startswith("LLAMA_ARG_") for name in launch.env)
         if not any(map(is_flag, launch.argv)) and not launch.model and not is_set_by_variables:
             raise self.refusal(
@@ -207,18 +215,13 @@ class Compose(CommandForm):
 
     def edited(self, launch: Launch) -> Source:
         old = self._resolved()
-        run = self.script(self.edited_command(self._command(), launch)).run
-        words = [word.text for word in run.arguments]
-        stated = run.option("--entrypoint")
-        entrypoint = old["entrypoint"] if not stated else [stated]
-        if stated and not old["command"]:
-            entrypoint, words = [stated, *words], []
-        elif stated:
-            kept = max(len(old["entrypoint"] or ()) - 1, 0)
-            entrypoint, words = [stated, *words[:kept]], words[kept:]
-        env = dict(str(option.value).partition("=")[::2] for option in run.options if option.name == "--env")
-        new = {"image": run.image and run.image.text, "entrypoint": entrypoint, "command": words}
-        return self._with(old, new, env)
+        command, image = command_for(launch, self._command()), launch.image or old["image"]
+        entrypoint, words = list(command.entrypoint) or old["entrypoint"], command.arguments
+        if command.is_implied and implied_words(image, words) == command.entrypoint:
+            entrypoint = None
+        elif command.is_implied:  # nothing says that the new image has the old one's entrypoint
+            entrypoint, words = list(command.words[:1]), command.words[1:]
+        return self._with(old, {"image": image, "entrypoint": entrypoint, "command": list(words)}, command.env)
 
     def _with(self, old: Service, new: Service, env: Mapping[str, str]) -> Source:
         text, answer, path = self.source.text, dict(self._answer), ("services", self._name)

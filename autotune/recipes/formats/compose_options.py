@@ -7,38 +7,28 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from autotune.recipes.read.docker_flags import Flag
+from autotune.launch import Flag
+from autotune.recipes.docker_options import OPTIONS, value_at
 from autotune.recipes.read.document import listed
 from autotune.recipes.read.generated import is_true
-
-_FLAGS = {
-    "container_name": "--name", "user": "--user", "working_dir": "--workdir", "ipc": "--ipc", "pid": "--pid",
-    "uts": "--uts", "userns_mode": "--userns", "cgroup": "--cgroupns", "runtime": "--runtime", "shm_size": "--shm-size",
-    "mem_limit": "--memory", "memswap_limit": "--memory-swap", "mem_reservation": "--memory-reservation",
-    "mem_swappiness": "--memory-swappiness", "cpus": "--cpus", "cpuset": "--cpuset-cpus", "cpu_shares": "--cpu-shares",
-    "pids_limit": "--pids-limit", "oom_score_adj": "--oom-score-adj", "cap_add": "--cap-add", "cap_drop": "--cap-drop",
-    "security_opt": "--security-opt", "group_add": "--group-add", "devices": "--device", "dns": "--dns",
-    "device_cgroup_rules": "--device-cgroup-rule", "tmpfs": "--tmpfs", "extra_hosts": "--add-host",
-    "sysctls": "--sysctl",
-}  # fmt: skip
-_SWITCHES = {"privileged": "--privileged", "read_only": "--read-only", "oom_kill_disable": "--oom-kill-disable"}
 
 
 def docker_options(service: Mapping[str, Any], volumes: Mapping[str, str], folder: str) -> Iterator[Flag]:
     """`volumes` has Docker's name for each of the project's. Its networks are left out: a trial runs by itself."""
-    for key, flag in _FLAGS.items():
-        value = service.get(key)
-        items = [f"{name}={item}" for name, item in value.items()] if isinstance(value, dict) else listed(value)
-        yield from ((flag, _spec(item)) for item in items if item != "")
-    yield from ((flag, None) for key, flag in _SWITCHES.items() if is_true(service.get(key)))
+    for row in OPTIONS.values():
+        for value in (value_at(service, key) for key in row.compose):
+            if not row.kind.takes_value:
+                yield from [(row.flag, None)] if is_true(value) else []
+                continue
+            items = [f"{name}={item}" for name, item in value.items()] if isinstance(value, dict) else listed(value)
+            yield from ((row.flag, _spec(item)) for item in items if item != "")
     if service.get("network_mode") == "host":
         yield "--network", "host"
-    yield from (("--publish", _spec(port)) for port in listed(service.get("ports")))
     for name, limit in (service.get("ulimits") or {}).items():
         yield "--ulimit", f"{name}={limit['soft']}:{limit['hard']}" if isinstance(limit, dict) else f"{name}={limit}"
     for volume in listed(service.get("volumes")):
         yield _mount(volume, volumes, folder)
-    yield from _resources(service)
+    yield from _gpus(service)
 
 
 def _spec(item: object) -> str:
@@ -66,13 +56,9 @@ def _mount(volume: Any, volumes: Mapping[str, str], folder: str) -> Flag:
     return "--volume", ":".join([source, *(part for part in rest if part != "rw")])
 
 
-def _resources(service: Mapping[str, Any]) -> Iterator[Flag]:
-    resources = (service.get("deploy") or {}).get("resources") or {}
-    limits = resources.get("limits") or {}
-    for key, flag in (("memory", "--memory"), ("cpus", "--cpus"), ("pids", "--pids-limit")):
-        if limits.get(key):
-            yield flag, str(limits[key])
-    for request in [*listed((resources.get("reservations") or {}).get("devices")), *listed(service.get("gpus"))]:
+def _gpus(service: Mapping[str, Any]) -> Iterator[Flag]:
+    reserved = value_at(service, "deploy.resources.reservations.devices")
+    for request in [*listed(reserved), *listed(service.get("gpus"))]:
         asked = request if isinstance(request, dict) else {}
         ids = [str(each) for each in listed(asked.get("device_ids"))]
         if asked.get("driver") == "cdi":

@@ -8,9 +8,9 @@ from contextlib import suppress
 from typing import Any
 
 from autotune.files import load_yaml
+from autotune.launch import Launch
 from autotune.recipes.formats.base import RELATIVE_PATH, Form
-from autotune.recipes.launch import Launch
-from autotune.recipes.programs import engine_of_flags, flags_of, programs
+from autotune.recipes.programs import Flags, engine_of_flags, flags_of, programs
 from autotune.recipes.read.companions import Companions
 from autotune.recipes.read.server import flag_name, is_flag, model_of
 from autotune.recipes.read.template import as_text
@@ -37,6 +37,21 @@ def launch_on_the_host(engine: str, argv: Sequence[str], folder: str | None, not
     )
 
 
+def words_of(flags: Flags, key: object, value: object) -> list[str]:
+    """Return the words that one entry of the file stands for."""
+    flag = f"--{key}"
+    name, _, is_negative = flags.resolve(flag)
+    if value is None or value == []:
+        return []
+    if value is False:
+        # vLLM 0.35 writes the negative, and 0.23 nothing. Where off is the default, the two agree.
+        is_on_by_default = flags.switches.get(name, False) is not False
+        return [f"--no-{key}"] if is_on_by_default and not is_negative and flags.has_negative(name) else []
+    if isinstance(value, list):
+        return [flag, *map(as_text, value)]
+    return [flag] if value is True else [flag, as_text(value)]
+
+
 class Config(Form):
     """A file with no image, so its server runs on the host."""
 
@@ -55,19 +70,6 @@ class Config(Form):
 
     def placeholders(self) -> dict[str, Value]:
         return {} if self._data.keys() & {"model", "model-path", "model_path"} else {"model": None}
-
-    def _words(self, key: object, value: object) -> list[str]:
-        flag = f"--{key}"
-        name, _, is_negative = self._flags.resolve(flag)
-        if value is None or value == []:
-            return []
-        if value is False:
-            # vLLM 0.35 writes the negative, and 0.23 nothing. Where off is the default, the two agree.
-            is_on_by_default = self._flags.switches.get(name, False) is not False
-            return [f"--no-{key}"] if is_on_by_default and not is_negative and self._flags.has_negative(name) else []
-        if isinstance(value, list):
-            return [flag, *map(as_text, value)]
-        return [flag] if value is True else [flag, as_text(value)]
 
     def _check_shape(self) -> None:
         """Programs that wrap a server have files much like these, with sections of their own."""
@@ -89,7 +91,7 @@ class Config(Form):
             argv += [str(self._model)] if argv[-1] == "serve" else ["--model", str(self._model)]
         notes = []
         for key, value in self._data.items():
-            words = self._words(key, value) if key != "model" else []
+            words = words_of(self._flags, key, value) if key != "model" else []
             argv += words
             if value is False and words:
                 notes.append(f"`{key}: false` is taken as {words[0]}. vLLM 0.23 ignores it: write `no-{key}: true`.")
@@ -109,10 +111,10 @@ class Config(Form):
             key = keys.get(flag_name(flag), flag.lstrip("-") if flag[1] == "-" else self._flags.resolve(flag)[0][2:])
             positive = keys.get(flag_name(flag).replace("--no-", "--", 1))
             own = positive if self._data.get(positive) is False else key
-            if self._words(own, self._data.get(own)) != [flag, *values]:
+            if words_of(self._flags, own, self._data.get(own)) != [flag, *values]:
                 text = put(text, (key,), _as_yaml(values, self._data.get(key)))
         for key, value in self._data.items():
-            words = self._words(key, value)
+            words = words_of(self._flags, key, value)
             is_replaced = flag_name(f"--{key}") in map(flag_name, wanted)
             if words and words[0] not in wanted and not is_replaced:
                 text = put(text, (key,), ABSENT)

@@ -8,8 +8,8 @@ from typing import Any
 
 import yaml
 
+from autotune.launch import Launch
 from autotune.recipes.formats.commands import CommandForm, PlainCommand, reworded, split_words
-from autotune.recipes.launch import Launch
 from autotune.recipes.read.companions import Companions
 from autotune.recipes.text.shell import Word
 from autotune.recipes.text.spans import Filled, Piece

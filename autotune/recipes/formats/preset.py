@@ -7,9 +7,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from autotune.errors import InputError
+from autotune.launch import Launch
 from autotune.recipes.formats.base import Form
 from autotune.recipes.formats.config import launch_on_the_host
-from autotune.recipes.launch import Launch
 from autotune.recipes.programs import flags_of, programs
 from autotune.recipes.read.companions import Companions
 from autotune.recipes.text.spans import Edit, apply

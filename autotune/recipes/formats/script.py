@@ -5,17 +5,16 @@ from __future__ import annotations
 import posixpath
 import re
 from collections.abc import Iterator, Mapping
-from pathlib import PurePosixPath
+from contextlib import contextmanager
 
 from autotune.errors import InputError
+from autotune.launch import Flag, Launch
+from autotune.recipes.docker_options import use_of
 from autotune.recipes.formats.base import RELATIVE_PATH, WAY_IN, Form
-from autotune.recipes.launch import Launch
-from autotune.recipes.programs import engine_of_flags
 from autotune.recipes.read.companions import Companions, variables_in
-from autotune.recipes.read.docker_flags import Flag
 from autotune.recipes.read.recipe import missing_values
-from autotune.recipes.read.server import flag_value, model_of
-from autotune.recipes.read.start_command import SHELLS_ARGUMENTS, StartCommand, read_start
+from autotune.recipes.read.server import engine_behind, flag_value, is_flag, model_of
+from autotune.recipes.read.start_command import StartCommand, check_implied, check_inner_script, read_start
 from autotune.recipes.script.assignments import multiplies
 from autotune.recipes.script.expansion import Expander
 from autotune.recipes.script.paste import is_paste, pasted_starts
@@ -29,28 +28,22 @@ from autotune.records import Source
 from autotune.secrets import REFERENCE, is_secret_name
 from autotune.space import Value
 
-# A trial has its own name, port, labels, log and lifetime, so these need not be known.
-NOT_FOR_TRIALS = re.compile(r"--(name|publish|label|hostname|restart|cidfile|log-\w+|health-[\w-]+)")
-# The images of servers whose flags can be taken for vLLM's.
-_LOOKALIKE = re.compile(r"atlas|tensorrt|trtllm")
+
+def may_be_unknown(flag: str) -> bool:
+    """Return whether a trial can start without knowing the value of this option."""
+    return use_of(flag) == "owner" or flag == "--hostname"
 
 
 class Script(Form):
-    """Reads the server's command as bash would give it with no arguments, or refuses.
-
-    A study of the first release has no `form`, and keeps the reading that its trials were measured with.
-    """
+    """Reads the server's command as bash would give it with no arguments, or refuses."""
 
     def __init__(self, source: Source, supplied: Mapping[str, Value], companions: Companions) -> None:
         super().__init__(source, supplied, companions)
-        self._is_strict = source.form is not None
         self._expander = self._new_expander()
         self._why_none = ShellError("it starts no server that autotune knows.", 0)
-        try:
+        with self._locating(source.text):
             self._runs = self._find()
             self.run = self._chosen()
-        except ShellError as error:
-            raise self._located(error, source.text) from None
         self._variables = self._env()
         if companions.is_looking:
             self._check_config_file()
@@ -65,16 +58,23 @@ class Script(Form):
 
     def _new_expander(self) -> Expander:
         path = self.source.origin if self.source.folder else ""
-        return Expander(path, self.supplied, self.companions, strict=self._is_strict)
+        return Expander(path, self.supplied, self.companions)
 
     def _located(self, error: ShellError, text: str) -> InputError:
         line = text.count("\n", 0, error.position) + 1
         return InputError(f"{self.source.origin}, line {line}: {error} {WAY_IN}")
 
+    @contextmanager
+    def _locating(self, text: str) -> Iterator[None]:
+        try:
+            yield
+        except ShellError as error:
+            raise self._located(error, text) from None
+
     def _readings(self) -> Iterator[tuple[list[Start], ShellError | None]]:
         """Ever looser ways to find the commands that may start a server, each with what stopped it."""
         text = self.source.text
-        for ignores_guards in (False, True) if self._is_strict else ():
+        for ignores_guards in (False, True):
             self._expander = self._new_expander()
             walk = Walk(text, self._expander, self.companions, ignores_guards=ignores_guards)
             stop = None
@@ -84,9 +84,9 @@ class Script(Form):
                 stop = error
             self._why_none = walk.why_no_server()
             yield walk.starts, stop
-        if not self._is_strict or is_paste(text):
+        if is_paste(text):
             self._expander = self._new_expander()
-            yield pasted_starts(text, self._expander, strict=self._is_strict), None
+            yield pasted_starts(text, self._expander), None
 
     def _find(self) -> list[StartCommand]:
         """The commands that start a known server, or else the one that is likeliest to start another."""
@@ -99,7 +99,8 @@ class Script(Form):
                     runs.append(read_start(start))
                 except ShellError as error:
                     errors.append(self._located(error, start.filled.text))
-            servers = [run for run in runs if self._engine(run)]
+            runs = [run for run in runs if engine_behind(run.server.argv) or not _is_a_look_up(run)]
+            servers = [run for run in runs if engine_behind(run.server.argv)]
             if servers and not (stop and servers[0].start.is_conditional):
                 return servers
             errors += [self._located(stop, self.source.text)] if stop else []
@@ -107,8 +108,12 @@ class Script(Form):
         if errors or not unknown:
             raise errors[0] if errors else self._why_none
         runs, self._expander = unknown[0]
-        longest = max(runs, key=lambda run: len(run.arguments))
-        return [longest, *(run for run in runs if run is not longest and run.start.is_conditional)]
+        likeliest = max(runs, key=lambda run: (_stays_up(run), len(run.arguments)))
+        argv = likeliest.server.argv
+        if not any(map(is_flag, argv)) and (script := next((word for word in argv[:2] if word.endswith(".sh")), None)):
+            problem = f"the server's command is not in this file, but in {script}. Give that file instead."
+            raise self._located(ShellError(problem, likeliest.start.position), likeliest.filled.text)
+        return [likeliest, *(run for run in runs if run is not likeliest and run.start.is_conditional)]
 
     def _chosen(self) -> StartCommand:
         if self.service is not None and len(self._runs) > 1:
@@ -129,11 +134,6 @@ class Script(Form):
             for number, (name, run) in enumerate(zip(names, self._runs, strict=True), start=1)
         }
 
-    def _engine(self, run: StartCommand) -> str | None:
-        argv = run.server.argv
-        is_wrapper = self._is_strict and any(word.endswith((".py", ".sh")) for word in argv[:2])
-        return run.server.engine or (engine_of_flags(argv[2:]) if is_wrapper else None)
-
     def placeholders(self) -> dict[str, Value]:
         return {**dict.fromkeys(self._missing()), **self._expander.used}
 
@@ -150,11 +150,10 @@ class Script(Form):
 
     def _check_certain(self) -> None:
         run = self.run
-        is_guessed = run.is_lead_implied and run.lead[:1] == ("vllm",)
-        if run.image and is_guessed and "vllm" not in run.image.text and _LOOKALIKE.search(run.image.text):
-            problem = "the flags look like vLLM's, but the image is another server's. Name it with --entrypoint."
-            raise self._located(ShellError(problem, run.image.start), run.filled.text)
-        unused = {word for option in run.options if NOT_FOR_TRIALS.fullmatch(option.name) for word in option.words}
+        if run.image and run.is_lead_implied:
+            with self._locating(run.filled.text):
+                check_implied(run.image.text, run.lead, run.image.start)
+        unused = {word for option in run.options if may_be_unknown(option.name) for word in option.words}
         unused |= {word for option in run.options if option.name == "--env" for word in option.words}
         words = [word for word in (*run.wrappers, *run.words) if word not in unused and word not in run.assignments]
         texts = [*(word.text for word in words), *self._variables.values()]
@@ -177,22 +176,12 @@ class Script(Form):
             if multiplies(spelled) and (run.image or "{" in spelled.replace("${", "")):
                 problem = f"bash would turn {spelled} into other words. Put it in single quotes, or write them out."
                 raise self._located(ShellError(problem, word.start), run.filled.text)
-        self._check_inner_script()
-
-    def _check_inner_script(self) -> None:
-        """Under `bash -c`, a variable that stands for several words would hide flags from the knobs."""
-        server = self.run.server
-        known = {**self._variables, **server.variables}
-        has_arguments = self.run.script != self.run.arguments[-1] if self.run.script else False
-        for word in server.words if self.run.script else ():
-            spelled = server.text[word.start : word.end]
-            bare = re.fullmatch(r"\$\{?(\w+)\}?", spelled)
-            gets_flags = bare and re.search(rf"""\b{bare[1]}\+?=["']?(\$\{{?\w+\}}?)? *--?[a-z]""", server.text)
-            is_several = gets_flags or (bare and re.search(r" |^--", known.get(bare[1], "")))
-            is_argument = has_arguments and word.expansions and SHELLS_ARGUMENTS.search(spelled)
-            if "[@]" in spelled or re.match(r"\$\{\w+:?\+", spelled) or is_several or is_argument:
-                problem = f"{spelled} may stand for several of the server's words inside `bash -c`. Write them out."
-                raise self._located(ShellError(problem, self.run.start.position), self.source.text)
+        if run.script:
+            has_arguments = run.script != run.arguments[-1]
+            with self._locating(self.source.text):
+                check_inner_script(
+                    run.server, self._variables, has_arguments=has_arguments, position=run.start.position
+                )
 
     def _env(self) -> dict[str, str]:
         run = self.run
@@ -211,11 +200,11 @@ class Script(Form):
             if option.name != "--env":
                 continue
             if equals:
-                is_filled = self._is_strict and option.words[-1].expansions
+                is_filled = option.words[-1].expansions
                 yield name, REFERENCE.sub(_unless_unset, value) if is_filled else value
             elif name in exported and is_passed_on:
                 yield name, exported[name]
-            elif not self._is_strict or is_secret_name(name) or name in OF_THE_HOST:
+            elif is_secret_name(name) or name in OF_THE_HOST:
                 yield name, f"${{{name}}}"
             elif is_passed_on and (inherited := self.run.start.unknown or self.companions.variable(name)):
                 yield name, inherited
@@ -232,8 +221,7 @@ class Script(Form):
         return posixpath.join(unescaped(folder), str(value).removeprefix("./")) if is_relative and folder else value
 
     def launch(self) -> Launch:
-        if self._is_strict:
-            self._check_certain()
+        self._check_certain()
         if missing := self._missing():
             line = self.source.text.count("\n", 0, self.run.start.position) + 1
             raise InputError(f"{missing_values(f'{self.source.origin}, line {line}: the command', missing)} {WAY_IN}")
@@ -246,7 +234,7 @@ class Script(Form):
             before = self._preparation(searched)
         flags = ((name, self._anchored(name, value)) for name, value in self._stated_flags())
         return Launch(
-            engine=self._engine(run) or server.argv[0].rpartition("/")[2],
+            engine=engine_behind(run.server.argv) or server.argv[0].rpartition("/")[2],
             style="docker" if run.image else "sparkrun",  # which gives a bare command its GPU, if an image is set
             image=run.image.text if run.image else None,
             argv=server.argv,
@@ -254,20 +242,12 @@ class Script(Form):
             model=model_of(server.argv),
             shell_before=before,
             shell_after=server.after,
-            shell_words=server.shell_words | self._computed(),
+            shell_words=server.shell_words,
             implied_words=len(run.lead) if run.is_lead_implied and not run.script else 0,
             docker_flags=tuple((name, value and DOUBT.sub(r"${\1}", value)) for name, value in flags),
             notes=tuple(self._notes()),
             shell_variables=server.variables,
         )
-
-    def _computed(self) -> dict[str, str]:
-        """In a study of the first release, `$(...)` is left to the container's shell."""
-        return {
-            word.text: self.run.filled.text[word.start : word.end]
-            for word in self.run.arguments
-            if word.expansions and word.text in self.run.server.argv and "$" in REFERENCE.sub("", word.text)
-        }
 
     def _preparation(self, exports: Mapping[str, str]) -> str:
         """The shell before a server on the host: its folder, its virtual environment and wrappers such as `uv run`."""
@@ -290,8 +270,6 @@ class Script(Form):
             yield f"The file starts {count} servers, and the first is taken. --service names another: {others}."
         if ambient := [name for name in variables_in(self.companions.kept) if name not in self.supplied]:
             yield f"Taken from your environment, as the file itself would: {', '.join(ambient)}."
-        if config := flag_value(self.run.server.argv, ("--config", "--models-preset")):
-            yield f"The knobs do not see the settings in {PurePosixPath(config).name}. To tune those, give that file."
 
     def edited(self, launch: Launch) -> Source:
         edits = start_edits(self.run, self.launch().env, launch)
@@ -302,6 +280,17 @@ class Script(Form):
         own = {(piece.source, piece.text) for piece in plain.pieces}
         pieces = (p if (p.source, p.text) in own else Piece(p.text, p.text) for p in self.run.filled.pieces)
         return self.with_text(Filled(tuple(pieces)).edit(edits))
+
+
+def _stays_up(run: StartCommand) -> bool:
+    """Return whether a container is started as a service is, and not as a step that prepares for one."""
+    is_created = "create" in [word.text for word in run.words[1:3]]
+    return is_created or any(option.name in ("--detach", "--publish", "--restart") for option in run.options)
+
+
+def _is_a_look_up(run: StartCommand) -> bool:
+    """Return whether the script waits for the command to end and takes its output, as in `$(docker run ...)`."""
+    return run.filled.text[: run.start.position].rstrip().endswith(("$(", "`")) and not _stays_up(run)
 
 
 def _words(run: StartCommand) -> list[str]:

@@ -7,9 +7,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from autotune.launch import Launch
 from autotune.recipes.formats.commands import CommandForm, PlainCommand, reworded, spell_word, split_words
-from autotune.recipes.formats.script import NOT_FOR_TRIALS
-from autotune.recipes.launch import Launch
+from autotune.recipes.formats.script import may_be_unknown
 from autotune.recipes.read.companions import Companions
 from autotune.recipes.text.shell import Word
 from autotune.recipes.text.spans import Edit, Filled, Piece, apply
@@ -138,7 +138,7 @@ class Unit(CommandForm):
 
     def launch(self) -> Launch:
         launch = self.script(self._command()).launch()
-        flags = [value or "" for name, value in launch.docker_flags if not NOT_FOR_TRIALS.fullmatch(name)]
+        flags = [value or "" for name, value in launch.docker_flags if not may_be_unknown(name)]
         self._check_known(launch.script(), launch.image or "", *launch.env.values(), *flags)
         kept = tuple((name, value) for name, value in launch.docker_flags if _UNKNOWN not in (value or ""))
         return replace(launch, docker_flags=kept)

@@ -18,11 +18,6 @@ _ONLY_IN_RECIPES = {
 _SECTION = re.compile(r"\s*\[[^\]\n]+\]\s*([#;].*)?")
 
 
-def is_docker_command(text: str) -> bool:
-    """A recipe may mention one in a hook or a note."""
-    return bool(DOCKER_RUN.search(text)) and not RECIPE_KEY.search(text)
-
-
 def holds_a_server(shell: str) -> bool:
     """Whether shell text names a server, or runs an image that looks like one's."""
     words = re.sub(r"(?m)^\s*#.*", "", shell).replace('"', " ").replace("'", " ").split()

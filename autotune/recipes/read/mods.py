@@ -5,7 +5,7 @@ from __future__ import annotations
 from os.path import isfile
 from pathlib import Path
 
-from autotune.recipes.launch import Mod, Style
+from autotune.launch import Mod, Style
 from autotune.recipes.read.registries import registries, registry
 
 

@@ -11,8 +11,8 @@ from functools import cached_property
 from pathlib import Path
 
 from autotune.errors import InputError
+from autotune.launch import Copy, Launch, Style
 from autotune.recipes import nodes
-from autotune.recipes.launch import Copy, Launch, Style
 from autotune.recipes.programs import engine_of_runtime
 from autotune.recipes.read import overrides
 from autotune.recipes.read.docker_flags import from_executor_config

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 
@@ -35,6 +35,13 @@ _HARMLESS_VALUE = re.compile(
     r"\d{1,3}|true|false|yes|no|on|off|null|none|~|''?|[|>][-+]?|(-|\{|\$[{(A-Z_]|\$\d$|\$\$\{|<[|/]).*|", re.I
 )
 _SHORTEST_ELSEWHERE = 6
+_SEARCHES = re.compile(r"\b(sed|[gm]?awk|[efz]?grep|rg|perl|cut)\b")
+# What follows a secret's name in a pattern that looks it up.
+_REST_OF_A_PATTERN = re.compile(
+    r"""["'](\s|[)|;]|$)"""  # the closing quote
+    r"""|["']?(\.[*+]|\\[K(SsWw\d]|\(|\[[\^:\w]|\*)"""  # a regular expression for the value
+    r"|[/#@,%](?![\w+/=-]{12})"  # the closing delimiter
+)
 
 
 def secret_variable(name: str) -> str | None:
@@ -77,6 +84,26 @@ class SecretRemover:
         if variable and not _HARMLESS_VALUE.fullmatch(value):
             return self._reference(variable, value)
         return self._from_text(value)
+
+    def literal_value_of(self, name: str, value: str) -> str:
+        """Return a value that a process really has, in which no character is shell, without its secrets."""
+        variable = self._secret_of(name)
+        if variable and not _HARMLESS_VALUE.fullmatch(re.sub(r"\W", "x", value)):
+            return self._reference(variable, value)
+        return self._from_text(value)
+
+    def words(self, words: Sequence[str]) -> tuple[str, ...]:
+        """Return the words of a command that no shell reads, without their secrets."""
+        cleaned, flag = [], ""
+        for before, word in pairwise(("", *words)):
+            name, equals, value = word.partition("=")
+            if re.fullmatch(r"--?[A-Za-z][\w.-]*", name):
+                cleaned.append(name + equals + self.literal_value_of(name, value))
+                flag = "" if equals else name
+            else:
+                is_another_key = _looks_random(word) and "/" not in word  # vLLM's --api-key takes several
+                cleaned.append(self.literal_value_of(flag if before == flag or is_another_key else "", word))
+        return tuple(cleaned)
 
     def _secret_of(self, name: str) -> str | None:
         return secret_variable(name) or self._carriers.get(name)
@@ -133,7 +160,7 @@ class SecretRemover:
 
     def _named(self, match: re.Match[str]) -> list[Edit]:
         variable = self._secret_of(match["name"])
-        if variable is None:
+        if variable is None or _is_looked_up(match):
             return []
         text, (start, end) = match.string, match.span("value")
         quote = len(re.findall(r"""^\\"|^["']|^""", match["value"])[0])
@@ -157,6 +184,13 @@ def without_secrets(script: str) -> tuple[str, dict[str, str]]:
     """Shell text with `${NAME}` in place of each literal secret, and those secrets by name."""
     remover = SecretRemover()
     return remover.remove(script, is_yaml=False), remover.values
+
+
+def _is_looked_up(match: re.Match[str]) -> bool:
+    """Return whether the name stands in a pattern of sed, grep or the like, which finds the secret in another file."""
+    text = match.string
+    before = text[: match.start()].replace("\\\n", " ").rpartition("\n")[2]
+    return bool(_SEARCHES.search(before) and _REST_OF_A_PATTERN.match(text, match.start("value")))
 
 
 def _is_meant(match: re.Match[str], value: str, is_quoted: bool) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
-from autotune.recipes.programs import LONGEST_PROGRAM, engine_of
+from autotune.recipes.programs import LONGEST_PROGRAM, engine_of, engine_of_flags
 from autotune.recipes.text.shell import ASSIGNMENT, Command, ShellError, Word, commands, hides_secret, quote
 from autotune.recipes.text.shell import with_live_secrets as live
 from autotune.recipes.text.spans import Edit, apply
@@ -99,6 +99,12 @@ def _program_at(command: Command) -> int | None:
         if not ASSIGNMENT.match(text) and engine_of(texts[at : at + LONGEST_PROGRAM]):
             return at
     return None
+
+
+def engine_behind(argv: Sequence[str]) -> str | None:
+    """Return the engine that a command starts, either itself or by a wrapper script that takes the engine's flags."""
+    is_wrapper = any(word.endswith((".py", ".sh")) for word in argv[:2])
+    return engine_of(argv) or (engine_of_flags(argv[2:]) if is_wrapper else None)
 
 
 def only_names(program: str) -> bool:

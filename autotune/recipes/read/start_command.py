@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from autotune.recipes.programs import engine_of, engine_of_flags, engine_of_image, programs
-from autotune.recipes.read.docker_flags import DockerOption, read_options
+from autotune.recipes.read.docker_flags import GivenOption, read_options
 from autotune.recipes.read.server import ServerCommand, check_continuations, find_server, is_flag, script_of
 from autotune.recipes.script.starts import Start, is_docker_run, program_at, why_unread
 from autotune.recipes.text.shell import ASSIGNMENT, ShellError, Word, commands, quote
 from autotune.recipes.text.spans import Edit, Filled, apply
 
-SHELLS_ARGUMENTS = re.compile(r"\$\{?[@*\d]")
+_SHELLS_ARGUMENTS = re.compile(r"\$\{?[@*\d]")
 _IDLE = re.compile(r"sleep |tail -f|(/bin/)?(ba)?sh$")
+# The images of servers whose flags can be taken for vLLM's.
+_LOOKALIKE = re.compile(r"atlas|tensorrt|trtllm")
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,7 @@ class StartCommand:
     script: Word | None  # under `bash -c`
     server: ServerCommand
     image: Word | None = None  # None on the host
-    options: tuple[DockerOption, ...] = ()
+    options: tuple[GivenOption, ...] = ()
     lead: tuple[str, ...] = ()  # the words of the container's command that come before `arguments`
     is_lead_implied: bool = False  # by the image, where --entrypoint does not state it
     passed: tuple[Word, ...] = ()  # the arguments that `script` hands to the server, as "$@"
@@ -74,10 +76,9 @@ def _in_container(start: Start, wrappers: tuple[Word, ...], words: tuple[Word, .
     lead = tuple(filter(None, stated[-1:])) if stated else implied_words(image.text, texts)
     script = script_of([*(Word(word, 0, 0) for word in lead), *arguments])
     inner = script.text if script else " ".join(map(quote, (*lead, *texts)))
-    if not inner or _IDLE.match(inner):
-        raise ShellError("the container starts no server. Put the server's command after the image.", image.start)
+    check_serves(inner, image.start)
     server = _server(inner, script or image)
-    passed = arguments[arguments.index(script) + 2 :] if script and _hands_all_on(server) else ()
+    passed = arguments[arguments.index(script) + 2 :] if script and hands_all_on(server) else ()
     if passed:
         last = server.words[-1]
         spelled = " ".join(quote(word.text) for word in passed)
@@ -85,12 +86,40 @@ def _in_container(start: Start, wrappers: tuple[Word, ...], words: tuple[Word, .
     return StartCommand(start, wrappers, words, arguments, script, server, image, options, lead, not stated, passed)
 
 
-def _hands_all_on(server: ServerCommand) -> bool:
+def check_serves(command: str, position: int = 0) -> None:
+    if not command or _IDLE.match(command):
+        raise ShellError("the container starts no server. Put the server's command after the image.", position)
+
+
+def check_implied(image: str, implied: Sequence[str], position: int = 0) -> None:
+    """Refuse to take an image for vLLM's by its flags alone, if its name is that of another server."""
+    if "vllm" in implied[:1] and "vllm" not in image and _LOOKALIKE.search(image):
+        problem = "the flags look like vLLM's, but the image is another server's. Name it with --entrypoint."
+        raise ShellError(problem, position)
+
+
+def check_inner_script(
+    server: ServerCommand, env: Mapping[str, str], *, has_arguments: bool, position: int = 0
+) -> None:
+    """Refuse a variable in the script of `bash -c` that stands for several words, and so hides flags from the knobs."""
+    known = {**env, **server.env, **server.variables}
+    for word in server.words:
+        spelled = server.text[word.start : word.end]
+        bare = re.fullmatch(r"\$\{?(\w+)\}?", spelled)
+        gets_flags = bare and re.search(rf"""\b{bare[1]}\+?=["']?(\$\{{?\w+\}}?)? *--?[a-z]""", server.text)
+        is_several = gets_flags or (bare and re.search(r" |^--", known.get(bare[1], "")))
+        is_argument = has_arguments and word.expansions and _SHELLS_ARGUMENTS.search(spelled)
+        if "[@]" in spelled or re.match(r"\$\{\w+:?\+", spelled) or is_several or is_argument:
+            problem = f"{spelled} may stand for several of the server's words inside `bash -c`. Write them out."
+            raise ShellError(problem, position)
+
+
+def hands_all_on(server: ServerCommand) -> bool:
     """Whether the server gets all its settings from the script's own arguments, and nothing else touches those."""
     *program, last = server.words
     is_last = not server.is_wrapped and server.text[last.start : last.end] in ('"$@"', '"${@}"')
     rest = server.before + server.after
-    is_touched = SHELLS_ARGUMENTS.search(rest) or re.search(r"\b(shift\b|set( -\w+)* --\s)", rest)
+    is_touched = _SHELLS_ARGUMENTS.search(rest) or re.search(r"\b(shift\b|set( -\w+)* --\s)", rest)
     return is_last and not is_touched and not any(word.text.startswith("--") for word in program)
 
 

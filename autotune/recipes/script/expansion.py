@@ -29,14 +29,14 @@ _LONGEST = 100_000  # characters of a value; more means variables that double ea
 class Expander:
     """Expands words in `scope`. `used` gathers the variables that it met, which serve as the file's placeholders."""
 
-    def __init__(self, path: str, supplied: Mapping[str, Value], companions: Companions, *, strict: bool) -> None:
+    def __init__(self, path: str, supplied: Mapping[str, Value], companions: Companions) -> None:
         self.scope, self.doubts = Scope(), Doubts()
         self.used: dict[str, Value] = {}
         self.position = 0  # the place in the script to which a doubt is put down
         self.attributed: set[str] = set()  # what is read-only, or what `declare` has told to change its values
         self.may_ignore_case = False  # once `shopt` has named nocasematch
         self._fetched_secrets: set[str] = set()  # those that the script gets somehow, as from a file
-        self._path, self._companions, self._strict = for_double_quotes(path), companions, strict
+        self._path, self._companions = for_double_quotes(path), companions
         self._supplied = {
             name: for_double_quotes(spell(value)) for name, value in supplied.items() if value is not None
         }
@@ -211,14 +211,14 @@ class Expander:
         separators = self.scope.held.get("IFS")
         if separators is not None and re.search(rf"[\s{re.escape(str(separators))}]", value):
             return [self.doubt("", "a changed IFS")]
-        if self._strict and any(map(is_pattern_of_files, value.split())):
+        if any(map(is_pattern_of_files, value.split())):
             return [self.doubt("", "the files that match a pattern")]
         return [part or None for part in re.split(r"\s+(?!-[ug]\))", value)]
 
     def _not_followed(self, spelled: str) -> str:
         shown = " ".join(spelled.split())
         shown = shown if len(shown) < 50 else f"{shown[:45]}..."
-        return self.doubt("", f"`{shown}`, which autotune does not work out") if self._strict else spelled
+        return self.doubt("", f"`{shown}`, which autotune does not work out")
 
     def _computed(self, spelled: str) -> str:
         """Only products of numbers, the parts of paths and names, and a plain printf are worked out."""
@@ -229,8 +229,8 @@ class Expander:
             value = self._number(spelled[3:-2])
         elif spelled.startswith(("$(", "`")):
             script = spelled[2 if spelled[0] == "$" else 1 : -1]
-            value = self._printed(script) if self._strict and script.startswith("printf ") else self._path_from(script)
-        elif self._strict and (trim := TRIMS.fullmatch(spelled)):
+            value = self._printed(script) if script.startswith("printf ") else self._path_from(script)
+        elif trim := TRIMS.fullmatch(spelled):
             value = self._trimmed(trim[1], trim[2])
         if value is None:
             for name in re.findall(r"\b[A-Za-z_]\w*", spelled) if changes_a_number(spelled) else ():
@@ -263,7 +263,7 @@ class Expander:
         match [[word for word in step if word not in ("--", "-P")] for step in steps]:
             case [["pwd"]]:
                 return self.value("$PWD")
-            case [["whoami"]] if self._strict:
+            case [["whoami"]]:
                 return "${USER}"
             case [["dirname", path]] if path.startswith("/") and literal(path):
                 return posixpath.dirname(path.rstrip("/")) or "/"

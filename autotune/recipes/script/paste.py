@@ -1,4 +1,4 @@
-"""Find the server's command in text that is not a script: among sentences, or in a stored study of the first release.
+"""Find the server's command in text that is not a script, as among the sentences of a post.
 
 Nothing is followed here. Each assignment before the command counts, wherever it stands.
 """
@@ -31,8 +31,8 @@ def is_paste(text: str) -> bool:
     return not _ONLY_IN_SCRIPTS.search(lines) and "<<" not in lines
 
 
-def pasted_starts(text: str, expander: Expander, *, strict: bool) -> list[Start]:
-    """Unless `strict`, a variable that is set twice has its last value."""
+def pasted_starts(text: str, expander: Expander) -> list[Start]:
+    """Return each command that may start a server. A variable that is set twice before one is uncertain."""
     positions = [match.start("command") for match in DOCKER_RUN.finditer(text)]
     if not positions:
         lines = re.finditer(r"(?m)^(?:.*\\\n)*.*", text)
@@ -43,7 +43,7 @@ def pasted_starts(text: str, expander: Expander, *, strict: bool) -> list[Start]
         for match in _ASSIGNING.finditer(text, 0, position):
             if "#" not in text[text.rfind("\n", 0, match.end()) + 1 : match.end()]:
                 with suppress(ShellError):  # a line of prose that only looks like an assignment
-                    _assign(text[:position], match, expander, strict=strict)
+                    _assign(text[:position], match, expander)
         expander.position = position
         try:
             filled = expander.fill(text, next(commands(text, position)).words)
@@ -54,7 +54,7 @@ def pasted_starts(text: str, expander: Expander, *, strict: bool) -> list[Start]
     return starts
 
 
-def _assign(text: str, found: re.Match[str], expander: Expander, *, strict: bool) -> None:
+def _assign(text: str, found: re.Match[str], expander: Expander) -> None:
     node = next(parse(text, found.end()))
     while isinstance(node, Branch | Group | Not):
         node = node.condition if isinstance(node, Branch) else node.body[0] if isinstance(node, Group) else node.body
@@ -67,7 +67,7 @@ def _assign(text: str, found: re.Match[str], expander: Expander, *, strict: bool
             break
         name, before = target[1], expander.scope.held.get(target[1])
         assignments.assign(text, node, word, expander)
-        if strict and (found[0].startswith("&&") or before not in (None, expander.scope.held[name])):
+        if found[0].startswith("&&") or before not in (None, expander.scope.held[name]):
             expander.scope.held[name] = expander.doubt(name, "which of the lines above are run")
-        if strict and "export" in (found["keyword"] or ""):
+        if "export" in (found["keyword"] or ""):
             expander.scope.exported.add(name)

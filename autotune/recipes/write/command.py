@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping
 from contextlib import suppress
 
-from autotune.recipes.launch import Launch
+from autotune.launch import Launch
 from autotune.recipes.read.recipe import Recipe
 from autotune.recipes.read.server import flag_name, flag_value, is_flag
 from autotune.recipes.read.template import as_eugr, as_sparkrun, free_name

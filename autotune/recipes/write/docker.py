@@ -7,15 +7,14 @@ from collections.abc import Iterator
 from pathlib import PurePosixPath
 
 from autotune.errors import InputError
+from autotune.launch import Copy, Launch, Mount
 from autotune.recipes.conventions import HF_HOME, OWN_USER, conventions_of
-from autotune.recipes.launch import Copy, Launch
+from autotune.recipes.docker_options import OPTIONS
 from autotune.recipes.text.shell import for_double_quotes, quote
 from autotune.recipes.write.start_command import assignment, spelled
 from autotune.recipes.write.word_edits import laid_out
 
 _STAGE = "/mnt/recipe"
-# Of these, a recipe's own flag replaces only the launcher's flag with the same value.
-_REPEATED = ("--cap-add", "--security-opt")
 
 
 def new_command(launch: Launch, origin: str) -> tuple[str, list[str]]:
@@ -51,8 +50,12 @@ def _in_script(text: str) -> str:
 
 def _flags(launch: Launch, mounts: list[str]) -> list[tuple[str, str | None]]:
     def identity(name: str, value: str | None) -> tuple[str, str]:
-        parts = {"--volume": str(value).split(":")[1:2], "--ulimit": str(value).split("=")[:1]}
-        return name, str(value) if name in _REPEATED else "".join(parts.get(name, []))
+        """Return what a recipe's own flag must share with one of the launcher's to replace it."""
+        if name in ("--volume", "--mount"):
+            return "--volume", Mount.of(name, str(value)).target
+        if name == "--ulimit":
+            return name, str(value).partition("=")[0]
+        return name, str(value) if name in OPTIONS and OPTIONS[name].kind.repeats else ""
 
     own = [flag for flag in launch.docker_flags if flag[0] != "--entrypoint"]
     taken = {identity(*flag) for flag in own} | ({("--rm", "")} if "--restart" in dict(own) else set())

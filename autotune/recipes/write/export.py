@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import Literal
 
 from autotune.errors import AutotuneError, InputError
+from autotune.launch import Copy, Launch
+from autotune.recipes.config_flags import with_config_file
 from autotune.recipes.conventions import conventions_of
 from autotune.recipes.formats import FORMS
-from autotune.recipes.launch import Copy, Launch
 from autotune.recipes.read.companions import files_in
-from autotune.recipes.read.rendering import NO_VALUES, form_name, form_of, placeholders, render, tidied
+from autotune.recipes.read.rendering import NO_VALUES, form_of, placeholders, render, tidied
 from autotune.recipes.read.secret_references import SecretRemover
 from autotune.recipes.read.server import flag_name, is_flag
 from autotune.recipes.read.tidy import with_line_ends
@@ -53,19 +54,25 @@ def write_back(
     `format` defaults to the source's own. `folder` is where the file will lie, if that is known. `defaults` are the
     placeholder values that `launch` was rendered with.
     """
+    if source.config_flags:
+        plain = replace(source, config_flags={})
+        named = with_config_file(launch, render(plain, defaults, cluster=True), source.config_flags)
+        export = write_back(plain, named or launch, format=format, comment=comment, folder=folder, defaults=defaults)
+        note = f"No flag can undo a setting in {', '.join(source.config_flags)}, so the command now holds the others."
+        return export if named else replace(export, warnings=(*export.warnings, note))
     clean = tidied(source)
     supplied = {**source.placeholders, **defaults}
-    own = form_name(clean)
+    own = clean.form
     form = _form_asked_for(clean, launch, format)
     warnings: list[str] = []
     if form != own or (form == "script" and _gains_an_image(clean, launch)):
         text, warnings = (new_recipe if form == "recipe" else new_command)(launch, source.origin)
-        written, own = Source(source.origin, text, source.folder), ""
+        written, own = Source(source.origin, text, source.folder, form=form), ""
     elif form == "recipe":
         written = replace(clean, text=RecipeEditor(clean, launch, supplied).edit(folder))
     else:
         written = form_of(*with_values_in_place(clean, supplied, launch)).edited(launch)
-    written = replace(written, placeholders={})
+    written = replace(written, placeholders={}, launch=None)
     if form == "recipe" and folder:
         written = replace(written, folder=str(folder.absolute()))
     again = _verified(written, launch, is_new=not own)
@@ -81,6 +88,11 @@ def write_back(
             stale_words(written.text, render(clean, _own_or_given(clean, supplied)), launch) if form == "recipe" else ()
         )
     warnings += _secret_advice(written, again)
+    if launch.own_files and launch.own_files.key_files:
+        warnings.append(
+            f"No image may hold {', '.join(launch.own_files.key_files)}. Before you remove "
+            f"{launch.own_files.container}, copy that out with `docker cp`, and mount it in the new container."
+        )
     text = _commented(written.text, comment)
     return Export(with_line_ends(text, source.text) if own else text, tuple(warnings))
 
@@ -91,20 +103,22 @@ def _own_or_given(source: Source, supplied: Mapping[str, Value]) -> dict[str, Va
 
 
 def _form_asked_for(source: Source, launch: Launch, format: Format | None) -> str:
+    if format == "docker" and source.form == "container":
+        return source.form
     if format is not None:
         return "recipe" if format == "recipe" else "script"
-    return "script" if _gains_an_image(source, launch) else form_name(source)
+    return "script" if _gains_an_image(source, launch) else source.form
 
 
 def _gains_an_image(source: Source, launch: Launch) -> bool:
     """Whether a knob gave an image to a file that has no place for one."""
     if launch.image is None or launch.style == "docker":
         return False
-    return form_name(source) != "recipe"
+    return source.form != "recipe"
 
 
 def _verified(written: Source, launch: Launch, *, is_new: bool) -> Launch:
-    form = form_name(written)
+    form = written.form
     format, other = ("recipe", "docker") if form == "recipe" else ("docker" if form == "script" else form, "recipe")
     failure = f"{written.origin} cannot be exported in the {format} format"
     try:
@@ -115,8 +129,11 @@ def _verified(written: Source, launch: Launch, *, is_new: bool) -> Launch:
     given = {name: f"${{{name}}}" for name in launch.secrets if name in again.env}
     given |= conventions_of(launch).env if is_new and form == "script" else {}
     only_flags = form != "recipe" and not FORMS[form].holds_env
+    # A script does not say what its image's entrypoint is, so the reader may guess other words for it than Docker gave.
+    after_entrypoint = [each.argv[each.implied_words :] for each in (again, launch)]
+    is_same = again.argv == launch.argv or (launch.implied_words > 0 and after_entrypoint[0] == after_entrypoint[1])
     differences = {
-        "arguments": _by_flag(again.argv) != _by_flag(launch.argv) if only_flags else again.argv != launch.argv,
+        "arguments": _by_flag(again.argv) != _by_flag(launch.argv) if only_flags else not is_same,
         "environment": not only_flags and again.env != {**given, **launch.env},
         "image": launch.image is not None and again.image != launch.image,
         "model": form == "recipe" and not is_new and launch.model is not None and again.model != launch.model,
@@ -153,7 +170,7 @@ def _lost_files(launch: Launch, again: Launch) -> Iterator[str]:
 
 
 def _secret_advice(written: Source, launch: Launch) -> Iterator[str]:
-    form = form_name(written)
+    form = written.form
     if elsewhere := sorted({*filter(is_secret_name, REFERENCE.findall(written.text))} - {*launch.secrets}):
         references = ", ".join(f"${{{name}}}" for name in elsewhere)
         yield f"Outside the server's command, the file has {references} in place of any secret. Check those lines."

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
+from autotune.launch import Launch
 from autotune.recipes import nodes
-from autotune.recipes.launch import Launch
 from autotune.recipes.read.docker_flags import to_executor_config
 from autotune.recipes.read.document import listed, parse
 from autotune.recipes.read.recipe import ENV_FIELD, HOOKS, Recipe

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import yaml
 
-from autotune.recipes.launch import Launch
+from autotune.launch import Launch
 from autotune.recipes.read.server import is_flag
 from autotune.recipes.write.word_edits import groups
 

@@ -7,7 +7,8 @@ import shlex
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from autotune.recipes.launch import Launch
+from autotune.launch import Launch
+from autotune.recipes.read.server import ServerCommand
 from autotune.recipes.read.start_command import StartCommand, implied_words
 from autotune.recipes.text.shell import Word, hides_secret, quote
 from autotune.recipes.text.spans import Edit, Filled, Piece
@@ -84,9 +85,8 @@ def spelled(launch: Launch, word: str) -> str:
     return launch.shell_words.get(word) or quote(word)
 
 
-def _script_edits(run: StartCommand, script: Word, launch: Launch, changed: set[str]) -> Iterator[Edit]:
-    """Edits to the script of `bash -c`, made inside its quotes where it has just one pair."""
-    server = run.server
+def server_edits(server: ServerCommand, launch: Launch, changed: set[str]) -> list[Edit]:
+    """Return the edits to a shell script that make its server start `launch`, whose `changed` variables it gets."""
     gap = separator(server.text, server.words)
     edits = word_edits(
         server.text,
@@ -100,6 +100,13 @@ def _script_edits(run: StartCommand, script: Word, launch: Launch, changed: set[
         if (name := word.text.partition("=")[0]) in changed:  # `-e` gives the new value
             is_exported = re.search(r"\bexport [^;&\n]*\Z", server.text[: word.start])
             edits.append(_over(word, name) if is_exported else removal(server.text, [word]))
+    return edits
+
+
+def _script_edits(run: StartCommand, script: Word, launch: Launch, changed: set[str]) -> Iterator[Edit]:
+    """Edits to the script of `bash -c`, made inside its quotes where it has just one pair."""
+    server = run.server
+    edits = server_edits(server, launch, changed)
     written = run.filled.text[script.start : script.end]
     if written[1:-1] == server.text and written[0] == "'":
         start = script.start + 1

@@ -13,7 +13,7 @@ from functools import partial
 from itertools import islice, zip_longest
 
 from autotune.errors import InputError
-from autotune.recipes.launch import Launch
+from autotune.launch import Launch
 from autotune.recipes.read.rendering import form_of
 from autotune.recipes.read.server import flag_name
 from autotune.recipes.text.shell import quote
@@ -57,7 +57,7 @@ def _reading(source: Source, supplied: Mapping[str, Value]) -> Reading | None:
 
 def _essence(launch: Launch) -> Launch:
     live = {word: "" for word in launch.argv if word in launch.shell_words}
-    return replace(launch, model=None, notes=(), shell_words=live)
+    return replace(launch, model=None, notes=(), shell_words=live, container_command=None)
 
 
 def _first(
