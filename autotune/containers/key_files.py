@@ -25,7 +25,7 @@ _ANYWHERE = (
 )
 _OUTSIDE_PACKAGES = (
     re.compile(rb"""(?:_TOKEN|API_KEY|ACCESS_KEY|PASSWORD|_SECRET)=["']?(\w[\w.~+/=-]{5,})(?=["'\s;]|$)"""),
-    re.compile(rb"""--(?:api[-_]key|hf[-_]token)[ =]["']?(\w[\w.~+/=-]{5,})"""),
+    re.compile(rb"""(?m)(?:--|^ *)(?:api[-_]key|hf[-_]token)(?:[ =]|: +)["']?(\w[\w.~+/=-]{5,})"""),
     re.compile(rb"""://[\w.-]*:([^\s/@$'"{<%]+)@"""),
 )
 

@@ -64,6 +64,8 @@ def with_config_file(launch: Launch, own: Launch, files: ConfigFlags) -> Launch 
     path = config_path(own)
     if path is None or path not in files:
         return launch
+    if own.own_files and own.own_files.snapshot and secrets_in(" ".join(files[path])):
+        return None  # the snapshot's copy of the file has its secrets overwritten
     from_file = [group for group in _not_overridden(own, files[path]) if not _is_negative(group[0])]
     head, *flags = _groups(launch.argv)
     if ("--model", head[-1]) in from_file:

@@ -58,7 +58,7 @@ def write_back(
         plain = replace(source, config_flags={})
         named = with_config_file(launch, render(plain, defaults, cluster=True), source.config_flags)
         export = write_back(plain, named or launch, format=format, comment=comment, folder=folder, defaults=defaults)
-        note = f"No flag can undo a setting in {', '.join(source.config_flags)}, so the command now holds the others."
+        note = f"{', '.join(source.config_flags)} cannot give these settings, so the command holds them in its place."
         return export if named else replace(export, warnings=(*export.warnings, note))
     clean = tidied(source)
     supplied = {**source.placeholders, **defaults}
