@@ -44,7 +44,11 @@ def overlapping_replies(trials: Sequence[Trial]) -> int:
 def is_suspect(trials: Sequence[Trial], reference: Sequence[Trial]) -> bool:
     """Whether some reply was broken in a way that the reference never shows, so that more should be read."""
     theirs, ours = (_tally(side, overlapping=False)[0] for side in (reference, trials))
-    return any(kind not in theirs and not flaws[0].natural for kind, flaws in ours.items())
+    return any(_unnatural(flaws) and not _unnatural(theirs.get(kind, [])) for kind, flaws in ours.items())
+
+
+def _unnatural(flaws: Sequence[Flaw]) -> int:
+    return sum(not flaw.natural for flaw in flaws)
 
 
 def _tally(trials: Sequence[Trial], *, overlapping: bool) -> tuple[dict[str, list[Flaw]], int]:
@@ -58,12 +62,9 @@ def _broken_replies(trials: Sequence[Trial], reference: Sequence[Trial]) -> Fail
     for overlapping in (False, True):  # sound replies that came alone must not drown those that overlapped
         ours, replies = _tally(trials, overlapping=overlapping)
         for kind, flaws in ours.items():
-            shown = len(theirs.get(kind, ()))
-            if shown or flaws[0].natural:
-                clear = _fisher(len(flaws), replies, shown, their_replies) < criteria.FLAW_SIGNIFICANCE
-            else:
-                clear = len(flaws) > criteria.STRAY_FLAWS
-            if clear:
+            shown = theirs.get(kind, [])
+            is_new = _unnatural(flaws) > criteria.STRAY_FLAWS and not _unnatural(shown)
+            if is_new or _fisher(len(flaws), replies, len(shown), their_replies) < criteria.FLAW_SIGNIFICANCE:
                 alone = len(flaws) > len(_tally(trials, overlapping=True)[0].get(kind, ()))
                 under_load = not alone and overlapping_replies(trials) > 0
                 cause = f"replies {kind}{UNDER_LOAD * under_load}"

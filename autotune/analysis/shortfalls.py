@@ -17,6 +17,7 @@ _CONTEXT_SLACK = 0.98  # a context that the server sizes to the free memory diff
 _LOST_FACTS = 2  # one may be chance
 # By which every turn at long context must be slower. The text alone moves a drafter's speed by about 8%.
 _SLOWER_FACTOR, _SLOWER_MS = 1.1, 50.0
+_LONG_TOKENS = 8000  # the workload times shorter turns, and far more precisely
 
 
 @dataclass(frozen=True)
@@ -148,7 +149,8 @@ def _worse_at_long_context(study: Study, trials: Sequence[Trial], baseline: Sequ
             return f"loses facts in a context of {step.tokens:,} tokens, where your recipe recalls them"
     # Without a recording, only the workload says what the prefix cache is worth to the owner.
     with_prefill = bool(longest_recorded_prompt(study)) or _caches(trials[0]) == _caches(baseline[0])
-    if ours.tokens == theirs.tokens and (factor := _slowdown(ours, theirs, with_prefill=with_prefill)):
+    is_long = ours.tokens == theirs.tokens and (ours.tokens or 0) >= _LONG_TOKENS
+    if is_long and (factor := _slowdown(ours, theirs, with_prefill=with_prefill)):
         return f"takes {factor:.1f} times as long as your recipe for a turn at a context of {ours.tokens:,} tokens"
     return None
 

@@ -13,7 +13,8 @@ from autotune.errors import ServerFault
 from autotune.quality import tasks
 from autotune.quality.attempts import Attempt
 from autotune.quality.questions import ask
-from autotune.records import LongContext, Recall, Sample
+from autotune.records import LongContext, ProbeOptions, Recall, Sample
+from autotune.traffic.protocols.base import SAMPLING, Json
 
 _FACTS_PER_STEP = 4
 _REPLY_TOKENS = (256, 128, 16)  # in full, quick, and quick on a small context
@@ -28,8 +29,8 @@ _TURNS = (
 class LongContextProbe:
     """One run on one boot. Each step's prompt extends the one before it, so a prefix cache reads each part once."""
 
-    def __init__(self, target: Endpoint) -> None:
-        self._target = target
+    def __init__(self, target: Endpoint, options: ProbeOptions) -> None:
+        self._target, self._sampling = target, _sampling(options)
         self._reply_tokens = _REPLY_TOKENS[target.brevity]
         self._opening = f"[{text.label(target.tag('long context'))}] "
         self._notes = ""  # of the longest step that was served intact
@@ -76,15 +77,13 @@ class LongContextProbe:
         self._steps = [*shorter, Recall(self._tokens, broken=True, detail=detail)]
 
     async def _step(self, new_tokens: int) -> float:
-        """Ask for the first and the last fact, and for two more if either is missed.
+        """Lengthen the notes, and ask for their first two facts and their last.
 
-        Returns the seconds that those two questions and the prefill of the timed turns take at this length.
+        Returns the seconds that those questions and the prefill of the timed turns take at this length.
         """
         notes = self._notes + self._more_notes(int(new_tokens * await self._target.chars_per_token(exact=True)))
         try:
-            attempts = [await self._ask(notes, at) for at in (0, -1)]
-            if any(attempt.wrong for attempt in attempts):
-                attempts += [await self._ask(notes, at) for at in (1, -2)]
+            attempts = [await self._ask(notes, at) for at in (0, 1, -1)]
         except TooLong as error:
             self._mark_broken(str(error))
             return 0.0
@@ -94,7 +93,7 @@ class LongContextProbe:
         if not self._steps[-1].broken:
             self._notes = notes
         cold_s, warm_s = (attempt.reply.ended - attempt.reply.started for attempt in attempts[:2])
-        return cold_s + warm_s * (1 + len(_TURNS))
+        return cold_s + warm_s * (len(attempts) - 1 + len(_TURNS))
 
     def _more_notes(self, chars: int) -> str:
         parts = []
@@ -111,11 +110,19 @@ class LongContextProbe:
         return Attempt.of(reply, task.messages, task.judge)
 
     async def _turn(self, notes: str, question: str) -> tuple[Attempt, Sample | None]:
-        """Time one turn with the server's own sampling. A reply with a flaw gives no time, since loops draft well."""
+        """Time one turn with the workload's sampling. A reply with a flaw gives no time, since loops draft well."""
         messages = user(f"{self._opening}{notes}\n\n{question}")
-        reply = await self._target.client.stream({"messages": messages, "max_tokens": self._reply_tokens})
+        body = {"messages": messages, "max_tokens": self._reply_tokens, **self._sampling}
+        reply = await self._target.client.stream(body, greedy=False)
         attempt, rate = Attempt.of(reply, messages, lambda _: None), total_rate([reply])
         if attempt.wrong or attempt.flaw or not rate:
             return attempt, None
         ttft_ms = 1000 * (reply.arrivals[0].at - reply.started)
         return attempt, Sample(text.label(question), rate, ttft_ms=ttft_ms, prompt_tokens=reply.prompt_tokens)
+
+
+def _sampling(options: ProbeOptions) -> Json:
+    """Return the sampling fields of the first recorded request, if there is one, under the user's --temperature."""
+    recorded = next((one.turns[0].fields for one in options.workloads[0].prompts if one.turns), {})
+    fields = {key: value for key, value in recorded.items() if key in SAMPLING}
+    return fields if options.temperature is None else {**fields, "temperature": options.temperature}

@@ -115,7 +115,9 @@ class HttpProbes:
 
         If the server `may_die`, losing it is recorded as a broken step, and raises nothing.
         """
-        found = self._connected(lambda: LongContextProbe(self._target).run(depths, within_s, may_die=may_die))
+        found = self._connected(
+            lambda: LongContextProbe(self._target, self._options).run(depths, within_s, may_die=may_die)
+        )
         return replace(found, steps=tuple(replace(step, detail=self._clean(step.detail)) for step in found.steps))
 
     def divergence(self, positions: int) -> Divergence | None:

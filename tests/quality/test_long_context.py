@@ -23,6 +23,7 @@ def test_each_step_has_the_length_asked_for_and_the_cache_reads_each_part_once()
     assert [(step.tokens, step.missed, step.broken) for step in found.steps] == [(n, 0, False) for n in DEPTHS]
     assert [turn.prompt_tokens for turn in found.turns] == pytest.approx([8000, 8000], rel=0.04)
     assert server.counts["queries"] - server.counts["hits"] < 1.2 * 8000
+    assert "temperature" not in server.requests[-1]
 
 
 @pytest.mark.parametrize("fault", [{"junk": "!!!!"}, {"fault": "http_500"}, {"context_tokens": 3000}])
@@ -32,7 +33,7 @@ def test_the_steps_end_at_the_first_that_is_broken(fault):
 
 
 def test_lost_facts_are_counted():
-    assert [step.missed for step in climb(on={"5000": {"forgets": True}})[0].steps] == [0, 0, 4]
+    assert [step.missed for step in climb(on={"5000": {"forgets": True}})[0].steps] == [0, 0, 3]
 
 
 def test_no_step_starts_that_would_end_too_late():

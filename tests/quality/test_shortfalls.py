@@ -53,7 +53,7 @@ def test_a_shorter_context_a_pool_that_no_longer_fits_and_a_lost_feature_are_sho
         (deep(broken=True), deep(broken=True), False),
         (deep(missed=2), deep(), True),
         (deep(missed=1), deep(), False),
-        (deep(missed=4), deep(missed=3), False),
+        (deep(missed=3), deep(missed=2), False),
         (deep((40, 40), short_tps=80), deep(), True),
         (deep(ttft_ms=2000), deep(), True),
         (deep((40, 50)), deep(), False),
