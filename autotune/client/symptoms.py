@@ -59,7 +59,7 @@ _NOTATION = re.compile(r"[\0-\u03ff\u1d00-\u2bff\uff00-\uff60\U0001d400-\U0001d7
 
 
 def symptom(text: str, prompt: str = "") -> str | None:
-    """How `text` is broken, as a phrase that completes "replies ...", or None."""
+    """Say how `text` is broken, in a phrase that completes "replies ..."."""
     return next((kind for kind, shows in _SYMPTOMS.items() if shows(text, prompt)), None)
 
 
@@ -127,7 +127,7 @@ def _has_foreign_word(text: str, prompt: str) -> bool:
 
 
 def _unexplained(text: str, prompt: str) -> Counter[str]:
-    """Letters of `text`, by script, for which the prompt gives no reason."""
+    """Count the letters of `text`, by script, for which the prompt gives no reason."""
     written = _scripts(text)
     if not written or _ASKS_FOR_LANGUAGES.search(prompt[-_QUESTION_CHARS:]):
         return Counter()
@@ -139,7 +139,7 @@ def _unexplained(text: str, prompt: str) -> Counter[str]:
 
 
 def _scripts(text: str) -> Counter[str]:
-    """Letters, by script, that are no part of English or of formulas."""
+    """Count the letters, by script, that are no part of English or of formulas."""
     found: Counter[str] = Counter()
     for letter, count in Counter(_NOTATION.sub("", text)).items():
         if letter.isalpha():

@@ -43,7 +43,7 @@ class Attempt:
 
 
 def result(name: str, attempts: Sequence[Attempt], detail: str = "") -> Check:
-    """A check fails if every attempt is wrong, and is shaky if some are."""
+    """Return a check that fails if every attempt is wrong, and is shaky if some are."""
     damaged = {bool(attempt.damage) for attempt in attempts}
     intact = None if len(damaged) > 1 else damaged == {False}
     detail = str(attempts[0].damage) if intact is False else detail

@@ -27,7 +27,7 @@ TOOL_CALL = "tool_call"
 # Sizes in threes are in full, quick, and quick on a small context.
 _PROSE_TOKENS = (160, 64, 20)
 _OVERLAP_STREAMS, _OVERLAP_TOKENS = (4, 4, 2), (96, 32, 10)
-_SPOILT_REPLIES = 3  # of all the checks' dozen; fewer may be a small model's own loops
+_BROKEN_REPLIES = 3  # of all the checks' dozen; fewer may be a small model's own loops
 # Hybrid models cache in blocks of up to about 4,200 tokens, and speculation drops the last one that matches.
 _RECALL_TOKENS = (10_000, 9000, 96)
 _FACTS = (("north gate", "maple"), ("boat shed", "violet"))
@@ -64,7 +64,7 @@ class Checker:
         return [self._against_reference(check) for check in found]
 
     def _against_reference(self, check: Check) -> Check:
-        """A refusal makes a check inapplicable, unless the reference serves the same requests."""
+        """Fail a check whose requests are refused or broken here, if the reference serves them intact."""
         known = self._reference.get(check.name)
         return replace(check, passed=False) if check.intact is False and known and known.intact else check
 
@@ -107,29 +107,29 @@ class Checker:
         return self._attempts[-1]
 
     def _loops(self, prose: Sequence[Attempt]) -> Check:
-        """Damage may show only on long prompts or cache hits, so the replies to the other checks count too."""
+        """Look for broken replies. The other checks' count too, since damage may need a long prompt or a cache hit."""
         others = [replace(each, wrong=f"replies {each.flaw}") for each in self._attempts[len(prose) :] if each.flaw]
-        spoilt = [attempt for attempt in (*prose, *others) if attempt.wrong]
-        if all(attempt.wrong for attempt in prose) or len(spoilt) >= _SPOILT_REPLIES:
-            return failure("loops", spoilt[0])
-        return Check("loops", True, shaky=len(spoilt) > 1 or any(attempt.wrong for attempt in prose))
+        broken = [attempt for attempt in (*prose, *others) if attempt.wrong]
+        if all(attempt.wrong for attempt in prose) or len(broken) >= _BROKEN_REPLIES:
+            return failure("loops", broken[0])
+        return Check("loops", True, shaky=len(broken) > 1 or any(attempt.wrong for attempt in prose))
 
     async def _overlap(self) -> Check:
-        """Some kernels break only in a batch. A loop may be the model's own, unless every reply is one."""
+        """Look for replies that break in a batch. A loop may be the model's own, unless every reply is one."""
         questions = itertools.cycle(text.QUESTIONS[3:])
-        spoilt: list[Attempt] = []
+        broken: list[Attempt] = []
         for _ in range(2):
             asked = itertools.islice(questions, _OVERLAP_STREAMS[self._target.brevity])
             attempts = await together(*(self._prose(question, _OVERLAP_TOKENS) for question in asked))
             if all(attempt.reply.failed for attempt in attempts):
                 return Check("overlap", None, f"requests that overlap fail ({attempts[0].reply.fault})", intact=False)
             every = all(attempt.flaw for attempt in attempts)
-            spoilt += [attempt for attempt in attempts if attempt.flaw and (every or attempt.flaw not in NATURAL)]
-            if not spoilt:
+            broken += [attempt for attempt in attempts if attempt.flaw and (every or attempt.flaw not in NATURAL)]
+            if not broken:
                 break
-        if len(spoilt) >= 2:
-            return failure("overlap", spoilt[0], "while requests overlap, ")
-        return Check("overlap", True, shaky=bool(spoilt), intact=None if spoilt else True)
+        if len(broken) >= 2:
+            return failure("overlap", broken[0], "while requests overlap, ")
+        return Check("overlap", True, shaky=bool(broken), intact=None if broken else True)
 
     async def _recall(self) -> Check:
         """Read A, B, A, B: the second reading of each is a cache hit that follows other work."""
@@ -204,7 +204,7 @@ class Checker:
 
 
 def makes_tool_calls(checks: Sequence[Check]) -> bool:
-    """A call with the wrong arguments counts: that is the damage which the tools suite scores."""
+    """Whether the model calls tools. Wrong arguments count, since the tools suite scores that damage."""
     return any(check.name == TOOL_CALL and (check.passed or check.detail == tasks.WRONG_CALL) for check in checks)
 
 

@@ -17,7 +17,7 @@ Listed = Iterable[tuple[object, float]]
 
 
 async def whole_text(client: Client, text: str, method: str) -> list[Top]:
-    """At every position but the first, from one request. Empty if the server does not offer `method`."""
+    """Read every position but the first with one request. Returns nothing if the server lacks `method`."""
     vllm, _ = WHOLE_TEXT_METHODS
     if method == vllm:
         page = await client.complete(_COMPLETIONS, {"prompt": text, "max_tokens": 1, "prompt_logprobs": KEPT_TOKENS})
@@ -29,7 +29,7 @@ async def whole_text(client: Client, text: str, method: str) -> list[Top]:
 
 
 async def next_tokens(client: Client, prefixes: Sequence[str], method: str) -> list[Top]:
-    """After each prefix, from a one-token request, which is never drafted. Empty if the first has no answer."""
+    """Read the token after each prefix with a one-token request, which is never drafted. Stops if the first fails."""
     tops: list[Top] = []
     for prefix in prefixes:
         tops.append(await _next_token(client, prefix, method))
@@ -71,7 +71,7 @@ def _tops(rows: Callable[[], list[Listed]]) -> list[Top]:
 
 
 def _real(listed: Listed) -> Top:
-    """Empty unless these can be a distribution. A lone 0.0 looks like certainty, but is a placeholder."""
+    """Return the logprobs if they can be a distribution. A lone 0.0 looks like certainty, but is a placeholder."""
     shares: dict[str, float] = {}
     for token, value in listed:  # tokens that are part of a character read alike
         shares[str(token)] = shares.get(str(token), 0.0) + math.exp(value)

@@ -40,7 +40,7 @@ _OPENINGS = {
 
 
 def pieces(contexts: Sequence[Sequence[Mapping[str, Any]]], size_bytes: int) -> Iterator[str]:
-    """Without end: the user's own conversations for as long as they last, and then shipped text."""
+    """Yield pieces of the user's own conversations for as long as they last, and then shipped text without end."""
     own = itertools.zip_longest(*(_from_the_end(_transcript(messages), size_bytes) for messages in contexts))
     yield from dict.fromkeys(filter(None, itertools.chain.from_iterable(own)))
     for number in itertools.count():
@@ -48,7 +48,7 @@ def pieces(contexts: Sequence[Sequence[Mapping[str, Any]]], size_bytes: int) -> 
 
 
 def _from_the_end(transcript: str, size_bytes: int) -> Iterator[str]:
-    """The latest turns first, since conversations often share their beginning. A scrap is left out."""
+    """Yield the latest turns first, since conversations often share their beginning. A short rest is left out."""
     data = transcript.encode(errors="replace")
     for end in range(len(data), size_bytes // 8, -size_bytes):
         yield data[max(0, end - size_bytes) : end].decode(errors="ignore")
@@ -77,7 +77,7 @@ def _report(seed: str, chars: int, office: int) -> str:
 
 
 def _edit(seed: str, chars: int, office: int) -> str:
-    """Its second half copies the first, which rests on the keys of earlier tokens."""
+    """Write a code edit whose second half copies the first, so that it depends on the KV cache."""
     source = text.code(seed, chars * 2 // 5, varied=True)
     answer = f"```python\n{source.replace('items', 'rows')}\n```"
     return "\n\n".join([text.edit_request(source), answer, text.prose(seed, chars, office)])

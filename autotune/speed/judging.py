@@ -21,7 +21,7 @@ NATURAL = symptoms.NATURAL | {NO_ANSWER, _CALL_AS_TEXT, calls.NOT_OFFERED, calls
 
 
 def flaw_of(reply: Reply, body: Mapping[str, Any]) -> str | None:
-    """A phrase that completes "replies ...", with none of the reply's words. An error of the server is no flaw."""
+    """Say how a reply is broken, in a phrase that completes "replies ...". An error of the server is no flaw."""
     if reply.failed:
         return None
     if reply.fault == RUNAWAY:

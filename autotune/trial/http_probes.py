@@ -84,7 +84,7 @@ class HttpProbes:
 
     @property
     def context_tokens(self) -> int:
-        """Of one stream, as far as is known by now."""
+        """The context of one stream, as far as it is known by now."""
         return self._target.context()
 
     def converse(self, cell: Cell, numbers: Sequence[int], *, within_s: float, uncached: bool = False) -> Speed:
@@ -121,7 +121,7 @@ class HttpProbes:
         return replace(found, steps=tuple(replace(step, detail=self._clean(step.detail)) for step in found.steps))
 
     def divergence(self, positions: int) -> Divergence | None:
-        """From the reference, or on the reference its own noise. None if the server gives no logprobs."""
+        """Measure the divergence from the reference, or the reference's own noise. None without logprobs."""
         return self._connected(lambda: self._probabilities.divergence(positions))
 
     def choose_suite(self, checks: Sequence[Check]) -> Suite:
@@ -147,7 +147,7 @@ class HttpProbes:
         return self.items(suite, [name], variant)[0]
 
     async def _side_by_side(self, module: SuiteModule, names: Sequence[str], variant: int) -> list[tuple[Item, str]]:
-        """Streams may share one context, as in llama.cpp, so an item that runs out of room is run again alone."""
+        """Run the items together, and then alone any that ran out of a context which the streams share."""
         shared = replace(self._subject, alone=len(names) == 1)
 
         async def attempt(name: str) -> tuple[Item, str] | None:
@@ -173,7 +173,7 @@ class HttpProbes:
         return run_unpaused(connect_first)
 
     def _clean(self, text: str) -> str:
-        """What a server said, fit to keep and to print: no secrets, and nothing that a terminal would obey."""
+        """Remove secrets and terminal codes from what a server said."""
         return self._scrub(_TERMINAL_CODES.sub("", text)).encode(errors="replace").decode()
 
     def _keep(self, name: str, transcript: str) -> None:

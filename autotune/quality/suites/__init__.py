@@ -17,7 +17,7 @@ _HELPERS = ("divergence", "protocol", "relay", "scorecard")
 
 
 def names() -> list[str]:
-    """Those that `--quality` takes. None is imported for this, since some are slow to load."""
+    """List the suites that `--quality` takes. None is imported for this, since some are slow to load."""
     return [module.name for module in pkgutil.iter_modules(__path__) if module.name not in (OWN, *_HELPERS)]
 
 

@@ -40,7 +40,7 @@ class Reading:
 
     @classmethod
     def of(cls, tops: Mapping[tuple[str, str], Sequence[Top]], *, may_speculate: bool = False) -> Reading:
-        """From what the server said, by method and text."""
+        """Build a reading from what the server said, by method and text."""
         pieces = {}
         for (method, text), rows in tops.items():
             secret = hashlib.sha256(text.encode(errors="replace")).digest()
@@ -70,7 +70,7 @@ class _Piece(NamedTuple):
 
 
 def between(reading: Divergence, reference: Divergence) -> Divergence:
-    """`reading` against `reference`, over the pieces that both hold. `kl` is None if there are none."""
+    """Compare `reading` with `reference` over the pieces that both hold. `kl` is None if there are none."""
     found = compare(unpack(reading.packed), unpack(reference.packed))
     if found.kl is None:
         return replace(reading, kl=None, error=None, same_top=None)
@@ -92,7 +92,7 @@ def compare(reading: Reading, reference: Reading) -> Divergence:
 
 
 def rescored(item: Item, reference: Item) -> Item:
-    """`item` with the score 100 x exp(-mean KL). An item without probabilities is returned as it is."""
+    """Score `item` as 100 x exp(-mean KL). An item without probabilities is returned as it is."""
     if not item.packed:
         return item
     distance = compare(unpack(item.packed), unpack(reference.packed)).kl
@@ -102,7 +102,7 @@ def rescored(item: Item, reference: Item) -> Item:
 
 
 def kl(reference: Top, other: Top) -> float:
-    """KL(reference || other) in nats, over the reference's tokens and one bucket for the rest.
+    """Return KL(reference || other) in nats, over the reference's tokens and one bucket for the rest.
 
     A token that `other` does not list gets the most that it could have there, so this errs low.
     """
@@ -121,7 +121,7 @@ def pack(reading: Reading) -> str:
 
 
 def unpack(packed: str) -> Reading:
-    """Empty for a reading that was dropped or is damaged."""
+    """Decode a stored reading. One that was dropped or is damaged comes back empty."""
     try:
         stored = json.loads(packed)
         pieces = {(method, digest): _unpacked_rows(rows) for method, digest, rows in stored["pieces"]}
@@ -131,7 +131,7 @@ def unpack(packed: str) -> Reading:
 
 
 def _masked(top: Top, key: bytes) -> Top:
-    """The likeliest tokens, each under 16 bits of a keyed hash, at the precision in which they are stored."""
+    """Keep the likeliest tokens, each under 16 bits of a keyed hash, at the precision in which they are stored."""
     masked: dict[int, float] = {}
     for token in heapq.nlargest(KEPT_TOKENS, top, key=top.__getitem__):
         name = hashlib.blake2b(str(token).encode(errors="replace"), key=key, digest_size=2).digest()
@@ -171,7 +171,7 @@ def _shared(reading: Reading, reference: Reading, methods: Sequence[str]) -> tup
 
 
 def _pooled(method: str, pieces: Sequence[_Piece]) -> Divergence:
-    """The positions of a piece share their context, so the standard error is taken between pieces."""
+    """Pool the pieces. A piece's positions share their context, so the standard error is taken between pieces."""
     positions, count = sum(piece.positions for piece in pieces), len(pieces)
     if not positions:
         return Divergence(None, 0)

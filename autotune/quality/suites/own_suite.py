@@ -20,7 +20,7 @@ async def suite(subject: Subject) -> Suite:
 
 
 async def item(subject: Subject, name: str, variant: int) -> tuple[Item, str]:
-    """Prompt and answer stand only in the transcript, since reports and MLflow show an item's detail."""
+    """Ask one question. Its text and answer go only to the transcript, since reports show an item's detail."""
     target, question = subject.target, _by_name(subject.options.own_items)[name]
     messages, expected = _varied(question.messages, variant), question.expected or {}
     try:
@@ -61,7 +61,7 @@ def _plain(text: object) -> str:
 
 
 def _contains(answer: str, wanted: Any) -> bool:
-    """As whole words or numbers, so that 4 is found in neither 42 nor 4.5."""
+    """Match whole words or numbers, so that 4 is found in neither 42 nor 4.5."""
     if isinstance(wanted, list):
         return all(_contains(answer, each) for each in wanted)
     words = _plain(wanted)

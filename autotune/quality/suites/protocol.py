@@ -30,7 +30,7 @@ class SuiteModule(Protocol):
     """A module of this package with these two functions is a suite."""
 
     async def suite(self, subject: Subject) -> Suite:
-        """The items that every trial of the study will get. Its name is the module's."""
+        """Return the items that every trial of the study will get, under the module's name."""
 
     async def item(self, subject: Subject, name: str, variant: int) -> tuple[Item, str]:
         """Return one item's result, and a transcript or "". A variant above 0 rewords the same task.
@@ -40,7 +40,7 @@ class SuiteModule(Protocol):
 
 
 def reworded(question: str, variant: int) -> str:
-    """`question` as that variant asks it, in every trial alike. No two variants are the same."""
+    """Return `question` as that variant asks it in every trial. No two variants are the same."""
     if not variant:
         return question
     breaks, at = divmod(variant - 1, len(_GREETINGS))

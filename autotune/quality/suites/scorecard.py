@@ -18,13 +18,13 @@ def median_turn_ms(items: Iterable[Item]) -> float | None:
 
 
 def responsiveness(items: Iterable[Item]) -> int | None:
-    """0-100, and 50 where the median turn takes three seconds."""
+    """Score the median turn from 0 to 100, with 50 at three seconds."""
     median = median_turn_ms(items)
     return None if median is None else round(100 / (1 + math.pow(median / _HALF_MARKS_MS, 1.5)))
 
 
 def deployability(items: Iterable[Item]) -> int | None:
-    """0-100: seven parts quality to three parts responsiveness. Each scenario counts once, however often it ran."""
+    """Weigh quality by 0.7 and responsiveness by 0.3. Each scenario counts once, however often it ran."""
     items = list(items)
     scores: dict[str, list[float]] = {}
     for item in items:
