@@ -2,7 +2,9 @@
 
 import sys
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -18,9 +20,14 @@ if TYPE_CHECKING:
     from autotune.report.progress import Progress
     from autotune.spaces.relatives import Relative
     from autotune.store import StoredStudy
+    from autotune.study.consent import Consent
     from autotune.study.study_file import StudyRequest
 
 _FILE = "A launch file (path, https URL or @registry/name), container:NAME, org/model or a study file."
+Yes = Annotated[
+    bool,
+    typer.Option("--yes", "-y", help="Do not ask before a recipe runs or mounts things on the host, or a pause."),
+]
 
 
 @with_options
@@ -46,11 +53,13 @@ def plan(
 
 
 @with_options
-def start(file: Annotated[str, typer.Argument(help=_FILE)], as_json: Json = False, *, options: Options) -> None:
+def start(
+    file: Annotated[str, typer.Argument(help=_FILE)], as_json: Json = False, yes: Yes = False, *, options: Options
+) -> None:
     """Tune a recipe."""
     from autotune.study.study_file import read_request
 
-    _start(read_request(file, options), as_json)
+    _start(read_request(file, options), options, as_json, yes)
 
 
 @with_options
@@ -67,7 +76,7 @@ def demo(as_json: Json = False, *, options: Options) -> None:
     if options.budget or options.until:
         # A limit of time replaces the demo's own number of trials.
         request = replace(request, options=replace(request.options, trials=options.trials))
-    _start(request, as_json)
+    _start(request, options, as_json, yes=True)  # its recipe is autotune's own
 
 
 @with_options
@@ -75,19 +84,24 @@ def compare(
     recipes: Annotated[list[str], typer.Argument(help="Two or more recipes; each is set against the first.")],
     only_plan: Annotated[bool, typer.Option("--plan", help="Show what would run, and boot nothing.")] = False,
     as_json: Json = False,
+    yes: Yes = False,
     *,
     options: Options,
 ) -> None:
     """Rank several recipes, with interleaved repeats."""
     if len(recipes) < 2:
         raise InputError("compare needs at least two recipes. To tune one, use `autotune study start`.")
-    (_plan if only_plan else _start)(_comparison(recipes, options), as_json)
+    if only_plan:
+        _plan(_comparison(recipes, options), as_json)
+    else:
+        _start(_comparison(recipes, options), options, as_json, yes)
 
 
 @with_options
 def resume(
     name: Name = None,
     as_json: Json = False,
+    yes: Yes = False,
     only_tries: Annotated[bool, typer.Option("--only-tries", hidden=True)] = False,  # how a try is detached
     *,
     options: Options,
@@ -98,13 +112,13 @@ def resume(
 
     stored = find_study(name, options.storage)
     if only_tries:
-        _follow(lambda progress: running.take_up(stored, stored.header.goal, options, progress, only_tries=True), False)
+        _follow(partial(running.take_up, stored, stored.header.goal, options, only_tries=True), options, False, yes)
     else:
-        _follow(lambda progress: running.resume(stored, options, progress), as_json)
+        _follow(partial(running.resume, stored, options), options, as_json, yes)
 
 
 @with_options
-def try_(name: Name = None, as_json: Json = False, *, options: Options) -> None:
+def try_(name: Name = None, as_json: Json = False, yes: Yes = False, *, options: Options) -> None:
     """Boot your recipe with your own --set changes next.
 
     A study that is not running is resumed for it.
@@ -113,7 +127,7 @@ def try_(name: Name = None, as_json: Json = False, *, options: Options) -> None:
     from autotune.study.tries import try_settings
 
     stored = find_study(name, options.storage)
-    _follow(lambda progress: try_settings(stored, options, progress), as_json)
+    _follow(partial(try_settings, stored, options), options, as_json, yes)
 
 
 def _comparison(recipes: list[str], options: Options) -> "StudyRequest":
@@ -139,14 +153,14 @@ def _plan(request: "StudyRequest", as_json: bool) -> None:
         say("\n".join(plan_lines(planned)))
 
 
-def _start(request: "StudyRequest", as_json: bool) -> None:
+def _start(request: "StudyRequest", typed: Options, as_json: bool, yes: bool) -> None:
     from autotune.study import running
     from autotune.study.setup import offer_a_drafter, set_up_study
 
     new = set_up_study(request)
     if sys.stdin.isatty() and sys.stderr.isatty():
         new = offer_a_drafter(new, _agrees_to_download)
-    _follow(lambda progress: running.start(new, progress), as_json)
+    _follow(partial(running.start, new), typed, as_json, yes)
 
 
 def _agrees_to_download(drafter: "Relative") -> bool:
@@ -157,16 +171,30 @@ def _agrees_to_download(drafter: "Relative") -> bool:
     return typer.confirm(f"A drafter is often the largest gain. Download it ({size}) and try it too?", err=True)
 
 
-def _follow(run: Callable[["Progress"], "StoredStudy"], as_json: bool) -> None:
+def _follow(run: Callable[["Progress", "Consent"], "StoredStudy"], typed: Options, as_json: bool, yes: bool) -> None:
+    """Run a study with a display, and print its result. `typed` are the options from the command line alone."""
     from autotune.report.next_steps import after_a_run
     from autotune.report.progress import Progress
     from autotune.report.review import Review
+    from autotune.report.wording import printable
+    from autotune.study.consent import Consent
     from autotune.study.running import RunFailed
 
+    display = ExitStack()
+
+    def ask(question: str) -> bool:
+        display.close()  # the live view would draw over the question
+        agrees = typer.confirm(printable(question), err=True)
+        display.enter_context(progress)
+        return agrees
+
+    has_terminal = sys.stdin is not None and sys.stdin.isatty() and sys.stderr.isatty()
+    consent = Consent(yes, ask if has_terminal else None, typed_on_end=bool(typed.on_end))
     with unattended():
         try:
-            with Progress(console(stderr=as_json)) as progress:
-                study = run(progress).load()
+            with display:
+                progress = display.enter_context(Progress(console(stderr=as_json)))
+                study = run(progress, consent).load()
         except RunFailed as failure:
             if as_json:
                 print_study(failure.stored.load(), as_json=True)

@@ -32,7 +32,7 @@ class _QueuedStream:
         return getattr(self._stream, name)
 
     def write(self, text: str) -> int:
-        self._backlog.put((self._stream, text))
+        self._backlog.put((self._stream, "" + text))  # bytes must fail here, by which typer knows a text stream
         if self._backlog.qsize() > _MOST_WAITING:
             with suppress(queue.Empty):
                 self._backlog.get_nowait()

@@ -61,8 +61,10 @@ class Dockerd:
     @contextmanager
     def client(self) -> Iterator[docker.DockerClient]:
         """An error of Docker's that leaves the block is the machine's fault."""
+        connections = None
         try:
             url = self.host.docker_url()  # which also brings back a dropped link
+            connections = self.host.connections
             if not self._client:
                 self._client = docker.DockerClient(url) if url else docker.from_env()
             yield self._client
@@ -70,6 +72,8 @@ class Dockerd:
             raise HostUnavailable(f"Docker failed on {self.host}: {reason_of(error)}") from None
         except FAULTS as error:
             reason = reason_of(error) if self.host.is_local else self.host.call(containers.socket_fault) or "no answer"
+            if not self.host.is_local and connections not in (None, self.host.connections):
+                raise HostUnavailable(f"The link to {self.host} dropped during a call to Docker.") from None
             found = re.search(r"Permission denied|No such file or directory|Connection refused|timed out", reason)
             denied = "Permission denied" in reason
             fix = "Run `sudo usermod -aG docker $USER` and log in again" if denied else "Install or start Docker"

@@ -191,19 +191,19 @@ def open_launcher(
         backend = stack.enter_context(open_backend(HostContext(host, options, secrets, study_uid, state_dir, say)))
         for context in backend.contexts():
             stack.enter_context(host_lock(context, study_name or study_uid))
-        if host.is_local:
-            _work_where_it_began(host, state_dir / "launched-from")
+        enter_first_folder(host, state_dir, or_else_record=True)
         launcher = Launcher(backend)
         stack.callback(launcher.abort)  # a second Ctrl-C leaves the block before a trial's own thread has tidied up
         yield launcher
 
 
-def _work_where_it_began(host: Host, note: Path) -> None:
-    """So that a recipe's relative paths mean the same after a resume from another folder."""
+def enter_first_folder(host: Host, state_dir: Path, *, or_else_record: bool = False) -> None:
+    """Work where the study began, so that a recipe's relative paths mean the same after a resume from elsewhere."""
+    note = state_dir / "launched-from"
     with suppress(OSError):
-        if note.is_file():
+        if host.is_local and note.is_file():
             host.account["cwd"] = host.call(machine.enter, note.read_text())
-        else:
+        elif host.is_local and or_else_record:
             note.parent.mkdir(parents=True, exist_ok=True)
             note.write_text(host.account["cwd"])
 

@@ -17,6 +17,7 @@ from autotune.sources.snapshots import make_snapshots, remove_snapshots
 from autotune.store import Store, StoredStudy
 from autotune.store.catalogue import name_taken, remember
 from autotune.study import stopping, unattended
+from autotune.study.consent import Consent
 from autotune.study.deadline import TimeIsUp, clock_time, hard_stop, has_passed, with_time_to_clean_up
 from autotune.study.detach import detach
 from autotune.study.earlier_study import earlier_study, succeeding
@@ -52,7 +53,7 @@ class _Run:
     only_tries: bool = False
 
     def in_the_foreground(self, testbeds: Sequence[HostTestbed], afterwards: ExitStack) -> None:
-        """`afterwards` unwinds once the hosts' locks are free: the hand-back, --on-end, and the last mirroring."""
+        """Run the trials. `afterwards` restores containers, runs --on-end and mirrors, once the hosts are free."""
         stored, say = self.stored, self.progress.say
         unattended.remember_on_end(stored, self.options.on_end)
         if self.options.detach:
@@ -105,7 +106,7 @@ class _Run:
         return Watcher(changed, self.progress.say)
 
 
-def start(new: NewStudy, progress: Progress) -> StoredStudy:
+def start(new: NewStudy, progress: Progress, consent: Consent) -> StoredStudy:
     """Nothing is stored until every host is ready, so bad input leaves no study behind."""
     store = Store.open(new.options.storage)
     names = store.names()
@@ -115,6 +116,7 @@ def start(new: NewStudy, progress: Progress) -> StoredStudy:
     earlier = earlier_study(new.options)
     for command in dict.fromkeys(command for launch in distinct_launches(new.study) for command in shell_of(launch)):
         progress.say(f"The recipe runs, {command}")
+    consent.to_host_access(replace(new.study, launch=_to_store(new.study.launch)), new.options.on_end)
     unattended.check(new.study.launch, progress.say)
     sources, host = new.study.sources.values(), new.study.launch.hosts[0]
     with ExitStack() as unless_stored:
@@ -135,13 +137,13 @@ def start(new: NewStudy, progress: Progress) -> StoredStudy:
     return run.in_the_background()
 
 
-def resume(stored: StoredStudy, options: Options, progress: Progress) -> StoredStudy:
+def resume(stored: StoredStudy, options: Options, progress: Progress, consent: Consent) -> StoredStudy:
     """Limits in `options` are new totals. Its hosts join the study for this run, in place of the stored ones."""
     study = stored.load()
     goal = extended(study, options)
     is_over = has_passed(goal) or (study.state == "finished" and not stored.lost(study))
     if goal != study.goal or not is_over or study.state == "running":
-        return take_up(stored, goal, options, progress)
+        return take_up(stored, goal, options, progress, consent)
     # The owner was promised the host by `until`, so only new limits take it again.
     stopping.tidy_up(stored, progress.say)
     if study.state == "finished":
@@ -160,6 +162,7 @@ def take_up(
     goal: Goal,
     options: Options,
     progress: Progress,
+    consent: Consent,
     *,
     edit: Callable[[Study], Study] = lambda study: study,
     only_tries: bool = False,
@@ -174,6 +177,9 @@ def take_up(
     here = replace(edit(study), launch=_to_store(options.launch_options(study.launch)))
     _refuse_a_second_worker(stored, here)
     stored.check_writable()
+    consent.to_host_access(here)
+    if not options.pause:
+        consent.to_pausing_again(here.launch)
     remember(stored)
     with (
         _or_else_tidy_up(stored, progress.say),

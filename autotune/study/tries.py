@@ -11,6 +11,7 @@ from autotune.report.progress import Progress
 from autotune.space import Settings, changes, describe, key_of
 from autotune.store import StoredStudy
 from autotune.study import running
+from autotune.study.consent import Consent
 from autotune.study.limits import for_a_try
 from autotune.study.options import Options
 from autotune.study.setup import settings_for_try
@@ -18,7 +19,7 @@ from autotune.study.setup import settings_for_try
 _LOOK_S = 0.2  # at a worker that had nothing to boot, and is about to leave or to begin an earlier try
 
 
-def try_settings(stored: StoredStudy, options: Options, progress: Progress) -> StoredStudy:
+def try_settings(stored: StoredStudy, options: Options, progress: Progress, consent: Consent) -> StoredStudy:
     study = stored.load()
     settings = _new_settings(study, options)
     for trial in study.trials:
@@ -40,7 +41,7 @@ def try_settings(stored: StoredStudy, options: Options, progress: Progress) -> S
                 return stored
         time.sleep(_LOOK_S)
     goal = for_a_try(stored.load(), options)
-    return running.take_up(stored, goal, options, progress, edit=with_try, only_tries=True)
+    return running.take_up(stored, goal, options, progress, consent, edit=with_try, only_tries=True)
 
 
 def _new_settings(study: Study, options: Options) -> Settings:

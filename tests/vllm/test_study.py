@@ -37,7 +37,7 @@ def test_a_study_measures_real_vllm_and_names_its_real_crash(tmp_path):
         "--quality",
         "none",
     )
-    autotune("study", "start", "smol.sh", "--space", "space.yaml", *limits)
+    autotune("study", "start", "smol.sh", "--space", "space.yaml", "--yes", *limits)
 
     baseline, too_long = json.loads(autotune("study", "show", "--json"))["trials"]
     assert baseline["outcome"] == "measured" and baseline["speed"] > 0

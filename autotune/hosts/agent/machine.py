@@ -100,9 +100,13 @@ def existing(paths: list[str]) -> list[str]:
     return [path for path in paths if os.access(path, os.F_OK)]
 
 
-def holds(folder: str, pattern: str) -> bool:
-    """Whether a file of that name lies anywhere under `folder`."""
-    return any(Path(folder).rglob(pattern))
+def real_path(path: str) -> str:
+    return os.path.realpath(path)
+
+
+def holds(folder: str, pattern: str, at_any_depth: bool = True) -> bool:
+    """Say whether a file of that name lies in `folder`."""
+    return any(Path(folder).glob(f"**/{pattern}" if at_any_depth else pattern))
 
 
 def make_folders(paths: list[str], open_to_all: bool = False) -> None:
