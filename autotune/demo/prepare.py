@@ -12,7 +12,7 @@ from typing import Literal
 from autotune.demo.cache import Say, cached
 from autotune.demo.image import ensure_image, why_no_docker
 from autotune.demo.llama import llama_prefix
-from autotune.demo.model import CONVERTED, model_files
+from autotune.demo.model import model_files
 from autotune.demo.recipe import recipe_text
 from autotune.errors import InputError
 
@@ -33,12 +33,12 @@ def prepare_demo(*, launcher: str | None, say: Say) -> Demo:
     """Fetch what is not cached yet, and write the study file. With no `launcher`, Docker is used if it answers."""
     chosen = _choose_launcher(launcher, say)
     prefix = llama_prefix(say)
-    model = model_files(prefix, say)[CONVERTED]
+    model = model_files(prefix, say)["q8_0"]
     if chosen == "docker":
         program, image = "llama-server", ensure_image(prefix, say)
     else:
         program, image = str(prefix / "bin" / "llama-server"), None
-    recipe = recipe_text(model, program=program, image=image, caches_prompts=False)
+    recipe = recipe_text(model, program=program, image=image)
     study = resources.files("autotune.demo").joinpath("study.yaml").read_text(encoding="utf-8")
     folder = _folder_of({RECIPE_FILE: recipe, STUDY_FILE: f"{study}launcher: {chosen}\n"}, say)
     return Demo(folder / STUDY_FILE, chosen)

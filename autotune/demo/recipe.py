@@ -10,7 +10,7 @@ from autotune.demo.model import NAME
 
 _RECIPE = """\
 recipe_version: "2"
-description: {name} on one CPU core, with untuned settings.
+description: {name} on one CPU core, with llama.cpp's own defaults for the settings that are tuned.
 runtime: llama-cpp
 model: {model}
 {container}
@@ -33,7 +33,7 @@ command: |
     --ctx-size {{ctx_size}} \\
     --threads {{threads}} \\
     --device none \\
-    --cache-ram 256{cache_off} \\
+    --cache-ram 256 \\
     --offline \\
     --no-ui
 """
@@ -46,11 +46,10 @@ executor_config:
 """
 
 
-def recipe_text(model: Path, *, program: Path | str, image: str | None, caches_prompts: bool = True) -> str:
+def recipe_text(model: Path, *, program: Path | str, image: str | None) -> str:
     volume = _scalar(f"{model.parent}:{model.parent}:ro")
     return _RECIPE.format(
         name=NAME,
-        cache_off="" if caches_prompts else " --no-cache-prompt",
         model=_scalar(str(model)),
         model_word="{model}" if shlex.quote(str(model)) == str(model) else shlex.quote(str(model)),
         container=_CONTAINER.format(image=image, volume=volume) if image else "",

@@ -1,11 +1,13 @@
 # The study that `autotune demo` runs. To change it, edit a copy and give that to `autotune study start`.
 recipe: smollm2.yaml
-trials: 12
+trials: 8
 quick: true
 quality: fidelity
+temperature: 0   # as a tool that applies edits would ask
 workloads:
-  - {name: agent, concurrency: [1]}   # turns that share a long prefix, as a coding agent's do
+  - {name: code, concurrency: [1], max_tokens: 48}   # small edits to code, whose replies repeat much of the prompt
 space:
-  prefix_caching: [false, true]   # the recipe has it off, so every turn reads the prefix again
-  dtype: [f32, q8_0]              # q8_0 writes faster
-  kv_cache_dtype: [f16, q4_0]     # q4_0 damages the answers
+  speculative_method:
+    none:
+    ngram: {num_speculative_tokens: 48}   # drafts copied from the prompt; llama.cpp leaves this off
+  kv_cache_dtype: [f16, q4_0]             # q4_0 saves memory, at a cost in quality

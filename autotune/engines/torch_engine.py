@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Hashable, Iterator
-from dataclasses import replace
 from typing import ClassVar
 
 from autotune.engines.arguments import Arguments
@@ -14,7 +13,7 @@ from autotune.engines.named import DTYPE, KV_DTYPE, KnownEngine
 from autotune.engines.values import truth
 from autotune.recipes.launch import Launch
 from autotune.records import ModelFacts
-from autotune.space import DRAFTER, Settings, Value
+from autotune.space import DRAFTER, METHOD, Settings, Value
 
 _FLAGS = {DTYPE: "--dtype", KV_DTYPE: "--kv-cache-dtype"}
 DRAFTER_REVISION = "speculative.revision"
@@ -134,10 +133,8 @@ class TorchEngine(KnownEngine):
         arguments = self.arguments(launch)
         formats = tuple(self._dtype(launch, facts, knob) for knob in _FLAGS)
         flags = tuple(self.meaning(launch, flag, arguments.get(flag), facts) for flag in self.compiled_flags)
-        speculation = self.speculation(launch)
-        if speculation and not speculation.has_draft_model:  # a look-up in the text has no graph for each count
-            speculation = replace(speculation, tokens=None)
-        return launch.image, self._model(arguments), formats, flags, speculation
+        drafting = tuple(self.value_of(launch, knob, facts) for knob in (METHOD, DRAFTER))
+        return launch.image, self._model(arguments), formats, flags, drafting
 
     def cache_salt_is_exact(self, facts: ModelFacts) -> bool:
         checkpoint = Checkpoint(facts)

@@ -242,12 +242,16 @@ class Vllm(TorchEngine):
             yield f"it has no speculative method {method}"
 
     def compile_key(self, launch: Launch, facts: ModelFacts) -> Hashable:
-        if self.arguments(launch).switch("--enforce-eager"):
+        arguments, speculation = self.arguments(launch), self.speculation(launch)
+        if arguments.switch("--enforce-eager"):
             return launch.image
+        # The default CUDA graph sizes follow the token count, and a drafter has a cache folder for each count.
+        follows_count = speculation and (speculation.has_draft_model or not arguments.has("--cudagraph-capture-sizes"))
+        tokens = speculation.tokens if speculation and follows_count else None
         variables = frozenset((name, value) for name, value in launch.env.items() if name.startswith("VLLM_"))
         # On a hybrid model, prefix caching changes the cache's mode and block size, which are in the key.
         caches_state = Checkpoint(facts).is_hybrid and self._get(launch, PREFIX_CACHING, facts)
-        return super().compile_key(launch, facts), variables, caches_state
+        return super().compile_key(launch, facts), tokens, variables, caches_state
 
     def draft_sampling(self) -> str | None:
         return f"{SPECULATIVE}draft_sample_method"

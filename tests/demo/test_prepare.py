@@ -10,6 +10,9 @@ from autotune.demo import prepare_demo
 from autotune.demo.llama import conda_subdir, packages_for
 from autotune.errors import InputError
 from autotune.recipes import read_source, render
+from autotune.study.options import read_options
+from autotune.study.setup import set_up_study
+from autotune.study.study_file import read_request
 from tests.support.llama import llama_image, llama_server, model_file
 
 
@@ -64,8 +67,18 @@ def test_without_docker_it_says_so_and_the_recipe_runs_from_any_folder(no_docker
     argv = launch_of(demo).argv
     assert demo.launcher == "process"
     assert "process launcher" in said[0]
-    assert model_file("f32").samefile(argv[argv.index("--model") + 1])
+    assert model_file("q8_0").samefile(argv[argv.index("--model") + 1])
     assert subprocess.run([argv[0], "--version"], cwd="/", capture_output=True).returncode == 0
+
+
+def test_the_demo_starts_from_llama_cpps_own_defaults(no_docker):
+    demo = prepare_demo(launcher=None, say=print)
+
+    study = set_up_study(read_request(str(demo.study_file), read_options({}, folder=demo.study_file.parent))).study
+
+    assert study.baseline == {"speculative_method": "none", "kv_cache_dtype": "f16"}
+    assert not [word for word in launch_of(demo).argv if word.endswith("cache-prompt") or word.startswith("--spec")]
+    assert len(list(study.space.all_settings())) == 4
 
 
 def test_with_docker_it_says_so_and_the_image_runs_the_server_and_a_shell():
