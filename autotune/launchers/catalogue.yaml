@@ -137,7 +137,7 @@ failures:
   - match: (?i)io_uring.*(not permitted|failed|denied)
     advice: Docker's default seccomp profile forbids io_uring. Install sparkrun here, whose profile allows it, or use another loader.
   - match: an illegal memory access was encountered|unspecified launch failure|device-side assert triggered
-    advice: A kernel fault. It can pass by luck; avoid these settings.
+    advice: A kernel fault. It may not recur on every boot; avoid these settings.
     with: {speculation: "Speculation often causes it under load, above all with prefix caching."}
   - match: RPC call to \w+ timed out
     advice: The engine hung, as it can on a host that is short of memory.
