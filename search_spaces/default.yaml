@@ -1,4 +1,5 @@
-# The five named knobs. The recipe's own values join them, and what the model cannot do is left out.
+# The five named knobs. The recipe's own values and the knobs of diagnosed faults join them.
+# What the model cannot do is left out.
 dtype: [auto, float16]
 kv_cache_dtype: [auto, fp8_e4m3]
 prefix_caching: [false, true]

@@ -1,4 +1,4 @@
-# The named knobs, batching and the attention backend together: a space for a night or more.
+# The named knobs, batching and the attention backend together: a space for eight hours or more.
 dtype: [auto, float16]
 kv_cache_dtype: [auto, fp8_e4m3, fp8_e5m2]
 prefix_caching: [false, true]

@@ -88,7 +88,7 @@ class Evidence:
 
     def flag(self, knob: str) -> Value:
         """Return the launch's value of a knob, or None if the launch is not known."""
-        return self.launch and self.engine.value_of(self.launch, knob, self.facts)
+        return self.engine.value_of(self.launch, knob, self.facts) if self.launch else None
 
     @property
     def totals(self) -> Counters:

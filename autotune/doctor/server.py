@@ -67,7 +67,7 @@ def _from_pages(pages: Mapping[str, str], model: str, host: Host) -> Evidence:
     engine = engine_of(pages)
     nameless = Launch(engine.name, "sparkrun", None, ())
     boot = engine.read_boot(nameless, seconds=0.0, log="", pages=pages)
-    # Without its flags, vLLM's seats and llama.cpp's pool would be those of the defaults.
+    # What is read from flags would be the defaults here, and vLLM's pages do not give its seats.
     boot = replace(boot, no_effect={}, seats=None if engine.name == "vllm" else boot.seats)
     evidence = Evidence(engine, pages=pages, boot=boot)
     weights = _weights_named(engine, pages, model)
@@ -108,7 +108,8 @@ def _log_of(container: OwnersContainer) -> str:
         for server in container.servers:
             since += (server.started - container.processes[0].started) / _TICKS_PER_S
             command = ["sh", "-c", _READ_ITS_FILE, "sh", str(server.pid)]
-            data += docker.api.exec_start(docker.api.exec_create(container.id, command, stderr=False, user=server.user))
+            reading = docker.api.exec_create(container.id, command, stderr=False, user=server.user)
+            data += docker.api.exec_start(reading["Id"])
         if not data and container.host_config["LogConfig"]["Type"] != "none":
             with closing(docker.api.logs(container.id, since=since - 1, stream=True, follow=False)) as chunks:
                 while len(data) < _LOG_BYTES and (chunk := next(chunks, b"")):

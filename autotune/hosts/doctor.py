@@ -1,4 +1,4 @@
-"""`autotune doctor`: what is wrong with a host, and how to fix it."""
+"""`autotune doctor` with no server: what is wrong with a host, and how to fix it."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ def doctor(host_name: str) -> list[HostCheck]:
 
 
 def _failed(name: str, error: HostUnavailable) -> HostCheck:
-    """Such a message ends with its fix."""
+    """Make a failed check of a host's error, whose last sentence is its fix."""
     detail, _, fix = str(error).rpartition(". ")
     return HostCheck(name, "fail", detail or fix, fix if detail else None)
 

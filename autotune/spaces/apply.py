@@ -26,7 +26,7 @@ def placeholder_values(settings: Settings) -> dict[str, Value]:
 
 
 def engine_in(image: Value, name: str, usages: Mapping[str, Usage]) -> Engine:
-    """The engine in the version that this image holds, if it was asked."""
+    """Return the engine in the version that this image holds, if it was asked for its flags."""
     usage = usages.get(str(image or ""))
     return engine_for(name).knowing(usage) if usage else engine_for(name)
 
@@ -42,7 +42,7 @@ class LaunchMaker:
     _renderings: dict[tuple[str, bool], Launch] = field(default_factory=dict, init=False)
 
     def launch(self, settings: Settings) -> Launch:
-        """The recipe with `settings`, which need not lie in any space. Values that it has leave its words untouched."""
+        """Apply `settings`, which need not lie in any space. A value that the recipe has leaves its words alone."""
         recipe, edited = self._before_and_after(settings, self.cluster)
         if gpus(edited.argv) > gpus(recipe.argv):  # a knob asks for more Sparks, so nothing is changed for one
             recipe, edited = self._before_and_after(settings, True)
@@ -105,7 +105,7 @@ def apply_sets(source: Source, sets: Mapping[str, str]) -> tuple[Source, Setting
 
 
 def knob_values(source: Source, sets: Mapping[str, str]) -> Settings:
-    """`--set NAME=TEXT` as knobs alone, for a recipe that is already stored: a placeholder becomes `defaults.NAME`."""
+    """Read `--set NAME=TEXT` as knobs for a recipe that is already stored. A placeholder becomes `defaults.NAME`."""
     _, knobs = apply_sets(source, sets)
     others = {DEFAULTS + name: _typed(DEFAULTS + name, text) for name, text in sets.items() if name not in knobs}
     return {**knobs, **others}

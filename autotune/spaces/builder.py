@@ -38,6 +38,7 @@ class SpaceBuilder:
         self.baseline: dict[str, Value] = {}
         self.ruled_out: dict[str, str] = {}
         self.notes: list[str] = []
+        self.warned_of: set[str] = set()  # the reasons of lossy conflicts that the baseline has
         self.origin = source.origin  # of the space, once a knob has been added
         self._exclusions: list[Exclusion] = []
 
@@ -52,12 +53,12 @@ class SpaceBuilder:
         return self._launches[key]
 
     def respelled(self) -> str:
-        """The baseline's words that the program knows by another name."""
+        """Return the baseline's words that the program knows by another name."""
         as_written = launch_for(self._source, self.sets, self.facts, cluster=self._maker.cluster)
         return " ".join(word for word in as_written.argv if word not in self.launch.argv)
 
     def changed(self, knob: Knob, value: Value) -> Settings:
-        """The baseline with this value, and with the method that the knob is under."""
+        """Return the baseline with this value, and with the method that the knob is under."""
         settings = dict(self.fixed)
         keeps_method = knob.active(self.baseline) and knob.name != METHOD
         conditional = {other.name for other in self.knobs if other.when}
@@ -67,14 +68,14 @@ class SpaceBuilder:
         return {**settings, **dict([knob.when] if knob.when else ()), knob.name: value}
 
     def is_set(self, name: str) -> bool:
-        """Whether `--set` gave this knob, in whatever spelling."""
+        """Tell whether `--set` gave this knob, in whatever spelling."""
         return self.engine.subject(name) in map(self.engine.subject, self.sets)
 
     def _is_own_method(self, method: Value) -> bool:
         return method is None or method_name(method) == self.engine.value_of(self.launch, METHOD, self.facts)
 
     def own(self, name: str, method: Value = None, *, as_switch: bool = False) -> Value:
-        """A knob's value in the baseline, or once the baseline has changed to `method`."""
+        """Return a knob's value in the baseline, or its value once the baseline has changed to `method`."""
         if name.startswith(DEFAULTS):
             placeholder = name.removeprefix(DEFAULTS)
             known = {**placeholders(self._source), **self._source.placeholders}
@@ -92,7 +93,7 @@ class SpaceBuilder:
         return spell(float(meaning) if isinstance(meaning, int) and not isinstance(meaning, bool) else meaning)
 
     def find(self, name: str, method: Value = None) -> Knob | None:
-        """The knob in the space that `name` means, in whatever spelling."""
+        """Find the knob in the space that `name` means, in whatever spelling."""
         subject = self.engine.subject(name)
         active = (knob for knob in self.knobs if knob.active({METHOD: method}))
         return next((knob for knob in active if self.engine.subject(knob.name) == subject), None)
@@ -101,7 +102,7 @@ class SpaceBuilder:
         return knob.values if (knob := self.find(name)) else ()
 
     def as_listed(self, name: str, value: Value) -> Value:
-        """`value` under the name that the space has for it."""
+        """Return `value` as the space spells it."""
         return next((v for v in self.values(name) if self.meaning(name, v) == self.meaning(name, value)), value)
 
     def add(self, name: str, choices: Choices, origin: str, *, method: Value = None) -> None:
@@ -144,8 +145,8 @@ class SpaceBuilder:
             raise InputError(f"{origin}: {name} cannot be tuned, since autotune sets it for each trial. Remove it.")
         named = self.engine.named_knob_of
         overlap = (knob for knob in self.knobs if name == named(knob.name) or knob.name == named(name))
-        if twin := self.find(name, method) or next(overlap, None):
-            raise InputError(f"{origin}: {twin.name} and {name} set the same flag. Keep one of them.")
+        if earlier := self.find(name, method) or next(overlap, None):
+            raise InputError(f"{origin}: {earlier.name} and {name} set the same flag. Keep one of them.")
 
     def _distinct(self, name: str, values: Iterable[Value], preferred: tuple[Value, ...]) -> tuple[Value, ...]:
         kept: dict[str, Value] = {}
@@ -179,7 +180,7 @@ class SpaceBuilder:
             self._exclusions = [other for other in self._exclusions if other.values != pin]
 
     def space(self) -> Space:
-        """The finished space. Raises InputError for a value that cannot be written, or a knob that changes nothing."""
+        """Finish the space. Raises InputError for a value that cannot be written, or a knob that changes nothing."""
         for knob in self.knobs:
             self._check_effect(knob)
         knobs = tuple(map(self._finished, self.knobs))
@@ -194,7 +195,7 @@ class SpaceBuilder:
         return space if space.allows(self.baseline) else replace(space, exempt=dict(self.baseline))
 
     def _is_possible(self, exclusion: Exclusion) -> bool:
-        """False once one of its values has been dropped for another reason."""
+        """Tell whether the space still has all of an exclusion's values."""
         return all(
             any(knob.name == name and value in knob.values for knob in self.knobs)
             for name, value in exclusion.values.items()
@@ -222,7 +223,7 @@ class SpaceBuilder:
 
 
 def _joined(values: list[Value], own: Value) -> list[Value]:
-    """The baseline's value among the others: first, or in its place if they are all numbers."""
+    """Put the baseline's value among the others: first, or in order if they are all numbers."""
     joined = [own, *values]
     if all(isinstance(value, int | float) for value in joined):
         return sorted(joined, key=lambda value: float(value or 0))

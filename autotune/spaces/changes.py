@@ -12,8 +12,11 @@ from autotune.space import METHOD, NO_SPECULATION, TOKENS, Knob, Settings, Space
 def with_changes(
     space: Space, baseline: Settings, changes: Settings, engine: Engine, launch: Launch, facts: ModelFacts
 ) -> Settings:
-    """Whole settings. A name or value that the space has in another spelling gets the space's, so that a trial
-    which was already booted is recognised. Any other is kept as it was given."""
+    """Return the baseline with `changes`, as whole settings.
+
+    A name or value that the space has in another spelling gets the space's, so that a trial which was already booted
+    is recognised. Any other is kept as it was given.
+    """
 
     def as_listed(knob: Knob, value: Value) -> Value:
         meaning = engine.meaning(launch, knob.name, value, facts)

@@ -16,7 +16,7 @@ _UNKNOWN = ModelFacts()
 
 
 def differences(launches: Mapping[str, Launch]) -> dict[str, Settings]:
-    """By label. A token count or a drafter is left out for a recipe that has none, as in a space."""
+    """Return the knobs in which launches differ, by label. One that does not speculate has no count or drafter."""
     differing: dict[str, dict[str, Value]] = {label: {} for label in launches}
     for knob in dict.fromkeys(_knobs(list(launches.values()))):
         values = _values(launches, knob)
@@ -44,7 +44,7 @@ def _knobs(launches: list[Launch]) -> Iterator[str]:
 
 
 def _values(launches: Mapping[str, Launch], knob: str) -> dict[str, Value]:
-    """Each launch's value, with all that mean the same spelled as the first of them."""
+    """Return each launch's value, with all that mean the same spelled as the first of them."""
     is_switch = knob.startswith("-") and any(
         isinstance(engine_for(launch.engine).value_of(launch, knob, _UNKNOWN), bool) for launch in launches.values()
     )

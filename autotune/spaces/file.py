@@ -23,7 +23,7 @@ from autotune.spaces.knobs import DEFAULTS, check_name, checked
 from autotune.spelling import did_you_mean
 
 MOST_VALUES = 1000  # of one knob
-MOST_KNOBS = 32  # a night has about 100 boots, and the effect of a knob takes a few of them to show
+MOST_KNOBS = 32  # eight hours give about 100 boots, and the effect of a knob takes a few of them to show
 _RANGE_KEYS = ("low", "high", "step")
 _RANGE_LIKE = {*_RANGE_KEYS, "min", "max", "from", "to", "start", "stop", "end", "lo", "hi", "log", "choices", "values"}
 _PACKAGE = Path(__file__).parent.parent
@@ -50,13 +50,13 @@ class SpaceFile:
 
 
 def shipped_spaces() -> dict[str, Path]:
-    """By name. A wheel holds them inside the package, and a checkout beside it."""
+    """Return the shipped spaces' files by name. A wheel holds them inside the package, and a checkout beside it."""
     folder = next(path for path in (_PACKAGE / "search_spaces", _PACKAGE.parent / "search_spaces") if path.is_dir())
     return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
 
 
 def read_space(space: str | Path | Mapping[Any, Any] | None, engine: str, origin: str) -> SpaceFile:
-    """A shipped name, a file, or the mapping that the file at `origin` holds, as it applies to one engine."""
+    """Read a space for one engine from a shipped name, a file, or the mapping that the file at `origin` holds."""
     if isinstance(space, Mapping):
         return _parse(space, engine, origin)
     shipped = shipped_spaces()
@@ -151,7 +151,7 @@ def _section(entries: Mapping[Any, Any], where: str) -> SpaceFile:
 
 
 def _flattened(entries: Mapping[Any, Any], where: str) -> dict[str, object]:
-    """`env: {A: ...}` is `env.A: ...`, as in a recipe."""
+    """Read `env: {A: ...}`, as a recipe writes it, as `env.A: ...`."""
     flat: dict[str, object] = {}
     for key, entry in entries.items():
         nests = f"{key}." in (ENV, DEFAULTS) and isinstance(entry, Mapping)

@@ -43,7 +43,7 @@ def fit_space(
     prospects: Prospects = Prospects(),  # noqa: B008 - frozen
     usages: Mapping[str, Usage] | None = None,
 ) -> FittedSpace:
-    """`space` is a shipped name, a file, a mapping from the file at `origin`, or None for the default.
+    """Fit a space to a recipe. It is a shipped name, a file, a mapping from `origin`, or None for the default.
 
     A shipped space gains what is likely to win here, and loses what is known not to work. The user's own gains only
     what the user added, and loses only what the program itself refuses, by its answer in `usages`.
@@ -82,7 +82,7 @@ def fit_space(
 
 
 def _renamed(asked: SpaceFile, builder: SpaceBuilder) -> SpaceFile:
-    """Methods under the name of what they come to: without a drafter, SGLang's EAGLE is MTP."""
+    """Rename each method to what it comes to. Without a drafter, SGLang's EAGLE is MTP."""
     if METHOD not in asked.knobs or DRAFTER in asked.knobs:
         return asked
     methods, under_method = [], dict(asked.under_method)
@@ -122,7 +122,7 @@ def _add_knobs(builder: SpaceBuilder, asked: SpaceFile) -> None:
 def _details(
     builder: SpaceBuilder, asked: SpaceFile, method: Value, methods: list[Value]
 ) -> Iterator[tuple[str, Choices]]:
-    """The knobs under one method. Later ones replace earlier ones."""
+    """Yield the knobs under one method. Later ones replace earlier ones."""
     name = method_name(method)
     for knob in (TOKENS, DRAFTER):
         if (own := builder.own(knob, method)) is not None:

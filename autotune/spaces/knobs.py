@@ -71,7 +71,7 @@ def _hint(name: str, others: Iterable[str]) -> str:
 
 
 def checked(name: str, value: Value, where: str) -> Value:
-    """`value` as the knob takes it, or InputError."""
+    """Return `value` as the knob takes it, or raise InputError."""
     if name == METHOD and value in (None, False):
         return NO_SPECULATION
     if value is None and name not in ("image", "model") and not name.startswith(DEFAULTS):
@@ -85,7 +85,7 @@ def checked(name: str, value: Value, where: str) -> Value:
 
 
 def _wanted(name: str, value: Value) -> str | None:
-    """What the knob takes, if `value` is not that."""
+    """Describe what the knob takes, or return None if `value` is that."""
     if not spell(value).isprintable() or (isinstance(value, float) and value - value != 0):
         return "a finite number or one line of text"
     if name == PREFIX_CACHING:

@@ -60,7 +60,7 @@ class Relative:
 
 
 def family(name: str) -> tuple[str, ...]:
-    """What the names of one model's checkpoints and drafters have in common."""
+    """Return the words that the names of one model's checkpoints and drafters have in common."""
     parts = name.lower().partition(":")[0].rstrip("/").split("/")
     cached = next((part.split("--", 2)[-1] for part in parts if part.startswith("models--")), None)
     stem = re.sub(r"(-\d{5}-of-\d{5})?\.gguf$", "", cached or parts[-1])
@@ -74,7 +74,7 @@ def family(name: str) -> tuple[str, ...]:
 def find_relatives(
     source: Source, launch: Launch, facts: ModelFacts, cache: Mapping[str, ModelFacts]
 ) -> list[Relative]:
-    """From the host's `cache`, the recipes on this machine, and the shipped table, in that order."""
+    """Find a model's relatives in the host's `cache`, the recipes on this machine and the shipped table, in order."""
     engine = engine_for(launch.engine)
     loaded = [weights.name for weights in engine.weights(launch)]
     names = [name for name in (*loaded[:1], launch.model) if name]
@@ -99,7 +99,7 @@ def find_relatives(
 def named_relatives(
     drafters: tuple[str, ...], checkpoints: tuple[str, ...], cache: Mapping[str, ModelFacts]
 ) -> tuple[Relative, ...]:
-    """`--drafter [METHOD=]NAME` and `--checkpoint NAME`, checked."""
+    """Read and check `--drafter [METHOD=]NAME` and `--checkpoint NAME`."""
     named = []
     for text in drafters:
         stated, _, name = text.rpartition("=")
@@ -134,7 +134,7 @@ def _trained_tokens(method: str | None, facts: ModelFacts) -> int | None:
 
 
 def _shapes(relative: Relative, its: ModelFacts, model: ModelFacts) -> list[bool]:
-    """For each size that both configs state, whether they agree."""
+    """Tell, for each size that both configs state, whether they agree."""
     own, other = Checkpoint(model), Checkpoint(its)
     pairs = [(own.count("vocab_size"), other.count("vocab_size"))]
     if relative.method not in ("mtp", "draft_model"):  # these have a width of their own
@@ -158,7 +158,7 @@ def _in_cache(cache: Mapping[str, ModelFacts], model: ModelFacts, families: set[
 
 
 def _recipe_files(source: Source) -> Iterator[tuple[str, Path]]:
-    """Those beside the study's own recipe, as in a clone of eugr's, and those of sparkrun's registries."""
+    """Yield the recipes beside the study's own, as in a clone of eugr's, and those of sparkrun's registries."""
     if source.folder:
         yield from ((path.name, path) for path in sorted(Path(source.folder).glob("*.y*ml")))
     for registry in registries():
@@ -166,7 +166,7 @@ def _recipe_files(source: Source) -> Iterator[tuple[str, Path]]:
 
 
 def _in_recipes(source: Source, engine: Engine, families: set[tuple[str, ...]]) -> Iterator[Relative]:
-    """A registry holds hundreds of recipes, so only those for this model are rendered."""
+    """Yield what other recipes for this model load. A registry holds hundreds, so only these are rendered."""
     for label, path in _recipe_files(source):
         with suppress(InputError, OSError):  # another's broken recipe is no concern of this study
             text = read_text(path) if path.is_file() and path.stat().st_size < _LARGEST_RECIPE else ""
@@ -187,7 +187,7 @@ def _in_recipes(source: Source, engine: Engine, families: set[tuple[str, ...]]) 
 
 @functools.cache
 def _rows() -> dict[str, dict[str, Any]]:
-    """The shipped table, by name."""
+    """Read the shipped table, by name."""
     by_source = yaml.safe_load(files(__package__).joinpath("relatives.yaml").read_text())
     return {name: {**(row or {}), "source": source} for source, rows in by_source.items() for name, row in rows.items()}
 

@@ -45,7 +45,8 @@ def _note_in_the_baseline(builder: SpaceBuilder, conflict: Conflict, own: Settin
     if not conflict.lossy:
         if any(map(builder.is_set, own)):
             builder.notes.append(f"With --set, your recipe has {stated}, and may not boot, as {conflict.reason}.")
-    elif not any(conflict.reason in note for note in builder.notes):
+    elif conflict.reason not in builder.warned_of:
+        builder.warned_of.add(conflict.reason)
         builder.notes.append(f"Your recipe has {stated}: {conflict.reason}, so its speed is not real.")
 
 
@@ -56,7 +57,7 @@ def _open_a_way_out(builder: SpaceBuilder, name: str, value: Value, reason: str)
 
 
 def _matches(builder: SpaceBuilder, conflict: Conflict, method: Value) -> Iterator[Match]:
-    """Where a conflict arises under one method. In each match, every combination of the values has it."""
+    """Yield where a conflict arises under one method. In each match, every combination of the values has it."""
     knobs = {name: builder.find(name, method) for name in conflict.tests}
     passing: dict[str, tuple[Value, ...]] = {}
     for name, knob in knobs.items():
@@ -130,7 +131,7 @@ def drop_refused(builder: SpaceBuilder) -> None:
 
 
 def new_refusals(builder: SpaceBuilder, settings: Settings) -> list[str]:
-    """What would be refused in these settings' command, and not in the baseline's, which its owner runs."""
+    """Return what would be refused in these settings' command, and not in the baseline's, which its owner runs."""
     own = _refusals(builder, {**builder.sets, **{name: settings[name] for name in ("image",) if name in settings}})
     return [refusal for refusal in _refusals(builder, settings) if refusal not in own]
 

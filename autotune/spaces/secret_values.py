@@ -20,7 +20,7 @@ _MEMBER = re.compile(
 
 
 def _variable(key: str) -> str | None:
-    """The variable that stands for the value of this key or knob, if its name says that it is a secret."""
+    """Return the variable that stands for the value of this key or knob, if its name says that it is a secret."""
     name = key.rpartition(".")[2]
     return "AUTHORIZATION_SECRET" if name.lower().endswith("authorization") else secret_variable(name)
 
@@ -30,7 +30,7 @@ def _is_secret(key: str, value: str) -> bool:
 
 
 def holds_secret(name: str, text: str) -> bool:
-    """Whether the value of this knob is a secret or has one inside it."""
+    """Tell whether the value of this knob is a secret or has one inside it."""
     if REFERENCE.fullmatch(text):
         return False
     inside = any(_is_secret(member["key"], member["value"]) for member in _MEMBER.finditer(text))
@@ -38,7 +38,7 @@ def holds_secret(name: str, text: str) -> bool:
 
 
 def lift_secrets(sets: Mapping[str, str]) -> tuple[dict[str, str], dict[str, str]]:
-    """`--set` values with each secret replaced by a reference, and those secrets by name."""
+    """Replace each secret in `--set` values by a reference, and return the values and the secrets by name."""
     lifted: dict[str, str] = {}
 
     def reference(key: str, secret: str) -> str:
@@ -64,7 +64,7 @@ def lift_secrets(sets: Mapping[str, str]) -> tuple[dict[str, str], dict[str, str
 
 
 def with_live_references(recipe: Launch, edited: Launch) -> Launch:
-    """`edited`, in which the shell fills in the references that knobs have brought."""
+    """Return `edited`, marked so that the shell fills in the references that knobs have brought."""
     spellings, secrets = dict(edited.shell_words), dict.fromkeys(edited.secrets)
     for word in set(edited.argv) - set(recipe.argv):
         is_whole = bool(REFERENCE.fullmatch(word))

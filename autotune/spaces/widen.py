@@ -36,25 +36,30 @@ class Prospects:
 
     streams: int = 1  # the most at which speed is asked for
     prompt_tokens: int = 0  # of the longer prompts
-    samples: bool = False  # whether the temperature is above 0
+    samples: bool = False  # whether replies are sampled, and not greedy
     drafters: tuple[Relative, ...] = ()  # those on the host's disk that fit the model
     added: tuple[Relative, ...] = ()  # by the user, so they join any space
 
 
 def prospects_of(probes: ProbeOptions, goal: Goal) -> Prospects:
-    """What the workloads that the user named ask of the server."""
+    """Work out what the workloads that the user named ask of the server."""
     workloads, temperature = probes.workloads, probes.temperature
     unnamed = _STREAMS_OF_A_TARGET if goal.targets else 1
     streams = max(max(workload.concurrency or (workload.usual_concurrency or 1, unnamed)) for workload in workloads)
     if "throughput" in goal.objectives:
         streams = max(streams, _FEWEST_SEQUENCES)  # it is measured with several
-    turns = [turn for workload in workloads for conversation in workload.prompts for turn in conversation.turns]
-    recorded = any(turn.fields.get("temperature") for turn in turns)
-    return Prospects(streams, max(map(_prompt_tokens, workloads)), recorded if temperature is None else temperature > 0)
+    samples = not all(map(_is_greedy, workloads)) if temperature is None else temperature > 0
+    return Prospects(streams, max(map(_prompt_tokens, workloads)), samples)
+
+
+def _is_greedy(workload: Workload) -> bool:
+    """Tell whether every conversation was recorded at temperature 0. Any other takes the server's default."""
+    openings = [talk.turns[0].fields if talk.turns else {} for talk in workload.prompts]
+    return bool(openings) and all(fields.get("temperature") == 0 for fields in openings)
 
 
 def _prompt_tokens(workload: Workload) -> int:
-    """Roughly, of the longer quarter of its prompts."""
+    """Estimate the length from which the longest quarter of a workload's prompts begins."""
     if workload.prompts:
         lengths = sorted(len(str((talk.messages, talk.turns))) for talk in workload.prompts)
         own = lengths[len(lengths) * 3 // 4] // _CHARS_PER_TOKEN
@@ -64,7 +69,7 @@ def _prompt_tokens(workload: Workload) -> int:
 
 
 def widened(asked: SpaceFile, builder: SpaceBuilder, prospects: Prospects) -> SpaceFile:
-    """A shipped space, with what only the recipe, the host and the workload can tell."""
+    """Add to a shipped space what only the recipe, the host and the workload can tell."""
     knobs = dict(asked.knobs)
     if KV_DTYPE in knobs:
         sixteen_bits = builder.engine.plain(builder.launch, builder.facts)[KV_DTYPE]
@@ -99,7 +104,7 @@ def _with_speculation(asked: SpaceFile, builder: SpaceBuilder, prospects: Prospe
 
 
 def with_additions(asked: SpaceFile, builder: SpaceBuilder, added: Iterable[Relative]) -> SpaceFile:
-    """Any space, with the drafters and checkpoints that the user named."""
+    """Add to any space the drafters and checkpoints that the user named."""
     for relative in added:
         if relative.method is None:
             models = asked.knobs.get("model", Choices(())).values
@@ -135,7 +140,7 @@ def _with_drafter(asked: SpaceFile, builder: SpaceBuilder, drafter: Relative) ->
 
 
 def _counts_around(method: str, tokens: int | None) -> Choices:
-    """Token counts to begin with, from the one that the recipe has or that the drafter was trained for."""
+    """Choose the first token counts to try, from the one that the recipe has or that the drafter was trained for."""
     if method == "dspark":
         # vLLM refuses less than the drafter's block, and anything more but a multiple of it. Blocks hold 5 to 8.
         tokens = tokens or 7
@@ -148,7 +153,7 @@ def _counts_around(method: str, tokens: int | None) -> Choices:
 
 
 def _extensible(method: str, counts: Choices, own: int | None) -> Choices:
-    """`counts`, with those on either side that the search adds while the best lies at an edge."""
+    """Give `counts` the further ones on either side, which the search adds while the best lies at an edge."""
     listed = [count for count in (*counts.values, own) if isinstance(count, int)]
     low, high = min(listed), max(listed)
     if method == "dspark":

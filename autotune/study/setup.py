@@ -68,7 +68,7 @@ class NewStudy:
 
 
 def is_cluster(options: LaunchOptions) -> bool:
-    """sparkrun's hosts serve each trial together; any other launcher's run trials side by side."""
+    """Tell whether the hosts serve each trial together, as sparkrun's do. Others run trials side by side."""
     return options.launcher == "sparkrun" and len(options.hosts) > 1
 
 
@@ -86,7 +86,7 @@ def diagnosed(study: Study, evidence: Evidence) -> Study:
 
 
 def settings_for_try(study: Study, sets: Mapping[str, str]) -> Settings:
-    """The baseline with `--set` values, which may lie outside the space. Raises InputError if it cannot be written."""
+    """Apply `--set` values, in the space or not, to the baseline. Raises InputError if they cannot be written."""
     if study.is_comparison:
         raise InputError(f"{study.name} compares whole recipes. Save your idea as a recipe, and compare that too.")
     source = study.source_of({})
@@ -98,7 +98,7 @@ def settings_for_try(study: Study, sets: Mapping[str, str]) -> Settings:
 
 
 def distinct_launches(study: Study) -> list[Launch]:
-    """The baseline, then a launch for each other recipe, image, node count and weights that the study may need."""
+    """Return the baseline's launch, then one for each other recipe, image, node count and weights in the study."""
     launches: dict[object, Launch] = {}
     makers: dict[Value, LaunchMaker] = {}
     for settings in _each_value_once(study):
@@ -153,7 +153,7 @@ def set_up_study(request: StudyRequest) -> NewStudy:
 
 
 def ask_engines(new: NewStudy, say: Callable[[str], None]) -> NewStudy:
-    """The study without what its engine would refuse. Each image is asked once for its flags, and loads no weights."""
+    """Leave out of the study what its engine would refuse. Each image is asked for its flags, and loads no weights."""
     if new.tuning is None:
         return new
     options = new.study.launch
@@ -272,7 +272,7 @@ def _with_its_model(source: Source, sets: Settings, options: LaunchOptions) -> L
 
 
 def _on_the_host(launch: Launch, options: LaunchOptions) -> tuple[ModelFacts, Mapping[str, ModelFacts]]:
-    """What the first host knows of the model, and of the others in its cache.
+    """Ask the first host what it knows of the model, and of the others in its cache.
 
     If it is out of reach, the plan says so and a start stops at it.
     """
@@ -314,7 +314,7 @@ def _slug(reference: str) -> str:
 
 
 def _labelled(references: tuple[str, ...]) -> dict[str, str]:
-    """Each reference under its file's name, numbered where two share one."""
+    """Label each reference with its file's name, numbered where two share one."""
     labelled: dict[str, str] = {}
     for reference in references:
         labelled[first_free(_slug(reference), labelled)] = reference
