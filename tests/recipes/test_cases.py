@@ -124,3 +124,14 @@ def test_a_key_that_sed_writes_is_a_secret():
 def test_a_step_before_an_unknown_server_is_not_taken_for_it(tmp_path, step):
     (tmp_path / "run.sh").write_text(step.format("'print(1)' a b c d") + "\ndocker run -d i serve-it --model m\n")
     assert render_recipe(str(tmp_path / "run.sh"), {}).launch.argv == ("serve-it", "--model", "m")
+
+
+def test_a_unit_that_a_drop_in_changes_is_refused_and_both_as_one_file_are_read(tmp_path):
+    unit, override = tmp_path / "llm.service", "[Service]\nExecStart=\nExecStart=/usr/bin/vllm serve acme/new\n"
+    unit.write_text("[Service]\nExecStart=/usr/bin/vllm serve acme/old\n")
+    (tmp_path / "llm.service.d").mkdir()
+    (tmp_path / "llm.service.d/override.conf").write_text(override)
+    with pytest.raises(InputError, match=r"override\.conf sets ExecStart\. Save what `systemctl cat llm\.service`"):
+        render_recipe(str(unit), {})
+    (tmp_path / "both.service").write_text(f"# {unit}\n{unit.read_text()}\n# override.conf\n{override}")
+    assert render_recipe(str(tmp_path / "both.service"), {}).launch.model == "acme/new"

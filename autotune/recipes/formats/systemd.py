@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from autotune.files import read_text
 from autotune.launch import Launch
 from autotune.recipes.formats.commands import CommandForm, PlainCommand, reworded, spell_word, split_words
 from autotune.recipes.formats.script import may_be_unknown
@@ -20,6 +21,7 @@ from autotune.space import Value, spell
 # A comment may stand between continued lines.
 _SETTING = re.compile(r"(?m)^[ \t]*(?:\[(\w+)\]|(\w+)[ \t]*=[ \t]*((?:.*\\\n(?:[ \t]*[#;].*\n)*)*.*))")
 _SPECIAL = re.compile(r"(?m)^[ \t]*[#;].*\n|%.|\$\$|\$\{\w+\}|(?<!\S)\$\w+(?!\S)|\\[^\n]")
+_READ = {"ExecStart", "Environment", "EnvironmentFile", "WorkingDirectory"}
 _ESCAPES = {"n": "\n", "t": "\t", "s": " ", '"': '"', "'": "'", "\\": "\\"}
 # What systemd fills in is never split or unquoted, so such characters are held back until the words are found.
 _HELD_BACK = {ord(char): 0xF0000 + ord(char) for char in " \t\n'\"\\"}
@@ -42,6 +44,8 @@ class Unit(CommandForm):
 
     def __init__(self, source: Source, supplied: Mapping[str, Value], companions: Companions) -> None:
         super().__init__(source, supplied, companions)
+        if companions.is_looking:
+            self._refuse_drop_ins()
         self._settings = list(_service_settings(source.text))
         self._used: dict[str, Value] = {}
         self._missing: list[str] = []
@@ -55,6 +59,17 @@ class Unit(CommandForm):
         if stray := re.compile(r"(?:\s|[#;].*+)*+(--?[A-Za-z][\w-]*)").match(source.text, self._start.end):
             raise self.refusal(f"{stray[1]} is cut off from ExecStart. End the line before it with a backslash.")
         self._filled = self._fill(self._start.value, variables=True)
+
+    def _refuse_drop_ins(self) -> None:
+        """Refuse a unit whose command systemd takes in part from other files, as after `systemctl edit`."""
+        unit = Path(self.source.origin)
+        folders = [unit.parent, *([Path("/etc/systemd/system")] if "lib/systemd/system" in str(unit) else [])]
+        for file in (file for folder in folders for file in sorted((folder / f"{unit.name}.d").glob("*.conf"))):
+            if changed := {setting.name for setting in _service_settings(read_text(file))} & _READ:
+                raise self.refusal(
+                    f"the drop-in {file} sets {', '.join(sorted(changed))}. Save what `systemctl cat {unit.name}` "
+                    "prints as one file, and give that."
+                )
 
     def _all(self, name: str) -> list[_Setting]:
         """An empty value undoes those before it."""
