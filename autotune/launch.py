@@ -37,10 +37,6 @@ class Mount:
         target = fields.get("target") or fields.get("dst") or fields.get("destination", "")
         return cls(fields.get("source") or fields.get("src", ""), target, "ro" if is_read_only else "rw")
 
-    @property
-    def is_read_only(self) -> bool:
-        return "ro" in self.mode.split(",")
-
 
 @dataclass(frozen=True)
 class ContainerCommand:

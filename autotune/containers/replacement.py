@@ -7,9 +7,11 @@ from typing import Any
 
 from autotune.containers.changed_files import changes_of, deleted, read_changes, read_path, write_entries
 from autotune.containers.containers import OwnersContainer, find_container
-from autotune.containers.snapshot import image_name, make_image, new_snapshot_name
+from autotune.containers.snapshot import image_name, make_image, new_image_name, repository_of
 from autotune.hosts.dockerd import Dockerd
 from autotune.launch import OwnFiles
+
+_BASE = "base"
 
 
 def replacement_name(name: str) -> str:
@@ -19,6 +21,12 @@ def replacement_name(name: str) -> str:
 def find_or_replacement(dockerd: Dockerd, name: str) -> OwnersContainer | None:
     """Return the container of this name, or the one that waits to replace it while it is paused."""
     return find_container(dockerd, name) or find_container(dockerd, replacement_name(name))
+
+
+def base_images(dockerd: Dockerd, name: str) -> list[str]:
+    """Return the images that were made for the replacements of the container of this name."""
+    with dockerd.client() as client:
+        return [tag for image in client.api.images(repository_of(name, _BASE)) for tag in image["RepoTags"] or ()]
 
 
 def copy_key_files(dockerd: Dockerd, files: OwnFiles, container: str) -> None:
@@ -45,7 +53,7 @@ def make_replacement(container: OwnersContainer) -> OwnersContainer:
     changes = {} if container.host_config.get("ReadonlyRootfs") else changes_of(container)
     image = image_name(container)
     if removed := deleted(changes):
-        image = new_snapshot_name(container, "base")
+        image = new_image_name(container.name, _BASE)
         make_image(container, image, removed)
     config = {
         **container.config,

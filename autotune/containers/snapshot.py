@@ -22,9 +22,13 @@ _NOT_NEEDED = re.compile(r".*(/\.cache/huggingface/(hub|xet)/|(\.log|_history|no
 _LARGEST_MASKED_BYTES = 32 << 20  # anything larger is weights or a library
 
 
-def new_snapshot_name(container: OwnersContainer, kind: str = "snapshot") -> str:
+def repository_of(container: str, kind: str) -> str:
+    return "local/" + "-".join([*re.findall(r"[a-z0-9]+", container.lower()), kind])
+
+
+def new_image_name(container: str, kind: str = "snapshot") -> str:
     """Return a name that no image has, so that each belongs to one study or export."""
-    return "local/" + "-".join([*re.findall(r"[a-z0-9]+", container.name.lower()), kind]) + f":{uuid.uuid4().hex[:12]}"
+    return f"{repository_of(container, kind)}:{uuid.uuid4().hex[:12]}"
 
 
 def take_snapshot(container: OwnersContainer, files: OwnFiles, secrets: Collection[str]) -> None:

@@ -17,7 +17,7 @@ from autotune.containers.containers import (
 from autotune.containers.key_files import is_key_file, named_key_files
 from autotune.containers.processes import from_program
 from autotune.containers.replacement import find_or_replacement
-from autotune.containers.snapshot import image_name, new_snapshot_name, take_snapshot
+from autotune.containers.snapshot import image_name, new_image_name, take_snapshot
 from autotune.errors import InputError
 from autotune.hosts.dockerd import Dockerd
 from autotune.launch import ContainerCommand, Flag, Launch, OwnFiles
@@ -76,7 +76,7 @@ def _launch(container: OwnersContainer, server: ServerProcess, remover: SecretRe
     keys = [path for path in changed if path in named_keys or is_key_file(path)]
     needed = [path for path in that_matter(changed, server) if path not in keys]
     files = OwnFiles(
-        container.name, image_name(container), new_snapshot_name(container) if needed else None, named_keys
+        container.name, image_name(container), new_image_name(container.name) if needed else None, named_keys
     )
     command, flags = _given_command(container), list(options_of(container))
     if not _starts_the_server(command, server, in_a_snapshot=bool(needed)):

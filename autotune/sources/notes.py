@@ -1,4 +1,4 @@
-"""What the user should know about a source that autotune wrote. It stands in that text, so an export keeps it."""
+"""What the user should know about a recipe that autotune wrote. It stands in that text, so an export keeps it."""
 
 from __future__ import annotations
 

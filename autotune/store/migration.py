@@ -46,8 +46,7 @@ def upgraded_header(header: Json, prompts: Prompts, trials: Iterable[Trial]) -> 
         "sources": {label: _without_nulls(source) for label, source in header["sources"].items()},
     }
     study = decode_header(fields, prompts)
-    formless = [label for label, source in header["sources"].items() if source.get("form") is None]
-    sources = {**study.sources, **_with_forms(study, formless, list(trials))}
+    sources = {**study.sources, **_upgraded_scripts(study, header["sources"], list(trials))}
     study = _with_probes_stated(replace(study, sources=sources))
     with suppress(InputError):  # a recipe that can no longer be rendered must not hide the study's samples
         return _with_unvaried_knobs(study)
@@ -58,13 +57,14 @@ def _without_nulls(document: Json) -> Json:
     return {key: value for key, value in document.items() if value is not None}
 
 
-def _with_forms(study: Study, labels: Iterable[str], trials: Sequence[Trial]) -> dict[str, Source]:
+def _upgraded_scripts(study: Study, stored: Json, trials: Sequence[Trial]) -> dict[str, Source]:
+    """Convert the sources that are scripts, and those that have no form and so may be."""
     sources = {}
-    for label in labels:
-        from autotune.store.old_scripts import with_its_form
+    for label in (label for label, source in stored.items() if source.get("form") in (None, "script")):
+        from autotune.store.old_scripts import upgraded_script
 
         first = next((trial for trial in trials if trial.argv and trial.settings.get(RECIPE, label) == label), None)
-        sources[label] = with_its_form(study.sources[label], study, first)
+        sources[label] = upgraded_script(study.sources[label], study, first)
     return sources
 
 

@@ -1,4 +1,4 @@
-"""The migration of a `docker run` script that was stored with no form, when scripts were read more loosely."""
+"""The migration of a `docker run` script that was stored when scripts were read more loosely."""
 
 from __future__ import annotations
 
@@ -16,23 +16,23 @@ from autotune.recipes.read.tidy import tidy
 from autotune.recipes.script.expansion import Expander
 from autotune.recipes.script.paste import pasted_starts
 from autotune.recipes.script.starts import DOCKER_RUN
-from autotune.recipes.script.variables import DOUBT
+from autotune.recipes.script.variables import UNCERTAIN
 from autotune.recipes.text.shell import ShellError, secrets_in
 from autotune.records import Source, Study, Trial
 from autotune.spaces.apply import launch_for
 
 
-def with_its_form(source: Source, study: Study, trial: Trial | None) -> Source:
-    """Name the source's form. A script that is now read otherwise than `trial` ran it becomes that trial's launch."""
-    text = tidy(source.text)
-    if RECIPE_KEY.search(text) or not DOCKER_RUN.search(text):
+def upgraded_script(source: Source, study: Study, trial: Trial | None) -> Source:
+    """Name a script's form. If it is now refused, or read otherwise than `trial` ran it, it becomes that launch."""
+    text, had_form = tidy(source.text), source.form == "script"
+    if not DOCKER_RUN.search(text) or (RECIPE_KEY.search(text) and not had_form):
         return source
     source = replace(source, form="script")
     if trial is None:
         return source
     with suppress(InputError):
         read = launch_for(source, {**study.fixed, **trial.settings}, study.facts)
-        if (read.argv, read.env, read.image) == (trial.argv, trial.env, trial.image):
+        if had_form or (read.argv, read.env, read.image) == (trial.argv, trial.env, trial.image):
             return source
     runs = []
     for start in pasted_starts(text, Expander("", source.placeholders, Companions({}))):
@@ -47,7 +47,7 @@ def with_its_form(source: Source, study: Study, trial: Trial | None) -> Source:
 def _as_it_ran(run: StartCommand, trial: Trial) -> Launch:
     """Return the trial's image, words and variables with the script's Docker options."""
     flags = [
-        (option.name, option.value and DOUBT.sub(r"${\1}", option.value))
+        (option.name, option.value and UNCERTAIN.sub(r"${\1}", option.value))
         for option in run.options
         if option.name not in ("--env", "--entrypoint")
     ]

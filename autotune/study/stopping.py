@@ -14,12 +14,12 @@ from autotune.errors import AutotuneError, InputError
 from autotune.hosts.host import open_host
 from autotune.launchers import clean_up
 from autotune.records import Study
-from autotune.sources.snapshots import remove_snapshots
 from autotune.store import StoredStudy
 from autotune.store.home import state_folder
 from autotune.study import unattended
+from autotune.study.leftovers import remove_leftovers
 from autotune.study.loop import settle_lost_trials
-from autotune.study.machine import host_of, this_machine
+from autotune.study.machine import host_of
 
 _WIND_DOWN_S = 60.0  # for a worker to remove its server and record its trial, before it is killed
 _KILLED_S = 5.0
@@ -57,8 +57,7 @@ def delete(stored: StoredStudy, say: Callable[[str], None], *, regardless: bool)
             raise AutotuneError(
                 f"{error} Only this study knows how to start it; --yes deletes it all the same."
             ) from None
-    study = stored.header
-    remove_snapshots(study.sources.values(), study.launch.hosts[0], say, is_its_machine=study.machine == this_machine())
+    remove_leftovers(stored.header, say)
     stored.delete()
     shutil.rmtree(stored.folder, ignore_errors=True)
 

@@ -7,12 +7,12 @@ import pytest
 from autotune.recipes import render, write_back
 from autotune.records import Source, Study, Trial
 from autotune.space import Space
-from autotune.store.old_scripts import with_its_form
+from autotune.store.old_scripts import upgraded_script
 
 
 def migrated(text, *argv):
     trial = Trial(0, {}, "baseline", argv=argv, image="i")
-    return with_its_form(Source("/old.sh", text), Study("old", Space(()), {}), trial)
+    return upgraded_script(Source("/old.sh", text), Study("old", Space(()), {}), trial)
 
 
 def test_one_that_reads_as_it_ran_stays_a_script():

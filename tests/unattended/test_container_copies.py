@@ -10,7 +10,7 @@ import tarfile
 import pytest
 
 from autotune.containers.containers import find_container, open_docker
-from autotune.containers.replacement import make_replacement
+from autotune.containers.replacement import base_images, make_replacement
 from autotune.recipes import render
 from autotune.recipes.docker_options import OPTIONS, create_request, inspected_flags, set_option
 from autotune.records import LOCAL
@@ -173,6 +173,8 @@ def test_a_replacement_has_every_file_and_its_image_has_no_secret(served):
         docker("start", replacement.id)
         found = docker("exec", replacement.id, "bash", "-c", f"{LOOK}; cat /root/.cache/huggingface/token /etc/llm")
         assert found == f"{AS_MODDED}\n{TOKEN}\n{KEY}"
+        with open_docker(LOCAL) as dockerd:
+            assert base_images(dockerd, owners.name) == [image]
         layers = layers_of(image)
         assert TOKEN.encode() not in layers and KEY.encode() not in layers
     finally:

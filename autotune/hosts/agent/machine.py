@@ -119,6 +119,12 @@ def make_folders(paths: list[str], open_to_all: bool = False) -> None:
                 path.chmod(0o777)
 
 
+def remove_folder(path: str) -> bool:
+    """Remove a folder with its contents, as far as this user may. Return whether it is gone."""
+    shutil.rmtree(path, ignore_errors=True)
+    return not Path(path).exists()
+
+
 def enter(folder: str) -> str:
     """Work in `folder`, if it is still there. Returns the folder that is worked in."""
     with suppress(OSError):

@@ -9,6 +9,7 @@ from pathlib import PurePosixPath
 from autotune.hosts.agent import machine
 from autotune.hosts.agent import weights as disk
 from autotune.hosts.context import HostContext
+from autotune.hosts.host import Host
 from autotune.launch import Copy, Launch
 from autotune.launchers.checkpoints import WeightsLocation, locations, trusted_layout
 from autotune.launchers.docker.layout import Layout
@@ -37,6 +38,11 @@ def refusals(launch: Launch, options: LaunchOptions) -> list[str]:
     return found
 
 
+def private_cache(host: Host, study_uid: str) -> str:
+    """Return the folder on the host in which a study's untrusted trials keep their compiled kernels."""
+    return f"{host.account['home']}/.cache/autotune/compile/untrusted-{study_uid}"
+
+
 def confined_layout(context: HostContext, launch: Launch) -> Layout:
     """Built from nothing: only the weights and a few harmless options are taken over from the recipe."""
     host, account = context.host, context.host.account
@@ -50,13 +56,13 @@ def confined_layout(context: HostContext, launch: Launch) -> Layout:
     layout.add("--security-opt=no-new-privileges", "--shm-size=32g", "--pids-limit=8192")
     layout.options |= {flag: asked.options[flag] for flag in _KEPT if flag in asked.options}
     # Kernels that this image compiles must never be loaded by another, so its caches are the study's own.
-    layout.mount_private_caches(f"{account['home']}/.cache/autotune/compile/untrusted-{context.study_uid}")
+    layout.mount_private_caches(private_cache(host, context.study_uid))
     layout.env |= {"HF_HOME": "/tmp/huggingface", "HF_HUB_CACHE": asked.hub(launch)}
     layout.env |= {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
     for location in locations(host, launch, asked):
         _mount_weights(layout, context, location)
     left = [flag for flag, _ in launch.docker_flags if flag not in _MOUNTING and use_of(flag) in ("trial", None)]
-    left += ["every mount but the weights"] if set(dict(flags)) & set(_MOUNTING) else []
+    left += ["every mount but the weights"] if launch.mounts else []
     if left:
         layout.notes.append(f"--untrusted leaves out: {', '.join(dict.fromkeys(left))}.")
     return layout

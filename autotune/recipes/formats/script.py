@@ -19,7 +19,7 @@ from autotune.recipes.script.assignments import multiplies
 from autotune.recipes.script.expansion import Expander
 from autotune.recipes.script.paste import is_paste, pasted_starts
 from autotune.recipes.script.starts import DETACHING, Start
-from autotune.recipes.script.variables import DOUBT, OF_THE_HOST, unescaped
+from autotune.recipes.script.variables import OF_THE_HOST, UNCERTAIN, unescaped
 from autotune.recipes.script.walk import Walk
 from autotune.recipes.text.shell import ShellError, for_double_quotes, quote
 from autotune.recipes.text.spans import Filled, Piece
@@ -164,7 +164,7 @@ class Script(Form):
         elif any(value != self._anchored(name, value) for name, value in self._stated_flags()):
             texts.append(run.start.folder or "")
         for text in texts:
-            if error := self._expander.doubts.error(text):
+            if error := self._expander.uncertainties.error(text):
                 raise self._located(error, self.source.text)
         own = [word for option in run.options if option.name != "--user" for word in option.words]
         for word in (*own, *run.arguments):
@@ -189,7 +189,7 @@ class Script(Form):
         exported |= dict(word.text.split("=", 1) for word in run.assignments)
         env = exported if run.image is None else dict(self._container_env(exported))
         # However the script comes by a secret, a trial takes it from the environment.
-        secrets = {name: f"${{{name}}}" for name in env if is_secret_name(name) and DOUBT.search(env[name])}
+        secrets = {name: f"${{{name}}}" for name in env if is_secret_name(name) and UNCERTAIN.search(env[name])}
         return env | secrets | run.server.env
 
     def _container_env(self, exported: Mapping[str, str]) -> Iterator[tuple[str, str]]:
@@ -244,7 +244,7 @@ class Script(Form):
             shell_after=server.after,
             shell_words=server.shell_words,
             implied_words=len(run.lead) if run.is_lead_implied and not run.script else 0,
-            docker_flags=tuple((name, value and DOUBT.sub(r"${\1}", value)) for name, value in flags),
+            docker_flags=tuple((name, value and UNCERTAIN.sub(r"${\1}", value)) for name, value in flags),
             notes=tuple(self._notes()),
             shell_variables=server.variables,
         )

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from autotune.recipes.script.expansion import Expander, is_pattern_of_files
 from autotune.recipes.script.structure import Simple
-from autotune.recipes.script.variables import ARGUMENTS, DOUBT, STEPS, Held
+from autotune.recipes.script.variables import ARGUMENTS, STEPS, UNCERTAIN, Held
 from autotune.recipes.text.shell import Word
 
 ASSIGNS = re.compile(r"([A-Za-z_]\w*)(\[[^]]*\])?(\+?)=")
@@ -29,9 +29,9 @@ def assign(text: str, node: Simple, word: Word, expander: Expander) -> None:
         value = expander.value(text[target.end() : word.end]).replace("${@", f"${{{name}@")
     held = expander.scope.held.get(name)
     if name in expander.attributed:
-        value = expander.doubt(name, "what `readonly` or `declare` has made of it")
+        value = expander.uncertain(name, "what `readonly` or `declare` has made of it")
     elif index or (isinstance(held, tuple) and isinstance(value, str)):
-        value = expander.doubt(name, "an assignment to one item of an array")
+        value = expander.uncertain(name, "an assignment to one item of an array")
     elif appends:
         before = expander.own(name) or ()
         items = before if isinstance(before, tuple) else (before,)
@@ -43,7 +43,7 @@ def assign(text: str, node: Simple, word: Word, expander: Expander) -> None:
 
 def _items(spelled: str, expander: Expander) -> list[str]:
     if re.match(r"\[\w+\]=", spelled) or multiplies(spelled):
-        return [expander.doubt("", f"`{spelled}`, which autotune does not work out")]
+        return [expander.uncertain("", f"`{spelled}`, which autotune does not work out")]
     return expander.words(spelled)
 
 
@@ -64,7 +64,7 @@ def declare(text: str, node: Simple, words: Sequence[Word], expander: Expander) 
         if word.text.startswith(("-", "+")):
             continue
         if not name.isidentifier() or ("n" in options and builtin.text != "export"):
-            expander.scope.forget_all(expander.doubt("", f"what `{builtin.text}` sets here"))
+            expander.scope.forget_all(expander.uncertain("", f"what `{builtin.text}` sets here"))
             continue
         names.append(name)
         outer = dict(expander.scope.held)
@@ -72,7 +72,7 @@ def declare(text: str, node: Simple, words: Sequence[Word], expander: Expander) 
             expander.scope.assign(name, None)
         assign(text, node, word, expander)
         if set(options) - set("-xragf"):
-            expander.scope.assign(name, expander.doubt(name, f"`{builtin.text} {options}`"))
+            expander.scope.assign(name, expander.uncertain(name, f"`{builtin.text} {options}`"))
         if builtin.text == "export" or "x" in options:
             expander.scope.exported.add(name)
         if name in expander.scope.held:
@@ -90,16 +90,16 @@ def change_variables(words: Sequence[str], expander: Expander) -> None:
     if program in _READS or (program == "printf" and arguments[:1] == ["-v"]):
         named = arguments[1:2] if program == "printf" else [word for word in arguments if " " not in word]
         for name in re.findall(r"\b[A-Za-z_]\w*", " ".join(arguments if program == "let" else named)):
-            scope.assign(name, expander.doubt(name, f"what `{program}` gives"))
+            scope.assign(name, expander.uncertain(name, f"what `{program}` gives"))
     elif program == "unset" and "-f" not in arguments:
         for word in arguments:
             _unset(word, expander)
     elif program == "shift":
         held, count = scope.held.get(ARGUMENTS), "".join(arguments) or "1"
-        if isinstance(held, tuple) and count.isdecimal() and not DOUBT.search("".join(held)):
+        if isinstance(held, tuple) and count.isdecimal() and not UNCERTAIN.search("".join(held)):
             scope.held[ARGUMENTS] = held[int(count) :] if int(count) <= len(held) else held
         elif held:
-            scope.held[ARGUMENTS] = expander.doubt("", "`shift`")
+            scope.held[ARGUMENTS] = expander.uncertain("", "`shift`")
     elif program == "shopt":
         expander.may_ignore_case |= "nocasematch" in arguments
     elif program == "set":
@@ -112,10 +112,10 @@ def _unset(word: str, expander: Expander) -> None:
     name = word.partition("[")[0]
     if name.isidentifier():
         is_gone = name == word and name not in expander.attributed
-        expander.scope.held[name] = None if is_gone else expander.doubt(name, "what `unset` leaves of it")
+        expander.scope.held[name] = None if is_gone else expander.uncertain(name, "what `unset` leaves of it")
         expander.scope.exported.discard(word)
     elif not word.startswith("-"):
-        expander.scope.forget_all(expander.doubt("", "what is `unset` here"))
+        expander.scope.forget_all(expander.uncertain("", "what is `unset` here"))
 
 
 def _set(arguments: list[str], expander: Expander) -> None:
@@ -131,7 +131,7 @@ def _set(arguments: list[str], expander: Expander) -> None:
 def _change_folder(words: Sequence[str], expander: Expander) -> None:
     target = next((word for word in words[1:] if word not in ("--", "-P")), "${HOME}")
     if words[0] == "popd" or target == "-":
-        target = expander.doubt("", f"the folder that `{words[0]}` returns to")
+        target = expander.uncertain("", f"the folder that `{words[0]}` returns to")
     is_absolute = target.startswith(("/", "${"))
     expander.scope.held["PWD"] = target if is_absolute else posixpath.join(expander.value("$PWD"), target)
     add_step(f'cd "{target}"', expander)

@@ -1,4 +1,4 @@
-"""Fill in a word's variables as bash would. Whatever is not known for certain becomes a doubt."""
+"""Fill in a word's variables as bash would. Whatever is not known for certain is marked as uncertain."""
 
 from __future__ import annotations
 
@@ -10,7 +10,16 @@ from itertools import takewhile
 
 from autotune.recipes.read.companions import Companions
 from autotune.recipes.script.trimming import TRIMS, trimmed
-from autotune.recipes.script.variables import ARGUMENTS, DOUBT, OF_THE_HOST, Doubts, Held, Scope, literal, unescaped
+from autotune.recipes.script.variables import (
+    ARGUMENTS,
+    OF_THE_HOST,
+    UNCERTAIN,
+    Held,
+    Scope,
+    Uncertainties,
+    literal,
+    unescaped,
+)
 from autotune.recipes.text.shell import ASSIGNMENT, ShellError, Word, commands, for_double_quotes, part_at
 from autotune.recipes.text.spans import Filled, Piece
 from autotune.secrets import is_secret_name
@@ -30,9 +39,9 @@ class Expander:
     """Expands words in `scope`. `used` gathers the variables that it met, which serve as the file's placeholders."""
 
     def __init__(self, path: str, supplied: Mapping[str, Value], companions: Companions) -> None:
-        self.scope, self.doubts = Scope(), Doubts()
+        self.scope, self.uncertainties = Scope(), Uncertainties()
         self.used: dict[str, Value] = {}
-        self.position = 0  # the place in the script to which a doubt is put down
+        self.position = 0  # the place in the script to which an uncertainty is put down
         self.attributed: set[str] = set()  # what is read-only, or what `declare` has told to change its values
         self.may_ignore_case = False  # once `shopt` has named nocasematch
         self._fetched_secrets: set[str] = set()  # those that the script gets somehow, as from a file
@@ -41,8 +50,8 @@ class Expander:
             name: for_double_quotes(spell(value)) for name, value in supplied.items() if value is not None
         }
 
-    def doubt(self, name: str, problem: str) -> str:
-        return self.doubts.mark(name, problem, self.position)
+    def uncertain(self, name: str, problem: str) -> str:
+        return self.uncertainties.mark(name, problem, self.position)
 
     def value(self, spelled: str) -> str:
         """The value of a word that is not split, such as an assignment's."""
@@ -52,7 +61,7 @@ class Expander:
         return [field for field in self._fields(spelled) if field is not None]
 
     def tested(self, value: str) -> str | None:
-        """The text that a condition would see, or None if it is in doubt."""
+        """The text that a condition would see, or None if it is uncertain."""
 
         def seen(part: re.Match[str]) -> str:
             if part[0].startswith("\\"):
@@ -62,7 +71,7 @@ class Expander:
             is_set |= is_secret_name(name) and bool(self._companions.variable(name))
             return SOMETHING if is_set else ""
 
-        return None if DOUBT.search(value) else _PART.sub(seen, value)
+        return None if UNCERTAIN.search(value) else _PART.sub(seen, value)
 
     def fill(self, text: str, words: Sequence[Word]) -> Filled:
         """`text` with the variables of these words filled in, and still quoted as the shell needs."""
@@ -136,7 +145,7 @@ class Expander:
             is_known = index in ("@", "*", "#") and all(literal(item) is not None for item in items)
             return [str(len(items)) if is_known else self._not_followed(spelled)]
         if index == "*" and self.scope.held.get("IFS") is not None:
-            return [self.doubt("", "a changed IFS")]
+            return [self.uncertain("", "a changed IFS")]
         if index == "*":
             items = (" ".join(items),) if items else ()
         elif index != "@":
@@ -155,7 +164,7 @@ class Expander:
         colon, operator, operand = use[5], use[6], use[7]
         seen = self.tested(" ".join(items))
         if seen is None or operator == "?":
-            return None  # a doubt stays one
+            return None  # an uncertainty stays one
         is_unfilled = not items or (seen == "" and is_secret_name(name))
         is_set = seen != "" if colon else not is_unfilled
         if is_set and re.search(r"(?<![$\\])\{", operand):  # bash ends the expansion at the first `}`
@@ -185,7 +194,7 @@ class Expander:
         scope = self.scope
         held = scope.held.get(name)
         if is_secret_name(name):
-            if isinstance(held, str) and held and not DOUBT.search(held):
+            if isinstance(held, str) and held and not UNCERTAIN.search(held):
                 return held
             self._fetched_secrets |= {name} if held else set()
             return f"${{{name}}}"
@@ -203,22 +212,22 @@ class Expander:
     def _note(self, name: str, value: Held) -> None:
         is_own = name in (ARGUMENTS, "0", "BASH_SOURCE", *OF_THE_HOST) or is_secret_name(name)
         if not is_own and not isinstance(value, tuple) and not (name.isdecimal() and ARGUMENTS in self.scope.held):
-            self.used.setdefault(name, None if value is None or DOUBT.search(value) else unescaped(value))
+            self.used.setdefault(name, None if value is None or UNCERTAIN.search(value) else unescaped(value))
 
     def _split(self, value: str, quoted: bool) -> Fields:
         if quoted or re.fullmatch(r"\$\(.*\)", value):
             return [value]
         separators = self.scope.held.get("IFS")
         if separators is not None and re.search(rf"[\s{re.escape(str(separators))}]", value):
-            return [self.doubt("", "a changed IFS")]
+            return [self.uncertain("", "a changed IFS")]
         if any(map(is_pattern_of_files, value.split())):
-            return [self.doubt("", "the files that match a pattern")]
+            return [self.uncertain("", "the files that match a pattern")]
         return [part or None for part in re.split(r"\s+(?!-[ug]\))", value)]
 
     def _not_followed(self, spelled: str) -> str:
         shown = " ".join(spelled.split())
         shown = shown if len(shown) < 50 else f"{shown[:45]}..."
-        return self.doubt("", f"`{shown}`, which autotune does not work out")
+        return self.uncertain("", f"`{shown}`, which autotune does not work out")
 
     def _computed(self, spelled: str) -> str:
         """Only products of numbers, the parts of paths and names, and a plain printf are worked out."""
@@ -234,7 +243,7 @@ class Expander:
             value = self._trimmed(trim[1], trim[2])
         if value is None:
             for name in re.findall(r"\b[A-Za-z_]\w*", spelled) if changes_a_number(spelled) else ():
-                self.scope.assign(name, self.doubt(name, "arithmetic"))
+                self.scope.assign(name, self.uncertain(name, "arithmetic"))
             return self._not_followed(spelled)
         return value
 

@@ -68,6 +68,6 @@ def _assign(text: str, found: re.Match[str], expander: Expander) -> None:
         name, before = target[1], expander.scope.held.get(target[1])
         assignments.assign(text, node, word, expander)
         if found[0].startswith("&&") or before not in (None, expander.scope.held[name]):
-            expander.scope.held[name] = expander.doubt(name, "which of the lines above are run")
+            expander.scope.held[name] = expander.uncertain(name, "which of the lines above are run")
         if "export" in (found["keyword"] or ""):
             expander.scope.exported.add(name)

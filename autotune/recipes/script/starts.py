@@ -40,7 +40,7 @@ class Start:
     env: tuple[tuple[str, str], ...] = ()  # what the script has exported
     steps: tuple[str, ...] = ()  # the commands that a server on the host depends on, such as `cd`
     folder: str | None = None  # where the script has changed to
-    unknown: str | None = None  # the doubt on what else it may have exported
+    unknown: str | None = None  # the mark of uncertainty for what else it may have exported
 
 
 def program_at(words: Sequence[str]) -> int | None:

@@ -1,7 +1,8 @@
 """What is known of a script's variables at one place in it.
 
 A value is kept as it would be written between double quotes. So a literal `$` is escaped, and a bare one marks what
-is not filled in: `${NAME}` for a secret, a variable of the host or one with no value, and `${NAME@3}` for doubt 3.
+is not filled in: `${NAME}` for a secret, a variable of the host or one with no value, and `${NAME@3}` for the
+uncertainty with the number 3.
 """
 
 from __future__ import annotations
@@ -12,7 +13,7 @@ from dataclasses import dataclass, field, replace
 
 from autotune.recipes.text.shell import ShellError
 
-DOUBT = re.compile(r"\$\{(\w*)@(\d+)\}")
+UNCERTAIN = re.compile(r"\$\{(\w*)@(\d+)\}")
 OF_THE_HOST = ("HOME", "PWD", "USER", "UID", "PATH", "HOSTNAME")  # always set, and left for the trial's host to fill in
 ARGUMENTS = "@"  # the variable that holds a function's arguments, or those after `set --`
 STEPS = "<steps>"  # the one that holds the commands which a server on the host depends on, such as `cd`
@@ -20,7 +21,7 @@ STEPS = "<steps>"  # the one that holds the commands which a server on the host 
 Held = str | tuple[str, ...] | None  # text, an array, or nothing after `unset`
 
 
-class Doubts:
+class Uncertainties:
     """Each place at which a value could not be known. It matters only if that value reaches the server."""
 
     def __init__(self) -> None:
@@ -35,7 +36,7 @@ class Doubts:
 
     def error(self, text: str) -> ShellError | None:
         """Why `text` is not certain, if it is not."""
-        mark = DOUBT.search(text)
+        mark = UNCERTAIN.search(text)
         if mark is None or int(mark[2]) >= len(self._found):
             return None
         problem, position = self._found[int(mark[2])]
@@ -51,7 +52,7 @@ class Scope:
     held: dict[str, Held] = field(default_factory=dict)
     exported: set[str] = field(default_factory=set)
     exports_all: bool = False  # after `set -a`
-    unknown: str | None = None  # the doubt on every variable that is not held, as after an `eval`
+    unknown: str | None = None  # the mark of uncertainty for every variable that is not held, as after an `eval`
 
     def copy(self) -> Scope:
         return replace(self, held=dict(self.held), exported=set(self.exported))
@@ -61,12 +62,12 @@ class Scope:
         if self.exports_all or name == "PATH":
             self.exported.add(name)
 
-    def forget_all(self, doubt: str) -> None:
+    def forget_all(self, uncertain: str) -> None:
         self.held = {name: value for name, value in self.held.items() if name in (ARGUMENTS, STEPS, "PWD")}
-        self.unknown = doubt
+        self.unknown = uncertain
 
 
-def joined(scopes: Sequence[Scope], doubt: Callable[[str], str]) -> Scope:
+def joined(scopes: Sequence[Scope], uncertain: Callable[[str], str]) -> Scope:
     """What holds whichever of these paths was taken."""
     result = scopes[0].copy()
     result.exported = {name for scope in scopes for name in scope.exported}
@@ -74,7 +75,7 @@ def joined(scopes: Sequence[Scope], doubt: Callable[[str], str]) -> Scope:
     for name in dict.fromkeys(name for scope in scopes for name in (*scope.held, *sorted(scope.exported))):
         values = {(name in scope.held, scope.held.get(name), name in scope.exported) for scope in scopes}
         if len(values) > 1:
-            result.held[name] = doubt(name)
+            result.held[name] = uncertain(name)
     return result
 
 

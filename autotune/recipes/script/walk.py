@@ -1,7 +1,7 @@
 """Follow a script, run with no arguments, to each command that may start a server.
 
 This is no interpreter. A branch is taken only where known text decides it. Elsewhere every path is followed, and a
-variable on which the paths disagree is in doubt from there on.
+variable on which the paths disagree is uncertain from there on.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from autotune.recipes.script import assignments, conditions
 from autotune.recipes.script.expansion import Expander, changes_a_number
 from autotune.recipes.script.starts import Start, may_start, mentions_server
 from autotune.recipes.script.structure import Branch, Case, Function, Group, Loop, Node, Not, Simple, parse
-from autotune.recipes.script.variables import ARGUMENTS, DOUBT, STEPS, Held, Scope, joined, literal, unescaped
+from autotune.recipes.script.variables import ARGUMENTS, STEPS, UNCERTAIN, Held, Scope, joined, literal, unescaped
 from autotune.recipes.text.shell import ShellError, Word
 
 Status = bool | None  # of a command: None where only running it would tell
@@ -29,7 +29,7 @@ _EXPORTS_A_FILE = re.compile(r"""export "?\$\((?:cat|grep -v '\^#') ([^\s|)]+)(?
 _LEAVES = {"exit": "exit", "return": "return", "break": "loop", "continue": "loop"}
 _MOST_STEPS = 20_000  # commands followed; a script of a thousand lines takes a few thousand
 _DEEPEST_CALL = 8
-_LOOP_PASSES = 4  # a doubt spreads by one assignment in each
+_LOOP_PASSES = 4  # an uncertainty spreads by one assignment in each
 
 
 class Walk:
@@ -142,7 +142,7 @@ class Walk:
 
         def once() -> Status:
             for name in re.findall(r"[A-Za-z_]\w*", "".join(head[:1])):
-                expander.scope.assign(name, expander.doubt(name, "a loop"))
+                expander.scope.assign(name, expander.uncertain(name, "a loop"))
             self._catching("loop", lambda: self.run(node.body), node.start, "a loop")
             return self.run(node.condition) if node.condition else None
 
@@ -151,7 +151,7 @@ class Walk:
             self._either([once, lambda: None], node.start, "a loop")
             if expander.scope == before:
                 return None
-        expander.scope.forget_all(expander.doubt("", "a loop"))
+        expander.scope.forget_all(expander.uncertain("", "a loop"))
         return None
 
     def _either(self, paths: Sequence[Callable[[], Status]], position: int, problem: str) -> Status:
@@ -182,7 +182,7 @@ class Walk:
         self._is_alive = bool(ends)
         self._locate(position)
         if ends:
-            self._expander.scope = joined(ends, lambda name: self._expander.doubt(name, problem))
+            self._expander.scope = joined(ends, lambda name: self._expander.uncertain(name, problem))
 
     def _simple(self, node: Simple) -> Status:
         if not node.words:
@@ -215,7 +215,7 @@ class Walk:
 
     def _program(self, node: Simple, prefix: Sequence[Word], words: list[str]) -> Status:
         name = words[0] if words else "true"
-        self._unnamed = self._expander.doubts.error(" ".join(words[: 1 + (name == "exec")])) or self._unnamed
+        self._unnamed = self._expander.uncertainties.error(" ".join(words[: 1 + (name == "exec")])) or self._unnamed
         if name in self._functions:
             return self._call(node, prefix, words)
         if may_start([unescaped(word) for word in words]):
@@ -230,7 +230,7 @@ class Walk:
         elif name == "eval" and re.search(r"shell(\.bash)? hook", self._spelled(node.words[-1])):
             assignments.add_step(f"eval {self._spelled(node.words[-1])}", self._expander)
         elif name in ("eval", "alias", "builtin"):
-            self._expander.scope.forget_all(self._expander.doubt("", f"what `{name}` does here"))
+            self._expander.scope.forget_all(self._expander.uncertain("", f"what `{name}` does here"))
         elif words:
             assignments.change_variables(words, self._expander)
         return {"true": True, ":": True, "false": False}.get(name)
@@ -279,7 +279,7 @@ class Walk:
     def _call(self, node: Simple, prefix: Sequence[Word], words: list[str]) -> Status:
         expander, position = self._expander, node.words[0].start
         if len(self._locals) >= _DEEPEST_CALL:
-            expander.scope.forget_all(expander.doubt("", "functions that call each other"))
+            expander.scope.forget_all(expander.uncertain("", "functions that call each other"))
             return None
         names = [ARGUMENTS, *(re.split(r"\W", word.text)[0] for word in prefix)]
         self._locals.append({name: (name in expander.scope.held, expander.scope.held.get(name)) for name in names})
@@ -345,9 +345,9 @@ class Walk:
         text = self._companions.file(path, self._needed_lines) if path and not _PROFILE.fullmatch(value) else None
         if text is None or len(self._locals) >= _DEEPEST_CALL:
             is_missing = path and text is None and not _PROFILE.fullmatch(value)
-            name = "a file whose name is not known" if DOUBT.search(value) else unescaped(value)
+            name = "a file whose name is not known" if UNCERTAIN.search(value) else unescaped(value)
             problem = f"{name}, which is missing" if is_missing else f"{name}, which is read in here"
-            expander.scope.forget_all(expander.doubt("", problem))
+            expander.scope.forget_all(expander.uncertain("", problem))
             return
         exports_all, position = expander.scope.exports_all, expander.position
         expander.scope.exports_all |= is_exported
