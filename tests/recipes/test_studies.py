@@ -36,7 +36,7 @@ def test_a_file_starts_a_study_with_no_more_options_and_comes_back_once_it_is_go
     files = [owner.write(name, text), owner.write(".env", "CONTEXT=4096\n")]
     owner.write("weights/config.json", "{}")
     owner.write("space.yaml", "kv_cache_dtype: [auto, fp8_e4m3]\n")
-    owner.run("study", "start", name, *BRIEF, "--trials", "2", "--sampler", "grid")
+    owner.run("study", "start", name, *BRIEF, "--trials", "2", "--sampler", "grid", "--yes")
     for file in files:
         file.unlink()
     assert [trial.outcome for trial in owner.study().trials[:2]] == ["measured", "measured"]
