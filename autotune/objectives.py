@@ -1,4 +1,4 @@
-"""What a study can optimise. A new objective is one row of `OBJECTIVES`, and its name in `records.Objective`."""
+"""What a study can optimise. A new objective is one row of `OBJECTIVES`."""
 
 from __future__ import annotations
 
@@ -6,6 +6,8 @@ import math
 import statistics
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
+from typing import Any
 
 from autotune.records import Goal, Objective, Speed, Target, Trial
 
@@ -21,10 +23,15 @@ class Measure:
     minimised: bool
     read: Reader
     in_cell: Callable[[Speed], float | None] | None = None  # where every cell has a figure of its own
+    # For a figure of the mean turn: its value from arrays of prefill and decode seconds, and the reply's tokens.
+    of_turn: Callable[[Any, Any, float], Any] | None = None
+    follows_decode: bool = False  # whether a figure that has no `of_turn` rises with decode speed
 
 
-def _of_first_cell(label: str, unit: str, minimised: bool, in_cell: Callable[[Speed], float | None]) -> Measure:
-    return Measure(label, unit, minimised, lambda trial, _: in_cell(trial.speeds[0]) if trial.speeds else None, in_cell)
+def _of_first_cell(label: str, unit: str, minimised: bool, figure: str, of_turn: Any = None) -> Measure:
+    """Describe an objective that is the attribute `figure` of each cell's `Speed`."""
+    in_cell = attrgetter(figure)
+    return Measure(label, unit, minimised, lambda t, _: in_cell(t.speeds[0]) if t.speeds else None, in_cell, of_turn)
 
 
 def ladder(speeds: Sequence[Speed]) -> list[Speed]:
@@ -82,15 +89,17 @@ def _kv_capacity(trial: Trial, _: Goal) -> float | None:
 
 
 OBJECTIVES: Mapping[Objective, Measure] = {
-    "latency": _of_first_cell("Turn", "ms", True, lambda speed: speed.latency_ms),
-    "speed": _of_first_cell("Decode", "tok/s", False, lambda speed: speed.decode_tps),
+    "latency": _of_first_cell(
+        "Turn", "ms", True, "latency_ms", lambda prefill_s, decode_s, _: 1000 * (prefill_s + decode_s)
+    ),
+    "speed": _of_first_cell("Decode", "tok/s", False, "decode_tps", lambda _, decode_s, tokens: tokens / decode_s),
     # Quality is a comparison of items between trials, so no trial has a figure by itself.
     "quality": Measure("Quality", "points", False, lambda *_: None),
-    "throughput": Measure("Throughput", "tok/s", False, _throughput, lambda speed: speed.total_tps),
-    "ttft": _of_first_cell("First token", "ms", True, lambda speed: speed.ttft_ms),
-    "prefill": _of_first_cell("Prefill", "tok/s", False, lambda speed: speed.prefill_tps),
-    "capacity": Measure("Capacity", "streams", False, _capacity),
-    "kv_capacity": Measure("KV cache", "tokens", False, _kv_capacity),
+    "throughput": Measure("Throughput", "tok/s", False, _throughput, attrgetter("total_tps"), follows_decode=True),
+    "ttft": _of_first_cell("First token", "ms", True, "ttft_ms", lambda prefill_s, *_: 1000 * prefill_s),
+    "prefill": _of_first_cell("Prefill", "tok/s", False, "prefill_tps"),
+    "capacity": Measure("Capacity", "streams", False, _capacity, follows_decode=True),
+    "kv_capacity": Measure("KV pool", "tokens", False, _kv_capacity),
     "memory": Measure("Memory", "GiB", True, lambda trial, _: trial.readings.peak_memory_gib),
 }
 

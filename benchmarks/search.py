@@ -1,9 +1,6 @@
-"""Put a simulated Spark behind the seams of the real study loop, for a scorer that loads `tune` by path.
+"""Puts a simulated Spark behind the seams of the real study loop, for `score.py` to load `tune` by path.
 
-A tuner is `tune(spark, model, budget_s, seed) -> settings`. `spark.boot(settings)` gives a server with
-`converse(conversations)`, `divergence(positions)` and `scenario(index, variant)`; each advances `spark.clock` and may
-raise `model.Crash`. This file only translates: the study decides what is sent, how much, and what it means.
-
+This file only translates. The study decides what is booted and sent, when to stop, and what it means.
 Run as a script, it times `propose` and `conclude` on long studies in a space of a million settings.
 """
 
@@ -43,19 +40,22 @@ from autotune.records import (
     Workload,
 )
 from autotune.search import propose
+from autotune.search.conversations import in_batches
 from autotune.space import METHOD, TOKENS, Knob, Settings, Space
 from autotune.store import Store
 from autotune.study.loop import run_trials
+
+Bounds = tuple[float, float]
 
 
 class SimulatedServer:
     """The Server and Probes seams."""
 
-    def __init__(self, server: Any, model: Any, boot_s: float) -> None:
-        self.probes, self._server, self._model, self._boot_s = self, server, model, boot_s
+    def __init__(self, server: Any, model: Any, boot: Boot) -> None:
+        self.probes, self._server, self._model, self._boot = self, server, model, boot
 
     def boot(self) -> Boot:
-        return Boot(self._boot_s)
+        return self._boot
 
     def readings(self) -> HostReadings:
         return HostReadings()
@@ -63,7 +63,8 @@ class SimulatedServer:
     def converse(self, cell: Cell, numbers: Sequence[int], *, within_s: float) -> Speed:
         """The owner's conversations are all that there is, so they serve for the soak too."""
         asked = {number % self._model.CONVERSATIONS: number for number in numbers}
-        turns = self._server.converse(list(asked))
+        seated = in_batches(list(asked), self._boot.seats or 1)  # a real server queues the rest
+        turns = [turn for batch in seated for turn in self._server.converse(batch)]
         samples = tuple(_sample(turn, asked[turn.conversation]) for turn in turns)
         flaws = [Flaw(s.prompt, "are corrupt") for s, turn in zip(samples, turns, strict=True) if not turn.sound]
         positions = zip(*(turn.acceptance for turn in turns), strict=False)
@@ -81,8 +82,9 @@ class SimulatedServer:
     def choose_suite(self, checks: Sequence[Check]) -> Suite:
         return Suite("scenarios", tuple(map(str, range(self._model.SCENARIOS))))
 
-    def item(self, suite: Suite, name: str, variant: int = 0) -> Item:
-        return Item(name, 50.0 * self._server.scenario(int(name), variant))
+    def items(self, suite: Suite, names: Sequence[str], variant: int) -> list[Item]:
+        marks = self._server.scenarios([int(name) for name in names], variant)
+        return [Item(name, 50.0 * mark, variant=variant) for name, mark in zip(names, marks, strict=True)]
 
 
 def _sample(turn: Any, conversation: int) -> Sample:
@@ -122,10 +124,16 @@ class SimulatedTestbed:
     def serve(self, study: Study, trial: Trial) -> Iterator[SimulatedServer]:
         started, server = self.time(), None
         try:
-            server = self._spark.boot(dict(trial.settings))
-            yield SimulatedServer(server, self._model, self.time() - started)
+            server = self._spark.boot(dict(trial.settings), fast_loader=trial.fast_loader)
+            yield SimulatedServer(server, self._model, Boot(self.time() - started, seats=self._spark.seats))
         except self._model.Crash as crash:
             raise ServerDied(Failure(str(crash), "boot" if server is None else "probe")) from crash
+
+
+def _compile_knobs(spark: Any, knobs: Sequence[Knob]) -> tuple[str, ...]:
+    """Return the knobs that change the compile cache's key, which a real study knows from its engine."""
+    changed = ((knob.name, {**spark.baseline, knob.name: value}) for knob in knobs for value in knob.values)
+    return tuple(dict.fromkeys(name for name, settings in changed if not spark.is_compiled(settings)))
 
 
 def run_study(spark: Any, model: Any, budget_s: float, seed: int, lessons: Lessons | None = None, **goal: Any) -> Study:
@@ -140,15 +148,21 @@ def run_study(spark: Any, model: Any, budget_s: float, seed: int, lessons: Lesso
         plain=None if spark.plain == spark.baseline else dict(spark.plain),
         probes=ProbeOptions((traffic,)),
         lessons=lessons,
+        has_fast_loader=True,
+        compile_knobs=_compile_knobs(spark, knobs),
     )
     stored, testbed = Store.in_memory().create(study), SimulatedTestbed(spark, model)
     run_trials(stored, testbed, testbed)
     return stored.load()
 
 
-def tune(spark: Any, model: Any, budget_s: float, seed: int, **goal: Any) -> Settings:
+def tune(spark: Any, model: Any, budget_s: float, seed: int, **goal: Any) -> tuple[Settings, str, Bounds | None]:
+    """Run a whole study, and return its verdict's settings, its kind, and the interval that it shows."""
     verdict = conclude(run_study(spark, model, budget_s, seed, **goal)).verdict
-    return dict(verdict.settings if verdict else spark.baseline)
+    if verdict is None:
+        return dict(spark.baseline), "unconfirmed", None
+    speedup = verdict.speedup
+    return dict(verdict.settings), verdict.kind, (speedup.low, speedup.high) if speedup else None
 
 
 without_racing = partial(tune, racing=False)

@@ -1,25 +1,31 @@
-"""Which settings are in the running, in what order, and how far each is from being confirmed."""
+"""Decides which settings may replace the baseline, in what order, and whether each is confirmed."""
 
 from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
 
 from autotune.analysis import criteria
+from autotune.analysis.estimates import TAIL
 from autotune.analysis.evidence import Evidence
 from autotune.analysis.findings import Candidate
-from autotune.analysis.pairs import Comparison, Pair, fresh_pairs
 from autotune.analysis.scoring import Scoring, is_hopeless
 from autotune.analysis.timing import Timing
-from autotune.models.figures import ratio
-from autotune.models.interval import Interval
+from autotune.models.figures import CellKey
+from autotune.models.interval import Z95, Interval
 from autotune.models.memo import Floats, Ints
-from autotune.objectives import OBJECTIVES
-from autotune.records import Study, Trial
+from autotune.records import Objective, Study, Trial
+
+
+def tail_for_look(look: int) -> float:
+    """Return the one-sided error rate of the test after the `look`th fresh boot.
+
+    The rates of all looks add up to that of one 95% interval, so the test stays valid whenever the study stops.
+    """
+    return TAIL / (look * (look + 1))
 
 
 class Assessment:
@@ -31,93 +37,90 @@ class Assessment:
         self.study, self.timing, self.scoring = evidence.study, Timing(evidence), Scoring(evidence)
         self._places = {candidate.key: at for at, candidate in enumerate(evidence.sound)}
         self._rows = evidence.rows(evidence.sound)
-        self._fresh: dict[str, Interval | None] = {}
-        self._running: dict[str, bool] = {}
+        self._speedups: dict[tuple[str, str, Objective, CellKey], Interval | None] = {}
+        self._faster: dict[str, bool] = {}
 
-    # ---- Speed
-
-    @cached_property
-    def change_price(self) -> float:
-        share, least, most = criteria.PRICE if self.study.goal.lead else criteria.FIRST_RELEASE_PRICE
-        return float(np.clip(share * math.sqrt(self.timing.beliefs.noise_variance), least, most))
+    # ---- What the search's model predicts
 
     def price(self, codes: Ints) -> Floats:
-        """A method and its token count are one change, and stating what the server chose by itself is none."""
+        """Return the gain that each row's changes must earn.
+
+        A method and its token count are one change, and stating what the server chose by itself is none.
+        """
         encoding, baseline = self.evidence.encoding, self.evidence.baseline_row
         both = np.maximum(codes, baseline) < encoding.absent
         changed = (codes != baseline) & (codes != encoding.encode([self.study.as_resolved])) & both
-        price: Floats = self.change_price * changed.sum(axis=1)
+        price: Floats = criteria.CHANGE_PRICE * changed.sum(axis=1)
         return price
 
     @cached_property
-    def _gains(self) -> tuple[Floats, Floats, Floats]:
-        gains, doubts = self.timing.beliefs.against(self._rows, self.evidence.baseline_row)
-        return gains, doubts, gains - self.price(self._rows)
+    def _predictions(self) -> tuple[Floats, Floats, Floats]:
+        gains, errors = self.timing.predict(self._rows, self.evidence.baseline_row)
+        return gains, errors, self.price(self._rows)
 
     def gain(self, candidate: Candidate) -> float:
-        """Its log speed-up, as believed from all trials."""
-        return float(self._gains[0][self._places[candidate.key]])
+        """Return its expected log speed-up: the model's, kept within what its own boots allow."""
+        predicted = float(self._predictions[0][self._places[candidate.key]])
+        own = self.speedup(candidate) if predicted > 0 else None
+        return min(predicted, math.log(own.high)) if own and own.high else predicted
 
-    def doubt(self, candidate: Candidate) -> float:
-        return float(self._gains[1][self._places[candidate.key]])
+    def gain_error(self, candidate: Candidate) -> float:
+        return float(self._predictions[1][self._places[candidate.key]])
 
-    def merit(self, candidate: Candidate) -> float:
-        """Its gain less the price of its changes."""
-        return float(self._gains[2][self._places[candidate.key]])
+    def net_gain(self, candidate: Candidate) -> float:
+        """Return its gain less the price of its changes."""
+        return self.gain(candidate) - float(self._predictions[2][self._places[candidate.key]])
 
-    def seen_speedup(self, trials: Sequence[Trial], others: Sequence[Trial]) -> Interval | None:
-        """From the boots' own figures, with only the noise between boots in its interval."""
-        timing = self.timing
-        sides = (others, trials) if OBJECTIVES[timing.lead].minimised else (trials, others)
-        return ratio(*sides, timing.figure(timing.lead), timing.boot_noise)
+    def may_be_noticed(self, candidate: Candidate) -> bool:
+        """Tell whether its gain is one that an owner would notice, or may be a large one."""
+        gain, error = self.gain(candidate), self.gain_error(candidate)
+        return gain >= criteria.NOTICED_GAIN or gain + Z95 * error >= criteria.LARGE_GAIN
 
-    # ---- Fresh boots
+    # ---- What its own boots show
 
-    @cached_property
-    def _pairs(self) -> dict[str, list[Pair]]:
-        # A round of a comparison begins with the baseline; a finalist's pair ends with it.
-        boots = self.timing.trials[::-1] if self.study.is_comparison else self.timing.trials
-        return fresh_pairs(boots, self.evidence.baseline.key)
+    def boots(self, candidate: Candidate) -> list[Trial]:
+        """Return the boots that give its figures. Damaged ones count only where it has no other."""
+        return self.timing.timed(candidate.measured) or [t for t in candidate.boots if t.outcome == "damaged"]
 
-    def pairs(self, candidate: Candidate) -> list[Pair]:
-        return self._pairs.get(candidate.key, [])
+    def speedup(
+        self,
+        candidate: Candidate,
+        other: Candidate | None = None,
+        objective: Objective | None = None,
+        cell: CellKey | None = None,
+    ) -> Interval | None:
+        """Estimate its gain over `other`. The defaults are the baseline, and the objective and cell that decide."""
+        other, objective, cell = (
+            other or self.evidence.baseline,
+            objective or self.timing.lead,
+            cell or self.timing.cell,
+        )
+        if candidate is other:
+            return Interval(1.0, 1.0, 1.0)
+        if (key := (candidate.key, other.key, objective, cell)) not in self._speedups:
+            found = self.timing.estimates(cell).gain(objective, self.boots(candidate), self.boots(other))
+            self._speedups[key] = found.interval() if found else None
+        return self._speedups[key]
 
-    def is_paired_by_text(self, candidate: Candidate) -> bool:
-        """The first release numbered no conversations, and some objectives belong to a whole boot."""
-        samples = [trial.speeds[0].samples[0] for pair in self.pairs(candidate) for trial in pair]
-        of_turns = self.timing.lead == self.timing.cell_lead != "throughput"
-        return of_turns and bool(samples) and all(sample.conversation is not None for sample in samples)
-
-    def fresh_speedup(self, candidate: Candidate) -> Interval | None:
-        """From its confirmation boots alone."""
-        if candidate.key not in self._fresh:
-            timing, pairs = self.timing, self.pairs(candidate)
-            if self.is_paired_by_text(candidate):
-                found = Comparison.of(pairs, timing.cell).speedup(timing.lead, timing.pair_noise)
-            else:
-                ours, theirs = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
-                sides = (theirs, ours) if OBJECTIVES[timing.lead].minimised else (ours, theirs)
-                noise = (
-                    timing.boot_noise if timing.boot_noise.freedom or not self.study.goal.lead else timing.pair_noise
-                )
-                found = ratio(*sides, timing.raw(timing.lead), noise)
-            self._fresh[candidate.key] = found
-        return self._fresh[candidate.key]
+    def fresh_boots(self, candidate: Candidate) -> list[Trial]:
+        return [trial for trial in self.timing.timed(candidate.measured) if trial.purpose == "confirmation"]
 
     def is_faster(self, candidate: Candidate) -> bool:
-        speedup = self.fresh_speedup(candidate)
-        return speedup is not None and (speedup.low or 0.0) > 1
+        """Tell whether its fresh boots show a gain over the baseline, allowing for how often the study has looked."""
+        if candidate.key not in self._faster:
+            self._faster[candidate.key] = bool(self.fresh_boots(candidate)) and self._passes_test(candidate)
+        return self._faster[candidate.key]
 
-    def is_refuted(self, candidate: Candidate) -> bool:
-        """Fresh boots showed no gain, and more of them are not worth their time."""
-        speedup, pairs = self.fresh_speedup(candidate), len(self.pairs(candidate))
-        if not speedup or self.is_faster(candidate):
+    def _passes_test(self, candidate: Candidate) -> bool:
+        fresh, baseline = self.fresh_boots(candidate), self.boots(self.evidence.baseline)
+        if all(t.readings.disturbance for t in baseline) and not all(t.readings.disturbance for t in fresh):
             return False
-        high = speedup.high or math.inf
-        if self.study.goal.lead and (high >= criteria.LARGE_GAIN or speedup.estimate >= criteria.NOTICED_GAIN):
-            return False
-        trivial = pairs >= 2 and speedup.estimate < criteria.TRIVIAL_GAIN
-        return trivial or pairs >= criteria.DOUBTFUL_PAIRS or high < 1
+        if self.study.is_comparison:  # it has a fixed number of rounds, and tests every rival once
+            tail = TAIL / (len(self.evidence.candidates) - 1)
+        else:
+            tail = tail_for_look(sum(trial.purpose == "confirmation" for trial in self.timing.trials))
+        gain, shown = self.timing.fresh_gain(fresh, baseline), self.speedup(candidate)
+        return gain is not None and shown is not None and min(gain.interval(tail).low or 0.0, shown.low or 0.0) > 1
 
     # ---- Quality
 
@@ -126,7 +129,7 @@ class Assessment:
         return self.scoring.risks(self._rows)
 
     def risk(self, candidate: Candidate) -> float:
-        """The chance that its loss is beyond the limit. A whole pass of a suite without noise leaves no doubt."""
+        """Return the chance that its loss is beyond the limit. A whole pass of a suite without noise settles that."""
         scoring, loss = self.scoring, self.scoring.loss(candidate)
         if candidate is self.evidence.reference:
             return 0.0
@@ -135,100 +138,91 @@ class Assessment:
             return float(loss.estimate > scoring.max_loss)
         return float(self._risks[self._places[candidate.key]])
 
-    @cached_property
-    def _endurance(self) -> Floats:
-        return self.evidence.survival(self._rows, passed=("boot", "checks"))
-
-    def frailty(self, candidate: Candidate) -> float:
-        """The chance that it fails under load, although it has not yet."""
-        is_moot = candidate.soaked or not self.study.goal.lead  # the first release did not weigh it
-        return 0.0 if is_moot else 1 - float(self._endurance[self._places[candidate.key]])
-
     def is_acceptable(self, candidate: Candidate) -> bool:
-        """Its own measured loss is within the limit, and neither its relatives nor its divergence say otherwise."""
+        """Tell whether its measured loss is within the limit, and nothing else that is known says otherwise."""
         scoring, loss = self.scoring, self.scoring.loss(candidate)
         if not scoring.judges or candidate is self.evidence.reference:
             return True
         if not loss or loss.estimate > scoring.max_loss or scoring.safety_regressions(candidate):
             return False
-        proven = loss.high is not None and loss.high <= scoring.max_loss and candidate is not scoring.standard
-        # The first release soaked only what it had accepted, by beliefs of its own.
-        accepted = candidate.soaked and self.study.goal.lead is None
-        return proven or accepted or self.risk(candidate) < criteria.ACCEPTABLE_RISK
+        return self._is_proven(candidate) or self.risk(candidate) < criteria.ACCEPTABLE_RISK
+
+    def _is_proven(self, candidate: Candidate) -> bool:
+        """Tell whether the whole interval of its loss is within the limit."""
+        loss = self.scoring.loss(candidate) if candidate is not self.scoring.standard else None
+        return loss is not None and loss.high is not None and loss.high <= self.scoring.max_loss
 
     @cached_property
     def _unscorable(self) -> Floats:
         return self.scoring.unscorable.chance(self._rows)
 
-    def is_borderline(self, candidate: Candidate) -> bool:
-        """Whether more items could change what is decided about its quality."""
+    def is_undecided(self, candidate: Candidate) -> bool:
+        """Tell whether more items of the suite could change what is decided about its quality."""
         scoring, pair = self.scoring, self.scoring.pair(candidate)
         if not scoring.judges or candidate is self.evidence.reference or scoring.safety_regressions(candidate):
             return False
         if self.risk(candidate) > criteria.HOPELESS_RISK and (pair or scoring.divergences):
             return False
         if not scoring.has_passed(candidate):
-            scorable = self._unscorable[self._places[candidate.key]] < criteria.HOPELESS_RISK
-            return bool(scorable) and not is_hopeless(pair, scoring.max_loss)
-        if not pair or scoring.rounds(candidate) >= criteria.MOST_ROUNDS or scoring.is_deterministic:
-            return False
-        proven = pair.loss.high is not None and pair.loss.high <= scoring.max_loss
-        return not proven and (self.risk(candidate) > criteria.SAFE_RISK or pair.loss.estimate > scoring.max_loss)
+            is_scorable = self._unscorable[self._places[candidate.key]] < criteria.HOPELESS_RISK
+            return bool(is_scorable) and not is_hopeless(pair, scoring.max_loss)
+        can_learn = pair is not None and scoring.passes(candidate) < criteria.MOST_PASSES
+        return can_learn and not scoring.is_deterministic and not self.is_acceptable(candidate)
 
     @cached_property
     def needs_repair(self) -> bool:
         """Whether the baseline is clearly worse than plain settings."""
         evidence, scoring, baseline = self.evidence, self.scoring, self.evidence.baseline
-        if evidence.baseline_failures or scoring.safety_regressions(baseline) or scoring.is_lossy(baseline):
+        if evidence.baseline_failures or scoring.safety_regressions(baseline):
             return True
-        return scoring.divergences is not None and self.risk(baseline) > criteria.HOPELESS_RISK
+        return self.risk(baseline) > (1 / 2 if scoring.is_lossy(baseline) else criteria.HOPELESS_RISK)
 
-    # ---- Both
+    # ---- Speed and quality together
 
-    def is_running(self, candidate: Candidate) -> bool:
-        """Whether its quality is acceptable, or may yet turn out to be."""
+    def is_eligible(self, candidate: Candidate) -> bool:
+        """Tell whether it may be recommended, now or once it has run more of the suite."""
         if candidate is self.evidence.baseline:
             return not self.needs_repair
-        if candidate.key not in self._running:
-            self._running[candidate.key] = self.is_acceptable(candidate) or self.is_borderline(candidate)
-        return self._running[candidate.key]
+        return self.is_acceptable(candidate) or self.is_undecided(candidate)
 
-    def has_earned(self, candidate: Candidate) -> bool:
-        """Whether fresh boots have shown all that is asked of its speed. A repair need not be faster."""
-        return self.is_faster(candidate) or (self.needs_repair and bool(self.pairs(candidate)))
+    def has_shown_its_gain(self, candidate: Candidate) -> bool:
+        """Tell whether fresh boots have shown all that is asked of its speed. A repair need not be faster."""
+        return self.is_faster(candidate) or (self.needs_repair and bool(self.fresh_boots(candidate)))
 
     def is_confirmed(self, candidate: Candidate) -> bool:
-        scored = not self.scoring.awaits_standard and self.scoring.has_passed(candidate)
-        return self.has_earned(candidate) and scored and candidate.soaked and self.is_acceptable(candidate)
+        is_scored = not self.scoring.awaits_standard and self.scoring.has_passed(candidate)
+        return candidate.soaked and is_scored and self.is_acceptable(candidate) and self.has_shown_its_gain(candidate)
+
+    @cached_property
+    def contenders(self) -> list[Candidate]:
+        """The eligible settings that are not expected to fail under load, in the order in which they were booted."""
+        endurance = self.evidence.survival(self._rows, passed=("boot", "checks"))
+        return [
+            candidate
+            for candidate, chance in zip(self.evidence.sound, endurance, strict=True)
+            if self.is_eligible(candidate)
+            and (chance > 1 / 2 or candidate.soaked or candidate is self.evidence.baseline)
+        ]
 
     @cached_property
     def challengers(self) -> list[Candidate]:
-        """Those that may deserve to replace the baseline, the most promising first."""
-        evidence = self.evidence
-        rivals = [c for c in evidence.sound if c is not evidence.baseline and self.is_running(c)]
-        rivals = [c for c in rivals if self.frailty(c) < criteria.HOPELESS_RISK]
+        """The contenders that may deserve to replace the baseline, the best first."""
+        rivals = [candidate for candidate in self.contenders if candidate is not self.evidence.baseline]
         if not self.needs_repair:
-            refuted = [candidate for candidate in rivals if self.is_refuted(candidate)]
-            bar = max([0.0, *map(self.merit, refuted)])
-            deviations = criteria.CREDIBLE_GAIN + criteria.AFTER_A_REFUTATION * len(refuted)
+            rivals = [candidate for candidate in rivals if self._is_credible(candidate) or self.is_faster(candidate)]
+        return sorted(rivals, key=self.net_gain, reverse=True)
 
-            def is_credible(candidate: Candidate) -> bool:
-                return self.merit(candidate) > bar and self.gain(candidate) > deviations * self.doubt(candidate)
-
-            rivals = [c for c in rivals if not self.is_refuted(c) and (self.pairs(c) or is_credible(c))]
-        return sorted(rivals, key=self.promise, reverse=True)
-
-    def promise(self, candidate: Candidate) -> float:
-        under_way = any(trial.purpose == "confirmation" for trial in candidate.boots)
-        caution = criteria.RISK_PRICE * (self.risk(candidate) + self.frailty(candidate))
-        return self.merit(candidate) + criteria.INCUMBENCY * under_way - caution
+    def _is_credible(self, candidate: Candidate) -> bool:
+        return self.net_gain(candidate) > 0 and self.gain(candidate) > criteria.CREDIBLE_GAIN * self.gain_error(
+            candidate
+        )
 
 
 _latest: list[Assessment] = []
 
 
 def assess(study: Study) -> Assessment:
-    """The schedule and then its sampler ask about the same records, so the latest answer is kept."""
+    """Assess a study. The schedule and then its sampler ask about the same records, so the latest answer is kept."""
     for assessment in _latest[:]:
         if all(_is_same(value, vars(assessment.source)[name]) for name, value in vars(study).items()):
             return assessment

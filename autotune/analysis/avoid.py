@@ -1,4 +1,4 @@
-"""Values to avoid: the smallest explanations of crashes, damage and lost quality."""
+"""Finds the values to avoid: the smallest explanations of crashes, damage and lost quality."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from autotune.space import Settings, changes, holds, key_of
 
 
 def values_to_avoid(assessment: Assessment, recommended: Sequence[Settings]) -> tuple[Avoid, ...]:
-    """Nothing that is recommended is also to be avoided: its own trials have cleared it."""
+    """Return the values to avoid, without any that recommended settings have: their own trials cleared those."""
     found = [*_failures(assessment.evidence), *_losses(assessment)]
     found = [avoid for avoid in found if not any(holds(settings, avoid.values) for settings in recommended)]
     return tuple(_merged(assessment.evidence, alike) for alike in grouped(found, lambda a: key_of(a.values)).values())
@@ -36,7 +36,7 @@ def _losses(assessment: Assessment) -> Iterator[Avoid]:
     losses = {c.key: loss.estimate for c in evidence.sound if (loss := scoring.loss(c))}
 
     def is_harmed(candidate: Candidate) -> bool:
-        exact = scoring.is_deterministic and (scoring.suite.geometric or scoring.rounds(candidate) >= 2)
+        exact = scoring.is_deterministic and (scoring.suite.geometric or scoring.passes(candidate) >= 2)
         beyond = exact and losses[candidate.key] > scoring.max_loss
         return beyond or scoring.is_lossy(candidate) or bool(scoring.safety_regressions(candidate))
 
@@ -54,12 +54,12 @@ def _losses(assessment: Assessment) -> Iterator[Avoid]:
 
 
 def _merged(evidence: Evidence, alike: Sequence[Avoid]) -> Avoid:
-    """Values that do harm in several ways are named once, for the worst."""
+    """Merge the entries of values that do harm in several ways into one, under the worst harm."""
     trials = sorted({number for avoid in alike for number in avoid.trials})
     cause = "; ".join(dict.fromkeys(avoid.cause for avoid in alike))
     failed = [trial.settings for trial in evidence.finished if trial.number in trials]
     sound = evidence.study.as_resolved if evidence.reference is evidence.baseline else evidence.reference.settings
-    details = {knob.name for knob in evidence.study.space.knobs if knob.when}  # their method speaks for them
+    details = {knob.name for knob in evidence.study.space.knobs if knob.when}  # these come with their method
     only_with = {
         name: value
         for name, value in changes(sound, failed[0]).items()

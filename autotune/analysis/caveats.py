@@ -1,16 +1,18 @@
-"""What a reader should know beside the verdict: drift, warnings, and a recipe that fails most of the suite."""
+"""Words what a reader should know beside the verdict: drift, warnings, and a recipe that fails most of the suite."""
 
 from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from autotune.analysis import criteria
 from autotune.analysis.assessment import Assessment
 from autotune.cells import describe_errors
-from autotune.models.figures import Noise, grouped, log_figures, ratio, settings_key
+from autotune.models import priors
+from autotune.models.figures import grouped
 from autotune.models.interval import Interval
-from autotune.objectives import OBJECTIVES
+from autotune.models.noise import BootNoise
 from autotune.records import Trial
 from autotune.space import describe, key_of
 
@@ -18,32 +20,32 @@ _MOST_NAMED = 8  # trials in one sentence
 
 
 def drift(assessment: Assessment) -> Interval | None:
-    """The speed-up of the later half of the baseline's boots on each host over the earlier half."""
+    """Estimate the gain of the later half of the baseline's boots on each host over the earlier half."""
     timing = assessment.timing
     early: list[Trial] = []
     late: list[Trial] = []
-    for boots in grouped(timing.timed(assessment.evidence.baseline.measured), lambda trial: trial.host).values():
-        # Halves in time, since confirmation boots come close together.
+    for boots in grouped(assessment.boots(assessment.evidence.baseline), lambda trial: trial.host).values():
+        # These are halves in time, since confirmation boots come close together.
         middle = (boots[0].number + boots[-1].number) / 2
         early += [trial for trial in boots if trial.number <= middle]
         late += [trial for trial in boots if trial.number > middle]
-    # Drift itself must not count as noise, so only repeats within one half are pooled.
-    turn = min((trial.number for trial in late), default=0)
-    repeats = grouped(timing.trials, lambda trial: (trial.host, settings_key(trial), trial.number >= turn))
-    figure = timing.figure(timing.lead)
-    noise = Noise.within(log_figures(boots, figure) for boots in repeats.values())
-    return ratio(early, late, figure, noise) if OBJECTIVES[timing.lead].minimised else ratio(late, early, figure, noise)
+    if not (gain := timing.estimates().gain(timing.lead, late, early)):
+        return None
+    # The drift itself must not count as noise, so the noise is the usual one, and not what these boots show.
+    return replace(gain, noise=BootNoise((), priors.STEP_TIME.noise)).interval()
 
 
 def alarm(assessment: Assessment) -> str | None:
     scoring = assessment.scoring
-    quality = scoring.scores(assessment.evidence.baseline).quality
+    scored = assessment.evidence.baseline if scoring.is_scored(assessment.evidence.baseline) else scoring.standard
+    quality = scoring.scores(scored).quality
     if quality is None or quality >= criteria.FAILING_SUITE or scoring.suite.geometric:
         return None
     advice = "The usual cause is the wrong tool-call parser or chat template, which no knob repairs."
     if assessment.needs_repair:
         advice = "Plain settings do clearly better."
-    return f"Your recipe scores only {quality:.0f} of 100 on the quality tests. {advice}"
+    who = "Your recipe" if scored is assessment.evidence.baseline else "Even with plain settings, your recipe"
+    return f"{who} scores only {quality:.0f} of 100 on the quality tests. {advice}"
 
 
 def warnings(assessment: Assessment, drifted: Interval | None) -> Iterator[str]:
@@ -90,12 +92,12 @@ def _gaps(assessment: Assessment) -> Iterator[str]:
         details = Counter(item.detail for trial in blank for item in trial.items if item.score is None and item.detail)
         yield from (f"{why[:1].upper()}{why[1:].rstrip('.')}." for why, _ in details.most_common(1))
     for objective in study.goal.objectives:
-        if objective != "quality" and not any(map(assessment.timing.raw(objective), evidence.measured)):
+        if objective != "quality" and not any(map(assessment.timing.measured(objective), evidence.measured)):
             yield f"No trial could measure {objective}, so the front leaves it out."
 
 
 def _replay(assessment: Assessment) -> Iterator[str]:
-    """Turns of the owner's that did not fit, were refused or converted, or got a broken reply."""
+    """Name the owner's turns that did not fit, were refused or converted, or got a broken reply."""
     measured = assessment.evidence.measured
     for workload in (workload for workload in assessment.study.probes.workloads if workload.prompts):
         speeds = [speed for trial in measured for speed in trial.speeds if speed.workload == workload.name]

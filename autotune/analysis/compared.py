@@ -1,4 +1,4 @@
-"""A comparison, seen as a study of the knobs in which its recipes differ."""
+"""Turns a comparison of recipes into a study of the knobs in which its recipes differ."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from autotune.space import METHOD, RECIPE, Knob, Settings, Space, Value, key_of,
 
 
 def by_knobs(study: Study) -> Study | None:
-    """None unless it is a comparison whose recipes can all be told apart by their knobs."""
+    """Return the study of knobs, or None unless it is a comparison whose recipes all differ in their knobs."""
     recipes = list(study.recipe_knobs.values())
     if not study.is_comparison or len({key_of(knobs) for knobs in recipes}) < max(2, len(recipes)):
         return None
@@ -27,7 +27,7 @@ def by_knobs(study: Study) -> Study | None:
 
 
 def _knobs(recipes: list[Settings]) -> tuple[Knob, ...]:
-    """A knob that only some recipes have, such as a token count, belongs to their speculative methods."""
+    """List the knobs. One that only some recipes have, such as a token count, belongs to their methods."""
     values: dict[tuple[str, tuple[str, Value] | None], list[Value]] = {}
     for recipe in recipes:
         for name, value in recipe.items():

@@ -1,4 +1,4 @@
-"""Everything that is concluded from a study, in one call."""
+"""Concludes everything from a study in one call."""
 
 from __future__ import annotations
 
@@ -12,19 +12,43 @@ from autotune.analysis.findings import Findings
 from autotune.analysis.verdict import verdict
 from autotune.models.memo import per_record
 from autotune.models.threads import on_one_thread
-from autotune.records import Study
+from autotune.objectives import OBJECTIVES, figures_of, lead_of
+from autotune.records import Study, Trial
+
+
+def _baselines(study: Study) -> list[Trial]:
+    return [trial for trial in study.trials if trial.outcome == "measured" and trial.purpose == "baseline"]
+
+
+def can_conclude(study: Study) -> bool:
+    """Tell whether the baseline has measured the objective that decides."""
+    return any(lead_of(study.goal) in figures_of(trial, study.goal) for trial in _baselines(study))
+
+
+def why_unmeasurable(study: Study) -> str | None:
+    """Explain which of the study's objectives its measured baseline has no figure for, if any."""
+    if not (baselines := _baselines(study)):
+        return None
+    measured = {"quality", *(name for trial in baselines for name in figures_of(trial, study.goal))}
+    if not (missing := [name for name in (lead_of(study.goal), *study.goal.objectives) if name not in measured]):
+        return None
+    return (
+        f"The objective {missing[0]} cannot be measured here: the baseline gave no figure for "
+        f"{OBJECTIVES[missing[0]].label}. Start a study with another --objective."
+    )
 
 
 @per_record
 @on_one_thread
 def conclude(study: Study) -> Findings:
-    """Trials in flight and interrupted ones play no part."""
-    if not any(trial.outcome == "measured" and trial.purpose == "baseline" for trial in study.trials):
-        return Findings((), (), None)
+    """Analyse the finished trials. Those in flight and interrupted ones play no part."""
+    if not can_conclude(study):
+        return Findings((), (), None, warnings=tuple(filter(None, [why_unmeasurable(study)])))
     assessment = Assessment(study)
-    candidates, decided, drift = ranked(assessment), verdict(assessment), caveats.drift(assessment)
+    candidates, drift = ranked(assessment), caveats.drift(assessment)
+    decided = verdict(assessment, candidates)
     choices = CellChoices(assessment, decided)
-    cells, winners = choices.named(), choices.winners()
+    cells, winners = choices.choices(), choices.winners()
     chosen = {decided.trial, *(cell.trial for cell in cells), *(winner.trial for winner in winners)}
     if assessment.needs_repair:
         chosen.discard(assessment.evidence.baseline.trial)

@@ -1,4 +1,4 @@
-"""Which comparisons between settings the trials can answer, and their answers.
+"""Answers those comparisons between settings that the trials bear on.
 
 A regression answers every question, from its prior if need be. Only those that the trials bear on are passed on.
 The search shrinks effects toward nothing, which suits choosing a boot but makes intervals miss large effects, so the
@@ -13,11 +13,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from autotune.models.encoding import Encoding
 from autotune.models.figures import t95
 from autotune.models.interval import Z95, Interval
 from autotune.models.memo import Floats, Ints
 from autotune.models.priors import Prior
-from autotune.models.regression import Fit, Shape
+from autotune.models.regression import Fit, Observations, Shape
 from autotune.records import Study, Trial
 from autotune.space import TOKENS, Settings, holds, key_of
 
@@ -42,7 +43,7 @@ class Change:
         )
 
     def undone(self, settings: Settings, study: Study) -> Settings:
-        """`settings` without this change. Going back to the baseline's method brings back its token count too."""
+        """Return `settings` without this change. The baseline's method comes back with its token count."""
         moved = {name for name, value in self.instead_of.items() if not holds(settings, {name: value})}
         branch = {knob.name for knob in study.space.knobs if knob.when and knob.when[0] in moved}
         return {
@@ -69,17 +70,17 @@ class Contrasts:
         self._widening = t95(_KNOWN_NOISE_FREEDOM if noise_known else freedom) / Z95
 
     def contrast(self, terms: Sequence[tuple[float, Settings]]) -> Interval:
-        """As the regression's, but allowing for how few boots its noise was learned from."""
+        """Return the regression's contrast, widened for how few boots its noise was learned from."""
         found = self._fit.contrast(terms)
         margin = self._widening * ((found.high or 0.0) - found.estimate)
         return Interval(found.estimate, found.estimate - margin, found.estimate + margin)
 
     def contexts(self, change: Change) -> list[Settings]:
-        """The settings that ran with `change`."""
+        """Return the settings that ran with `change`."""
         return [settings for settings in self._ran.values() if holds(settings, change.values)]
 
     def effect(self, change: Change, contexts: Sequence[Settings]) -> Interval | None:
-        """What `change` does, averaged over `contexts`, or over those that also ran without it if any did."""
+        """Return what `change` does, averaged over `contexts`, or over those that also ran without it if any did."""
         pairs = [(settings, change.undone(settings, self._study)) for settings in contexts]
         pairs = [pair for pair in pairs if self._boots(pair[1]) and self._can_tell_apart(*pair)]
         matched = [pair for pair in pairs if key_of(pair[1]) in self._ran]
@@ -89,7 +90,7 @@ class Contrasts:
         return self.contrast([term for one, other in pairs for term in ((share, one), (-share, other))])
 
     def interaction(self, one: Change, other: Change) -> Interval | None:
-        """What two changes do together beyond their own effects, where most of the four corners ran."""
+        """Return what two changes do together beyond their own effects, where most of the four corners ran."""
         both = Change.joint([one, other])
         squares = [
             (settings, *(change.undone(settings, self._study) for change in (one, other, both)))
@@ -102,14 +103,14 @@ class Contrasts:
         return self.contrast(list(zip((1, -1, -1, 1), best, strict=True)))
 
     def _can_tell_apart(self, one: Settings, other: Settings) -> bool:
-        """Whether least squares on each value and each host would determine the difference."""
+        """Tell whether least squares on each value and each host would determine the difference."""
         first, second = self._indicators(self._fit.encoding.encode([one, other]))
         difference = np.zeros(self._row_space.shape[1])
         difference[: len(first)] = first - second
         return _lies_in(difference, self._row_space)
 
     def _varied_apart(self, both: Change) -> bool:
-        """Whether having both changes says something about a trial that its single values and host do not."""
+        """Tell whether having both changes says something about a trial that its single values and host do not."""
         together = [holds(self._fit.encoding.decode(row), both.values) for row in self._fit.seen.codes]
         return not _lies_in(np.array(together, dtype=float), self._column_space.T)
 
@@ -119,17 +120,17 @@ class Contrasts:
         return table
 
 
-def unshrunk(fit: Fit, prior: Prior, shapes: Sequence[Shape] = ()) -> Fit:
-    """`fit` again, with room for any value to explain the whole range of the figure. Token counts keep `shapes`."""
-    room = float(np.ptp(fit.seen.values)) + prior.effect
-    sizes = {column: len(k.values) + 1 for column, k in enumerate(fit.encoding.knobs) if k.name != TOKENS}
+def unshrunk(encoding: Encoding, seen: Observations, prior: Prior, shapes: Sequence[Shape] = ()) -> Fit:
+    """Fit a regression in which any value may explain the whole range of the figure. Token counts keep `shapes`."""
+    room = float(np.ptp(seen.values)) + prior.effect
+    sizes = {column: len(k.values) + 1 for column, k in enumerate(encoding.knobs) if k.name != TOKENS}
     start = max((shape.factors.shape[1] for shape in shapes), default=0)
     width = start + sum(sizes.values())
     widened = [replace(s, factors=np.pad(s.factors, ((0, 0), (0, width - s.factors.shape[1])))) for s in shapes]
     for column, size in sizes.items():
         widened.append(Shape(column, np.zeros(size), room * np.eye(size, width, start)))
         start += size
-    return Fit(fit.encoding, fit.seen, prior, widened)
+    return Fit(encoding, seen, prior, widened)
 
 
 def _lies_in(vector: Floats, orthonormal_rows: Floats) -> bool:
@@ -137,5 +138,5 @@ def _lies_in(vector: Floats, orthonormal_rows: Floats) -> bool:
 
 
 def independent_pairs(changes: Sequence[Change]) -> Iterable[tuple[Change, Change]]:
-    """Pairs of changes that touch no knob in common."""
+    """Return the pairs of changes that touch no knob in common."""
     return (pair for pair in itertools.combinations(changes, 2) if not pair[0].values.keys() & pair[1].values.keys())

@@ -1,4 +1,4 @@
-"""What a study's finished trials say, settings by settings. The search and the verdict both decide from this."""
+"""Groups a study's finished trials by their settings. The search and the verdict both decide from this."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ import numpy as np
 from autotune.analysis import flaws
 from autotune.analysis.findings import Candidate
 from autotune.analysis.rescoring import against_reference
+from autotune.analysis.revisions import comparable
 from autotune.models import priors
 from autotune.models.causes import Causes, causes_of
 from autotune.models.encoding import encoding_of
@@ -22,35 +23,21 @@ from autotune.space import key_of
 
 
 def blind_checks(reference: Trial) -> tuple[str, ...]:
-    """Checks that count against nobody, since the reference fails them or only just passes."""
+    """Return the checks that count against nobody, since the reference fails them or only just passes."""
     return tuple(check.name for check in reference.checks if check.passed is False or check.shaky)
 
 
 def failed_checks(trial: Trial, reference: Trial) -> list[Check]:
-    """Those that count: the reference ran them too, and they are not blind."""
+    """Return the failed checks that count: the reference ran them too, and they are not blind."""
     telling = {check.name for check in reference.checks}.difference(blind_checks(reference))
     return [check for check in trial.checks if check.passed is False and check.name in telling]
 
 
-def measured_again(trials: Sequence[Trial]) -> set[int]:
-    """Trials that a slow host disturbed, and whose settings were measured next on it, or in calm at any time."""
-    numbers = set()
-    for here in grouped((t for t in trials if t.outcome == "measured"), lambda trial: trial.host).values():
-        calm = {settings_key(trial) for trial in here if not trial.readings.disturbance}
-        unpaired = [trial for trial in here if trial.readings.disturbance and trial.purpose != "confirmation"]
-        numbers |= {trial.number for trial in unpaired if settings_key(trial) in calm}
-        for before, trial, after in zip([None, *here], here, here[1:], strict=False):
-            is_second = before is not None and before.number in numbers
-            if trial.readings.disturbance and settings_key(trial) == settings_key(after) and not is_second:
-                numbers.add(trial.number)
-    return numbers
-
-
 class Evidence:
-    """A study's candidates, and what is believed about failures. It needs a measured baseline."""
+    """A study's candidates, and the models of their failures. It needs a measured baseline."""
 
     def __init__(self, study: Study) -> None:
-        self.study, self.encoding = against_reference(study), encoding_of(study)
+        self.study, self.encoding = against_reference(comparable(study)), encoding_of(study)
         self.finished = [trial for trial in self.study.trials if trial.outcome not in (None, "interrupted")]
         self.measured = [trial for trial in self.finished if trial.outcome == "measured"]
         self.reference_trial = self.study.reference or self.measured[0]
@@ -65,7 +52,7 @@ class Evidence:
 
     @cached_property
     def sound(self) -> list[Candidate]:
-        """Those that were measured and never failed."""
+        """The candidates that were measured and never failed."""
         return [candidate for candidate in self.candidates.values() if candidate.outcome == "measured"]
 
     @cached_property
@@ -89,15 +76,16 @@ class Evidence:
 
     @cached_property
     def faults(self) -> dict[str, Faults]:
-        """Each way to fail. Getting past one stage clears only that stage."""
+        """A model of each way to fail. Getting past one stage clears only that stage."""
         crashed = [trial for trial in self.finished if trial.outcome == "crashed"]
         at_boot = [trial for trial in crashed if not trial.failure or trial.failure.phase == "boot"]
         under_load = [trial for trial in crashed if trial.failure and trial.failure.phase != "boot"]
         damaged = [trial for trial in self.finished if trial.outcome == "damaged"]
         booted = self.measured + damaged + under_load
-        corrupt = [trial for trial in damaged if _ends(trial, flaws.UNDER_LOAD)]
-        worn = [trial for trial in damaged if trial.soaked and not _ends(trial, flaws.UNDER_LOAD)]
-        damaged = [trial for trial in damaged if not trial.soaked and not _ends(trial, flaws.UNDER_LOAD)]
+        corrupt = [trial for trial in damaged if trial.failure and trial.failure.kind == "overlap"]
+        failed_a_check = [trial for trial in damaged if not trial.failure or trial.failure.kind != "overlap"]
+        worn = [trial for trial in failed_a_check if trial.soaked]
+        damaged = [trial for trial in failed_a_check if not trial.soaked]
         damaged += self.baseline.measured[:1] if self.baseline_failures else []
         sound = [trial for candidate in self.sound for trial in candidate.measured]
         checked = [t for t in sound if not (self.baseline_failures and settings_key(t) == self.baseline.key)]
@@ -115,14 +103,10 @@ class Evidence:
         return found
 
     def survival(self, codes: Ints, passed: Sequence[str] = ()) -> Floats:
-        """The chance that each row gets past every stage but those."""
+        """Return the chance that each row gets past every stage other than those in `passed`."""
         ahead = [faults for stage, faults in self.faults.items() if stage not in passed]
         chance: Floats = np.prod([1 - faults.chance(codes) for faults in ahead], axis=0)
         return chance
-
-
-def _ends(trial: Trial, words: str) -> bool:
-    return (trial.cause or "").endswith(words)
 
 
 def _candidate(trials: Sequence[Trial], *, is_anchor: bool) -> Candidate:

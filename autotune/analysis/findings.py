@@ -11,6 +11,8 @@ from autotune.models.interval import Interval
 from autotune.records import Objective, Outcome, Trial
 from autotune.space import Settings, key_of
 
+NOTICED: tuple[Objective, ...] = ("latency", "ttft", "speed", "kv_capacity")  # the figures that every verdict gives
+
 
 @dataclass(frozen=True)
 class Candidate:
@@ -89,16 +91,16 @@ class Verdict:
     settings: Settings
     reason: str  # one sentence on why it is of this kind
     speedup: Interval | None = None
-    fresh_boots: int = 0  # confirmation boots on each side
+    fresh_boots: int = 0  # of these settings, after the search had chosen them
     loss: Interval | None = None
     passes: float = 0.0
     soaked: bool = False
     repair: Repair | None = None
     objective: Objective = "speed"  # on which `speedup` is
-    before: TurnFigures = TurnFigures()  # the baseline, from the same boots as `speedup`
+    before: TurnFigures = TurnFigures()  # the baseline's estimates
     after: TurnFigures = TurnFigures()
     worse: tuple[Objective, ...] = ()  # of latency, ttft and speed, those that it makes clearly worse
-    fresh_turns: int = 0  # on each side, of prompts that the search never saw; 0 if it had to reuse its own
+    fresh_turns: int = 0  # of prompts that the search never saw; 0 if it had to reuse its own
     capacity: Capacity | None = None
     # For latency, ttft, speed and kv_capacity: the factor by which it improves, so above 1 is better.
     gains: Mapping[Objective, Interval] = field(default_factory=dict)
@@ -133,7 +135,7 @@ class WorkloadWinner:
 
 @dataclass(frozen=True)
 class CellChoice:
-    """The trial to use in one cell that the user named."""
+    """The trial to use in one cell."""
 
     workload: str
     concurrency: int
@@ -141,6 +143,7 @@ class CellChoice:
     trial: int  # 0 is the baseline
     speedup: Interval | None  # of that trial over the baseline, in this cell
     verdict_speedup: Interval | None  # of the verdict's settings over the baseline, in this cell
+    unscored: int | None = None  # a trial that is clearly faster here, but has not run the suite
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ def against_reference(study: Study) -> Study:
 
 
 def _is_unscored(trial: Trial, reference: Trial) -> bool:
-    kept = any(item.logprobs or item.packed for item in trial.items) or (trial.divergence and trial.divergence.packed)
+    kept = any(item.packed for item in trial.items) or (trial.divergence and trial.divergence.packed)
     return bool(kept) and trial.number < reference.number
 
 

@@ -1,4 +1,4 @@
-"""What the suite and the teacher-forced readings say of each settings' quality."""
+"""Judges each settings' quality, from the suite and the teacher-forced readings."""
 
 from __future__ import annotations
 
@@ -11,12 +11,13 @@ from autotune.analysis import criteria
 from autotune.analysis.evidence import Evidence
 from autotune.analysis.findings import Candidate
 from autotune.models import priors
+from autotune.models.causes import causes_of
 from autotune.models.divergences import Divergences
 from autotune.models.faults import Faults
 from autotune.models.figures import Noise
 from autotune.models.interval import Interval
-from autotune.models.losses import DRAWS, Losses, Scored
-from autotune.models.memo import Bools, Floats, Ints
+from autotune.models.losses import Losses, evidence_of_harm
+from autotune.models.memo import Floats, Ints
 from autotune.models.quality import Paired, Scores, paired, safety_failures
 from autotune.records import Suite
 
@@ -24,7 +25,7 @@ NO_SUITE = Suite("none", ())
 
 
 def is_hopeless(pair: Paired | None, max_loss: float) -> bool:
-    """Whether the loss is so clearly beyond the limit that a pass may stop."""
+    """Tell whether the loss is so clearly beyond the limit that a pass may stop."""
     if pair is None or pair.items < criteria.FEWEST_ITEMS or pair.loss.low is None:
         return False
     return pair.loss.estimate - criteria.STOP_MARGIN * (pair.loss.estimate - pair.loss.low) > max_loss
@@ -56,35 +57,21 @@ class Scoring:
         return self._pairs.get(candidate.key)
 
     def passes(self, candidate: Candidate) -> float:
-        """Runs of items, in whole sets of the standard's."""
+        """Return how many items it has run, in whole sets of the standard's."""
         return float(self.scores(candidate).attempts.sum()) / len(self.items) if self.items else 0.0
 
     def has_passed(self, candidate: Candidate) -> bool:
-        """Whether it has run every item that there is to compare."""
+        """Tell whether it has run every item that there is to compare."""
         return not self.judges or self.passes(candidate) >= 1
 
-    @cached_property
-    def unsteady(self) -> Bools:
-        """Items that are worth repeating: all but those that every run has passed, or every run has failed."""
-        wrecked = criteria.WRECKED * self.suite.max_loss
-        fair = [self._scores[key] for key, pair in self._pairs.items() if pair and pair.loss.estimate < wrecked]
-        means = sum(fair, self._nothing).means
-        ran: Bools = self.scores(self.standard).runs > 0
-        unsteady = ran & (means > 0) & (means < 100)
-        return unsteady if unsteady.any() else ran
-
-    def rounds(self, candidate: Candidate) -> float:
-        """How often it has run the unsteady items."""
-        return float(self.scores(candidate).attempts[self.unsteady].mean()) if self.judges else 0.0
-
     def is_scored(self, candidate: Candidate) -> bool:
-        """Whether enough items were compared to speak of its quality."""
+        """Tell whether enough items were compared to speak of its quality."""
         enough = min(criteria.FEWEST_ITEMS, math.ceil((self.scores(self.standard).runs > 0).sum() / 2))
         pair = self.pair(candidate)
         return pair is not None and pair.items >= enough
 
     def is_unscorable(self, candidate: Candidate) -> bool:
-        """Whether it ran the suite and gave too little that could be scored."""
+        """Tell whether it ran the suite and gave too little that could be scored."""
         return self.passes(candidate) >= 1 and not self.is_scored(candidate)
 
     @property
@@ -99,28 +86,23 @@ class Scoring:
         return Interval(0.0, 0.0, 0.0) if candidate.key == self.standard.key else pair.loss
 
     def is_lossy(self, candidate: Candidate) -> bool:
-        """Whether it is clearly worse than the standard, and by more than the study tolerates."""
+        """Tell whether it is clearly worse than the standard, and by more than the study tolerates."""
         loss = self.loss(candidate)
         if loss is None or loss.estimate <= self.max_loss:
             return False
         return (loss.low or 0) > 0 or loss.estimate >= criteria.RUIN
 
-    def safety_doubts(self, candidate: Candidate) -> dict[str, tuple[int, int]]:
+    def safety_failures(self, candidate: Candidate) -> dict[str, tuple[int, int]]:
         return safety_failures(self.scores(candidate), self.scores(self.standard)) if self.pair(candidate) else {}
 
     def safety_regressions(self, candidate: Candidate) -> tuple[str, ...]:
-        """Safety-critical items that it fails however they are asked."""
-        # The first release repeated an item word for word, and its studies keep their verdicts.
-        verbatim = not any(item.variant for trial in candidate.boots for item in trial.items)
-        return tuple(
-            name
-            for name, (failures, runs) in self.safety_doubts(candidate).items()
-            if failures >= criteria.SAFETY_FAILURES or (verbatim and failures == runs == 2)
-        )
+        """Return the safety-critical items that it fails however they are asked."""
+        failed = self.safety_failures(candidate).items()
+        return tuple(name for name, (failures, _) in failed if failures >= criteria.SAFETY_FAILURES)
 
     @cached_property
     def repeat_noise(self) -> Noise:
-        """Between runs of one item with the same settings."""
+        """The variance between runs of one item with the same settings."""
         noises = [scores.repeat_noise for key, scores in self._scores.items() if self._pairs[key]]
         freedom = sum(noise.freedom for noise in noises)
         return Noise(sum(noise.variance * noise.freedom for noise in noises) / max(freedom, 1), freedom)
@@ -129,7 +111,7 @@ class Scoring:
     def is_deterministic(self) -> bool:
         """Whether running an item again teaches nothing: repeats agree, or it is graded on token probabilities."""
         noise = self.repeat_noise
-        repeated = noise.freedom >= max(criteria.FEWEST_ITEMS, self.unsteady.sum())
+        repeated = noise.freedom >= max(criteria.FEWEST_ITEMS, len(self.items))
         return self.suite.geometric or (repeated and math.isclose(noise.variance, 0, abs_tol=1e-6))
 
     @cached_property
@@ -147,34 +129,19 @@ class Scoring:
         return Divergences(evidence.encoding, evidence.reference_row, read) if read else None
 
     def risks(self, codes: Ints) -> Floats:
-        """The chance that each row's loss is beyond the limit."""
-        chances: Floats = self.harms(codes).mean(axis=0)
-        return chances
-
-    def harms(self, codes: Ints) -> Bools:
-        """The same in each draw of the beliefs: a row for each draw, and a column for each row of `codes`."""
-        if not self.judges:
-            return np.zeros((DRAWS, len(codes)), dtype=bool)
-        return self._losses.draws(codes) > max(self.max_loss, criteria.FINEST_TOLERANCE * self.suite.max_loss)
+        """Return the chance that each row's loss is beyond the limit."""
+        return self._losses.risks(codes) if self.judges else np.zeros(len(codes))
 
     @cached_property
     def _losses(self) -> Losses:
         evidence = self._evidence
-        others = [(evidence.candidates[key], pair) for key, pair in self._pairs.items() if pair]
-        others = [(candidate, pair) for candidate, pair in others if candidate is not self.standard]
-        others = sorted(others, key=lambda row: -row[0].trials[-1])[: criteria.MOST_SCORED]
-        shared = min((self._shared_variance(candidate, pair) for candidate, pair in others), default=1.0)
-        # A pass that stopped early is doubted more, since it stopped on its own bad luck.
-        scored = Scored(
-            evidence.rows([self.standard, *(candidate for candidate, _ in others)]),
-            np.array([0.0, *(pair.loss.estimate for _, pair in others)]),
-            np.array([shared, *(pair.error**2 * (2 - pair.coverage) - shared for _, pair in others)]),
-        )
-        if self.suite.geometric:  # its score is the divergence itself, so a reading needs no rate
-            return Losses(evidence.causes, scored, None, self.suite.max_loss)
-        return Losses(evidence.causes, scored, self.divergences, self.suite.max_loss or Suite.max_loss)
-
-    def _shared_variance(self, candidate: Candidate, pair: Paired) -> float:
-        """The part of a loss's error that comes from the standard's own runs."""
-        own, theirs = max(self.rounds(candidate), 1.0), max(self.rounds(self.standard), 1.0)
-        return pair.error**2 * pair.coverage * own / (own + theirs)
+        scored = {key: pair for key, pair in self._pairs.items() if pair and key != self.standard.key}
+        losses = np.array([pair.loss.estimate for pair in scored.values()])
+        # A pass that stopped early has a wider error, since it stopped when its items happened to look bad.
+        errors = np.array([pair.error * math.sqrt(2 - pair.coverage) for pair in scored.values()])
+        limit = max(self.max_loss, criteria.FINEST_TOLERANCE * (self.suite.max_loss or Suite.max_loss))
+        codes = evidence.rows([evidence.candidates[key] for key in scored])
+        causes = causes_of(evidence.encoding, tuple(evidence.rows([self.standard])[0].tolist()))
+        # A geometric suite's score is the divergence itself, so it needs no second reading of it.
+        divergences = None if self.suite.geometric else self.divergences
+        return Losses(causes, codes, evidence_of_harm(losses, errors, limit), divergences)

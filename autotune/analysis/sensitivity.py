@@ -1,8 +1,14 @@
-"""Which knob did what: effects on speed and quality, interactions, the winner's changes, and speed by token count."""
+"""Says what each knob does: its effect on speed and quality, its interactions, and the speed at each token count.
+
+Where both sides of a change were booted, its effect is the estimate that the ranking shows. Elsewhere it comes from a
+regression over all trials, as an average over the settings in which the change ran.
+"""
 
 from __future__ import annotations
 
+import itertools
 import math
+import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -12,47 +18,51 @@ import numpy as np
 from autotune.analysis import criteria
 from autotune.analysis.assessment import Assessment
 from autotune.analysis.compared import by_knobs
+from autotune.analysis.conclusions import can_conclude
 from autotune.analysis.contrasts import Change, Contrasts, independent_pairs, unshrunk
-from autotune.analysis.findings import Effect, Findings, Reading, Sensitivity, TokenCurve, TokenPoint
+from autotune.analysis.findings import NOTICED, Effect, Findings, Reading, Sensitivity, TokenCurve, TokenPoint
 from autotune.models import priors
-from autotune.models.figures import Figure, Noise, grouped
-from autotune.models.fits import DRAFTED, objective_model, quality_observations
+from autotune.models.figures import grouped, settings_key
+from autotune.models.fits import observations, quality_observations
 from autotune.models.interval import Interval
 from autotune.models.priors import Prior
-from autotune.models.regression import Fit
-from autotune.models.speculation import acceptance, token_shapes
+from autotune.models.quality import paired
 from autotune.models.threads import on_one_thread
+from autotune.objectives import OBJECTIVES
 from autotune.records import Objective, Study, Trial
-from autotune.space import METHOD, TOKENS, Knob, Settings, Value, changes, holds, key_of, same, spell
+from autotune.space import METHOD, RECIPE, TOKENS, Knob, Settings, Value, changes, holds, key_of, same, spell
 
 Contexts = Callable[[Contrasts, Change], Sequence[Settings]]
+Question = Callable[[Contrasts], Interval | None]
 
 
 @on_one_thread
 def sensitivity(study: Study, findings: Findings) -> Sensitivity:
-    """Speed is a ratio and quality is in points gained. An effect is averaged over the settings in which it ran."""
-    if not any(trial.outcome == "measured" for trial in study.trials):
+    """Work out every knob's effects. Speed is a ratio, and quality is in points gained."""
+    if not can_conclude(study):
         untested = [change for knob in study.space.knobs for change in _changes_of(knob, study, ())]
         return Sensitivity(
             tuple(Effect(c.values, c.instead_of, None, None, "not tested", "not tested", 0) for c in untested)
         )
-    reader = _Reader(study, findings)
-    singles = reader.single_changes()
-    effects = reader.effects(singles, Contrasts.contexts)
-    if knobs := by_knobs(study):
-        of_knobs = _Reader(knobs, replace(findings, avoid=()))
-        effects += of_knobs.effects(of_knobs.single_changes(), Contrasts.contexts)
     winner = findings.verdict.settings if findings.verdict else study.baseline
+    if study.is_comparison:  # what a whole recipe does is in the ranking
+        if not (knobs := by_knobs(study)):
+            return Sensitivity()
+        table = _EffectTable(knobs, study.recipe_knobs[str(winner[RECIPE])], ())
+        return Sensitivity(table.effects(table.single_changes(), Contrasts.contexts, knobs.baseline))
+    table = _EffectTable(study, winner, [avoid.values for avoid in findings.avoid if avoid.harm == "crashed"])
+    singles, winning = table.single_changes(), _winning_changes(winner, study)
     return Sensitivity(
-        effects=effects,
-        interactions=reader.interactions(singles),
-        contributions=reader.effects(_winning_changes(winner, study), lambda *_: [winner]),
-        curves=tuple(reader.curves()),
+        effects=table.effects(singles, Contrasts.contexts, study.baseline),
+        interactions=table.interactions(singles),
+        # A winner's only change is among the effects already.
+        contributions=table.effects(winning, lambda *_: [winner], None) if len(winning) > 1 else (),
+        curves=tuple(table.curves()),
     )
 
 
 def _changes_of(knob: Knob, study: Study, ran: Sequence[Trial]) -> list[Change]:
-    """Each value against the baseline's. On a branch that the baseline is not on: against the first that ran."""
+    """Set each value against the baseline's, or on a branch that the baseline is not on, against the first that ran."""
     if knob.active(study.baseline):
         branch, settings = {}, [study.baseline]
     else:
@@ -67,7 +77,7 @@ def _changes_of(knob: Knob, study: Study, ran: Sequence[Trial]) -> list[Change]:
 
 
 def _winning_changes(winner: Settings, study: Study) -> list[Change]:
-    """A new method and the knobs that come with it are one change."""
+    """List the winner's changes. A new method and the knobs that come with it are one change."""
     changed = changes(study.baseline, winner)
     parents = {knob.name: knob.when[0] for knob in study.space.knobs if knob.when and knob.when[0] in changed}
     families = grouped((name for name in winner if name in changed or name in parents), lambda n: parents.get(n, n))
@@ -78,51 +88,53 @@ def _winning_changes(winner: Settings, study: Study) -> list[Change]:
     ]
 
 
-class _Reader:
-    """Puts questions to the regressions of the deciding objective, of decode speed and of quality."""
+class _EffectTable:
+    """Answers questions about changes, for each figure that an owner notices and for quality."""
 
-    def __init__(self, study: Study, findings: Findings) -> None:
+    def __init__(self, study: Study, winner: Settings, crashes: Sequence[Settings]) -> None:
         self._assessment = assessment = Assessment(study)
-        self._study, self._encoding, timing = assessment.study, assessment.evidence.encoding, assessment.timing
-        self._crashes = [avoid.values for avoid in findings.avoid if avoid.harm == "crashed"]
+        self._study, self._encoding, self._timing = assessment.study, assessment.evidence.encoding, assessment.timing
+        self._winner, self._crashes = winner, crashes
         self.ran = [trial for trial in self._study.trials if trial.outcome in ("measured", "damaged")]
-        self._sound = [trial for trial in timing.trials if trial.speed]
-        # Trials have other conversations only where latency decides and its factors set them on one footing.
-        self._turns = timing.turns if timing.lead == "latency" else None
-        self._speed = self._of_figure("speed", self._turns.decode_tps if self._turns else timing.figure("speed"))
-        self._lead = self._speed if timing.lead == "speed" else self._of_figure(timing.lead, timing.figure(timing.lead))
-        self._quality = list(self._of_quality())
+        self._booted = grouped(self._timing.trials, settings_key)
+        self._booted = grouped(self._timing.uncached, settings_key) | self._booted
+        self._regressions = {name: self._regressions_of(name) for name in dict.fromkeys((*NOTICED, self._timing.lead))}
+        self._quality = list(self._quality_regression())
 
     def single_changes(self) -> list[Change]:
-        found = [change for knob in self._encoding.knobs for change in _changes_of(knob, self._study, self.ran)]
-        further = [{knob.name: value} for knob in self._study.space.knobs for value in knob.beyond]
-
-        def is_known(change: Change) -> bool:
-            ran = any(holds(trial.settings, change.values) for trial in self.ran)
-            return ran or change.values in listed or not any(holds(change.values, part) for part in further)
-
+        """List every value of the space, and those beyond it that ran."""
         listed = [c.values for knob in self._study.space.knobs for c in _changes_of(knob, self._study, self.ran)]
-        return list(filter(is_known, found))
+        beyond = [{knob.name: value} for knob in self._study.space.knobs for value in knob.beyond]
 
-    def _of_figure(self, objective: Objective, figure: Figure) -> list[Contrasts]:
-        """Garbage can decode at any speed, so damaged trials answer only what the sound ones cannot."""
-        damaged = [trial for trial in self.ran if trial.outcome == "damaged" and trial.speed and figure(trial)]
-        everything = sorted(self._sound + damaged, key=lambda trial: trial.number)
+        def is_shown(change: Change) -> bool:
+            has_run = any(holds(trial.settings, change.values) for trial in self.ran)
+            return has_run or change.values in listed or not any(holds(change.values, part) for part in beyond)
+
+        return [c for knob in self._encoding.knobs for c in _changes_of(knob, self._study, self.ran) if is_shown(c)]
+
+    # ---- Regressions
+
+    def _regressions_of(self, objective: Objective) -> list[Contrasts]:
+        """Fit the sound trials, and then all. Garbage decodes at any speed, so the second only fills gaps."""
+        estimates, measure = self._timing.estimates(), OBJECTIVES[objective]
+        table = estimates.table(objective)
+        sound = self._timing.timed(table.trials)
+        damaged = [trial for trial in table.trials if trial.outcome == "damaged"]
+        # Started too low, the fit takes a noisy host's scatter for interactions.
+        prior = replace(priors.TABLE, noise=max(priors.TABLE.noise, math.sqrt(estimates.noise(objective).variance)))
+        decode_share = -estimates.turn_gains(measure)[2][0] if measure.of_turn else float(measure.follows_decode)
         found = []
-        for pool in (self._sound, everything) if damaged else (self._sound,):
-            trials = [trial for trial in pool if figure(trial)]
-            if fit := objective_model(self._encoding, trials, objective, figure):
-                # Started too low, the fit takes a noisy host's scatter for interactions.
-                noise = max(priors.TABLE.noise, math.sqrt(Noise.between_boots(trials, figure).variance))
-                shapes = token_shapes(self._encoding, trials) if objective in DRAFTED else []
-                share = self._turns.decode_share if self._turns and objective == "latency" else 1.0
-                shapes = [replace(shape, mean=share * shape.mean, factors=share * shape.factors) for shape in shapes]
-                free = unshrunk(fit, replace(priors.TABLE, noise=noise), shapes)
-                found.append(Contrasts(self._study, free, trials, self._boots, noise_known=False))
+        for trials in filter(None, (sound, damaged and sound + damaged)):
+            places = table.places(trials)
+            # Boots of one settings share their sample of text, so repeats do not reduce that error.
+            boots = [len(self._booted.get(settings_key(trial), [trial])) for trial in trials]
+            variances = table.own_variances(places) * boots
+            seen = observations(self._encoding, trials, table.logs[places].tolist(), variances.tolist())
+            fit = unshrunk(self._encoding, seen, prior, self._timing.turns.shapes(decode_share))
+            found.append(Contrasts(self._study, fit, trials, self._can_boot, noise_known=False))
         return found
 
-    def _of_quality(self) -> Iterator[Contrasts]:
-        """Its noise is known from the spread of the items."""
+    def _quality_regression(self) -> Iterator[Contrasts]:
         scoring = self._assessment.scoring
         scored = [(c, pair) for c in self._assessment.evidence.candidates.values() if (pair := scoring.pair(c))]
         if not scored:
@@ -131,88 +143,130 @@ class _Reader:
         seen = quality_observations(self._encoding, [(c.settings, pair) for c, pair in scored], standard)
         unit = max(scoring.max_loss, priors.LEAST_QUALITY_UNIT)
         typical = math.sqrt(unit * max(unit, float(np.ptp(seen.values))))
-        prior = Prior(effect=typical, noise=priors.QUALITY_NOISE_SHARE * unit)
-        free = unshrunk(Fit(self._encoding, seen, prior), prior)
-        yield Contrasts(self._study, free, (t for t in self.ran if t.items), self._boots, noise_known=True)
+        fit = unshrunk(self._encoding, seen, Prior(effect=typical, noise=priors.QUALITY_NOISE_SHARE * unit))
+        yield Contrasts(self._study, fit, (t for t in self.ran if t.items), self._can_boot, noise_known=True)
 
-    def _boots(self, settings: Settings) -> bool:
-        asked = key_of(settings) in self._assessment.evidence.candidates
-        return (asked or self._study.space.allows(settings)) and not any(
-            holds(settings, part) for part in self._crashes
-        )
+    def _can_boot(self, settings: Settings) -> bool:
+        is_allowed = key_of(settings) in self._assessment.evidence.candidates or self._study.space.allows(settings)
+        return is_allowed and not any(holds(settings, part) for part in self._crashes)
 
-    def effects(self, singles: Sequence[Change], contexts: Contexts) -> tuple[Effect, ...]:
-        """One for each change, then one for each group of changes that only ever came together."""
-        effects = [self._effect(change, contexts) for change in singles]
-        groups = [
-            *_inseparable([c for c, e in zip(singles, effects, strict=True) if not e.speed], self._speed, contexts),
-            *_inseparable([c for c, e in zip(singles, effects, strict=True) if not e.quality], self._quality, contexts),
-        ]
-        joint = (self._effect(group, contexts) for group in {key_of(g.values): g for g in groups}.values())
+    def _regressed(self, question: Question) -> tuple[dict[Objective, Interval], Interval | None]:
+        """Return the regressions' answers to a question: the gain in each figure, and the points of quality."""
+        logs = {name: next(filter(None, map(question, fits)), None) for name, fits in self._regressions.items()}
+        quality = next(filter(None, map(question, self._quality)), None)
+        return {name: _as_ratio(log) for name, log in logs.items() if log}, quality and _on_the_scale(quality)
+
+    # ---- Settings that were booted
+
+    def _booted_gains(self, settings: Settings, other: Settings) -> dict[Objective, Interval]:
+        ours, theirs = (self._booted.get(key_of(side), []) for side in (settings, other))
+        found = {name: self._timing.estimates().gain(name, ours, theirs) for name in self._regressions}
+        return {name: gain.interval() for name, gain in found.items() if gain}
+
+    def _scored_gain(self, settings: Settings, other: Settings) -> Interval | None:
+        scoring, candidates = self._assessment.scoring, self._assessment.evidence.candidates
+        ours, theirs = candidates.get(key_of(settings)), candidates.get(key_of(other))
+        if not ours or not theirs or not scoring.is_scored(ours) or not scoring.is_scored(theirs):
+            return None
+        pair = paired(scoring.scores(ours), scoring.scores(theirs))
+        if not pair or pair.loss.low is None or pair.loss.high is None:
+            return None
+        return Interval(-pair.loss.estimate, -pair.loss.high, -pair.loss.low)
+
+    def _sole_example(self, change: Change, start: Settings | None) -> Settings | None:
+        """Return the booted settings that are `start` with this change alone: the winner, or else the only such."""
+        if start is None:
+            return self._winner
+        booted = (trials[0].settings for trials in self._booted.values())
+        examples = [one for one in booted if holds(one, change.values) and change.undone(one, self._study) == start]
+        return self._winner if self._winner in examples else examples[0] if len(examples) == 1 else None
+
+    # ---- Effects
+
+    def effects(self, singles: Sequence[Change], contexts: Contexts, start: Settings | None) -> tuple[Effect, ...]:
+        """Return one effect for each change, and then one for each group of changes that only ever came together.
+
+        The changes are made to `start`, or if that is None, they are the winner's own.
+        """
+        effects = [self._effect(change, contexts, start) for change in singles]
+        untimed = [change for change, effect in zip(singles, effects, strict=True) if not effect.speed]
+        unscored = [change for change, effect in zip(singles, effects, strict=True) if not effect.quality]
+        groups = _inseparable(untimed, self._regressions["speed"], contexts)
+        groups += _inseparable(unscored, self._quality, contexts)
+        joint = (self._effect(group, contexts, start) for group in {key_of(g.values): g for g in groups}.values())
         return (*effects, *(effect for effect in joint if effect.speed or effect.quality))
 
-    def _effect(self, change: Change, contexts: Contexts) -> Effect:
-        effect = self._ask(change, lambda contrasts: contrasts.effect(change, contexts(contrasts, change)))
+    def _effect(self, change: Change, contexts: Contexts, start: Settings | None) -> Effect:
+        gains, quality = self._regressed(lambda contrasts: contrasts.effect(change, contexts(contrasts, change)))
         divergences = self._assessment.scoring.divergences
-        return replace(effect, divergence=divergences.effect(change.values, change.instead_of) if divergences else None)
+        divergence = divergences.effect(change.values, change.instead_of) if divergences else None
+        if example := self._sole_example(change, start):
+            undone = change.undone(example, self._study)
+            gains |= self._booted_gains(example, undone)
+            quality = self._scored_gain(example, undone) or quality
+            if example is self._winner:  # a method's figure is then that of the winner's token count
+                change = replace(change, values={**change.values, **changes(undone, example)})
+        return replace(self._described(change, gains, quality), divergence=divergence)
+
+    def _described(self, change: Change, gains: dict[Objective, Interval], quality: Interval | None) -> Effect:
+        speed, lead = gains.get("speed"), gains.get(self._timing.lead)
+        return Effect(
+            change.values,
+            change.instead_of,
+            speed,
+            quality,
+            _reading(speed, 1),
+            _reading(quality, 0),
+            trials=sum(holds(trial.settings, change.values) for trial in self.ran),
+            speedup=lead,
+            speedup_reading=_reading(lead, 1),
+            gains={name: gain for name, gain in gains.items() if name in NOTICED},
+        )
 
     def interactions(self, singles: Sequence[Change]) -> tuple[Effect, ...]:
-        """Those that matter, the largest first."""
+        """Return the interactions that matter, the largest first."""
         tried = [change for change in singles if any(holds(trial.settings, change.values) for trial in self.ran)]
         found = (self._interaction(*pair) for pair in independent_pairs(tried))
         return tuple(sorted((effect for effect in found if self._size(effect) >= 1), key=self._size, reverse=True))
 
     def _interaction(self, one: Change, other: Change) -> Effect:
-        return self._ask(Change.joint([one, other]), lambda contrasts: contrasts.interaction(one, other))
+        gains, quality = self._regressed(lambda contrasts: contrasts.interaction(one, other))
+        return self._described(Change.joint([one, other]), gains, quality)
 
     def _size(self, effect: Effect) -> float:
-        """The least that its intervals allow, in units of the least that matters."""
+        """Return the least that its intervals allow, in units of the least that matters."""
         points = max(self._study.max_loss * criteria.LEAST_INTERACTION_LOSS, 0.01)
         return max(_distance(effect.speedup, 1) / criteria.LEAST_INTERACTION, _distance(effect.quality, 0) / points)
 
-    def _ask(self, change: Change, question: Callable[[Contrasts], Interval | None]) -> Effect:
-        pools = (self._speed, self._lead, self._quality)
-        speed, lead, quality = (next(filter(None, map(question, pool)), None) for pool in pools)
-        luck = self._luck(change)
-        speed = _as_ratio(speed).widened(luck) if speed else None
-        lead = _as_ratio(lead).widened(luck * (self._turns.decode_share if self._turns else 1.0)) if lead else None
-        quality = _on_the_scale(quality) if quality else None
-        trials = sum(holds(trial.settings, change.values) for trial in self.ran)
-        readings = _reading(speed, 1), _reading(quality, 0)
-        return Effect(change.values, change.instead_of, speed, quality, *readings, trials, lead, _reading(lead, 1))
-
-    def _luck(self, change: Change) -> float:
-        """The doubt that the sample of text leaves in a change's effect on decode speed."""
-        having = [trial.settings for trial in self._sound if holds(trial.settings, change.values)]
-        if not self._turns or not having:
-            return 0.0
-        return self._turns.text_doubt(having[-1], change.undone(having[-1], self._study))
-
     def curves(self) -> Iterator[TokenCurve]:
-        """One for each method that was measured."""
-        for knob in self._study.space.knobs if self._lead else ():
-            trials = [trial for trial in self._sound if knob.name == TOKENS and knob.active(trial.settings)]
+        """Yield a curve for each method that was measured."""
+        for knob in self._study.space.knobs:
+            trials = [trial for trial in self._timing.trials if knob.name == TOKENS and knob.active(trial.settings)]
             values = {*knob.values, *(trial.settings.get(TOKENS) for trial in trials)}
             counts = sorted(value for value in values if type(value) is int)
-            if trials and counts:
+            if trials and len(counts) > 1:
                 method: Value = {**self._study.fixed, **trials[0].settings}.get(METHOD, "speculation")
                 points = tuple(self._point(knob, count, trials) for count in counts)
-                yield TokenCurve(spell(method), points, acceptance(trials, knob))
+                by_position = itertools.zip_longest(*(trial.speeds[0].acceptance for trial in trials))
+                acceptance = (statistics.fmean(s for s in shares if s is not None) for shares in by_position)
+                yield TokenCurve(spell(method), points, tuple(acceptance))
 
     def _point(self, knob: Knob, count: int, trials: Sequence[Trial]) -> TokenPoint:
-        baseline, knobs = self._study.baseline, self._study.space.knobs
+        baseline, knobs, lead = self._study.baseline, self._study.space.knobs, self._timing.lead
         family = {n for k in knobs if k.when and knob.when and k.when[0] == knob.when[0] for n in (k.name, k.when[0])}
         settings = {
             **{name: value for name, value in baseline.items() if name not in family},
             **{name: value for name, value in trials[0].settings.items() if name in family},
             TOKENS: count,
         }
-        speedup = _as_ratio(self._lead[0].contrast([(1, settings), (-1, baseline)]))
+        booted = self._assessment.evidence.candidates.get(key_of(settings))
+        speedup = self._assessment.speedup(booted) if booted else None
+        speedup = speedup or _as_ratio(self._regressions[lead][0].contrast([(1, settings), (-1, baseline)]))
         return TokenPoint(count, speedup, any(holds(trial.settings, {TOKENS: count}) for trial in trials))
 
 
 def _inseparable(unanswered: Sequence[Change], pool: Sequence[Contrasts], contexts: Contexts) -> list[Change]:
-    """Joint changes, of those that ran in exactly the same settings."""
+    """Join the changes that ran in exactly the same settings."""
     groups: defaultdict[tuple[str, ...], list[Change]] = defaultdict(list)
     for change in unanswered if pool else ():
         group = groups[tuple(map(key_of, contexts(pool[-1], change)))]

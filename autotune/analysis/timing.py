@@ -1,116 +1,148 @@
-"""What a study's timings say: each trial's figures on a common footing, and beliefs about any settings."""
+"""Chooses the timings that count, and builds from them the estimates and the search's models of each cell."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from functools import cached_property
-from typing import Protocol
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cached_property, partial
 
 from autotune.analysis import criteria
-from autotune.analysis.evidence import Evidence, measured_again
-from autotune.cells import FEWEST_TO_SPLIT
+from autotune.analysis.estimates import Estimates, Gain
+from autotune.analysis.evidence import Evidence
 from autotune.models import priors
-from autotune.models.figures import CellKey, Figure, Noise, grouped, speed_in
-from autotune.models.fits import log_gain, objective_model
+from autotune.models.factors import Factors
+from autotune.models.figures import CellKey, Figure, grouped, settings_key, speed_in
+from autotune.models.fits import observations
 from autotune.models.memo import Floats, Ints
-from autotune.models.turns import Turns, has_factors, hides_drafting
+from autotune.models.regression import Fit
+from autotune.models.turns import TurnModel
 from autotune.objectives import OBJECTIVES, lead_of
 from autotune.records import Objective, Trial
+from autotune.space import PREFIX_CACHING
+
+# Gives the mean and standard deviation of each row's log gain over one anchor row, booted or not.
+Predictor = Callable[[Ints, Ints], tuple[Floats, Floats]]
 
 
-class Beliefs(Protocol):
-    """About one objective, for settings that may never have been booted."""
+def replaced_timings(trials: Sequence[Trial]) -> set[int]:
+    """Return the trials that a busy host disturbed, where a calm boot of the same kind can take their place."""
 
-    def against(self, codes: Ints, anchor: Ints) -> tuple[Floats, Floats]:
-        """Mean and standard deviation of each row's log gain over the one row `anchor`."""
+    def kind(trial: Trial) -> tuple[str, str]:
+        return trial.host, settings_key(trial)
 
-    @property
-    def noise_variance(self) -> float:
-        """Of one more boot's figure."""
-
-    @property
-    def boot_variance(self) -> float:
-        """The part of that which is the boot's, and not its requests'."""
+    calm = [trial for trial in trials if not trial.readings.disturbance]
+    any_calm = set(map(kind, calm))
+    calm_and_fresh = {kind(trial) for trial in calm if trial.purpose == "confirmation"}
+    return {
+        trial.number
+        for trial in trials
+        if trial.readings.disturbance
+        and kind(trial) in (calm_and_fresh if trial.purpose == "confirmation" else any_calm)
+    }
 
 
 class Timing:
-    """Latency is modelled by its factors where the engine counts them, and every other figure as a whole."""
+    """The speed figures of a study. A `cell` of None is the one that decides."""
 
     def __init__(self, evidence: Evidence) -> None:
         self._evidence, self._goal = evidence, evidence.study.goal
-        replaced = measured_again(evidence.measured)
+        replaced = replaced_timings(evidence.measured)
         self.trials = [trial for trial in evidence.measured if trial.number not in replaced]
         self._numbers = {trial.number for trial in self.trials}
         first = evidence.measured[0].speeds[0]
         self.cell: CellKey = (first.workload, first.concurrency, first.depth)
-        wanted = lead_of(self._goal)
-        self.lead: Objective = wanted if self.raw(wanted)(evidence.measured[0]) else "speed"
-        # In a cell, streams that meet a target are no figure, and the time of a turn stands in for them.
+        self.lead: Objective = lead_of(self._goal)
+        # Some objectives have no figure in a single cell, and there the time of a turn stands in for them.
         self.cell_lead: Objective = self.lead if OBJECTIVES[self.lead].in_cell else "latency"
+        self._factors: dict[CellKey, Factors] = {}
+        self._estimates: dict[CellKey, Estimates] = {}
 
     def timed(self, trials: Sequence[Trial]) -> list[Trial]:
-        """Those of `trials` whose timings count."""
+        """Return those of `trials` whose timings count."""
         return [trial for trial in trials if trial.number in self._numbers]
 
-    def raw(self, objective: Objective, cell: CellKey | None = None) -> Figure:
-        """As each trial measured it, on its own prompts."""
+    def measured(self, objective: Objective, cell: CellKey | None = None) -> Figure:
+        """Return a reader of the objective as each trial measured it."""
         measure = OBJECTIVES[objective]
-        if cell is None or measure.in_cell is None:
+        if cell in (None, self.cell) or measure.in_cell is None:
             return lambda trial: measure.read(trial, self._goal)
         in_cell = measure.in_cell
-        return lambda trial: in_cell(speed) if (speed := speed_in(trial, cell)) else None
-
-    def figure(self, objective: Objective) -> Figure:
-        """Comparable between trials, although they may have had other prompts."""
-        whole, turns = self._whole(objective), self.turns if objective == "latency" else None
-        return (lambda trial: turns.latency_ms(trial) or whole(trial)) if turns else whole
-
-    def _whole(self, objective: Objective, cell: CellKey | None = None) -> Figure:
-        """The owner's conversations differ in size, so a pair that had others compares only with itself."""
-        raw, study = self.raw(objective, cell), self._evidence.study
-        if not study.goal.lead or len(study.probes.workloads[0].prompts) < FEWEST_TO_SPLIT:
-            return raw
-        return lambda trial: None if trial.purpose == "confirmation" else raw(trial)
+        return lambda trial: in_cell(speed) if cell and (speed := speed_in(trial, cell)) else None
 
     @cached_property
-    def turns(self) -> Turns | None:
-        return self._turns_in(self.cell)
+    def uncached(self) -> list[Trial]:
+        """Turns that were timed with a new cache salt for each request, each as a boot without prefix caching."""
+        return [
+            Trial(-1 - trial.number, {**trial.settings, PREFIX_CACHING: False}, "repeat", trial.host, speeds=(speed,))
+            for trial in self.trials
+            if (speed := trial.uncached)
+        ]
 
-    def _turns_in(self, cell: CellKey) -> Turns | None:
-        trials = self._fitted("latency", self.raw("latency", cell))
-        if not trials or hides_drafting(self._evidence.encoding) or not all(has_factors(t, cell) for t in trials):
+    def factors(self, cell: CellKey | None = None) -> Factors:
+        if (cell := cell or self.cell) not in self._factors:
+            damaged = [trial for trial in self._evidence.finished if trial.outcome == "damaged"]
+            self._factors[cell] = Factors([*self.trials, *damaged, *self.uncached], cell)
+        return self._factors[cell]
+
+    # ---- Estimates of settings that were booted
+
+    def estimates(self, cell: CellKey | None = None) -> Estimates:
+        if (cell := cell or self.cell) not in self._estimates:
+            self._estimates[cell] = self._estimates_from(self.factors(cell), cell)
+        return self._estimates[cell]
+
+    def _estimates_from(self, factors: Factors, cell: CellKey) -> Estimates:
+        return Estimates(factors, partial(self.measured, cell=cell), math.sqrt(self.turns.boot_variance))
+
+    def fresh_gain(self, fresh: Sequence[Trial], baseline: Sequence[Trial]) -> Gain | None:
+        """Estimate a finalist's gain from its `fresh` boots, without the boots and the text that chose it."""
+        key = settings_key(fresh[0])
+        earlier = [trial for trial in self.trials if settings_key(trial) == key and trial.purpose != "confirmation"]
+        seen = {s.conversation or 0 for t in earlier for speed in (t.speeds[0], *t.further) for s in speed.samples}
+        numbers = {trial.number for trial in earlier}
+        factors = Factors([trial for trial in self.trials if trial.number not in numbers], self.cell, {key: seen})
+        found = self._estimates_from(factors, self.cell).gain(self.lead, fresh, baseline)
+        return found and replace(found, noise=self.estimates().noise(self.lead))
+
+    # ---- Predictions for any settings
+
+    @cached_property
+    def turns(self) -> TurnModel:
+        return self._turn_model(self.cell)
+
+    def _turn_model(self, cell: CellKey) -> TurnModel:
+        factors = self.factors(cell)
+        latency = self.measured("latency", cell)
+        places = self._fitted(factors.trials, lambda at: -(latency(factors.trials[at]) or math.inf))
+        return TurnModel(self._evidence.encoding, factors, places)
+
+    def _fitted(self, trials: Sequence[Trial], score: Callable[[int], float]) -> list[int]:
+        """Return the places of the trials that a regression takes: all sound ones, or else the best and the latest."""
+        places = [at for at, trial in enumerate(trials) if trial.number in self._numbers]
+        if len(places) <= criteria.MOST_TRIALS:
+            return places
+        firsts = [here[0] for here in grouped(places, lambda at: trials[at].host).values()]
+        half = criteria.MOST_TRIALS // 2
+        return sorted({*firsts, *sorted(places, key=score)[-half:], *places[-half:]})
+
+    def predictor(self, objective: Objective, cell: CellKey | None = None) -> Predictor | None:
+        """Return the search's model of an objective, or None if no sound trial measured it."""
+        measure = OBJECTIVES[objective]
+        if not self.timed(self.factors(cell).trials):
             return None
-        return Turns(self._evidence.encoding, trials, cell)
-
-    def _fitted(self, objective: Objective, figure: Figure) -> list[Trial]:
-        gains = {trial.number: log_gain(objective, value) for trial in self.trials if (value := figure(trial))}
-        trials, half = [trial for trial in self.trials if trial.number in gains], criteria.MOST_TRIALS // 2
-        if len(trials) <= criteria.MOST_TRIALS:
-            return trials
-        firsts = [here[0] for here in grouped(trials, lambda trial: trial.host).values()]
-        best = sorted(trials, key=lambda trial: -gains[trial.number])[:half]
-        return list({trial.number: trial for trial in (*firsts, *best, *trials[-half:])}.values())
-
-    def beliefs_about(self, objective: Objective, cell: CellKey | None = None) -> Beliefs | None:
-        """None if no trial measured it."""
-        if objective == "latency" and (turns := self._turns_in(cell) if cell else self.turns):
-            return turns
-        figure = self._whole(objective, cell)
-        return objective_model(self._evidence.encoding, self._fitted(objective, figure), objective, figure)
+        if measure.of_turn:
+            return partial((self._turn_model(cell) if cell else self.turns).against, measure)
+        table = self.estimates(cell).table(objective)
+        if not (places := self._fitted(table.trials, table.logs.__getitem__)):
+            return None
+        trials, encoding = [table.trials[at] for at in places], self._evidence.encoding
+        seen = observations(encoding, trials, table.logs[places].tolist(), table.own_variances(places).tolist())
+        return Fit(encoding, seen, priors.WHOLE_FIGURE, self.turns.shapes() if measure.follows_decode else ()).against
 
     @cached_property
-    def beliefs(self) -> Beliefs:
-        """About the objective that decides."""
-        found = self.beliefs_about(self.lead)
-        assert found, "the baseline has measured the lead"
+    def predict(self) -> Predictor:
+        """The search's model of the objective that decides."""
+        found = self.predictor(self.lead)
+        assert found, "the baseline has measured the objective that decides"
         return found
-
-    @cached_property
-    def boot_noise(self) -> Noise:
-        return Noise.between_boots(self.trials, self.figure(self.lead))
-
-    @cached_property
-    def pair_noise(self) -> Noise:
-        """Between boots, for an interval. Repeated boots are rare early on, so the usual noise counts as one."""
-        seen = self.boot_noise if self.boot_noise.freedom else Noise(self.beliefs.boot_variance, priors.MODELLED_BOOTS)
-        return Noise((seen.variance * seen.freedom + priors.BOOT_NOISE**2) / (seen.freedom + 1), seen.freedom + 1)

@@ -1,102 +1,111 @@
-"""The recommendation."""
+"""The recommendation, and the evidence that is shown with it."""
 
 from __future__ import annotations
 
+import math
 import statistics
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
 from typing import Literal
 
 from autotune.analysis import criteria
 from autotune.analysis.assessment import Assessment
-from autotune.analysis.findings import Candidate, Capacity, Repair, Verdict
-from autotune.analysis.pairs import Comparison, matched, turn_figures
+from autotune.analysis.costs import Costs
+from autotune.analysis.findings import NOTICED, Candidate, Capacity, Repair, SampleSize, TurnFigures, Verdict
+from autotune.analysis.unverified import unverified
+from autotune.models.factors import measurements
 from autotune.models.interval import Interval
 from autotune.objectives import ladder, streams_held
 from autotune.records import Objective, Trial
 from autotune.space import changes
 
 Kind = Literal["better", "keep", "unconfirmed"]
-_NOTICED: tuple[Objective, ...] = ("latency", "ttft", "speed")
 _UNSCORABLE = "the quality tests could not score its replies; `--quality tools` or a file of your own prompts may."
+_MOST_SETTLING_BOOTS = 8  # beyond which no time is promised to settle a verdict
 
 
-def verdict(assessment: Assessment) -> Verdict:
+def verdict(assessment: Assessment, ranked: Sequence[Candidate]) -> Verdict:
+    """Decide, and take the figures from `ranked`, which holds the candidates with their estimates."""
     kind, chosen, reason = _decision(assessment)
-    scoring = assessment.scoring
-    found = Verdict(
+    baseline = assessment.evidence.baseline
+    before, after = (next(one for one in ranked if one.key == side.key) for side in (baseline, chosen))
+    gains = {name: assessment.speedup(chosen, objective=name) for name in NOTICED if chosen is not baseline}
+    return Verdict(
         kind,
         chosen.trial,
         chosen.settings,
         reason,
-        _speedup(assessment, chosen),
-        fresh_boots=len(assessment.pairs(chosen)),
-        loss=scoring.loss(chosen),
-        passes=scoring.scores(chosen).passes,
+        None if chosen is baseline else after.speedup,
+        fresh_boots=0 if chosen is baseline else len(assessment.fresh_boots(chosen)),
+        loss=after.loss,
+        passes=after.passes,
         soaked=chosen.soaked,
         repair=_repair(assessment, chosen) if assessment.needs_repair else None,
         objective=assessment.timing.lead,
+        before=_turn_figures(assessment, baseline, before.objectives),
+        after=_turn_figures(assessment, chosen, after.objectives),
+        worse=tuple(name for name, gain in gains.items() if name != "kv_capacity" and _is_clearly_worse(gain)),
+        fresh_turns=0 if chosen is baseline else _fresh_turns(assessment, chosen),
         capacity=_capacity(assessment, chosen),
+        gains={name: gain for name, gain in gains.items() if gain},
+        before_sample=_sample_size(assessment, baseline),
+        after_sample=_sample_size(assessment, chosen),
+        unverified=() if chosen is baseline else tuple(unverified(assessment, chosen)),
+        settling_s=_settling_s(assessment) if kind == "unconfirmed" else None,
     )
-    return _with_turns(assessment, chosen, found)
+
+
+# ---- The decision
 
 
 def _decision(assessment: Assessment) -> tuple[Kind, Candidate, str]:
-    challengers, baseline = assessment.challengers, assessment.evidence.baseline
-    if winner := next(filter(assessment.is_confirmed, challengers), None):
-        reason = "Fresh boots confirmed that it is faster."
+    baseline = assessment.evidence.baseline
+    if winner := next(filter(assessment.is_confirmed, assessment.challengers), None):
+        reason = "A fresh boot confirmed that it is faster."
         if assessment.needs_repair:
             reason = "Your recipe is clearly worse than plain settings, and these settings repair it."
         if faster := _unscorable_above(assessment, winner):
             reason += f" Trial {faster.trial} was faster still, but {_UNSCORABLE}"
         return "better", winner, reason
-    leaders = [candidate for candidate in challengers if _may_lead(assessment, candidate)]
-    # The first release put settings that had passed the suite first.
-    leaders.sort(key=lambda candidate: not assessment.study.goal.lead and not assessment.is_acceptable(candidate))
-    if leaders:
-        return "unconfirmed", leaders[0], _what_is_missing(assessment, leaders[0])
+    rivals = _open_rivals(assessment)
+    if leader := next((rival for rival in rivals if _may_lead(assessment, rival)), None):
+        return "unconfirmed", leader, _what_is_missing(assessment, leader)
     if faster := _unscorable_above(assessment, baseline):
         return "unconfirmed", faster, f"It passed the checks, but {_UNSCORABLE}"
-    if any(assessment.pairs(candidate) and not _looks_faster(assessment, candidate) for candidate in challengers):
-        return "unconfirmed", baseline, "The fresh boots were too noisy to tell the best rival from your recipe."
-    if any(_looks_faster(assessment, candidate) for candidate in challengers):
-        return "unconfirmed", baseline, "Faster settings were found, but their quality is in doubt."
-    kind, reason = _without_challenger(assessment)
+    if any(_looks_faster(assessment, rival) for rival in rivals):
+        return "unconfirmed", baseline, "Faster settings were found, but their quality is not known yet."
+    if rivals:
+        return "unconfirmed", baseline, "The boots were too noisy to tell the best rival from your recipe."
+    kind, reason = _without_rival(assessment)
     return kind, baseline, reason
 
 
+def _open_rivals(assessment: Assessment) -> list[Candidate]:
+    """Return the challengers that stand in the way of keeping the recipe."""
+    return [c for c in assessment.challengers if assessment.needs_repair or assessment.may_be_noticed(c)]
+
+
 def _may_lead(assessment: Assessment, candidate: Candidate) -> bool:
-    """Whether an owner who acts on an unconfirmed verdict is likely to be no worse off."""
-    untested = criteria.SAFE_RISK if assessment.study.goal.lead else criteria.ACCEPTABLE_RISK
-    likely_sound = assessment.is_acceptable(candidate) or assessment.risk(candidate) < untested
-    return likely_sound and (_looks_faster(assessment, candidate) or not assessment.study.goal.lead)
+    """Tell whether an owner who acts on an unconfirmed verdict is likely to be no worse off."""
+    is_likely_sound = assessment.is_acceptable(candidate) or assessment.risk(candidate) < criteria.SAFE_RISK
+    return is_likely_sound and _looks_faster(assessment, candidate)
 
 
 def _looks_faster(assessment: Assessment, candidate: Candidate) -> bool:
-    speedup = _speedup(assessment, candidate)
+    speedup = assessment.speedup(candidate)
     return assessment.needs_repair or (speedup is not None and speedup.estimate > 1)
 
 
-def _speedup(assessment: Assessment, candidate: Candidate) -> Interval | None:
-    baseline, timed = assessment.evidence.baseline, assessment.timing.timed
-    if candidate is baseline or assessment.pairs(candidate):
-        return assessment.fresh_speedup(candidate)
-    # The boots that chose a leader flatter it, so they give no interval.
-    seen = assessment.seen_speedup(timed(candidate.measured), timed(baseline.measured))
-    return Interval(seen.estimate) if seen else None
-
-
 def _unscorable_above(assessment: Assessment, chosen: Candidate) -> Candidate | None:
-    """The best settings that are clearly faster than `chosen` and that the suite could not judge."""
-    for candidate in sorted(filter(assessment.scoring.is_unscorable, assessment.evidence.sound), key=assessment.merit)[
-        ::-1
-    ]:
-        lead = assessment.merit(candidate) - assessment.merit(chosen)
-        if lead > 2 * max(assessment.doubt(candidate), assessment.doubt(chosen)) and assessment.risk(candidate) < 1 / 2:
+    """Return the best settings that are clearly faster than `chosen` and that the suite could not judge."""
+    unscorable = filter(assessment.scoring.is_unscorable, assessment.evidence.sound)
+    for candidate in sorted(unscorable, key=assessment.net_gain, reverse=True):
+        lead = assessment.speedup(candidate, chosen)
+        if lead and (lead.low or 0.0) > 1 and assessment.risk(candidate) < 1 / 2:
             return candidate
     return None
 
 
-def _without_challenger(assessment: Assessment) -> tuple[Kind, str]:
+def _without_rival(assessment: Assessment) -> tuple[Kind, str]:
     evidence = assessment.evidence
     tried, size = len(evidence.candidates), evidence.study.space.size
     if tried == 1 < size:
@@ -104,8 +113,8 @@ def _without_challenger(assessment: Assessment) -> tuple[Kind, str]:
     extent = f" ({tried} of {size} combinations tried)" if tried < size else ""
     if extent and evidence.study.state != "finished":
         return "unconfirmed", f"The study has not finished, and nothing leads yet{extent}."
-    if any(map(assessment.is_refuted, evidence.sound)):
-        return "keep", f"On fresh boots the best rival was no faster than your recipe{extent}."
+    if any(assessment.fresh_boots(candidate) for candidate in evidence.sound if candidate is not evidence.baseline):
+        return "keep", f"On fresh boots no rival was noticeably faster than your recipe at the same quality{extent}."
     return "keep", f"Nothing else was clearly faster at the same quality{extent}."
 
 
@@ -114,8 +123,8 @@ def _what_is_missing(assessment: Assessment, leader: Candidate) -> str:
         return "Time ran out before the quality tests had anything to compare with."
     if not assessment.scoring.has_passed(leader):
         return "It has not run all the quality tests."
-    if not assessment.pairs(leader):
-        return "It has not been booted again beside your recipe."
+    if not assessment.fresh_boots(leader):
+        return "It has not been booted again, on new prompts."
     if not assessment.is_acceptable(leader):
         return "More runs of the quality tests are needed to tell a real loss from chance."
     if not leader.soaked:
@@ -123,46 +132,73 @@ def _what_is_missing(assessment: Assessment, leader: Candidate) -> str:
     return "More fresh boots are needed to tell it from your recipe."
 
 
+def _settling_s(assessment: Assessment) -> float | None:
+    """Estimate the time for the boots that would confirm the best rival, if its gain is what it seems."""
+    costs, scoring = Costs(assessment.source), assessment.scoring
+    rival = next(iter(_open_rivals(assessment)), None)
+    boots, speed = 2.0, assessment.evidence.baseline.measured[-1].speed
+    speedup = rival and assessment.speedup(rival)
+    if rival and speedup and speedup.low and assessment.fresh_boots(rival) and not assessment.has_shown_its_gain(rival):
+        # A margin falls with the root of the number of boots.
+        so_far = len(assessment.fresh_boots(rival)) + len(assessment.boots(assessment.evidence.baseline))
+        shortfall = math.log(speedup.estimate / speedup.low) / max(math.log(speedup.estimate), 1e-9)
+        boots = max(boots, so_far * (2 * shortfall**2 - 1))
+    if boots > _MOST_SETTLING_BOOTS:
+        return None
+    passes = 1 + scoring.awaits_standard
+    suite_s = passes * len(scoring.suite.items) * costs.item_s(speed)
+    return math.ceil(boots) * (costs.reboot_s + costs.trial_s) + costs.finals_s + suite_s
+
+
+# ---- Its evidence
+
+
+def _is_clearly_worse(gain: Interval | None) -> bool:
+    return gain is not None and gain.estimate < criteria.CLEARLY_WORSE and (gain.high or 1.0) < 1
+
+
 def _repair(assessment: Assessment, chosen: Candidate) -> Repair:
     evidence, scoring, baseline = assessment.evidence, assessment.scoring, assessment.evidence.baseline
-    pair = scoring.pair(baseline) if scoring.standard is not baseline else None
     # Only a knob on which plain settings differ from the recipe can be what damaged it.
     suspects = changes(baseline.settings, evidence.reference.settings)
     made = changes(baseline.settings, chosen.settings)
     return Repair(
-        pair.loss if pair else None,
+        scoring.loss(baseline) if scoring.standard is not baseline else None,
         evidence.baseline_failures + scoring.safety_regressions(baseline),
         {name: value for name, value in made.items() if name in suspects} or made,
     )
 
 
-def _sides(assessment: Assessment, chosen: Candidate) -> tuple[list[Trial], list[Trial]]:
-    """The boots of `chosen` and of the baseline that its speed-up comes from."""
-    if pairs := assessment.pairs(chosen):
-        return [pair[0] for pair in pairs], [pair[1] for pair in pairs]
-    return assessment.timing.timed(chosen.measured), assessment.timing.timed(assessment.evidence.baseline.measured)
+def _turn_figures(assessment: Assessment, candidate: Candidate, figures: Mapping[Objective, Interval]) -> TurnFigures:
+    latency, ttft, speed, pool = (figures[name].estimate if name in figures else None for name in NOTICED)
+    hits = [trial.speeds[0].cache_hit_rate for trial in assessment.boots(candidate)]
+    known = [rate for rate in hits if rate is not None]
+    return TurnFigures(latency, ttft, speed, statistics.fmean(known) if known else None, round(pool) if pool else None)
 
 
-def _with_turns(assessment: Assessment, chosen: Candidate, found: Verdict) -> Verdict:
-    timing, pairs = assessment.timing, assessment.pairs(chosen)
-    ours, theirs = _sides(assessment, chosen)
-    comparison = Comparison.of(pairs or matched(ours, theirs, timing.cell), timing.cell)
-    if assessment.is_paired_by_text(chosen):
-        after, before = (turn_figures(side) for side in zip(*comparison.sides, strict=True))
-    else:
-        after, before = (turn_figures([trial.speeds[0] for trial in side]) for side in (ours, theirs))
-        if timing.lead == "latency" and before.latency_ms and found.speedup:  # they may have had other prompts
-            after = replace(after, latency_ms=before.latency_ms / found.speedup.estimate)
-    changed = {name: comparison.speedup(name, timing.pair_noise) for name in _NOTICED}
-    worse = [name for name, by in changed.items() if by and by.estimate < criteria.CLEARLY_WORSE and (by.high or 1) < 1]
-    searched = {s.prompt for t in timing.trials if t.purpose != "confirmation" for s in t.speeds[0].samples}
-    fresh = {sample.prompt for side, _ in comparison.sides for sample in side.samples} - searched
-    return replace(found, before=before, after=after, worse=tuple(worse), fresh_turns=len(fresh) if pairs else 0)
+def _sample_size(assessment: Assessment, candidate: Candidate) -> SampleSize:
+    boots = assessment.boots(candidate)
+    sides = zip(*(measurements(trial, assessment.timing.cell) for trial in boots), strict=True)
+    timed, wide = (sum(len(speed.samples) for speeds in side for speed in speeds) for side in sides)
+    return SampleSize(len(boots), timed, wide)
+
+
+def _fresh_turns(assessment: Assessment, chosen: Candidate) -> int:
+    """Count the prompts of its fresh boots that played no part in choosing it."""
+
+    def prompts(trials: Sequence[Trial]) -> set[str]:
+        return {
+            sample.prompt for trial in trials for speed in (trial.speeds[0], *trial.further) for sample in speed.samples
+        }
+
+    searched = [trial for trial in assessment.timing.trials if trial.purpose not in ("confirmation", "baseline")]
+    return len(prompts(assessment.fresh_boots(chosen)) - prompts(searched))
 
 
 def _capacity(assessment: Assessment, chosen: Candidate) -> Capacity | None:
     if not (targets := assessment.study.goal.targets):
         return None
-    sides = _sides(assessment, chosen)
+    # Only the baseline's first boot and fresh boots look for the exact number of streams.
+    sides = [assessment.fresh_boots(chosen) or assessment.boots(chosen), assessment.boots(assessment.evidence.baseline)]
     winner, baseline = (statistics.median_low(streams_held(t.speeds, targets) for t in side) for side in sides)
     return Capacity(baseline, winner, max(ladder(trial.speeds)[-1].concurrency for side in sides for trial in side))

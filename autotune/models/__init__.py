@@ -1,1 +1,1 @@
-"""Beliefs about latency, failure and quality. No I/O."""
+"""Statistical models of latency, failure and quality. Nothing here does I/O."""

@@ -1,4 +1,4 @@
-"""What could be to blame for a fault: one condition on a knob, or two together."""
+"""Lists the possible causes of a fault. A cause is one condition on a knob, or two conditions together."""
 
 from __future__ import annotations
 
@@ -45,12 +45,12 @@ class Causes:
         self.weights[pairs] /= max(1.0, self.weights[pairs].sum() / most)
 
     def held(self, codes: Ints, which: Ints | slice = slice(None)) -> Bools:
-        """Which of the causes each row has."""
+        """Return which of the causes each row has."""
         met = self._met(codes)
         return met[:, self.first[which]] & met[:, self.second[which]]
 
     def scaled(self, factors: Mapping[str, float], default: float = 1.0) -> Floats:
-        """For each cause, the product of its knobs' factors."""
+        """Return for each cause the product of its knobs' factors."""
         by_column = np.array([*(factors.get(name, default) for name in self._names), 1.0])
         product: Floats = by_column[self.columns[self.first]] * by_column[self.columns[self.second]]
         return product

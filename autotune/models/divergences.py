@@ -1,4 +1,4 @@
-"""Teacher-forced divergence from plain settings, as a sum over the values that differ from them."""
+"""Predicts the teacher-forced divergence from plain settings, as a sum over the values that differ from them."""
 
 from __future__ import annotations
 
@@ -46,14 +46,14 @@ class Divergences:
         return design
 
     def expected(self, codes: Ints) -> Floats:
-        """Nats beyond plain settings' own noise. Settings that were read keep their reading."""
+        """Return each row's nats beyond plain settings' own noise. Settings that were read keep their reading."""
         nats: Floats = self._design(codes) @ self._effects
         rows, readings = np.nonzero((codes[:, None] == self._codes).all(axis=-1))
         nats[rows] = self._nats[readings]
         return np.maximum(nats - max(0.0, float(self._effects[-1])), 0.0)
 
     def effect(self, values: Settings, instead_of: Settings) -> Interval | None:
-        """What a change adds; None unless both sides were read."""
+        """Return the nats that a change adds, or None unless both of its sides were read."""
         codes = self._encoding.encode([values, instead_of])
         named = codes < self._encoding.absent
         for row, known in zip(codes, named, strict=True):

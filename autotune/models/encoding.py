@@ -52,7 +52,7 @@ class Encoding:
 
 
 def encoding_of(study: Study) -> Encoding:
-    """The space's knobs in their order, widened by whatever the search may add and other trials have beyond them."""
+    """Encode the space's knobs, widened by the values that the search may add and that other trials have."""
     knobs = [replace(knob, values=knob.values + knob.beyond) for knob in study.space.knobs]
     for settings in (study.plain or {}, *study.tries):
         for name, value in settings.items():
@@ -67,7 +67,7 @@ def encoding_of(study: Study) -> Encoding:
 
 @functools.lru_cache(maxsize=8)
 def _shared(knobs: tuple[Knob, ...], _spelling: str) -> Encoding:
-    """The spelling is part of the key because `true` and 1 hash alike."""
+    """Cache encodings. The spelling is part of the key because `true` and 1 hash alike."""
     return Encoding(knobs)
 
 
@@ -76,7 +76,7 @@ def _identity(value: Value) -> tuple[Value, bool]:
 
 
 def _ranks(knob: Knob) -> Floats | None:
-    """Each value's place in order from 0 to 1, NaN for one that is no number; None unless the knob is a scale."""
+    """Return each value's rank from 0 to 1, with NaN for one that is no number; None unless the knob is numeric."""
     numbers = sorted(v for v in knob.values if isinstance(v, int | float) and not isinstance(v, bool))
     if len(numbers) < 3:
         return None
@@ -85,7 +85,7 @@ def _ranks(knob: Knob) -> Floats | None:
 
 
 def _likeness(knob: Knob, ranks: Floats | None) -> Floats:
-    """Prior covariance of the effects of a knob's codes, centred so that they carry no overall level."""
+    """Return the prior covariance of the effects of a knob's codes, centred so that they carry no overall level."""
     size = len(knob.values)
     table = np.eye(size + 1)
     if ranks is not None:

@@ -1,4 +1,4 @@
-"""The smallest explanation of failures: one failure casts doubt on its family, and a later success clears it."""
+"""Predicts failures. A failure raises the odds of every cause that its settings have, and a success lowers them."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class _Family:
 
 
 class Faults:
-    """One way to fail, as a noisy-OR of causes. `passes` says how many tests each trial that passed is worth."""
+    """A noisy-OR model of one way to fail. `passes` says how many tests each trial that passed is worth."""
 
     def __init__(
         self,
@@ -53,7 +53,7 @@ class Faults:
         self._shares = np.array(shares).reshape(len(shares), len(odds))
 
     def _families(self, odds: Floats, prior: FaultPrior) -> list[_Family]:
-        """A failure joins a family whose log said the same, unless a cause of its own is likelier."""
+        """Group the failures. One joins a family whose log said the same, unless a cause of its own is likelier."""
         families: list[_Family] = []
         for trial, has in zip(self._failed, self._held, strict=True):
             blames = trial.settings.keys() & (trial.failure.blames if trial.failure else ())
@@ -71,7 +71,7 @@ class Faults:
         return families
 
     def chance(self, codes: Ints) -> Floats:
-        """That each row fails in this way."""
+        """Return the chance that each row fails in this way."""
         live = np.flatnonzero((self._unseen > _NEGLIGIBLE) | (self._shares > _NEGLIGIBLE).any(axis=0))
         held = self._causes.held(codes, live).astype(float)
         escapes_unseen = np.exp(held @ np.log1p(-self._unseen[live]))
@@ -80,7 +80,7 @@ class Faults:
         return chance
 
     def explanations(self) -> list[tuple[Settings, list[Trial]]]:
-        """Values to avoid, and the failures that show it. Values that cannot be told apart yet are named together."""
+        """Return values to avoid, with the failures that show it. Inseparable values are named together."""
         found: list[tuple[Settings, list[Trial]]] = []
         open_rows = np.ones(len(self._failed), dtype=bool)
         uncleared = (self._unseen + self._shares.sum(axis=0)) * (self._escaped == 1)

@@ -1,8 +1,7 @@
-"""An estimate and how far it can be trusted."""
+"""An estimate with its interval."""
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 
 Z95 = 1.96
@@ -15,10 +14,3 @@ class Interval:
     estimate: float
     low: float | None = None
     high: float | None = None
-
-    def widened(self, doubt: float) -> Interval:
-        """Of a ratio: with one more, independent standard deviation of its log."""
-        if not self.low or not self.high:
-            return self
-        margin = math.hypot(math.log(self.high / self.low) / 2, Z95 * doubt)
-        return Interval(self.estimate, self.estimate * math.exp(-margin), self.estimate * math.exp(margin))

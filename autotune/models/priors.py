@@ -1,4 +1,4 @@
-"""What is believed before a study has measured anything, and where each number comes from.
+"""The priors of every model, and where each number comes from.
 
 "Owners" are the DGX Spark owners whose figures docs/deciding.md credits. "A guess" has no measurement behind it, and
 is wide enough for a few boots to overrule. Spreads are standard deviations; those of times and rates are of the log.
@@ -30,6 +30,14 @@ class Prior:
     knobs: Mapping[str, float] = field(default_factory=lambda: {METHOD: 2.0, TOKENS: 0.4})
 
 
+@dataclass(frozen=True)
+class TextPrior:
+    """How a log figure varies with the text."""
+
+    between: float  # between conversations, alike for all settings
+    residual: float  # of one settings on one conversation
+
+
 # ---- Regressions. Owners report 0.2-0.6% between boots on stacks that repeat themselves, and 1-5% on others.
 
 # Most knobs move a step by under 10% (fp8 KV x0.95-1.03), and another checkpoint by x1.15-1.72. Drafting has its own
@@ -39,9 +47,8 @@ STEP_TIME = Prior(effect=0.04, noise=0.012, knobs={METHOD: 0.7, TOKENS: 0.25, "m
 PREFILL_TIME = Prior(effect=0.09, noise=0.02, knobs={METHOD: 0.7, TOKENS: 0.05, PREFIX_CACHING: 0.3, "model": 3.0})
 # Where no counter shows cache hits, they pass for faster prefill: one owner's TTFT fell from 12.6 to 0.9 s.
 UNCOUNTED_CACHE = 8.0
-# Whole figures, for engines that give no counters and objectives that are not a time. These two are guesses.
-DECODING = Prior(effect=0.05, noise=0.015)
-OTHER_OBJECTIVE = Prior(effect=0.1, noise=0.03)
+# Any other objective, and the time of a token where the engine does not count its steps. A guess.
+WHOLE_FIGURE = Prior(effect=0.06, noise=0.015)
 # The sensitivity table leaves each value's own effect free, so these only govern interactions and the least noise.
 TABLE = Prior(effect=0.04, noise=0.02)
 # For quality it takes the limit on the loss as its unit, and adds little to the noise that the items show themselves.
@@ -51,44 +58,38 @@ LEAST_QUALITY_UNIT, QUALITY_NOISE_SHARE = 0.1, 0.1
 VARIANCE_WEIGHT = 1.5  # observations that a prior variance is worth: few, so that one large effect is believed
 PAIR_SHARE = 0.12  # an interaction's variance over its two knobs': about a third of their size
 REMAINDER_SHARE = 1 / 6  # of `effect`, for what belongs to one settings alone
-DRIFT_SHARE = 1 / 3  # of `noise`, for the host's slow drift
-DRIFT_TRIALS = 20.0  # over which the drift forgets itself: about two hours
 SCALE_REACH = 0.35  # of a numeric knob's range, over which its values behave alike
 METHOD_LIKENESS = 0.7  # the correlation of two speculative methods, which both differ from none
 
 # ---- Noise
 
-BOOT_NOISE = 0.02  # the middle of the owners' range; it counts as one repeated boot
-MODELLED_BOOTS = 2  # repeated boots that a regression's own figure for that noise is worth; a guess
+NOISE_SPREAD = 0.9  # of the log of the noise between boots, which spans the owners' range
 LEAST_NOISE = 0.003  # no two boots are known to agree more closely, however alike a few happen to be
 SLOW_HOST = 0.1  # added for a throttled or disturbed trial; a slow mode cost one owner 10%
-REQUEST_NOISE = 0.03  # of a timing, until two requests show their own; a guess
+# A longer context slows a step a little, and a short prompt is read less efficiently. Guesses.
+STEP_ON_TEXT, PREFILL_ON_TEXT = TextPrior(0.03, 0.01), TextPrior(0.1, 0.02)
+# Of the accepted tokens. MTP 3 accepted 2.4 a step on new code and 3.0 on edits. Settings that change the numerics
+# write other replies, which moved decode speed by 9-18% a prompt for owners and by 13-16% on an H200.
+ACCEPTANCE_ON_TEXT, DECODING_ON_TEXT = TextPrior(0.25, 0.18), TextPrior(0.15, 0.1)
+GAIN_ON_TEXT = 0.2  # of a log gain itself, between conversations of different shapes, until several show it; a guess
+USUAL_REPLY_TOKENS = 200  # for which the residual of acceptance is given
+TEXT_PRIOR_WEIGHT = 3.0  # conversations that each of these priors is worth
+DISAGREEMENT = 3.0  # standard errors by which measured turns must differ from an estimate to overrule it
 
 # ---- Drafting
 
 # Owners' sweeps: 0.004-0.017 of a plain step for each token of a block drafter, and 0.09-0.22 for MTP.
 TOKEN_COST = LogNormal(0.07, 1.0)
 DRAFT_COST = LogNormal(0.15, 0.9)  # of a plain step, whatever the count; a guess
-# The same for whole figures, in which acceptance is not seen apart. Verifying a token costs the model alike whichever
-# method drafted it, so the methods share part of the spread.
-WHOLE_TOKEN_COST, SHARED_TOKEN_SPREAD = LogNormal(0.11, 0.6), 0.5
-WHOLE_DRAFT_COST = LogNormal(0.12, 0.8)
-WHOLE_FIRST_ODDS, WHOLE_DECAY_ODDS = LogNormal(1.6487, 0.9), LogNormal(3.3201, 0.5)  # 62% and 77%
-WHOLE_CURVE = 0.1  # by which the whole curve may be too steep or too flat
-SEEN_LEVEL, SEEN_DECAY, SEEN_RATE = 0.03, 0.06, 0.15  # doubts of an acceptance, its decay, and a bare overall rate
 
 # On real agent contexts DFlash had 0.79-0.83 at the first position, and each next position had 0.8 of the last.
 FIRST_ACCEPTANCE, ACCEPTANCE_DECAY = 0.7, 0.78
 LOOKUP_FIRST_ACCEPTANCE = 0.3  # n-grams only draft where a reply repeats its prompt; a guess
-# Spreads of the tokens that a step gains.
+# Spreads of the accepted tokens per step.
 UNTRIED_METHOD, UNTRIED_LOOKUP = 0.45, 0.9  # MTP, DFlash and DSpark spanned x0.8-1.76 on one model
-CONVERSATION_EASE = 0.25  # MTP 3 gained 2.4 tokens a step on new code and 3.0 on edits
-# Settings that change the numerics write other replies: 9-18% a prompt for owners, 13-16% on an H200.
-TEXT_LUCK, TEXT_LUCK_TOKENS = 0.2, 200
-TEXT_LUCK_WEIGHT = 4.0  # conversations that this prior is worth
 DRAFTER_KNOB = 0.25  # a drafter's own settings; its sampling method gave x1.36
-OTHER_KNOB_ON_ACCEPTANCE = 0.015  # a guess: next to nothing
-CURVE_TILT, UNSEEN_CURVE_TILT = 0.06, 0.3  # for each e-fold of the count, with and without positions; guesses
+OTHER_KNOB_ON_DRAFTS, OWN_ACCEPTANCE = 0.015, 0.015  # any other value, and one settings alone; guesses
+CURVE_SLOPE, UNSEEN_CURVE_SLOPE = 0.06, 0.3  # for each e-fold of the count, with and without positions; guesses
 UNSEEN_POSITIONS = 0.4  # of the share that lies beyond the longest draft so far; a guess
 
 # ---- Failures. Nobody has published how often settings fail, so all of these are guesses.
@@ -123,9 +124,9 @@ MOST_PAIR_SHARE = 2.5  # pairs over single values: most known failures of the en
 SCALE_WEIGHTS = (0.1, 0.5, 0.1)  # a numeric knob fails at one value, from some value up, or below some value
 OTHER_VALUES_WEIGHT = 0.5  # every value but the sound one fails
 
-# ---- Quality. Sizes are in units of the loss that the suite tolerates by default.
+# ---- Quality. Settings are harmful if their loss is beyond the limit, and sizes are in units of that limit.
 
-HARM_ODDS = 0.07  # that one value costs quality; a guess
+HARM_ODDS, UNEXPLAINED_HARM = 0.03, 0.005  # that one value is harmful, and one settings for no such cause; guesses
 # Teacher forcing shows damage to the numerics, so less of that is left unseen. It cannot see speculation or hits.
 SEEN_BY_DIVERGENCE = 0.4  # a factor on the odds. At 0.15, simulated harm that it missed was blamed on the drafter
 HIDDEN_FROM_DIVERGENCE = (METHOD, TOKENS, PREFIX_CACHING)
@@ -136,8 +137,9 @@ HARM_SHARES = (0.17, 0.12, 0.13, 0.17, 0.17, 0.10, 0.06, 0.04, 0.04)
 # q4_0 keys gave 0.033 on llama.cpp, and visibly harm a small model.
 HARMFUL_DIVERGENCE = LogNormal(0.025, 0.5)
 MEANINGLESS_DIVERGENCE = 0.03  # the chance that it says nothing of this suite's score; a guess
-LOSS_MISFIT, LOSS_MISFIT_SHARE = 0.12, 0.2  # what a sum of causes may miss: a unit's share, and the loss's own
-# Items that are marked pass, partial or fail can all agree by luck, so one imagined half-failure joins their spread.
+SMALL_LOSS_ODDS = 0.5  # times its share: of a loss within the limit, against none
+SIZE_SPREAD = 0.25  # of the losses around each size, as a share of it
+# Items that are marked pass, partial or fail can all agree by chance, so one imagined half-failure joins their spread.
 UNSEEN_FLIP = 50.0
 # Nats that one value adds. float16 gave 0.0006 and fp8 KV 0.011; a second boot, or no cache, gave exactly 0.
 DIVERGENCE_EFFECTS = {"kv_cache_dtype": 0.015, "dtype": 0.01, "model": 0.03, METHOD: 0.0002, TOKENS: 0.0001}

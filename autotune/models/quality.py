@@ -70,19 +70,19 @@ class Scores:
 
     @property
     def quality(self) -> float | None:
-        """0-100, over the items that were scored."""
+        """The score from 0 to 100, over the items that were scored."""
         return _points(self.suite, float(self.means[self.runs > 0].mean())) if self.runs.any() else None
 
     @property
     def repeat_noise(self) -> Noise:
-        """Between runs of one item."""
+        """The variance between runs of one item."""
         freedom = int(np.maximum(self.runs - 1, 0).sum())
         return Noise(max(0.0, float((self.squares - self.sums * self.means).sum())) / max(freedom, 1), freedom)
 
 
 @dataclass(frozen=True)
 class Paired:
-    """One settings against the reference, in points."""
+    """The loss of one settings against the reference, in points."""
 
     loss: Interval
     error: float  # the standard error of the loss
@@ -91,7 +91,7 @@ class Paired:
 
 
 def paired(scores: Scores, reference: Scores) -> Paired | None:
-    """None if the two have no scored item in common."""
+    """Compare two settings item by item. Returns None if they have no scored item in common."""
     shared = (scores.runs > 0) & (reference.runs > 0)
     if not (count := int(shared.sum())):
         return None
@@ -112,7 +112,7 @@ def paired(scores: Scores, reference: Scores) -> Paired | None:
 
 
 def safety_failures(scores: Scores, reference: Scores) -> dict[str, tuple[int, int]]:
-    """Failures and runs of each safety-critical item that `scores` mostly fails and the reference has never failed."""
+    """Count the failures and runs of each safety-critical item that `scores` mostly fails, and the reference never."""
     places, found = _places(scores.suite), {}
     for name in scores.suite.safety_critical:
         at = places.get(name)
@@ -135,7 +135,7 @@ def _kept(_trial: Trial) -> dict[tuple[str, ...], Scores]:
 
 
 def _scaled(suite: Suite, points: Floats) -> Floats:
-    """A geometric suite averages logarithms; near 100 their unit is still one point."""
+    """Put scores on the scale on which the suite averages. For a geometric suite that is 100 times the logarithm."""
     return 100 * np.log(np.maximum(points, 1e-9) / 100) if suite.geometric else points
 
 

@@ -1,4 +1,4 @@
-"""Bayesian regression of one figure on the knobs: main effects, shrunken interactions, hosts, drift and noise.
+"""Bayesian regression of one figure on the knobs: main effects, shrunken interactions, hosts and noise.
 
 It is written as a Gaussian process, so its cost depends on the number of trials and not on the size of the space.
 The variance of each term is learned from the trials, under a heavy-tailed prior that lets a few terms be large.
@@ -27,18 +27,17 @@ _FREE_LEVEL = 25  # a host's own level has this many times the variance of every
 
 @dataclass(frozen=True)
 class Observations:
-    """One row for each trial."""
+    """The data of a regression, with one row for each trial."""
 
     codes: Ints
     values: Floats
     variances: Floats  # of sampling within the boot
     hosts: Ints
-    numbers: Floats  # the order in time
 
 
 @dataclass(frozen=True)
 class Shape:
-    """What is known of one knob's effect from outside the regression: by code, a mean and factors of its doubt."""
+    """A prior on one knob's effect. Each code has a mean, and loadings on standard normal factors."""
 
     column: int
     mean: Floats
@@ -46,30 +45,24 @@ class Shape:
 
 
 class Fit:
-    """The posterior. Only differences between settings have a meaning, since each host has its own level."""
+    """The posterior of a regression. Each host has its own level, so only differences have a meaning."""
 
     def __init__(self, encoding: Encoding, seen: Observations, prior: Prior, shapes: Sequence[Shape] = ()) -> None:
         self.encoding, self.seen, self._shapes = encoding, seen, shapes
         self._prior_mains = np.array([(prior.effect * prior.knobs.get(k.name, 1)) ** 2 for k in encoding.knobs])
-        # The settings' own remainder, drift, boot-to-boot noise, and a factor on the sampling variances.
-        self._prior_rest = np.array(
-            [(prior.effect * priors.REMAINDER_SHARE) ** 2, (prior.noise * priors.DRIFT_SHARE) ** 2, prior.noise**2, 1.0]
-        )
+        # What belongs to one settings alone, the noise between boots, and a factor on the sampling variances.
+        self._prior_rest = np.array([(prior.effect * priors.REMAINDER_SHARE) ** 2, prior.noise**2, 1.0])
         self._mains, self._rest = self._prior_mains, self._prior_rest
         self._pairs = self._prior_pairs()
         self._learn()
 
     @property
-    def noise_variance(self) -> float:
-        """Of one more boot's figure."""
-        return float(self._rest[2] + self._rest[3] * np.median(self.seen.variances))
-
-    @property
     def boot_variance(self) -> float:
-        return float(self._rest[2])
+        """The variance between boots that the knobs do not explain."""
+        return float(self._rest[1])
 
     def contrast(self, terms: Sequence[tuple[float, Settings]]) -> Interval:
-        """The sum of weight x figure over `terms`, whose weights add up to 0, with its 95% interval."""
+        """Return the sum of weight x figure over `terms`, whose weights add up to 0, with its 95% interval."""
         weights = np.array([weight for weight, _ in terms])
         codes = self.encoding.encode(settings for _, settings in terms)
         estimate = float(weights @ self.mean(codes))
@@ -81,7 +74,7 @@ class Fit:
         return mean
 
     def level(self, row: Ints) -> float:
-        """The figure of one row itself, on the average host."""
+        """Return the figure of one row itself, on the average host."""
         return float(self.mean(row[None])[0] + self._offset)
 
     @cached_property
@@ -93,7 +86,7 @@ class Fit:
         return self._kernel(codes[:, None], codes[None]) - cross @ self._precision @ cross.T
 
     def against(self, codes: Ints, anchor: Ints) -> tuple[Floats, Floats]:
-        """Mean and standard deviation of each row's figure less the figure of the one row `anchor`."""
+        """Return the mean and standard deviation of each row's figure less the figure of the one row `anchor`."""
         one, rows = anchor[None], np.vstack([anchor, codes])
         to_seen, own = self._to_seen(rows), self._kernel(rows, rows)
         cross = to_seen[1:] - to_seen[0]
@@ -103,13 +96,12 @@ class Fit:
         return mean, np.sqrt(np.maximum(variance, 1e-12))
 
     def _learn(self) -> None:
-        """MacKay's fixed point: a term's variance becomes its squared size over its degrees of freedom."""
+        """Learn the variances by MacKay's fixed point: each becomes its term's squared size over its freedom."""
         seen, count = self.seen, len(self.seen.values)
         left, right = seen.codes[:, None], seen.codes[None]
         alike = self._alike(left, right).reshape(len(self._mains), count * count)
         same_host = seen.hosts[:, None] == seen.hosts
-        drift = same_host * np.exp(-np.abs(seen.numbers[:, None] - seen.numbers) / priors.DRIFT_TRIALS)
-        rest = np.stack([(left == right).all(axis=-1), drift, np.eye(count), np.diag(seen.variances)]).reshape(4, -1)
+        rest = np.stack([(left == right).all(axis=-1), np.eye(count), np.diag(seen.variances)]).reshape(3, -1)
         targets = seen.values - self._shape_mean(seen.codes)
         targets = targets - targets.mean()
         fixed = same_host * _FREE_LEVEL * (targets.var() + self._prior_mains.sum()) + self._shape_kernel(left, right)
@@ -126,7 +118,7 @@ class Fit:
             self._pairs = _revised(self._pairs, self._prior_pairs(), pair_size, pair_freedom)
 
     def _prior_pairs(self) -> Floats:
-        """Knobs that matter are the likelier to interact."""
+        """Return the prior variance of each interaction. Knobs with large effects are the likelier to interact."""
         spread = np.sqrt(np.sqrt(self._mains * self._prior_mains))
         variances: Floats = priors.PAIR_SHARE * np.outer(spread, spread) * (1 - np.eye(len(spread)))
         return variances
@@ -136,7 +128,7 @@ class Fit:
         return np.concatenate([self._kernel(chunk[:, None], self.seen.codes[None]) for chunk in chunks])
 
     def _kernel(self, left: Ints, right: Ints) -> Floats:
-        """Prior covariance of rows that broadcast against each other."""
+        """Return the prior covariance of rows that broadcast against each other."""
         alike, same = self._alike(left, right), (left == right).all(axis=-1)
         knobs = self._combine(alike.reshape(len(alike), same.size)).reshape(same.shape)
         kernel: Floats = knobs + self._rest[0] * same + self._shape_kernel(left, right)

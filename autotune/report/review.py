@@ -63,12 +63,8 @@ class Review:
     @cached_property
     def unscored_leaders(self) -> dict[tuple[str, int, int], int]:
         """By cell, the trial that was faster there than the one to use, and has not run the quality tests."""
-        from autotune.analysis.assessment import assess
-        from autotune.analysis.cell_choices import unscored_leaders
-
-        if len(self.findings.cells) < 2:
-            return {}
-        return {cell: leader.trial for cell, leader in unscored_leaders(assess(self.study))}
+        cells = (cell for cell in self.findings.cells if cell.unscored is not None)
+        return {(cell.workload, cell.concurrency, cell.depth): cell.unscored or 0 for cell in cells}
 
     @cached_property
     def finished(self) -> tuple[Trial, ...]:

@@ -1,113 +1,77 @@
-"""The end of a study: fresh boots of the finalist and the baseline in turn."""
+"""The end of a study: a fresh boot of the finalist, and then boots of whichever side leaves the result open."""
 
 from __future__ import annotations
+
+import math
 
 from autotune.analysis import criteria
 from autotune.analysis.assessment import Assessment
 from autotune.analysis.findings import Candidate
-from autotune.models.figures import settings_key
-from autotune.records import Trial
 from autotune.search import policy
 from autotune.search.budget import Budget
 from autotune.search.proposal import Proposal
 
 
 def suite_s(assessment: Assessment, budget: Budget, candidate: Candidate) -> float:
-    """The rest of its first pass of the suite, or else one more round of the unsteady items."""
+    """Return the time for the rest of its first pass of the suite, or else for one more pass."""
     scoring = assessment.scoring
-    items = (
-        scoring.unsteady.sum()
-        if scoring.has_passed(candidate)
-        else (1 - scoring.passes(candidate)) * len(scoring.items)
-    )
-    return float(items) * budget.item_s(candidate.measured[-1].speed)
+    share = 1.0 if scoring.has_passed(candidate) else 1 - scoring.passes(candidate)
+    return share * len(scoring.items) * budget.costs.item_s(candidate.measured[-1].speed)
 
 
 def leaves_room(assessment: Assessment, budget: Budget, searches: int) -> bool:
-    """Whether confirmation would still fit after so many more search trials, which may yet find a new finalist."""
-    boots = 2 * budget.planned_pairs
-    if not assessment.challengers and assessment.study.goal.trials is not None:
+    """Tell whether confirmation would still fit after so many more search trials, which may find a new finalist."""
+    fresh = budget.planned_fresh
+    if not fresh or (not assessment.challengers and assessment.study.goal.trials is not None):
         return budget.fits(searches)
     leader = (assessment.challengers or [assessment.evidence.baseline])[0]
-    pass_s = len(assessment.scoring.items) * budget.item_s(leader.measured[-1].speed)
-    extra_s = min(budget.finals_s + pass_s, max(0.0, policy.MOST_RESERVED * budget.total_s - boots * budget.side_s))
-    return budget.fits(searches, boots, extra_s if boots else 0.0)
-
-
-def open_boots(assessment: Assessment) -> dict[str, Trial]:
-    """By host, a finalist's confirmation boot that the baseline's has yet to follow."""
-    boots = [t for t in assessment.study.trials if t.purpose == "confirmation" and t.outcome in (None, "measured")]
-    latest = {trial.host: trial for trial in boots}
-    return {host: trial for host, trial in latest.items() if settings_key(trial) != assessment.evidence.baseline.key}
-
-
-def _is_given_up(assessment: Assessment) -> bool:
-    failures = sum(trial.outcome != "measured" for trial in assessment.evidence.baseline.boots)
-    return failures >= policy.BASELINE_FAILURES
-
-
-def closing_boot(assessment: Assessment, budget: Budget, host: str) -> Proposal | None:
-    """The baseline's side of a pair that is open on `host`, unless its finalist has dropped out."""
-    opened = open_boots(assessment).get(host)
-    finalist = assessment.evidence.candidates.get(settings_key(opened)) if opened else None
-    if (
-        not finalist
-        or finalist.outcome != "measured"
-        or not assessment.is_running(finalist)
-        or _is_given_up(assessment)
-    ):
-        return None
-    # Its probes can be cut short, and half a pair is worth nothing.
-    fits = budget.boots_left >= 1 and budget.left_s > budget.side_s - budget.fresh_s / 2
-    return Proposal(assessment.study.baseline, "confirmation") if fits else None
+    pass_s = len(assessment.scoring.items) * budget.costs.item_s(leader.measured[-1].speed)
+    # A long study keeps the time for a second finalist, in case the first fails.
+    finals_s = math.ceil(fresh / 2) * (budget.costs.finals_s + pass_s)
+    return budget.fits(searches, fresh, min(finals_s, policy.MOST_RESERVED * budget.total_s))
 
 
 def next_confirmation(assessment: Assessment, budget: Budget) -> Proposal | None:
-    """The first boot of the next pair that the finalist's case needs, or a boot for its quality, if that fits."""
-    if _is_given_up(assessment):
-        return None
-    opened = [settings_key(trial) for trial in open_boots(assessment).values()]
+    """Return the next boot that the best challenger's case needs, if one fits."""
     for finalist in assessment.challengers:
-        mine = opened.count(finalist.key)
+        if assessment.fresh_boots(finalist):
+            return _for_quality(assessment, budget, finalist) or _for_speed(assessment, budget, finalist)
         first_pass_s = 0.0 if assessment.scoring.has_passed(finalist) else suite_s(assessment, budget, finalist)
-        fits = budget.fits(0, 2, first_pass_s / 2) and budget.boots_left >= 2 + mine
-        is_wanted = fits and _wants_pair(assessment, budget, finalist, mine)
-        pair = Proposal(finalist.settings, "confirmation") if is_wanted else None
-        quality = None if mine else _for_quality(assessment, budget, finalist)
-        # Once a pair has shown the gain, further pairs matter less than doubts about quality.
-        if step := (quality or pair) if assessment.has_earned(finalist) else (pair or quality):
-            return step
-        # Only a finalist whose first pass does not fit gives way to the next.
-        if not first_pass_s or mine:
-            break
-    return None
+        # Its further conversations and its soak can be cut short, but the suite cannot.
+        if _is_worth_a_boot(assessment, finalist) and budget.fits(0, 1, first_pass_s - budget.fresh_s / 2):
+            return Proposal(finalist.settings, "confirmation")
+    baseline = assessment.evidence.baseline
+    is_suspect = assessment.risk(baseline) > criteria.ACCEPTABLE_RISK
+    return _for_quality(assessment, budget, baseline) if is_suspect else None
 
 
-def _wants_pair(assessment: Assessment, budget: Budget, finalist: Candidate, opened: int) -> bool:
-    baseline = assessment.evidence.baseline.key
-    closing = sum(trial.outcome is None and settings_key(trial) == baseline for trial in assessment.study.trials)
-    pairs = len(assessment.pairs(finalist)) + opened + closing
-    if assessment.is_faster(finalist) or assessment.needs_repair:
-        return pairs < (policy.WANTED_PAIRS if assessment.study.goal.trials is None else max(2, budget.planned_pairs))
-    return pairs < policy.MOST_PAIRS
+def _is_worth_a_boot(assessment: Assessment, finalist: Candidate) -> bool:
+    """Tell whether the study may spend one more fresh boot. A gain that an owner would notice is allowed more."""
+    trials = assessment.study.trials
+    spent = sum(trial.purpose == "confirmation" and trial.outcome != "interrupted" for trial in trials)
+    matters = assessment.needs_repair or assessment.may_be_noticed(finalist)
+    is_settled = any(map(assessment.is_confirmed, assessment.challengers))
+    return spent < (policy.MOST_FRESH if matters and not is_settled else policy.SPARE_FRESH)
 
 
-def _for_quality(assessment: Assessment, budget: Budget, finalist: Candidate) -> Proposal | None:
-    """A boot only for more items or the soak: of the standard, where its one lucky pass may be all that is wrong."""
-    scoring = assessment.scoring
-    doubted = assessment.is_borderline(finalist) and not assessment.is_acceptable(finalist)
-    unsoaked = bool(assessment.pairs(finalist)) and not finalist.soaked
-    if not doubted and not unsoaked:
+def _for_speed(assessment: Assessment, budget: Budget, finalist: Candidate) -> Proposal | None:
+    """Boot the side that has had fewer boots, until the gain is shown and its interval is narrow."""
+    speedup, baseline = assessment.speedup(finalist), assessment.evidence.baseline
+    is_narrow = speedup is not None and speedup.estimate < policy.WANTED_MARGIN * (speedup.low or 0.0)
+    is_done = assessment.is_confirmed(finalist) and is_narrow
+    if is_done or not _is_worth_a_boot(assessment, finalist) or not budget.fits(0, 1, -budget.fresh_s / 2):
         return None
-    thin = (
-        scoring.rounds(scoring.standard) < scoring.rounds(finalist)
-        and assessment.risk(finalist) < criteria.HOPELESS_RISK
-    )
-    candidate = scoring.standard if doubted and thin else finalist
-    repeats = sum(trial.purpose == "repeat" for trial in candidate.boots)
-    needed_s = suite_s(assessment, budget, candidate) if doubted else budget.finals_s
-    return (
-        Proposal(candidate.settings, "repeat")
-        if repeats < policy.MOST_REPEATS and budget.fits(0, 1, needed_s)
-        else None
-    )
+    is_reliable = sum(trial.outcome != "measured" for trial in baseline.boots) < policy.BASELINE_FAILURES
+    is_behind = len(assessment.boots(baseline)) <= len(assessment.fresh_boots(finalist))
+    return Proposal((baseline if is_behind and is_reliable and finalist.soaked else finalist).settings, "confirmation")
+
+
+def _for_quality(assessment: Assessment, budget: Budget, candidate: Candidate) -> Proposal | None:
+    """Boot for one more pass of the suite. The standard gets it if it has had fewer, since its error counts as much."""
+    scoring = assessment.scoring
+    if not assessment.is_undecided(candidate):
+        return None
+    side = scoring.standard if scoring.passes(scoring.standard) + 1 / 2 < scoring.passes(candidate) else candidate
+    repeats = sum(trial.purpose == "repeat" for trial in side.boots)
+    fits = budget.fits(0, 1, suite_s(assessment, budget, side) - budget.fresh_s)
+    return Proposal(side.settings, "repeat") if repeats < policy.MOST_REPEATS and fits else None

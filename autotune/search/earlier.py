@@ -1,4 +1,4 @@
-"""What an earlier study found, as beliefs that steer the search. No verdict rests on them."""
+"""Turns what an earlier study found into priors that steer the search. No verdict rests on them."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from autotune.space import Settings, Value, key_of, same
 
 
 def fitted(study: Study, settings: Settings) -> Settings | None:
-    """Another study's settings here, with the baseline's values for new knobs; None if the space lacks them."""
+    """Fit another study's settings to this space, with the baseline's values for new knobs; None if they do not."""
     found: dict[str, Value] = {}
     for knob in study.space.knobs:
         if knob.active(found):
@@ -35,7 +35,7 @@ def favourites(study: Study) -> Iterator[Settings]:
 
 
 class Earlier:
-    """The earlier study's speed-ups and failures, spread over their relatives as a study's own would be."""
+    """The earlier study's speed-ups and failures, modelled as a study's own would be."""
 
     def __init__(self, assessment: Assessment, lessons: Lessons) -> None:
         study, evidence = assessment.study, assessment.evidence
@@ -43,7 +43,7 @@ class Earlier:
         ran = [Trial(number, settings, "search") for number, (settings, _) in enumerate(timed)]
         logs = [math.log(ratio) for _, ratio in timed]
         seen = observations(evidence.encoding, ran, logs, [0.0] * len(ran))
-        self._fit = Fit(evidence.encoding, seen, priors.OTHER_OBJECTIVE) if ran else None
+        self._fit = Fit(evidence.encoding, seen, priors.WHOLE_FIGURE) if ran else None
         # What has been measured since clears an old failure, and its whole family with it.
         cleared = {candidate.key for candidate in evidence.sound}
         old = [found for settings in lessons.failed if (found := fitted(study, settings))]
@@ -57,10 +57,10 @@ class Earlier:
     def survival(self, rows: Ints) -> Floats:
         return 1 - priors.OLD_FAILURE_HOLDS * self._faults.chance(rows)
 
-    def blend(self, rows: Ints, anchor: Ints, leads: Floats, doubts: Floats) -> tuple[Floats, Floats]:
-        """This study's own beliefs about each row's lead over `anchor`, weighed with the earlier study's."""
+    def blend(self, rows: Ints, anchor: Ints, leads: Floats, errors: Floats) -> tuple[Floats, Floats]:
+        """Weigh this study's prediction of each row's lead over `anchor` with the earlier study's, by precision."""
         if not self._fit:
-            return leads, doubts
-        old_leads, old_doubts = self._fit.against(rows, anchor)
-        own, old = doubts**-2, 1 / (old_doubts**2 + priors.OLD_GAIN_DRIFT**2)
+            return leads, errors
+        old_leads, old_errors = self._fit.against(rows, anchor)
+        own, old = errors**-2, 1 / (old_errors**2 + priors.OLD_GAIN_DRIFT**2)
         return (own * leads + old * old_leads) / (own + old), np.sqrt(1 / (own + old))

@@ -1,4 +1,4 @@
-"""Settings worth weighing, drawn from a space that may be far too large to list."""
+"""Draws candidate settings from a space that may be far too large to list."""
 
 from __future__ import annotations
 
@@ -23,25 +23,25 @@ class Pool:
             self.choices.append(np.array([encoding.level(column, value) for value in values] or [0]))
 
     def random(self, count: int) -> Ints:
-        return self._mended(np.tile(self._encoding.absent, (count, 1)))
+        return self._completed(np.tile(self._encoding.absent, (count, 1)))
 
     def neighbours(self, rows: Ints) -> Ints:
-        """Each row with one knob changed, in every way."""
+        """Return each row with one knob changed, in every way."""
         found = [rows]
         for column, choices in enumerate(self.choices):
             values = self._rng.permutation(choices)[:_MOST_VALUES]
             changed = np.repeat(rows, len(values), axis=0)
             changed[:, column] = np.tile(values, len(rows))
             found.append(changed)
-        return self._mended(np.concatenate(found))
+        return self._completed(np.concatenate(found))
 
     def mutants(self, rows: Ints, count: int) -> Ints:
-        """Rows with a few knobs drawn afresh."""
+        """Return rows with a few knobs drawn afresh."""
         parents = rows[self._rng.integers(len(rows), size=count)]
         redrawn = self._rng.random(parents.shape) < min(0.5, 3 / max(1, len(self.choices)))
-        return self._mended(np.where(redrawn, self._encoding.absent, parents))
+        return self._completed(np.where(redrawn, self._encoding.absent, parents))
 
-    def _mended(self, rows: Ints) -> Ints:
+    def _completed(self, rows: Ints) -> Ints:
         rows[:, len(self.choices) :] = self._encoding.absent[len(self.choices) :]
         for column, (knob, choices) in enumerate(zip(self._space.knobs, self.choices, strict=True)):
             usable = np.zeros(self._encoding.absent[column] + 1, dtype=bool)
@@ -64,7 +64,7 @@ class Pool:
 
 
 def distinct(rows: Ints, known: Ints) -> Ints:
-    """The rows that are not among `known`, each once, in their order."""
+    """Return the rows that are not among `known`, each once, in their order."""
     seen = {row.tobytes() for row in known}
     firsts = {row.tobytes(): at for at, row in enumerate(rows)}
     return rows[[at for name, at in firsts.items() if name not in seen]]

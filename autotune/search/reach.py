@@ -1,4 +1,4 @@
-"""The space as the search sees it now: less the values that are booted once, and wider where the best is at an edge."""
+"""Gives the space that is searched now: without values that are booted once, and wider where the best is at an edge."""
 
 from __future__ import annotations
 
@@ -20,15 +20,15 @@ def _values(assessment: Assessment, knob: Knob) -> tuple[Value, ...]:
 
 
 def _further(assessment: Assessment, knob: Knob) -> tuple[Value, ...]:
-    """Numbers of `beyond`, for as long as the best that is believed of the branch lies at the edge so far."""
+    """Return numbers of `beyond`, for as long as the branch's predicted best lies at the edge of the range so far."""
     numbers = [value for value in knob.values if type(value) is int]
     beyond = sorted(value for value in knob.beyond if type(value) is int)
     branch = [c for c in assessment.evidence.sound if knob.active(c.settings) and knob.name in c.settings]
     if not numbers or not beyond or not branch:
         return ()
-    best, every = max(branch, key=assessment.merit), sorted(numbers + beyond)
+    best, every = max(branch, key=assessment.net_gain), sorted(numbers + beyond)
     rows = assessment.evidence.encoding.encode({**best.settings, knob.name: number} for number in every)
-    gains = dict(zip(every, assessment.timing.beliefs.against(rows, rows[0])[0], strict=True))
+    gains = dict(zip(every, assessment.timing.predict(rows, rows[0])[0], strict=True))
     booted = [value for candidate in branch if type(value := candidate.settings[knob.name]) is int]
     reached = [number for number in every if min(numbers + booted) <= number <= max(numbers + booted)]
     peak = max(reached, key=gains.__getitem__)

@@ -19,7 +19,7 @@ from autotune.analysis.assessment import Assessment, assess
 from autotune.models.threads import on_one_thread
 from autotune.records import Study
 from autotune.search import policy
-from autotune.search.gain import Choice, best_choice, survival
+from autotune.search.acquisition import Choice, best_choice, survival
 from autotune.search.parameters import distribution_of, is_number, params_of
 from autotune.search.reach import searched_space
 from autotune.space import Knob, Settings, Space, Value, key_of

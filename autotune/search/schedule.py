@@ -1,51 +1,61 @@
-"""What a host boots next. This is a pure function of the study, so resuming and joining need no state."""
+"""Decides what a host boots next. This is a pure function of the study, so resuming and joining need no state."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 
 from autotune.analysis.assessment import Assessment, assess
-from autotune.analysis.evidence import measured_again
+from autotune.analysis.conclusions import why_unmeasurable
+from autotune.analysis.timing import replaced_timings
+from autotune.errors import InputError
 from autotune.models.figures import grouped, settings_key
 from autotune.models.threads import on_one_thread
-from autotune.records import Study, Trial
+from autotune.records import PROBE_REVISION, Study, Trial
 from autotune.search import policy
 from autotune.search.budget import Budget
-from autotune.search.confirmation import closing_boot, leaves_room, next_confirmation, open_boots
+from autotune.search.confirmation import leaves_room, next_confirmation
 from autotune.search.earlier import favourites
 from autotune.search.proposal import Ask, Proposal, Wait
 from autotune.search.samplers import has_proposal
 from autotune.search.table import next_gap, once_values
 from autotune.space import key_of
 
+Step = Proposal | Ask | None
+
 
 @on_one_thread
 def propose(study: Study, host: str, now: float | None = None) -> Proposal | Ask | Wait | None:
-    """None means that the study is done. `now` matters only to a study that ends by the wall clock."""
-    counted = [trial for trial in study.trials if trial.outcome != "interrupted"]
+    """Return the next step, or None once the study is done. `now` matters only to a study that ends by the clock.
+
+    Raises InputError if the baseline has shown that an objective cannot be measured.
+    """
+    if problem := why_unmeasurable(study):
+        raise InputError(problem)
+    budget = Budget(study, now)
+    counted = [t for t in study.trials if t.outcome != "interrupted" and t.probe_revision == PROBE_REVISION]
     if not counted:
-        return Proposal(study.baseline, "baseline")
+        # Trials that were probed with other prompts give nothing to compare with, so the baseline is measured again.
+        has_work = not study.boots or budget.fits(1) or _waiting_tries(study)
+        return Proposal(study.baseline, "baseline") if has_work else None
     step = None
     if counted[0].outcome == "measured":
-        step = _owners_idea(study, counted, host) or _next(study, host, counted, Budget(study, now))
+        step = _owners_idea(study, counted, host) or _next(study, host, counted, budget)
     # A trial in flight may yet be interrupted, or change what is worth doing.
     return step or (Wait() if any(trial.outcome is None for trial in counted) else None)
 
 
+def _waiting_tries(study: Study) -> list[Proposal]:
+    done = {settings_key(trial) for trial in study.trials if trial.purpose == "try" and trial.outcome != "interrupted"}
+    return [Proposal(settings, "try") for settings in study.tries if key_of(settings) not in done]
+
+
 def _owners_idea(study: Study, counted: list[Trial], host: str) -> Proposal | None:
-    """It goes next, whatever the limits, on a host that has a baseline to set it against."""
-    done = {settings_key(trial) for trial in counted if trial.purpose == "try"}
-    waiting = [settings for settings in study.tries if key_of(settings) not in done]
-    if not waiting or not any(trial.host == host and trial.outcome == "measured" for trial in counted):
-        return None
-    confirming = [trial for trial in counted if trial.host == host][-1]
-    is_half_a_pair = confirming.purpose == "confirmation" and settings_key(confirming) != key_of(study.baseline)
-    if is_half_a_pair and not study.is_comparison and closing_boot(assess(study), Budget(study), host):
-        return None
-    return Proposal(waiting[0], "try")
+    """Return a try. It goes next, whatever the limits, on a host that has a baseline to set it against."""
+    has_baseline = any(trial.host == host and trial.outcome == "measured" for trial in counted)
+    return next(iter(_waiting_tries(study)), None) if has_baseline else None
 
 
-def _next(study: Study, host: str, counted: list[Trial], budget: Budget) -> Proposal | Ask | None:
+def _next(study: Study, host: str, counted: list[Trial], budget: Budget) -> Step:
     here = [trial for trial in counted if trial.host == host]
     baseline_key = key_of(study.baseline)
     if not any(settings_key(trial) == baseline_key and trial.outcome == "measured" for trial in here):
@@ -58,72 +68,57 @@ def _next(study: Study, host: str, counted: list[Trial], budget: Budget) -> Prop
             return None
     assessment = assess(study)
     if _standard_was_cut_short(assessment, budget):
-        flying = any(trial.outcome is None for trial in counted)
-        return None if flying else Proposal(assessment.evidence.reference.settings, "reference")
-    if step := _after_a_slow_host(assessment, budget, here):
-        return step
+        is_busy = any(trial.outcome is None for trial in counted)
+        return None if is_busy else Proposal(assessment.evidence.reference.settings, "reference")
     if study.is_comparison:
         return _comparison(assessment, here) if budget.fits(1) else None
-    return closing_boot(assessment, budget, host) or next(filter(None, _tuning(assessment, budget, host, here)), None)
+    return next(filter(None, _tuning(assessment, budget, here)), None)
 
 
 def _standard_was_cut_short(assessment: Assessment, budget: Budget) -> bool:
-    """Whether an earlier limit stopped its pass, and the present one allows at least twice as much."""
-    scoring, reference = assessment.scoring, assessment.evidence.reference
+    """Tell whether an earlier limit stopped the standard's pass, and the present one allows at least twice as much."""
+    scoring, trial_s = assessment.scoring, budget.costs.trial_s
     first = scoring.standard.measured[0]
-    retried = (
-        sum(trial.purpose in ("baseline", "reference") and trial.host == first.host for trial in reference.boots) > 1
-    )
-    room_s = min(policy.STANDARD_SHARE * budget.total_s, budget.left_s - budget.trial_s)
-    needed_s = 2 * max(first.spent_s.get("suite", 0.0), budget.trial_s)
-    return len(scoring.items) < len(scoring.suite.items) and not retried and room_s > needed_s and budget.fits(1)
+    boots = [trial for trial in assessment.evidence.reference.boots if trial.host == first.host]
+    was_retried = sum(trial.purpose in ("baseline", "reference") for trial in boots) > 1
+    room_s = min(policy.STANDARD_SHARE * budget.total_s, budget.left_s - trial_s)
+    needed_s = 2 * max(first.spent_s.get("suite", 0.0), trial_s)
+    return len(scoring.items) < len(scoring.suite.items) and not was_retried and room_s > needed_s and budget.fits(1)
 
 
-def _after_a_slow_host(assessment: Assessment, budget: Budget, here: list[Trial]) -> Proposal | None:
-    """Measure a disturbed trial again, once. A host that is disturbed more often than not is simply that slow."""
-    last, measured = here[-1], [trial for trial in here if trial.outcome == "measured"]
-    if last.outcome != "measured" or not last.readings.disturbance:
-        return None
-    is_second = len(measured) > 1 and measured[-2].number in measured_again(measured)
-    is_usual = 2 * sum(bool(trial.readings.disturbance) for trial in measured[:-1]) > len(measured)
-    owed = last.host in open_boots(assessment)
-    if is_second or is_usual or not budget.fits(0, 1 + owed):
-        return None
-    return Proposal(last.settings, "confirmation" if last.purpose == "confirmation" else "repeat")
-
-
-def _tuning(assessment: Assessment, budget: Budget, host: str, here: list[Trial]) -> Iterator[Proposal | Ask | None]:
-    """What might be booted, in order of preference."""
-    study, challengers = assessment.study, assessment.challengers
+def _tuning(assessment: Assessment, budget: Budget, here: list[Trial]) -> Iterator[Step]:
+    """Yield what might be booted, in order of preference."""
+    study = assessment.study
     flying = [trial for trial in study.trials if trial.outcome is None]
-    finalist = challengers[0] if challengers else None
-    if finalist and here[-1].purpose == "confirmation" and finalist.key in map(settings_key, here[-2:]):
+    if budget.fits(0, 1):
+        yield _disturbed(assessment, here[-1])
+    if here[-1].purpose == "confirmation" and not flying:
         yield next_confirmation(assessment, budget)
     if leaves_room(assessment, budget, 1):
         yield from _searches(assessment, budget)
-    # The finalist is chosen once every search trial is in, and its first fresh boot may still unseat it.
-    if any(trial.purpose != "confirmation" or not finalist or not assessment.pairs(finalist) for trial in flying):
+    # The finalist is chosen once every trial is in, and each of its boots decides whether it needs another.
+    if flying:
         return
     yield next_confirmation(assessment, budget)
-    owed = sum(place != host for place in open_boots(assessment)) if finalist else 0
-    if flying or not budget.fits(1) or budget.boots_left <= owed:
+    if not budget.fits(1):
         return
-    # What the decision does not need completes the table, and a number of trials is spent to the last.
-    if not finalist or not assessment.is_confirmed(finalist) or leaves_room(assessment, budget, 1):
+    # Time that the decision does not need completes the table, and a number of trials is spent to the last.
+    if not any(map(assessment.is_confirmed, assessment.challengers)):
         yield _sampled(assessment, policy.NOTHING_TO_LEARN)
     yield next_gap(assessment)
     if study.goal.trials is not None:
         yield _sampled(assessment, 0.0)
 
 
-def _searches(assessment: Assessment, budget: Budget) -> Iterator[Proposal | Ask | None]:
+def _searches(assessment: Assessment, budget: Budget) -> Iterator[Step]:
     study = assessment.study
     boots = grouped(study.trials, settings_key)
     for trials in boots.values():
         if all(trial.outcome == "interrupted" and trial.purpose == "search" for trial in trials):
             yield Proposal(trials[0].settings, "search")
-    yield from (Proposal(settings, "search") for settings in favourites(study) if key_of(settings) not in boots)
-    yield _clouded(assessment)
+    for settings in (*study.suggestions, *favourites(study)):
+        if key_of(settings) not in boots:
+            yield Proposal(settings, "search")
     searches = sum(trial.purpose == "search" for trial in study.trials)
     if searches >= policy.ONCE_AFTER and leaves_room(assessment, budget, policy.ONCE_AFTER):
         yield once_values(assessment)
@@ -132,16 +127,12 @@ def _searches(assessment: Assessment, budget: Budget) -> Iterator[Proposal | Ask
         yield next_gap(assessment) or _sampled(assessment, 0.0)
 
 
-def _clouded(assessment: Assessment) -> Proposal | None:
-    """Once the host is calm: the baseline, and settings that could be the best, if only timed while it was slow."""
-    evidence = assessment.evidence
-    disturbed = [bool(trial.readings.disturbance) for trial in evidence.measured]
-    if disturbed[-1] or not any(disturbed):
+def _disturbed(assessment: Assessment, last: Trial) -> Proposal | None:
+    """Once the host is calm, time again the settings that were only timed while it was busy, the baseline first."""
+    if last.outcome != "measured" or last.readings.disturbance:
         return None
-    running = sorted(filter(assessment.is_running, evidence.sound), key=assessment.merit, reverse=True)
-    hopeful = [c for c in running if assessment.merit(c) + 2 * assessment.doubt(c) >= assessment.merit(running[0])]
     boots = grouped(assessment.study.trials, settings_key)
-    for candidate in (evidence.baseline, *hopeful):
+    for candidate in assessment.contenders:
         own = boots[candidate.key]
         if len(own) <= policy.MOST_REPEATS and all(trial.readings.disturbance for trial in own):
             return Proposal(candidate.settings, "repeat")
@@ -153,13 +144,13 @@ def _sampled(assessment: Assessment, least_gain: float) -> Ask | None:
 
 
 def _comparison(assessment: Assessment, here: list[Trial]) -> Proposal | None:
-    """Rounds of every recipe with the baseline first. The first round only introduces them; the rest confirm."""
+    """Boot every recipe in rounds, the baseline first. The first round only introduces them, and the rest confirm."""
     evidence, study = assessment.evidence, assessment.study
     failed = {key for key, candidate in evidence.candidates.items() if candidate.outcome != "measured"}
     flying = {settings_key(trial) for trial in study.trials if trial.outcome is None}
     recipes = sorted(study.space.all_settings(), key=lambda settings: key_of(settings) != evidence.baseline.key)
     recipes = [settings for settings in recipes if key_of(settings) not in failed]
-    replaced = measured_again(here)
+    replaced = replaced_timings([trial for trial in here if trial.outcome == "measured"])
     boots = grouped((trial for trial in here if trial.number not in replaced), settings_key)
     settings = min(recipes, key=lambda recipe: len(boots.get(key_of(recipe), ())))
     rounds = len(boots.get(key_of(settings), ()))

@@ -1,4 +1,4 @@
-"""Boots that only complete the sensitivity table."""
+"""Chooses boots that only complete the sensitivity table."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import numpy as np
 from autotune.analysis.assessment import Assessment
 from autotune.analysis.cell_choices import unscored_leaders
 from autotune.analysis.findings import Candidate
-from autotune.search.gain import survival
+from autotune.search.acquisition import survival
 from autotune.search.proposal import Proposal
 from autotune.space import TOKENS, Knob, Settings, Value, holds, key_of
 
@@ -17,7 +17,7 @@ _AS_SAFE = 0.1  # chances of surviving that differ by less count as equal, and t
 
 
 def once_values(assessment: Assessment) -> Proposal | None:
-    """A value that is booted once and crossed with nothing, if one has not been."""
+    """Propose a value that is booted once and crossed with nothing, if one has not been."""
     for knob in assessment.study.space.knobs:
         for value in knob.once:
             tried = any(holds(trial.settings, {knob.name: value}) for trial in assessment.evidence.finished)
@@ -27,20 +27,21 @@ def once_values(assessment: Assessment) -> Proposal | None:
 
 
 def next_gap(assessment: Assessment) -> Proposal | None:
-    """A cell's unscored leader, or a value with no figure for its speed or quality. A token count has its curve."""
+    """Propose a cell's unscored leader, or a value without a figure. A token count needs none: it has its curve."""
     if step := once_values(assessment):
         return step
     for _, leader in unscored_leaders(assessment):
         if all(trial.purpose != "repeat" for trial in leader.boots):
             return Proposal(leader.settings, "repeat")
     for knob, value, having in _values(assessment):
-        if not having and value not in knob.once:
+        is_priced = any(holds(trial.settings, {knob.name: value}) for trial in assessment.timing.uncached)
+        if not having and value not in knob.once and not is_priced:
             if step := _with_value(assessment, knob, value):
                 return step
         elif having and all(_lacks_quality(assessment, candidate, knob, value) for candidate in having):
             fresh = [candidate for candidate in having if all(trial.purpose != "repeat" for trial in candidate.boots)]
             if len(fresh) == len(having):
-                return Proposal(max(fresh, key=assessment.merit).settings, "repeat")
+                return Proposal(max(fresh, key=assessment.net_gain).settings, "repeat")
     return None
 
 
@@ -52,14 +53,14 @@ def _values(assessment: Assessment) -> Iterator[tuple[Knob, Value, list[Candidat
 
 
 def _lacks_quality(assessment: Assessment, candidate: Candidate, knob: Knob, value: Value) -> bool:
-    """Whether it has neither run the suite nor been read, on a value that differs from the baseline's."""
+    """Tell whether it has neither run the suite nor been read, on a value that differs from the baseline's."""
     read = any(trial.divergence and trial.divergence.kl is not None for trial in candidate.boots)
     changed = not holds(assessment.study.baseline, {knob.name: value})
     return changed and assessment.scoring.judges and not read and not assessment.scoring.passes(candidate)
 
 
 def _with_value(assessment: Assessment, knob: Knob, value: Value) -> Proposal | None:
-    """One change from sound settings, so that its effect stands alone: those in which it is likeliest to survive."""
+    """Make this one change, so that its effect stands alone, to the sound settings in which it is safest."""
     study, evidence = assessment.study, assessment.evidence
     taken = {key_of(trial.settings) for trial in study.trials if trial.outcome != "interrupted"}
     changed = (_changed(assessment, candidate.settings, knob, value) for candidate in evidence.sound)

@@ -8,10 +8,12 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
+from autotune.analysis.revisions import at_revision
 from autotune.errors import AutotuneError, DatabaseUnavailable, HostUnavailable, ServerDied
 from autotune.records import Failure, Study, Trial, host_name
 from autotune.report import wording
 from autotune.search import Ask, Proposal, Wait, propose
+from autotune.search.loader import may_be_loaders_fault, uses_fast_loader
 from autotune.space import changes, describe
 from autotune.store import StoredStudy
 from autotune.study.fixes import Diagnosable, is_diagnosed
@@ -150,7 +152,8 @@ class _Loop:
             if step is None or isinstance(step, Wait):
                 return step
             trial = step if isinstance(step, Trial) else Trial(len(study.trials), {}, "search", host)
-            trial = replace(trial, started_at=started_at, ended_at=clock.time())
+            fast_loader = uses_fast_loader(study, trial.purpose)
+            trial = replace(trial, started_at=started_at, ended_at=clock.time(), fast_loader=fast_loader)
             trial = self.stored.begin(trial, sampled_from=study if isinstance(step, Ask) else None)
         trial = self.testbed.describe(trial)
         self.stored.save(trial)
@@ -179,6 +182,11 @@ class _Loop:
                     trial = replace(trial, settings=self.stored.header.baseline)  # which states any new knob
         except ServerDied as death:
             trial = replace(trial, outcome="crashed", failure=death.failure)
+            if may_be_loaders_fault(study, trial):
+                cause = f"{death.failure.cause.rstrip('.')}, with the fast weight loader"
+                trial = replace(
+                    trial, outcome="interrupted", failure=replace(death.failure, cause=cause, kind="loader")
+                )
         except HostUnavailable as error:
             self._end(study, _interrupted(trial, str(error)), clock, final=False)
             raise
@@ -263,6 +271,7 @@ def _after_own_fault(study: Study, trial: Trial, error: BaseException) -> Trial:
 
 def _without_spent_probabilities(study: Study, trial: Trial) -> Trial:
     """Drop a trial's bulky token probabilities once it has been compared with the final reference."""
+    study = at_revision(study, trial.probe_revision)
     awaits_plain = study.plain is not None and not any(
         other.purpose == "reference" and other.outcome not in (None, "interrupted") for other in study.trials
     )

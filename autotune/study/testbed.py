@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from autotune.analysis.revisions import at_revision
 from autotune.engines import engine_for
 from autotune.hosts.host import Host, open_host
 from autotune.launchers import Launcher, open_launcher
@@ -64,7 +65,7 @@ class HostTestbed:
         if trial.fast_loader:
             launch = engine.with_fast_loader(launch, study.facts)
         speculation = engine.speculation(launch)
-        reference = study.reference if trial.purpose != "reference" else None
+        reference = at_revision(study, trial.probe_revision).reference if trial.purpose != "reference" else None
         log = log_file(folder, trial.number)
         log.parent.mkdir(parents=True, exist_ok=True)
         with self._launcher.serve(launch, trial=trial.number, log=log) as served:

@@ -1,11 +1,9 @@
-"""Probe one booted server for as long as racing and the budget allow."""
+"""Probes one booted server for as long as racing and the budget allow."""
 
 from __future__ import annotations
 
 import math
-from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Callable
 
 from autotune.analysis import flaws
 from autotune.analysis.evidence import failed_checks
@@ -16,16 +14,19 @@ from autotune.models.threads import on_one_thread
 from autotune.records import Failure, Item, Study, Suite, Trial
 from autotune.search import policy
 from autotune.search.racing import Race, shuffled
+from autotune.space import Settings, key_of
+from autotune.trial.further import send_further
 from autotune.trial.running_trial import RunningTrial
 from autotune.trial.seams import Clock, Server
 from autotune.trial.speeds import Speeds
+from autotune.trial.suite_runs import run_items
 
 _OUT_OF_TIME = Failure("the study's time ran out", "probe")
 
 
 @on_one_thread
 def examine(study: Study, trial: Trial, server: Server, clock: Clock, save: Callable[[Trial], None]) -> Trial:
-    """`trial` measured or damaged, or interrupted if the study's time ran out before it had a speed.
+    """Return `trial` as measured or damaged, or as interrupted if the time ran out before it had a speed.
 
     `save` gets the trial so far before each phase, and at the end.
     """
@@ -38,11 +39,11 @@ def examine(study: Study, trial: Trial, server: Server, clock: Clock, save: Call
 
 
 class _Examination:
-    """The probes in their order: the cheap ones that can fail a trial come before the dear ones."""
+    """The probes in their order: the cheap ones that can fail a trial come before the costly ones."""
 
     def __init__(self, running: RunningTrial) -> None:
         self._running, self._speeds = running, Speeds(running)
-        self._study, self._budget, self._probes = running.study, running.budget, running.probes
+        self._study, self._costs, self._probes = running.study, running.budget.costs, running.probes
         self._reference = self._study.reference
         self._sets_the_standard = self._reference is None or running.trial.purpose == "reference"
         self._earlier = [trial for trial in self._study.trials if settings_key(trial) == settings_key(running.trial)]
@@ -61,10 +62,16 @@ class _Examination:
         if self._sets_the_standard:
             self._set_the_standard()
             return None
-        race = self._running.race()
-        if failure := self._other_cells(race) or self._under_load(race):
+        if failure := self._other_cells(is_racing=self._trial.purpose == "search" and self._study.goal.racing):
             return failure
-        while (names := race.next_items()) and self._suite(race, names):
+        send_further(self._running, self._running.race())
+        race = self._running.race()
+        if failure := self._corruption() or self._under_load(race):
+            return failure
+        suite = self._study.suite
+        while (
+            suite and (names := race.next_items()) and run_items(self._running, suite, names, should_stop=race.is_lost)
+        ):
             race = self._running.race()
         if self._trial.purpose == "baseline" or self._trial.soaked:
             self._sweep()
@@ -81,7 +88,7 @@ class _Examination:
         if self._trial.speed:
             return None
         errors = describe_errors(*self._trial.speeds)
-        is_late = self._running.left_s < self._budget.checks_s + policy.SHORTEST_BATCH_S
+        is_late = self._running.left_s < self._costs.checks_s + policy.SHORTEST_BATCH_S
         if is_late and any(speed.cut for speed in self._trial.speeds) and self._reference is not None:
             return _OUT_OF_TIME
         cause = "no request gave a valid speed" + (f": {errors[0]}" if errors else "")
@@ -89,14 +96,13 @@ class _Examination:
             raise ServerFault(cause)
         return Failure(cause, "probe")
 
-    def _other_cells(self, race: Race | None = None) -> Failure | None:
-        """Every cell that the user named, unless a search trial is poor at both ends of them."""
+    def _other_cells(self, *, is_racing: bool) -> Failure | None:
+        """Measure every cell that the user named, unless a search trial is poor at both ends of them."""
         speeds = self._speeds
         if not speeds.missing(speeds.named):
             return None
         with self._running.phase("speed", "cells"):
             speeds.cells(speeds.ends)
-            is_racing = race is not None and self._trial.purpose == "search" and self._study.goal.racing
             if not is_racing or self._running.race().is_serious_in([cell.key for cell in speeds.ends]):
                 speeds.cells(speeds.named)
         return self._corruption()
@@ -106,35 +112,41 @@ class _Examination:
             with self._running.phase("sweep"):
                 self._speeds.cells(waiting)
 
+    def _measured_boots(self, settings: Settings) -> list[Trial]:
+        return [t for t in self._study.trials if settings_key(t) == key_of(settings) and t.outcome == "measured"]
+
     def _references(self) -> list[Trial]:
-        key = settings_key(self._reference) if self._reference else None
-        return [trial for trial in self._study.trials if settings_key(trial) == key and trial.outcome == "measured"]
+        return self._measured_boots(self._reference.settings) if self._reference else []
 
     def _corruption(self) -> Failure | None:
-        return flaws.corruption([*self._earlier, self._trial], self._references()) if self._may_fail else None
+        if not self._may_fail:
+            return None
+        baseline = self._measured_boots(self._study.baseline)
+        return flaws.corruption([*self._earlier, self._trial], self._references(), baseline)
 
     def _under_load(self, race: Race) -> Failure | None:
-        """The soak, once for each finalist, and the checks again. A doubtful search trial gets a burst of it."""
-        running, budget = self._running, self._budget
-        if any(trial.soaked for trial in self._earlier) or running.left_s < budget.checks_s + policy.SHORTEST_BATCH_S:
+        """Soak a finalist once, and check it again. Any trial with a stray broken reply is soaked too."""
+        running = self._running
+        if any(trial.soaked for trial in self._earlier):
+            return None
+        if running.left_s < self._costs.checks_s + policy.SHORTEST_BATCH_S:
             return None
         is_finalist = race.is_finalist
-        if is_finalist or race.needs_burst:
-            self._load(policy.SOAK_REPLIES if is_finalist else policy.BURST_REPLIES)
+        if is_finalist:
+            # Wide batches have overlapped too, but only the soak has long prompts that share a prefix.
+            missing = policy.SOAK_REPLIES - flaws.overlapping_replies([self._trial])
+            self._load(max(missing, policy.REFERENCE_REPLIES), kept_s=race.suite_s)
         if self._may_fail and not self._corruption() and flaws.is_suspect([self._trial], self._references()):
             self._load(policy.SOAK_REPLIES)
-        if failure := self._corruption():
+        if (failure := self._corruption()) or not is_finalist:
             return failure
-        if not is_finalist:
-            return None
         running.note(soaked=True)
         return self._checks(after_soak=True)
 
-    def _load(self, replies: int) -> None:
-        is_burst = replies < policy.SOAK_REPLIES
-        aim_s = self._budget.soak_s * (policy.BURST_SHARE / policy.SOAK_SHARE if is_burst else 1)
+    def _load(self, replies: int, *, kept_s: float = 0.0) -> None:
+        aim_s = self._running.budget.soak_s * min(1.0, 2 * replies / policy.SOAK_REPLIES)
         with self._running.phase("soak"):
-            self._speeds.load(replies, aim_s)
+            self._speeds.load(replies, min(aim_s, self._running.left_s - kept_s))
 
     # ---- Checks and quality
 
@@ -149,7 +161,7 @@ class _Examination:
         return Failure(cause, "probe", lines=tuple(f"{check.name}: {check.detail}" for check in failed if check.detail))
 
     def _divergence(self) -> None:
-        """Once for each settings, since a second boot reads the same."""
+        """Read the divergence once for each settings, since a second boot reads the same."""
         has_been_read = any(trial.divergence for trial in self._earlier)
         compares = self._reference is not None and self._reference.divergence is not None and not has_been_read
         if self._study.probes.quality != "none" and (self._sets_the_standard or compares):
@@ -158,44 +170,33 @@ class _Examination:
                 self._running.note(divergence=self._probes.divergence(positions))
 
     def _set_the_standard(self) -> None:
-        """What other trials are judged by: the suite, every cell, and replies under overlap."""
-        if (suite := self._study.suite) is None:
+        """Measure what other trials are judged by: every cell, the suite, and replies under overlap."""
+        running, study = self._running, self._study
+        if (suite := study.suite) is None:
             suite = self._probes.choose_suite(self._trial.checks)
-            self._running.note(suite=suite)
-        self._other_cells()
-        self._standard_passes(suite)
+            running.note(suite=suite)
+        self._other_cells(is_racing=False)
+        awaits_plain = self._reference is None and study.plain is not None
+        if self._reference is None:
+            send_further(running, running.race())
+        if suite.items:
+            self._standard_pass(suite, awaits_plain=awaits_plain)
         self._sweep()
-        is_last_word = self._reference is not None or self._study.plain is None
-        missing = policy.BURST_REPLIES - flaws.overlapping_replies([self._trial])
-        if is_last_word and missing > 0 and self._running.left_s > self._budget.batch_s:
+        if self._reference is None and not awaits_plain:
+            self._speeds.uncached()
+        missing = policy.REFERENCE_REPLIES - flaws.overlapping_replies([self._trial])
+        if not awaits_plain and missing > 0 and running.left_s > running.budget.batch_s:
             self._load(missing)
 
-    def _standard_passes(self, suite: Suite) -> None:
-        study, budget = self._study, self._budget
-        names, is_capped = shuffled(study, suite.items), study.goal.racing and not study.is_comparison
-        within_s = policy.STANDARD_SHARE * budget.total_s if is_capped else math.inf
-        if names:
-            self._run_items(suite, names, within_s)
+    def _standard_pass(self, suite: Suite, *, awaits_plain: bool) -> None:
+        """Run the suite. Where plain settings will be the reference, the baseline runs it only if that is cheap."""
+        running, study = self._running, self._study
+        is_capped = study.goal.racing and not study.is_comparison
+        total_s, started = running.budget.total_s if is_capped else math.inf, running.now()
 
-    def _suite(self, race: Race, names: list[str]) -> bool:
-        suite = self._study.suite
-        return suite is not None and self._run_items(suite, names, math.inf, race.is_lost)
+        def is_too_long(done: list[Item]) -> bool:
+            whole_pass_s = (running.now() - started) * len(suite.items) / len(done)
+            return awaits_plain and whole_pass_s > policy.BASELINE_SHARE * total_s
 
-    def _run_items(
-        self, suite: Suite, names: Sequence[str], within_s: float, is_lost: Callable[[list[Item]], bool] | None = None
-    ) -> bool:
-        """Whether any was run. Each run of an item with these settings is a new variant of it."""
-        running, done = self._running, list[Item]()
-        runs = Counter(item.name for trial in (*self._earlier, self._trial) for item in trial.items)
-        longest_s, stop_at = self._budget.item_s(self._trial.speed), running.now() + min(within_s, running.left_s)
-        with running.phase("suite"):
-            for name in names:
-                started = running.now()
-                if started + 2 * longest_s >= stop_at or (is_lost and is_lost(done)):
-                    break
-                variant = 0 if suite.geometric else runs[name]
-                done.append(replace(self._probes.item(suite, name, variant), variant=variant))
-                longest_s = max(longest_s, running.now() - started)
-                running.progress(len(done), len(names))
-            running.note(items=(*self._trial.items, *done))
-        return bool(done)
+        names = shuffled(study, suite.items)
+        run_items(running, suite, names, within_s=policy.STANDARD_SHARE * total_s, should_stop=is_too_long)

@@ -1,4 +1,4 @@
-"""One trial's time with its server: what it has measured so far, and how long it may still take."""
+"""A trial whose server is up: what it has measured so far, and how long it may still take."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
+from autotune.analysis.revisions import at_revision
 from autotune.models.figures import settings_key
 from autotune.records import HostReadings, Study, Trial
 from autotune.search.budget import Budget
@@ -22,15 +23,16 @@ class RunningTrial:
     """`study` holds the other trials. `save` gets the trial so far before each phase, and as a phase goes on."""
 
     def __init__(self, study: Study, trial: Trial, server: Server, clock: Clock, save: Callable[[Trial], None]) -> None:
-        self.study = replace(study, trials=tuple(other for other in study.trials if other.number != trial.number))
+        others = tuple(other for other in study.trials if other.number != trial.number)
+        self.study = at_revision(replace(study, trials=others), trial.probe_revision)
         self.trial, self.probes, self.now = trial, server.probes, clock.time
         self._server, self._save, self._saved_at = server, save, self.now()
-        self.budget = Budget(replace(study, trials=(*self.study.trials, replace(trial, ended_at=self.now()))))
+        self._whole = replace(study, trials=others)
         self.is_baseline = settings_key(trial) == key_of(study.baseline)
-        opens_a_pair = trial.purpose == "confirmation" and not self.is_baseline and not study.is_comparison
-        kept_s = self.budget.exit_s + self.budget.side_s * opens_a_pair
+        self.budget = Budget(replace(study, trials=(*others, replace(trial, ended_at=self.now()))))
         # The owner asked for a try by name, so it is probed in full whatever the budget.
-        self._deadline = math.inf if trial.purpose == "try" else self.now() + self.budget.left_s - kept_s
+        allowed_s = math.inf if trial.purpose == "try" else self.budget.left_s - self.budget.costs.exit_s
+        self._deadline = self.now() + allowed_s
 
     @property
     def left_s(self) -> float:
@@ -40,18 +42,21 @@ class RunningTrial:
         self.trial = replace(self.trial, **measured)
 
     def note_disturbance(self) -> None:
-        """Called when the timings that decide are in: a slow host during the suite does no harm."""
+        """Record whether the host is busy. This is called after the timings, since it does no harm during the suite."""
         self.note(readings=self._server.readings())
 
     def readings(self) -> HostReadings:
         return replace(self._server.readings(), disturbance=self.trial.readings.disturbance)
 
     def race(self) -> Race:
-        return Race(self.study, replace(self.trial, ended_at=self.now(), readings=self.readings()), self.left_s)
+        """Assess the study as if this trial ended now."""
+        trial = replace(self.trial, ended_at=self.now(), readings=self.readings())
+        budget = Budget(replace(self._whole, trials=(*self._whole.trials, replace(trial, outcome="measured"))))
+        return Race(self.study, trial, budget, self.left_s)
 
     @contextmanager
     def phase(self, name: str, account: str | None = None) -> Iterator[None]:
-        """Its time is charged to `account`, or else to its own name."""
+        """Run a phase, whose time is charged to `account`, or else to its own name."""
         self.note(phase=name, progress=None)
         self._save(self.trial)
         started = self._saved_at = self.now()

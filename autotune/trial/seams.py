@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager
 from typing import Protocol
 
 from autotune.cells import Cell
-from autotune.records import Boot, Check, Divergence, HostReadings, Item, Speed, Study, Suite, Trial
+from autotune.records import Boot, Check, Divergence, HostReadings, Item, LongContext, Speed, Study, Suite, Trial
 
 
 class Clock(Protocol):
@@ -21,22 +21,25 @@ class Clock(Protocol):
 class Probes(Protocol):
     """Measurements of one running server. Any of them raises ServerFault on losing it."""
 
-    def converse(self, cell: Cell, numbers: Sequence[int], *, within_s: float) -> Speed:
+    def converse(self, cell: Cell, numbers: Sequence[int], *, within_s: float, uncached: bool = False) -> Speed:
         """Run these of the workload's conversations at the same time, each from a cold cache, and judge the replies.
 
-        A number stands for the same text in every trial.
+        A number stands for the same text in every trial. With `uncached`, no turn gets cache hits.
         """
 
     def divergence(self, positions: int) -> Divergence | None:
         """From the reference, over about that many teacher-forced positions; None if the engine offers no way."""
+
+    def long_context(self, depths: Sequence[int], *, within_s: float, may_die: bool = False) -> LongContext:
+        """Test recall at these rising prompt lengths, and time turns at the last. It needs a known context."""
 
     def checks(self) -> tuple[Check, ...]: ...
 
     def choose_suite(self, checks: Sequence[Check]) -> Suite:
         """The study's suite; asked once, of the baseline."""
 
-    def item(self, suite: Suite, name: str, variant: int = 0) -> Item:
-        """A variant is the same task, asked a little otherwise."""
+    def items(self, suite: Suite, names: Sequence[str], variant: int) -> list[Item]:
+        """Run these items at the same time. A variant is the same task, asked a little otherwise."""
 
 
 class Server(Protocol):

@@ -1,4 +1,4 @@
-"""A trial's conversations: timed in each cell, and sent together to see whether replies break under load."""
+"""Times a trial's conversations in each cell, and sends many together to see whether replies break under load."""
 
 from __future__ import annotations
 
@@ -7,17 +7,23 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import replace
 
-from autotune.analysis.assessment import assess
 from autotune.cells import SOAK, Cell, all_cells, joined, named_cells
-from autotune.models.figures import grouped, settings_key, speed_in
+from autotune.models.figures import grouped, speed_in
 from autotune.objectives import ladder, lead_of, strain, streams_held
 from autotune.records import Speed
 from autotune.search import conversations, policy
+from autotune.space import PREFIX_CACHING
 from autotune.trial.running_trial import RunningTrial
 
 
+def batch_limit_s(running: RunningTrial, cell: Cell) -> float:
+    """Return the seconds after which a batch is cut off."""
+    most_s = policy.LONGEST_OWN_BATCH_S if cell.workload.prompts else running.budget.batch_s
+    return max(policy.SHORTEST_BATCH_S, min(most_s, running.left_s - running.budget.costs.checks_s))
+
+
 class Speeds:
-    """Measures cells on one server, and adds them to the running's trial."""
+    """Measures cells on one server, and adds them to its trial."""
 
     def __init__(self, running: RunningTrial) -> None:
         self._running, self._study = running, running.study
@@ -25,8 +31,8 @@ class Speeds:
         self._first = self.named[0]
 
     def first_cells(self) -> None:
-        """What the objectives need, the cell that decides first."""
-        self._measure(self._first, decides=True)
+        """Measure what the objectives need, the cell that decides first."""
+        self._measure(self._first)
         goal = self._study.goal
         if "throughput" in goal.objectives:
             alike = [
@@ -52,12 +58,12 @@ class Speeds:
     def cells(self, cells: Sequence[Cell]) -> None:
         waiting = self.missing(cells)
         for done, cell in enumerate(waiting):
-            if self._running.left_s > self._running.budget.checks_s + policy.SHORTEST_BATCH_S:
+            if self._running.left_s > self._running.budget.costs.checks_s + policy.SHORTEST_BATCH_S:
                 self._running.progress(done, len(waiting))
-                self._measure(cell, decides=False)
+                self._measure(cell)
 
     def _climb(self, *, exactly: bool) -> None:
-        """More and more streams, until a target is missed. Unless the user named them, the gap is then halved."""
+        """Add streams until a target is missed. Unless the user named the numbers, then bisect for the exact one."""
         targets, named = self._study.goal.targets, self._first.workload.concurrency
         doubled = [2**power for power in range(policy.MOST_STREAMS.bit_length())]
         missed = None
@@ -79,46 +85,50 @@ class Speeds:
         speed = speed_in(self._running.trial, cell.key)
         return speed is not None and strain(speed, self._study.goal.targets) <= 1
 
-    def _measure(self, cell: Cell, *, decides: bool) -> None:
+    def _measure(self, cell: Cell) -> None:
+        """Time the conversations that earlier trials had in this cell, or as the first, as many as its time allows."""
         running = self._running
-        plan = conversations.for_trial(self._study, running.trial, cell, decides=decides, gain=self._expected_gain())
-        cap_s = cell.workload.time_cap_s or math.inf
+        numbers, aim_s = conversations.common(self._study, cell), math.inf
+        if numbers is None:
+            numbers = conversations.first_choice(self._study, cell)
+            aim_s = policy.QUICK_PROBE_S if self._study.probes.quick else min(policy.PROBE_S, running.budget.batch_s)
         batches: list[Speed] = []
         started, longest_s = running.now(), 0.0
-        for numbers in plan.numbers:
+        for batch in conversations.in_batches(numbers, cell.concurrency):
             began = running.now()
-            aim_s = min(plan.aim_s if len(batches) >= plan.least else math.inf, cap_s)
-            free_s = running.left_s - running.budget.checks_s
-            if batches and (
-                began - started + longest_s > aim_s or 2 * longest_s > free_s or _is_futile(cell, batches[-1])
-            ):
+            has_enough = any(speed.samples for speed in batches) and began - started + longest_s > aim_s
+            is_late = 2 * longest_s > running.left_s - running.budget.costs.checks_s
+            is_capped = began - started + longest_s > (cell.workload.time_cap_s or math.inf)
+            if batches and (has_enough or is_late or is_capped or _is_futile(cell, batches[-1])):
                 break
-            most_s = policy.LONGEST_OWN_BATCH_S if cell.workload.prompts else running.budget.batch_s
-            within_s = max(policy.SHORTEST_BATCH_S, min(most_s, free_s))
-            batches.append(running.probes.converse(cell, numbers, within_s=within_s))
+            batches.append(running.probes.converse(cell, batch, within_s=batch_limit_s(running, cell)))
             longest_s = max(longest_s, running.now() - began)
         speed = joined(batches)
         # A depth that nobody asked for is passed over in silence where it does not fit.
         if speed.samples or speed.replies or not cell.depth or cell.workload.depth:
             running.note(speeds=(*running.trial.speeds, replace(speed, reply_lengths=self._reply_lengths(speed))))
 
-    def _expected_gain(self) -> float:
-        trial = self._running.trial
-        if trial.purpose != "confirmation" or self._running.is_baseline:
-            return 0.0
-        assessment = assess(self._study)
-        candidate = assessment.evidence.candidates.get(settings_key(trial))
-        return assessment.gain(candidate) if candidate and candidate.outcome == "measured" else 0.0
+    def uncached(self) -> None:
+        """Time the first batch again without cache hits, which prices prefix caching without a boot."""
+        running, study, speed = self._running, self._study, self._running.trial.speeds[0]
+        is_varied = any(knob.name == PREFIX_CACHING and False in knob.values for knob in study.space.knobs)
+        if not (study.cache_salt_is_exact and is_varied and any(sample.cached_tokens for sample in speed.samples)):
+            return
+        numbers = list(dict.fromkeys(sample.conversation or 0 for sample in speed.samples))[: self._first.concurrency]
+        if running.left_s > running.budget.batch_s:
+            with running.phase("speed", "uncached"):
+                within_s = batch_limit_s(running, self._first)
+                running.note(uncached=running.probes.converse(self._first, numbers, within_s=within_s, uncached=True))
 
     def _reply_lengths(self, speed: Speed) -> dict[str, float]:
-        """By part, the mean reply of the first trial to measure this workload, which is the baseline."""
+        """Return by part the mean reply of the first trial to measure this workload, which is the baseline."""
         earlier = (s for trial in (*self._study.trials, self._running.trial) for s in trial.speeds if s.samples)
         first = next((other for other in earlier if other.workload == speed.workload), speed)
         parts = grouped((sample for sample in first.samples if sample.decode_tps), lambda sample: sample.part)
         return {part: statistics.fmean(s.completion_tokens or 1 for s in samples) for part, samples in parts.items()}
 
     def load(self, replies: int, aim_s: float) -> None:
-        """Long, overlapping requests that share prefixes, until so many more replies have been judged."""
+        """Send long, overlapping requests that share prefixes, until so many more replies have been judged."""
         running = self._running
         streams = max(policy.SOAK_STREAMS, *(cell.concurrency for cell in self.named))
         batches = [running.trial.soak] if running.trial.soak else []
@@ -139,5 +149,5 @@ class Speeds:
 
 
 def _is_futile(cell: Cell, batch: Speed) -> bool:
-    """Whether more batches would fare no better. One of the owner's conversations may be refused, and not the next."""
+    """Tell whether more batches would fail too. One of the owner's conversations may be refused, and not the next."""
     return not batch.samples and (not cell.workload.prompts or batch.cut)

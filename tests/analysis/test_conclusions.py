@@ -1,7 +1,6 @@
 """What is concluded from whole simulated studies."""
 
 import math
-import statistics
 from dataclasses import replace
 
 import pytest
@@ -46,18 +45,13 @@ def test_a_wider_limit_lets_the_lossy_settings_win():
     assert holds(concluded(world(losses=[(Q4, 9)]), budget_s=8 * HOUR, max_loss=12).verdict.settings, Q4)
 
 
-def test_the_speedup_comes_from_fresh_interleaved_boots_alone():
+def test_the_winner_gets_a_fresh_boot_and_keeps_the_number_of_its_first():
     study = run(world(boot_noise=0.03), trials=14)
     verdict = conclude(study).verdict
-    fresh = [trial for trial in study.trials if trial.purpose == "confirmation"]
+    own = [trial for trial in study.trials if trial.settings == verdict.settings]
 
-    assert [trial.settings for trial in fresh] == [verdict.settings, BASELINE] * verdict.fresh_boots
-    ratios = [
-        baseline.speeds[0].latency_ms / winner.speeds[0].latency_ms
-        for winner, baseline in zip(fresh[::2], fresh[1::2], strict=True)
-    ]
-    assert verdict.speedup.estimate == pytest.approx(statistics.geometric_mean(ratios))
-    assert verdict.trial == next(trial.number for trial in study.trials if trial.settings == verdict.settings)
+    assert verdict.fresh_boots == sum(trial.purpose == "confirmation" for trial in own) >= 1
+    assert (verdict.trial, verdict.after_sample.boots) == (own[0].number, len(own))
 
 
 def test_the_recipe_is_kept_where_everything_else_is_slower():
@@ -66,7 +60,7 @@ def test_the_recipe_is_kept_where_everything_else_is_slower():
     assert (verdict.kind, verdict.trial, verdict.settings, verdict.speedup) == ("keep", 0, BASELINE, None)
 
 
-def test_luck_is_rarely_called_better():
+def test_noise_is_rarely_called_better():
     kinds = [concluded(World(seed=seed, suite=NO_SUITE), trials=12).verdict.kind for seed in range(30)]
 
     assert kinds.count("better") <= 3
@@ -255,7 +249,7 @@ def test_drift_is_reported():
     assert any("slower late in the study" in warning for warning in findings.warnings)
 
 
-def test_doubtful_trials_are_warned_of():
+def test_unreliable_trials_are_warned_of():
     study = run(world(), trials=3)
     first, second, third = study.trials
     trials = (

@@ -12,18 +12,20 @@ from autotune.space import METHOD, TOKENS, Knob, Space
 
 def study_of(space, rows):
     """Each row is settings, speed, host and acceptance."""
-    trials = tuple(
-        Trial(
-            n,
-            settings,
-            "search",
-            host,
-            outcome="measured",
-            speeds=(Speed("w", 1, 0, (Sample("a", rate), Sample("b", rate)), acceptance=shares),),
+    trials = []
+    for number, (settings, rate, host, shares) in enumerate(rows):
+        counts = {"completion_tokens": 100, "steps": 100 / (1 + sum(shares))}
+        speed = Speed(
+            "w", 1, 0, tuple(Sample(str(n), rate, conversation=n, **counts) for n in (0, 1)), acceptance=shares
         )
-        for n, (settings, rate, host, shares) in enumerate(rows)
-    )
-    return Study("s", space, rows[0][0], trials=trials)
+        trials.append(Trial(number, settings, "search", host, outcome="measured", speeds=(speed,)))
+    return Study("s", space, rows[0][0], trials=tuple(trials))
+
+
+def predicted_gain(study):
+    assessment = Assessment(study)
+    encode = assessment.evidence.encoding.encode
+    return lambda settings, other: assessment.timing.predict(encode([settings]), encode([other])[0])[0][0]
 
 
 def test_effects_and_an_interaction_are_recovered_across_hosts_that_differ():
@@ -34,15 +36,14 @@ def test_effects_and_an_interaction_are_recovered_across_hosts_that_differ():
         host = "fast" if rng.random() < 0.2 + 0.6 * settings["d"] else "slow"
         log = 0.2 * settings["a"] - 0.15 * settings["b"] * settings["c"] + 0.5 * (host == "fast")
         rows.append((settings, 30 * math.exp(log + rng.gauss(0, 0.01)), host, ()))
-    fit = Assessment(study_of(space, rows)).timing.beliefs
+    gain = predicted_gain(study_of(space, rows))
 
     def at(*names):
         return {name: int(name in names) for name in "abcd"}
 
-    assert fit.contrast([(1, at("a")), (-1, at())]).estimate == pytest.approx(0.2, abs=0.02)
-    assert fit.contrast([(1, at("d")), (-1, at())]).estimate == pytest.approx(0, abs=0.02)
-    together = fit.contrast([(1, at("b", "c")), (-1, at("b")), (-1, at("c")), (1, at())])
-    assert together.low < -0.15 < together.high < 0
+    assert gain(at("a"), at()) == pytest.approx(0.2, abs=0.02)
+    assert gain(at("d"), at()) == pytest.approx(0, abs=0.02)
+    assert gain(at("b", "c"), at("b")) - gain(at("c"), at()) == pytest.approx(-0.15, abs=0.03)
 
 
 @pytest.mark.parametrize(("decay", "per_token"), [(0.6, 0.25), (0.9, 0.05)])
@@ -54,9 +55,7 @@ def test_acceptance_read_in_one_boot_predicts_the_other_token_counts(decay, per_
         return (1 + sum(shares[:count])) / (1.1 + per_token * count)
 
     plain, drafted = {METHOD: "none"}, [{METHOD: "draft", TOKENS: count} for count in range(1, 9)]
-    fit = Assessment(
-        study_of(space, [(plain, 30, "h", ()), (drafted[5], 30 * speedup(6), "h", tuple(shares[:6]))])
-    ).timing.beliefs
+    gain = predicted_gain(study_of(space, [(plain, 30, "h", ()), (drafted[5], 30 * speedup(6), "h", shares[:6])]))
 
-    predicted = max(drafted, key=lambda settings: fit.contrast([(1, settings), (-1, plain)]).estimate)
+    predicted = max(drafted, key=lambda settings: gain(settings, plain))
     assert speedup(predicted[TOKENS]) > 0.97 * max(map(speedup, range(1, 9)))

@@ -43,7 +43,7 @@ class World:
         tokens = settings.get(TOKENS, 0)
         tps = level * math.prod(gain for part, gain in self.gains if holds(settings, part))
         tps *= math.exp(self.rng.gauss(0, self.noise)) * (drafting_gain(tokens) if tokens else 1)
-        samples = tuple(Sample(str(n), tps * math.exp(self.rng.gauss(0, 0.01))) for n in range(6))
+        samples = tuple(Sample(str(n), tps * math.exp(self.rng.gauss(0, 0.01)), conversation=n) for n in range(6))
         chance = 0.9 - sum(loss for part, loss in self.losses if holds(settings, part)) / 100
         self.trials.append(
             Trial(

@@ -1,57 +1,25 @@
-"""The adapter that a scorer loads by path."""
+"""The simulated Spark and its adapter, as `make benchmark` runs them."""
 
-import runpy
+import importlib
 from pathlib import Path
-from types import MappingProxyType, SimpleNamespace
 
 import pytest
 
-SCRIPT = Path(__file__).parents[2] / "benchmarks" / "search.py"
-RATES = {"slow": 30, "quick": 45, "wrong": 70, "corrupt": 90}
+
+@pytest.fixture
+def load(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
+    return importlib.import_module
 
 
-class Crash(Exception):
-    pass
+@pytest.mark.parametrize("model", ["spark_model", "rough_spark_model"])
+@pytest.mark.parametrize("tuner", ["tune", "tpe_with_racing"])
+def test_a_tuner_ends_within_its_budget_with_a_verdict_that_the_scorer_takes(load, model, tuner):
+    score, truth = load("score"), load(model).Truth(4)
+    spark = load(model).Spark(truth, truth.seed)
 
+    pick, kind, interval = getattr(load("search"), tuner)(spark, score.public_part(load(model)), 7200, 0)
 
-class Spark:
-    """Its own server, one boot at a time."""
-
-    clock, streams = 0.0, 1
-    baseline = plain = MappingProxyType({"kernel": "slow"})
-
-    def boot(self, settings):
-        self.clock += 100
-        self.kernel = settings["kernel"]
-        if self.kernel == "missing":
-            raise Crash("no such kernel")
-        return self
-
-    def _after_a_reply(self, value):
-        self.clock += 3
-        return value
-
-    def converse(self, conversations):
-        turn = {"prompt_tokens": 100, "cached_tokens": 0, "reply_tokens": 90, "steps": 90, "acceptance": ()}
-        turn |= {
-            "ttft_s": 0.1,
-            "decode_s": 90 / RATES[self.kernel],
-            "sound": self.kernel != "corrupt" or len(conversations) == 1,
-        }
-        return self._after_a_reply([SimpleNamespace(conversation=number, **turn) for number in conversations])
-
-    def divergence(self, positions):
-        return self._after_a_reply(0.0)
-
-    def scenario(self, index, variant):
-        return self._after_a_reply(0 if self.kernel == "wrong" and index % 3 == 0 else 2)
-
-
-@pytest.mark.parametrize("tuner", ["tune", "without_racing", "tpe_with_racing"])
-def test_a_tuner_picks_the_fastest_sound_settings_within_the_budget(tuner):
-    knobs = {"kernel": [*RATES, "missing"]}
-    model = SimpleNamespace(KNOBS=knobs, TOKENS={}, CONVERSATIONS=40, SCENARIOS=30, Crash=Crash)
-    spark = Spark()
-
-    assert runpy.run_path(str(SCRIPT))[tuner](spark, model, 7200, 0) == {"kernel": "quick"}
-    assert spark.clock <= 7200
+    assert 3600 < spark.clock <= 7200
+    assert (kind, truth.is_sound(pick)) == ("better", True)
+    assert interval[0] < truth.latency(truth.baseline) / truth.latency(pick) < interval[1]

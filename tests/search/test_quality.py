@@ -44,9 +44,9 @@ def test_budget_that_the_decision_does_not_need_scores_values_that_no_reading_co
     assert [effect.values for effect in effects if effect.quality_reading == "lowers"] == [Q4]
 
 
-def test_a_large_divergence_spares_a_dear_suite():
+def test_a_large_divergence_spares_a_costly_suite():
     truth = world(gains=[(Q4, 1.4), (Q8, 1.2)], losses=[(Q4, 9)], suite=GRADED, reading=lambda one: NATS[one["keys"]])
-    study = run(truth, budget_s=3 * HOUR)
+    study = run(replace(truth, seats=1), budget_s=3 * HOUR)
 
     assert conclude(study).verdict.settings["keys"] == "q8"
     assert not any(trial.items for trial in study.trials if holds(trial.settings, Q4))

@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 
 from autotune.analysis.conclusions import conclude
+from autotune.errors import InputError
 from autotune.records import LOCAL, Failure, Trial
 from autotune.search import Proposal, Wait, propose
 from autotune.space import METHOD, RECIPE, Exclusion, Knob, Space, holds, key_of
@@ -122,6 +123,36 @@ def test_raising_the_limit_carries_an_unconfirmed_study_to_a_verdict():
     assert not accidental_repeats(longer)
 
 
+def test_the_search_uses_the_fast_loader_and_the_winner_is_confirmed_without_it():
+    study = run(small_world(), facts={"has_fast_loader": True}, trials=8)
+
+    assert {(trial.purpose, trial.fast_loader) for trial in study.trials} == {
+        ("baseline", False),
+        ("search", True),
+        ("confirmation", False),
+    }
+
+
+def test_a_fast_loader_that_fails_costs_one_boot_and_is_held_against_no_settings():
+    study = run(small_world(loader_fails=True), facts={"has_fast_loader": True}, trials=8)
+    failed, again = study.trials[1:3]
+
+    assert (failed.outcome, again.outcome, again.settings) == ("interrupted", "measured", failed.settings)
+    assert sum(trial.fast_loader for trial in study.trials) == 1
+    assert (conclude(study).verdict.kind, conclude(study).avoid) == ("better", ())
+
+
+def test_an_objective_that_the_baseline_cannot_measure_ends_the_study():
+    with pytest.raises(InputError, match="objective kv_capacity cannot be measured"):
+        run(small_world(), trials=8, objectives=("kv_capacity", "quality"))
+
+
+def test_suggested_fixes_are_booted_first():
+    fix = {**BASELINE, "--threads": 12}
+
+    assert run(World(), facts={"suggestions": (fix,)}, trials=3).trials[1].settings == fix
+
+
 def test_a_crashing_value_costs_few_boots():
     world = World(gains=[({"keys": "q4"}, 1.5), *FAST], crashes=[{"keys": "q4"}])
 
@@ -184,10 +215,10 @@ def test_a_drafter_whose_crash_blames_nothing_is_booted_twice_at_most():
 
 
 def test_a_failure_after_the_soak_counts_against_relatives_that_passed_their_checks():
-    truth = random_world(4)
-    study = run(truth, trials=20)
+    truth = World(gains=[({METHOD: "lookup"}, 1.5), *FAST], wears=[{METHOD: "lookup"}], suite=EXACT)
+    study = run(truth, budget_s=4 * HOUR)
 
-    assert truth.wears and 1 <= sum(trial.outcome == "damaged" for trial in study.trials) <= 3
+    assert 1 <= sum(trial.outcome == "damaged" for trial in study.trials) <= 3
     assert conclude(study).verdict.kind == "better"
 
 

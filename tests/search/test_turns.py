@@ -6,9 +6,7 @@ import pytest
 
 from autotune.analysis.assessment import Assessment
 from autotune.analysis.conclusions import conclude
-from autotune.analysis.pairs import Comparison
 from autotune.analysis.sensitivity import sensitivity
-from autotune.models.figures import Noise
 from autotune.records import Conversation, Target, Workload
 from autotune.report.review import Review
 from autotune.report.verdict.cells import sentences
@@ -50,8 +48,8 @@ def agent(**truth):
     return world(turns=4, prompt_tokens=30_000, **truth)
 
 
-def conversations(trial):
-    return {sample.conversation for sample in trial.speeds[0].samples}
+def conversations(speeds):
+    return {sample.conversation for speed in speeds for sample in speed.samples}
 
 
 @pytest.mark.parametrize("counters", [True, False])
@@ -100,40 +98,65 @@ def test_settings_gain_nothing_by_replying_shorter(counters):
 
 
 def test_settings_gain_nothing_by_failing_a_conversations_slow_turn():
-    study = run(agent(baseline={**PLAIN, **CACHE}), trials=1)
+    study = run(agent(baseline={**PLAIN, **CACHE}, gains=[({}, 20)], prefill_gains=[({}, 2)]), trials=1)
     whole, speed = study.trials[0], study.trials[0].speeds[0]
-    cached_only = replace(speed, samples=tuple(sample for sample in speed.samples if sample.cached_tokens))
-    pair = (replace(whole, speeds=(cached_only,)), whole)
+    partial = replace(
+        speed, samples=tuple(sample for sample in speed.samples if sample.cached_tokens or sample.conversation)
+    )
+    other = replace(whole, number=1, purpose="search", settings={**whole.settings, **FUSED}, speeds=(partial,))
+    findings = conclude(replace(study, trials=(whole, other)))
 
-    assert cached_only.latency_ms < 0.8 * speed.latency_ms
-    comparison = Comparison.of([pair], Assessment(study).timing.cell)
-    assert comparison.speedup("latency", Noise(0.0004, 1)).estimate == pytest.approx(1)
+    assert partial.latency_ms < 0.95 * speed.latency_ms
+    assert [candidate.speedup.estimate for candidate in findings.candidates] == pytest.approx([1, 1], rel=0.02)
 
 
 def test_one_boot_of_a_drafter_prices_its_other_token_counts():
     truth = world(**drafting(0.8, 0.07))
     assessment = Assessment(run(truth, trials=2))
     drafts = [{**PLAIN, **DRAFT, TOKENS: count} for count in (1, 2, 3, 4)]
-    gains, _ = assessment.timing.beliefs.against(
-        assessment.evidence.encoding.encode(drafts), assessment.evidence.baseline_row
-    )
+    gains, _ = assessment.timing.predict(assessment.evidence.encoding.encode(drafts), assessment.evidence.baseline_row)
 
     assert holds(assessment.study.trials[1].settings, DRAFT)
     assert 2.718281828**gains == pytest.approx([truth.latency(PLAIN) / truth.latency(one) for one in drafts], rel=0.1)
 
 
-def test_each_pair_is_whole_and_has_the_same_new_conversations_on_both_sides():
-    study = run(world(**drafting(0.7, 0.1), text_luck=0.15), trials=16)
-    fresh = [conversations(trial) for trial in study.trials if trial.purpose == "confirmation"]
-    searched = set().union(*(conversations(trial) for trial in study.trials if trial.purpose != "confirmation"))
+def test_a_fresh_boot_counts_drafts_in_wide_batches_of_conversations_that_the_search_never_had():
+    study = run(world(**drafting(0.7, 0.1), text_noise=0.15), trials=16)
+    first = next(trial for trial in study.trials if trial.purpose == "confirmation")
+    searched = {number for t in study.trials if t.purpose == "search" for number in conversations(t.speeds + t.further)}
 
-    assert len(fresh) == 6
-    assert fresh[::2] == fresh[1::2]
-    assert len(set().union(searched, *fresh)) == len(searched) + sum(map(len, fresh[::2]))
-    assert conclude(study).verdict.fresh_turns == sum(map(len, fresh[::2]))
+    assert [speed.concurrency for speed in first.further] == [1, 8]
+    assert len(conversations(first.further)) >= 32
+    assert not conversations(first.further) & searched
+    assert conclude(study).verdict.fresh_turns >= 32
 
 
-@pytest.mark.parametrize(("prompts", "is_fresh"), [(3, False), (40, True)])
+def test_no_two_cells_of_a_boot_share_a_conversation():
+    (baseline,) = run(world(workload=Workload("chat", (1, 4, 16))), trials=1).trials
+
+    assert sum(len(conversations([speed])) for speed in baseline.speeds) == len(conversations(baseline.speeds))
+
+
+def test_wide_batches_are_set_aside_where_the_engine_does_not_draft_in_them():
+    truth = world(**drafting(0.8, 0.05), drafts_when_wide=False)
+    study = run(truth, trials=12)
+    verdict = conclude(study).verdict
+
+    assert sum(speed.concurrency > 1 for trial in study.trials for speed in trial.further) == 1
+    assert verdict.kind == "better"
+    assert verdict.speedup.low < truth.latency(PLAIN) / truth.latency(verdict.settings) < verdict.speedup.high
+
+
+def test_prefix_caching_is_priced_by_cache_salts_without_a_boot():
+    truth = agent(baseline={**PLAIN, **CACHE})
+    study = run(truth, facts={"cache_salt_is_exact": True}, trials=1)
+    (effect,) = (effect for effect in sensitivity(study, conclude(study)).effects if effect.values == NO_CACHE)
+
+    assert effect.speedup.estimate == pytest.approx(truth.latency(truth.baseline) / truth.latency(PLAIN), rel=0.02)
+    assert "kv_capacity" not in effect.gains
+
+
+@pytest.mark.parametrize(("prompts", "is_fresh"), [(2, False), (40, True)])
 def test_half_of_the_owners_prompts_are_kept_back_unless_they_are_too_few(prompts, is_fresh):
     own = Workload("mine", prompts=(Conversation(()),) * prompts)
     verdict = conclude(run(world(gains=[(FUSED, 1.4)], workload=own), trials=8)).verdict
@@ -141,19 +164,19 @@ def test_half_of_the_owners_prompts_are_kept_back_unless_they_are_too_few(prompt
     assert (verdict.kind, verdict.fresh_turns > 0) == ("better", is_fresh)
 
 
-def test_luck_of_the_text_is_rarely_called_better():
-    lucky = (world(text_luck=0.2, counters=False, suite=NO_SUITE, seed=seed) for seed in range(20))
+def test_noise_from_the_text_is_rarely_called_better():
+    noisy = (world(text_noise=0.2, counters=False, suite=NO_SUITE, seed=seed) for seed in range(20))
 
-    assert [conclude(run(truth, trials=10)).verdict.kind for truth in lucky].count("better") <= 1
+    assert [conclude(run(truth, trials=10)).verdict.kind for truth in noisy].count("better") <= 1
 
 
-def test_the_recipe_is_not_kept_while_the_interval_allows_a_large_gain():
-    for seed in range(6):
+def test_on_a_noisy_host_the_verdict_agrees_with_the_ranking():
+    for seed in range(3):
         study = run(world(boot_noise=0.15, suite=NO_SUITE, seed=seed), budget_s=3 * HOUR)
-        assessment, verdict = Assessment(study), conclude(study).verdict
-        highs = [assessment.fresh_speedup(c).high for c in assessment.evidence.sound if assessment.pairs(c)]
+        findings = conclude(study)
+        verdict = findings.verdict
 
-        assert verdict.kind != "keep" or max(highs, default=1) < 1.08
+        assert verdict.kind != "keep" or all(c.speedup.low <= 1 for c in findings.candidates)
         assert verdict.trial == 0 or verdict.speedup.estimate > 1
 
 
@@ -215,7 +238,7 @@ def test_a_trial_on_a_slow_host_is_measured_again_and_its_timing_set_aside():
     findings = conclude(study)
     (slowed,) = (candidate for candidate in findings.candidates if 2 in candidate.trials)
 
-    assert (study.trials[3].purpose, study.trials[3].settings) == ("repeat", study.trials[2].settings)
+    assert (study.trials[4].purpose, study.trials[4].settings) == ("repeat", study.trials[2].settings)
     assert slowed.speedup.estimate > 0.95
     assert any("slow during trial 2: another program" in warning for warning in findings.warnings)
 
@@ -225,11 +248,11 @@ def test_a_baseline_that_was_only_timed_on_a_slow_host_gets_another_boot_once_it
     verdict = conclude(study).verdict
 
     assert (study.trials[4].purpose, study.trials[4].settings) == ("repeat", PLAIN)
-    assert (verdict.kind, verdict.settings) == ("better", {**PLAIN, **FUSED})
+    assert (verdict.kind, verdict.settings["--fused"]) == ("better", True)
 
 
 def test_a_host_that_is_always_slow_costs_few_boots():
-    study = run(world(gains=[(FUSED, 1.3)], disturbed=range(99)), trials=14)
+    study = run(world(gains=[(FUSED, 1.3)], disturbed=range(99)), budget_s=4 * HOUR)
 
     assert sum(trial.purpose == "repeat" for trial in study.trials) <= 2
     assert conclude(study).verdict.kind == "better"
@@ -239,7 +262,7 @@ def test_settings_that_lead_only_at_many_streams_are_scored_and_until_then_named
     space = Space((Knob(METHOD, ("none", "draft", "lookup")),))
     gains, busy = [(DRAFT, 2.0), ({METHOD: "lookup"}, 1.3)], [(DRAFT, 0.5)]
     truth = World(space, {METHOD: "none"}, gains, busy_gains=busy, workload=Workload("chat", (1, 16)))
-    study = run(replace(truth, reading=lambda settings: 0.0), budget_s=12 * HOUR)
+    study = run(replace(truth, reading=lambda settings: 0.0, seats=1), budget_s=12 * HOUR)
     searched = max(trial.number for trial in study.trials if trial.purpose == "search")
     early = Review(replace(study, trials=study.trials[: searched + 1], state="running"))
 

@@ -28,7 +28,7 @@ def test_the_baseline_chooses_the_suite_runs_all_of_it_and_is_swept():
     assert baseline.suite == GRADED
     assert sorted(item.name for item in baseline.items) == sorted(GRADED.items)
     assert [speed.concurrency for speed in baseline.speeds] == [1, 4]
-    assert set(baseline.spent_s) == {"boot", "speed", "checks", "divergence", "suite", "sweep", "soak"}
+    assert set(baseline.spent_s) == {"boot", "speed", "checks", "divergence", "further", "suite", "sweep", "soak"}
 
 
 def test_a_finalist_is_saved_before_each_phase_and_checked_again_after_its_soak():
@@ -38,6 +38,7 @@ def test_a_finalist_is_saved_before_each_phase_and_checked_again_after_its_soak(
     assert [so_far.phase for so_far in saved[:-1] if not so_far.progress] == [
         "speed",
         "checks",
+        "speed",
         "soak",
         "checks",
         "suite",

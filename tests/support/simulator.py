@@ -84,7 +84,7 @@ class World:
     counters: bool = False  # whether the engine counts steps and cached tokens
     turns: int = 1  # of a conversation, each on top of the last
     prompt_tokens: int = 100
-    text_luck: float = 0.0  # belongs to the settings and the conversation, so a fresh boot repeats it
+    text_noise: float = 0.0  # belongs to the settings and the conversation, so a fresh boot repeats it
     workload: Workload = CHAT
     suite: Suite = GRADED
     boot_noise: float = 0.02
@@ -92,6 +92,9 @@ class World:
     drift_per_hour: float = 0.0
     host_speeds: dict = field(default_factory=lambda: {LOCAL: 1.0})
     boot_s: float = 120.0
+    seats: int = 8
+    drafts_when_wide: bool = True  # some engines stop drafting in a batch of several streams
+    loader_fails: bool = False
     seed: int = 0
 
     def speed(self, settings):
@@ -161,7 +164,7 @@ def random_world(seed):
         gains=gains,
         yields=yields,
         counters=seed % 4 > 0,
-        text_luck=0.1,
+        text_noise=0.1,
         losses=some(0.7, [({"weights": "q4"}, rng.uniform(6, 14)), ({"keys": "q4"}, rng.uniform(6, 30))])
         + some(0.25, [({"weights": "q6", "keys": "q8"}, rng.uniform(6, 10))]),
         crashes=some(0.4, [{"keys": "q4", "--fused": False}, {METHOD: "draft", "env.PINNED": 1}, {"--threads": 16}]),
@@ -195,7 +198,7 @@ class Machine:
 
     @contextmanager
     def serve(self, study, trial):
-        if _any(self.world.crashes, trial.settings):
+        if _any(self.world.crashes, trial.settings) or (trial.fast_loader and self.world.loader_fails):
             self.sleep(self.world.boot_s / 2)
             raise ServerDied(Failure("no kernel for these settings"))
         self.sleep(self.world.boot_s * self.rng.uniform(0.95, 1.05))
@@ -214,31 +217,34 @@ class _Server:
         self._rate = world.speed(settings) * self._pace
 
     def boot(self):
-        return Boot(self._world.boot_s, context_tokens=self._settings.get("context"))
+        return Boot(self._world.boot_s, context_tokens=self._settings.get("context"), seats=self._world.seats)
 
     def readings(self):
         peak_gib = 60 * _product(self._world.memory, self._settings)
         return HostReadings(peak_gib, disturbance="Another program took half of the CPU." if self._disturbed else None)
 
-    def converse(self, cell, numbers, *, within_s):
+    def converse(self, cell, numbers, *, within_s, uncached=False):
         world, streams = self._world, len(numbers)
         if _any(world.mute, self._settings):
             return Speed(cell.workload.name, streams, 0, (), errors=(Problem("broken", "an empty reply"),))
         self._soaked |= cell.workload.name == "soak"
-        samples = [sample for number in numbers for sample in self._turns(number, streams)]
+        samples = [sample for number in numbers for sample in self._turns(number, streams, uncached)]
         self._machine.sleep(min(within_s, sum(sample.latency_ms for sample in samples) / 1000 / streams))
         share = max((share for part, share in world.corrupts if holds(self._settings, part)), default=0) * (streams > 1)
         flaws = tuple(Flaw(sample.prompt, "are broken") for sample in samples if self._rng.random() < share)
         total = (sum(sample.decode_tps for sample in samples) / world.turns,)
         return Speed(cell.workload.name, streams, 0, tuple(samples), total, replies=len(samples), flaws=flaws)
 
-    def _turns(self, number, streams):
+    def _turns(self, number, streams, uncached):
         world, settings = self._world, self._settings
         crowding = 1 if streams == 1 else _product(world.busy_gains, settings) / (1 + 0.2 * streams)
-        luck = random.Random(f"{world.seed} {sorted(settings.items())} {number}").lognormvariate(0, world.text_luck)
+        noise = random.Random(f"{world.seed} {sorted(settings.items())} {number}").lognormvariate(0, world.text_noise)
         tokens, plain = round(REPLY_TOKENS * _product(world.lengths, settings)), _product(world.yields, settings)
-        per_step = 1 + (plain - 1) * luck if world.counters else plain * luck
-        for turn, (prompt, cached) in enumerate(world.turn_tokens(settings)):
+        per_step = 1 + (plain - 1) * noise if world.counters else plain * noise
+        per_step = per_step if streams == 1 or world.drafts_when_wide else 1.0
+        for turn, (prompt, cached) in enumerate(
+            world.turn_tokens(settings | ({"prefix_caching": False} if uncached else {}))
+        ):
             rate = self._rate * per_step / plain * crowding * self._rng.lognormvariate(0, world.request_noise)
             ttft_ms = 1000 * streams * world.prefill_s(settings, prompt - cached) / self._pace
             sample = Sample(f"prompt{number}.{turn}", rate, ttft_ms=ttft_ms, latency_ms=ttft_ms + 1000 * tokens / rate)
@@ -257,8 +263,11 @@ class _Server:
     def choose_suite(self, checks):
         return self._world.suite
 
-    def item(self, suite, name, variant=0):
-        self._machine.sleep(100 / self._rate)
+    def items(self, suite, names, variant):
+        self._machine.sleep(100 / self._rate * (0.8 + 0.2 * len(names)))
+        return [replace(self.item(suite, name, variant), variant=variant) for name in names]
+
+    def item(self, suite, name, variant):
         loss, place = self._world.loss(self._settings), suite.items.index(name)
         if _any(self._world.unscorable, self._settings):
             return Item(name, None)
@@ -272,9 +281,9 @@ class _Server:
         return Item(name, 100.0 * (self._rng.random() < chance))
 
 
-def run(world, plain=None, **goal):
-    """A whole study on one host, through the real loop and store."""
-    stored, machine = Store.in_memory().create(world.study(plain, **goal)), Machine(world)
+def run(world, plain=None, facts=(), **goal):
+    """A whole study on one host, through the real loop and store. `facts` are further fields of the study."""
+    stored, machine = Store.in_memory().create(replace(world.study(plain, **goal), **dict(facts))), Machine(world)
     run_trials(stored, machine, machine)
     return stored.load()
 
