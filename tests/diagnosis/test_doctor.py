@@ -12,6 +12,7 @@ from autotune.hosts.agent import machine
 from tests.support.images import need_docker, scripted_image
 from tests.support.owner import Owner, wait_until
 from tests.support.scripted_server import SCRIPT_VARIABLE, serve
+from tests.support.sshd import running_sshd
 
 MTP = ("acme/tiny", "--speculative-config", '{"method":"mtp","num_speculative_tokens":3}')
 SGLANG = ("--model-path", "acme/tiny", "--enable-metrics")
@@ -85,7 +86,7 @@ def test_a_server_that_is_not_there_is_an_error(owner):
     assert "Nothing answers" in owner.read("doctor", f"localhost:{machine.free_port()}", exits=1).stderr
 
 
-def test_a_containers_flags_log_config_and_key_are_read(owner):
+def test_a_containers_flags_log_config_and_key_are_read_here_and_over_ssh(owner):
     config = owner.write("model/config.json", json.dumps({"num_nextn_predict_layers": 1}))
     owner.write("model/model.safetensors", "w" * 1000)
     script = {"boot_log": "spark:9:9 [0] NCCL INFO Channel 00/0 : 0[0] -> 1[0] [send] via NET/Socket/0"}
@@ -104,8 +105,11 @@ def test_a_containers_flags_log_config_and_key_are_read(owner):
         container.exec_run(["sh", "-c", command], detach=True)
         wait_until(lambda: machine.http_status("127.0.0.1", port, "/health") == 200, 60)
         document = checked(owner, f"container:{name}")
+        with running_sshd(owner.folder / "ssh") as sshd:
+            owner.env["PATH"] = sshd.path
+            over_ssh = checked(owner, f"container:{name}", "--host", "spark-a")
     finally:
         container.remove(force=True)
-    assert causes(document) == ["eager", "nccl_on_tcp", "unused_mtp"]
+    assert causes(over_ssh) == causes(document) == ["eager", "nccl_on_tcp", "unused_mtp"]
     assert (document["unseen"], document["gb10_ceiling_tps"]) == ([], 273e9 / 1000)
     assert KEY not in json.dumps(document)

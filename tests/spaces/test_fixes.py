@@ -28,7 +28,7 @@ def set_up(tmp_path, monkeypatch):
         (tmp_path / "config.json").write_text(json.dumps(facts.config))
         (tmp_path / "model.safetensors").write_text("weights")
         (tmp_path / "serve.sh").write_text(f"{program or f'vllm serve {tmp_path}'} {flags}\n")
-        return set_up_study(StudyRequest((str(tmp_path / "serve.sh"),), read_options(options)))
+        return set_up_study(StudyRequest((str(tmp_path / "serve.sh"),), read_options({"temperature": "0", **options})))
 
     return set_up
 
@@ -77,7 +77,7 @@ def test_a_pinned_knob_and_another_space_are_left_alone(set_up, options):
 def test_graph_sizes_match_the_streams_at_every_token_count_that_may_be_tried(set_up, flags):
     study = set_up(f"{MTP} --enable-prefix-caching {flags}", HYBRID, concurrency=["4"]).study
     assert [finding.cause for finding in study.findings] == (["graph_sizes"] if flags else [])
-    assert study.plain.keys() >= study.baseline.keys() - {TOKENS}
+    assert study.plain.keys() == {knob.name for knob in study.space.knobs if not knob.when}
     matched = {knob.name: knob.values[1] for knob in study.space.knobs if "cudagraph" in knob.name}
     launch = launch_of(study, {**study.baseline, **matched})
     arguments = engine_for("vllm").arguments(launch)

@@ -62,7 +62,8 @@ def test_the_plan_fits_80_columns_and_its_command_still_pastes(owner):
     for expected in ("plain settings", "p90 ttft under 2 s", "--max-num-seqs: unset*, 32, 64", "fast loader"):
         assert expected in " ".join(text.split())
     assert not {"baseline", "reference"} & set(text.lower().split())
-    words = shlex.split(text.split("\n\n")[0].split(":\n", 1)[1].replace("\\\n", ""))
+    recipe = next(section for section in text.split("\n\n") if section.startswith("Your recipe runs"))
+    words = shlex.split(recipe.split(":\n", 1)[1].replace("\\\n", ""))
     assert json.loads(words[words.index("--hf-overrides") + 1]) == LONG_JSON
     assert words.count("1024") == 30
 
