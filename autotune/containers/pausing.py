@@ -15,7 +15,7 @@ from docker.errors import NotFound
 
 from autotune.containers.containers import RESTART_NOTE, OwnersContainer, ServerProcess, find_container
 from autotune.containers.processes import ContainerProcess, ancestors, from_program
-from autotune.containers.replacement import make_replacement
+from autotune.containers.replacement import make_replacements
 from autotune.engines import engine_for
 from autotune.errors import AutotuneError, InputError
 from autotune.hosts.agent import containers, guard, jobs, machine
@@ -94,7 +94,7 @@ def prepare(container: OwnersContainer) -> Pause:
     dockerd = container.dockerd
     server = container.server() if len(container.servers) <= 1 else None
     address, ports = _listening(container, server)
-    replacements = [make_replacement(container)] if container.host_config.get("AutoRemove") else []
+    replacements = make_replacements(container) if container.host_config.get("AutoRemove") else []
     # A resume also reads the note, for the secrets that a start-up script gave the server.
     if server and server.argv != container.command and not container.host_config.get("ReadonlyRootfs"):
         for holder in replacements or [container]:

@@ -41,25 +41,40 @@ def discard(replacement: OwnersContainer) -> None:
         client.api.remove_container(replacement.id)
 
 
-def make_replacement(container: OwnersContainer) -> OwnersContainer:
-    """Create a container with the same settings, volumes and files, and do not start it.
+def make_replacements(container: OwnersContainer) -> list[OwnersContainer]:
+    """Create two containers with the same settings, volumes and files, and start neither.
 
-    The changed files go into the new container itself, so that its tokens come back and no image holds them. Only
+    The second is a spare without --rm: when Docker starts after a reboot, it deletes every container that has --rm.
+    The changed files go into the new containers themselves, so that the tokens come back and no image holds them. Only
     deletions need an image, since nothing can be deleted in a container that does not run.
     """
-    dockerd, name = container.dockerd, replacement_name(container.name)
-    if left_over := find_container(dockerd, name):  # by a study that was killed before it stopped the container
-        discard(left_over)
     changes = {} if container.host_config.get("ReadonlyRootfs") else changes_of(container)
     image = image_name(container)
     if removed := deleted(changes):
         image = new_image_name(container.name, _BASE)
         make_image(container, image, removed)
+    made: list[OwnersContainer] = []
+    try:
+        for suffix, removes_itself in (("", True), ("-spare", False)):
+            made.append(_create(container, replacement_name(container.name) + suffix, image, removes_itself))
+            if changes:
+                write_entries(container.dockerd, made[-1].id, read_changes(container, changes))
+    except BaseException:  # one with only some of the files must never be started
+        for replacement in made:
+            discard(replacement)
+        raise
+    return made
+
+
+def _create(container: OwnersContainer, name: str, image: str, removes_itself: bool) -> OwnersContainer:
+    dockerd = container.dockerd
+    if left_over := find_container(dockerd, name):  # by a study that was killed before it stopped the container
+        discard(left_over)
     config = {
         **container.config,
         "Image": image,
         "Entrypoint": container.config.get("Entrypoint") or [""],  # or else the image's would come back
-        "HostConfig": with_named_volumes(container),
+        "HostConfig": {**with_named_volumes(container), "AutoRemove": removes_itself},
     }
     networks = dict(_endpoints(container))
     # Older engines take one network when a container is made, and the others afterwards.
@@ -71,14 +86,7 @@ def make_replacement(container: OwnersContainer) -> OwnersContainer:
         for network, endpoint in networks.items():
             address = (endpoint["IPAMConfig"] or {}).get("IPv4Address")
             client.api.connect_container_to_network(replacement_id, network, address, aliases=endpoint["Aliases"])
-        replacement = OwnersContainer(dockerd, client.api.inspect_container(replacement_id))
-    try:
-        if changes:
-            write_entries(dockerd, replacement.id, read_changes(container, changes))
-    except BaseException:  # one with only some of the files must never be started
-        discard(replacement)
-        raise
-    return replacement
+        return OwnersContainer(dockerd, client.api.inspect_container(replacement_id))
 
 
 def _endpoints(container: OwnersContainer) -> Iterator[tuple[str, dict[str, Any]]]:

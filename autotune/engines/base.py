@@ -325,6 +325,10 @@ class Engine:
         share = gist(self.arguments(launch).get(self.memory_flag))
         return float(share) if isinstance(share, int | float) else None
 
+    def memory_margin_gib(self, launch: Launch) -> float | None:
+        """Return the memory that the server leaves free if it sizes itself to take the rest; None if it does not."""
+        return None
+
     def counters(self, metrics_text: str) -> Counters:
         return read_counters(metrics_text)
 

@@ -86,6 +86,14 @@ class LlamaCpp(KnownEngine):
         **dict.fromkeys(("--api-prefix", "--ssl-key-file", "--ssl-cert-file")),
     }
 
+    def memory_margin_gib(self, launch: Launch) -> float | None:
+        """--fit, which is on by default, chooses the context if none is given, and leaves --fit-target MiB free."""
+        arguments = self.arguments(launch)
+        if arguments.has("--ctx-size") or truth(arguments.get("--fit")) is False:
+            return None
+        first_device = re.match(r"\d+", arguments.text("--fit-target") or "")
+        return int(first_device[0]) / 1024 if first_device else 1.0
+
     def _model(self, arguments: Arguments) -> str | None:
         return arguments.text("--hf-repo") or arguments.text("--model")
 

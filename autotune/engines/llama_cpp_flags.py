@@ -44,7 +44,8 @@ _VARIABLES = """
     --cache-type-k CACHE_TYPE_K | --cache-type-v CACHE_TYPE_V | --cache-prompt CACHE_PROMPT | --spec-type SPEC_TYPE
     --spec-draft-model SPEC_DRAFT_MODEL | --spec-draft-hf SPEC_DRAFT_HF_REPO | --spec-draft-n-max SPEC_DRAFT_N_MAX
     --spec-draft-n-min SPEC_DRAFT_N_MIN | --n-gpu-layers N_GPU_LAYERS | --api-prefix API_PREFIX
-    --model-url MODEL_URL | --docker-repo DOCKER_REPO | --models-preset MODELS_PRESET
+    --model-url MODEL_URL | --docker-repo DOCKER_REPO | --models-preset MODELS_PRESET | --fit FIT
+    --fit-target FIT_TARGET
 """
 
 

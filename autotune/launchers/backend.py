@@ -7,12 +7,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from autotune.engines import engine_for
 from autotune.hosts.agent import machine
+from autotune.hosts.agent.watchdog import Floor
 from autotune.hosts.context import HostContext
 from autotune.hosts.job import Job, remove_orphaned_jobs, running
 from autotune.launchers.checkpoints import FETCH_SCRIPT, WeightsLocation
 from autotune.launchers.log import Log
 from autotune.recipes.launch import Launch
+from autotune.records import LaunchOptions
 
 GRACE_S = 10  # between asking a server to stop and killing it
 Sink = Callable[[bytes], None]
@@ -74,6 +77,13 @@ class Deployment(ABC):
 
     @abstractmethod
     def remove(self, grace_s: float) -> None: ...
+
+    def memory_floor(self) -> Floor:
+        """Return the watchdog's floor. One that the user chose holds for every server."""
+        launch, floor_gib = self.attempt.launch, self.context.options.memory_floor_gib
+        is_default = floor_gib == LaunchOptions.memory_floor_gib
+        margin_gib = engine_for(launch.engine).memory_margin_gib(launch) if is_default else None
+        return Floor(gib=floor_gib, sized_gib=min(floor_gib, margin_gib / 2) if margin_gib else floor_gib)
 
     def jobs(self) -> list[Job]:
         return [self.job]

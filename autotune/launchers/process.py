@@ -84,7 +84,7 @@ class ProcessDeployment(Deployment):
                 "argv": [context.host.call(machine.which, "bash") or "bash", "-c", script],
                 "env": {"PYTHONUNBUFFERED": "1", **env},
                 "hidden": shell.hidden_values(context, env),
-                "floor_gib": context.options.memory_floor_gib,
+                "floor": self.memory_floor(),
             }
         )
 

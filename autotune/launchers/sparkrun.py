@@ -174,7 +174,7 @@ class SparkrunDeployment(Deployment):
     def start(self) -> None:
         attempt, backend = self.attempt, self._backend
         for job in self.jobs():
-            job.start({"label": self._label, "floor_gib": self.context.options.memory_floor_gib})
+            job.start({"label": self._label, "floor": self.memory_floor()})
         launch = replace(attempt.launch, image=backend.tags.get(attempt.launch.image or "", attempt.launch.image))
         env = shell.environment(self.context, launch)
         env |= caches.compiler_limit(env)

@@ -37,7 +37,7 @@ def stop(stored: StoredStudy, say: Callable[[str], None]) -> bool:
         if not _all_gone(stored, _KILLED_S):
             hosts = ", ".join(worker.host for worker in stored.live_workers())
             raise AutotuneError(f"The worker for {hosts} has not stopped yet. End it on the machine where it runs.")
-    tidy_up(stored, say)
+    tidy_up(stored, say, has_stopped_a_run=bool(workers))
     return bool(workers)
 
 
@@ -78,12 +78,12 @@ def _all_gone(stored: StoredStudy, within_s: float) -> bool:
     return True
 
 
-def tidy_up(stored: StoredStudy, say: Callable[[str], None]) -> None:
+def tidy_up(stored: StoredStudy, say: Callable[[str], None], *, has_stopped_a_run: bool = False) -> None:
     """Do what a killed worker could not: remove its server, record its trial, and hand the host back."""
     try:
         _settle_trials(stored, say)
     finally:
-        unattended.settle(stored, say)
+        unattended.settle(stored, say, repeats_report=has_stopped_a_run)
 
 
 def _settle_trials(stored: StoredStudy, say: Callable[[str], None]) -> None:

@@ -46,12 +46,14 @@ def test_after_a_kill_and_a_restart_the_guard_removes_the_trial_and_starts_the_s
     # What a reboot does: /tmp is emptied, containers with --rm are removed, and the guard is started again.
     docker("stop", guard)
     subprocess.run(["rm", "-r", jobs.folder_of(f"pause-{owners.name}")], check=True)
+    docker("rm", f"{owners.name}-paused-by-autotune")
     docker("start", guard)
 
     owners.ready()
     wait_until(lambda: not owners.guards())
     assert (trial.containers(), owners.containers()) == ([], [owners.name])
     wait_until(lambda: "autotune" not in owners.shell("ls -a /"))
+    assert owners.shell("cat /mods/fix/file /scratch/file") == "patched\nkept"
     assert unattended.still_paused(stored) is None
     unattended.settle(stored, said.append)
     assert "answers again" in said[-1]

@@ -35,7 +35,7 @@ class Spec(TypedDict, total=False):
     env: dict[str, str]
     hidden: dict[str, str]  # text that must not reach the disk -> what stands for it
     label: str  # of the containers to watch, in a job with no command
-    floor_gib: float
+    floor: watchdog.Floor  # of a job that has a watchdog
     client: list[int]  # autotune's own pid, where it runs on this host
 
 
@@ -105,9 +105,7 @@ class _Keeper:
         self._status: int | None = None
         self._leader: int | None = None
         self._containers: dict[str, int] = {}
-        self._watchdog = watchdog.Watchdog(
-            spec.get("floor_gib", 0.0), self._leaders, self._kill, spec.get("client", [])
-        )
+        self._watchdog = watchdog.Watchdog(self._leaders, self._kill, spec.get("client", []))
         self._saved: object = None
         self._saving = threading.Lock()
 
@@ -115,8 +113,8 @@ class _Keeper:
         _note_pid(self._folder / "keeper", os.getpid())
         child = self._spawn() if "argv" in self._spec else None
         os.close(3)
-        if "floor_gib" in self._spec:
-            self._watchdog.start((self._folder / "ready").exists)
+        if "floor" in self._spec:
+            self._watchdog.start(self._spec["floor"], (self._folder / "ready").exists)
         if child:
             self._follow(child)
         while _is_leased(self._folder):

@@ -19,9 +19,17 @@ _CPU_EVERY_S = 1.0
 # A load counts once it has lasted about 6 s, which is long enough to bend a timing; a cron job's blip is not.
 _CPU_SAMPLES = 7
 _GPU_SAMPLES = 3
+_ROOM_GIB = 1.0
 _BUSY_PERCENT = 10  # under it, the GPU lowers its clock on purpose
 # Hardware slowdown, both thermal slowdowns and the power brake. Idling and the software power cap are normal.
 _THROTTLED = 0x08 | 0x20 | 0x40 | 0x80
+
+
+class Floor(TypedDict):
+    """The least memory that the host may have available."""
+
+    gib: float
+    sized_gib: float  # lower for a server that sizes itself to leave less: while it boots, and afterwards if it did
 
 
 class Extremes(TypedDict, total=False):
@@ -78,28 +86,31 @@ def note_resident(extremes: Extremes, leaders: list[int]) -> None:
 class Watchdog:
     """Samples the host while a server runs, and kills the server if memory falls under the floor."""
 
-    def __init__(
-        self, floor_gib: float, leaders: Callable[[], list[int]], kill: Callable[[], None], client: list[int]
-    ) -> None:
+    def __init__(self, leaders: Callable[[], list[int]], kill: Callable[[], None], client: list[int]) -> None:
         """`leaders` gives the server's first processes, and `client` is autotune's own, if it runs on this host."""
         self.extremes: Extremes = {}
-        self._floor_gib, self._leaders, self._kill = floor_gib, leaders, kill
+        self._leaders, self._kill = leaders, kill
         self._autotune = [os.getpid(), *client]
         self._before = machine.memory()
 
-    def start(self, is_ready: Callable[[], bool]) -> None:
+    def start(self, floor: Floor, is_ready: Callable[[], bool]) -> None:
         """Each on its own thread: nvidia-smi and Docker are slowest just when memory runs out."""
-        threading.Thread(target=self._watch_memory, daemon=True).start()
+        threading.Thread(target=self._watch_memory, args=(floor, is_ready), daemon=True).start()
         threading.Thread(target=self._watch_resident, daemon=True).start()
         threading.Thread(target=self._watch_cpu, args=(is_ready,), daemon=True).start()
         if machine.which("nvidia-smi"):
             threading.Thread(target=self._watch_gpu, args=(is_ready,), daemon=True).start()
 
-    def _watch_memory(self) -> None:
+    def _watch_memory(self, floor: Floor, is_ready: Callable[[], bool]) -> None:
+        floor_gib, is_booting = floor["sized_gib"], True
         while self._before and (now := machine.memory()):
+            if is_booting and is_ready():
+                is_booting = False
+                if now["available_gib"] > floor["gib"] + _ROOM_GIB:  # so the server did not take all that it could
+                    floor_gib = floor["gib"]
             taken = self._before["available_gib"] - now["available_gib"]
             self.extremes["taken_gib"] = max(round(taken, 2), self.extremes.get("taken_gib", 0.0))
-            if now["available_gib"] < self._floor_gib:
+            if now["available_gib"] < floor_gib:
                 self.extremes.setdefault("starved_at_gib", now["available_gib"])
                 self._kill()
             time.sleep(_MEMORY_EVERY_S)

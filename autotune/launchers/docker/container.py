@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import io
-import re
-import tarfile
 import time
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING
@@ -13,10 +10,11 @@ from docker.errors import NotFound
 
 from autotune.containers.replacement import copy_key_files
 from autotune.errors import HostUnavailable
-from autotune.hosts.agent import jobs, machine
+from autotune.hosts.agent import jobs
 from autotune.hosts.channel import source_of
 from autotune.hosts.dockerd import Dockerd
 from autotune.hosts.job import pauses
+from autotune.hosts.python_container import empty_image, python_paths
 from autotune.launch import Copy
 from autotune.launchers import caches, shell
 from autotune.launchers.backend import (
@@ -33,9 +31,7 @@ if TYPE_CHECKING:
 
 RUN_LABEL = "autotune.run"
 _GATE = "/.autotune-ready"
-_EMPTY_IMAGE = "autotune-relay:empty"
 _SHELL = re.compile(r"(\S*/)?(ba)?sh( -\w+)*")  # as an entrypoint it runs a script, which the launch was read from
-_SYSTEM_PATHS = ["/usr", "/lib", "/lib64", "/etc/ld.so.cache"]
 
 
 def ending_of(dockerd: Dockerd, container: str) -> Ending | None:
@@ -63,9 +59,7 @@ class DockerDeployment(Deployment):
 
     def start(self) -> None:
         launch = self.attempt.launch
-        self.job.start(
-            {"label": f"{RUN_LABEL}={self.attempt.name}", "floor_gib": self.context.options.memory_floor_gib}
-        )
+        self.job.start({"label": f"{RUN_LABEL}={self.attempt.name}", "floor": self.memory_floor()})
         if self.context.options.untrusted:
             start_relay(self._backend, self.attempt, self._relay)
         self._start_container()
@@ -147,16 +141,11 @@ def start_relay(backend: DockerBackend, attempt: Attempt, name: str) -> None:
     """An untrusted trial joins the relay's network, which has no route. It is the host's Python in an empty image."""
     host, account, dockerd = backend.context.host, backend.context.host.account, backend.dockerd
     layout = Layout().add("--network=none", "--hostname=localhost", "--cap-drop=ALL", f"--user={account['uid']}")
-    for path in host.call(machine.existing, [*_SYSTEM_PATHS, account["python_prefix"]]):
+    for path in python_paths(host):
         layout.mount(path, path, "ro")
     layout.mount(host.call(jobs.folder_of, attempt.name), "/job")
-    if not dockerd.image(_EMPTY_IMAGE):
-        nothing = io.BytesIO()
-        tarfile.open(fileobj=nothing, mode="w").close()
-        with dockerd.client() as client:
-            client.api.import_image_from_data(nothing.getvalue(), *_EMPTY_IMAGE.split(":"))
     command = [account["python"], "-I", "-S", "-c", source_of("relay"), "/job/relay", str(attempt.port)]
-    backend.create(name, attempt.name, _EMPTY_IMAGE, layout, command, {})
+    backend.create(name, attempt.name, empty_image(dockerd), layout, command, {})
     with dockerd.client() as client:
         client.api.start(name)
         waits = pauses()

@@ -48,12 +48,15 @@ def borrowed(stored: StoredStudy, hosts: Sequence[str], say: Callable[[str], Non
     _raise(left_down)
 
 
-def settle(stored: StoredStudy, say: Callable[[str], None]) -> None:
-    """Finish what a killed run left undone, or wait for a run that is starting the owner's containers."""
+def settle(stored: StoredStudy, say: Callable[[str], None], *, repeats_report: bool = False) -> None:
+    """Finish what a killed run left undone, or wait for a run that is starting the owner's containers.
+
+    With `repeats_report` it says what that run said of them, which a detached run said to a file.
+    """
     left_down: list[str] = []
     is_in_use = False
     for host in paused_hosts(stored, say):
-        with host.taken_over() as is_free:
+        with host.taken_over(repeats_report=repeats_report) as is_free:
             is_in_use |= not is_free
             left_down += host.restore() if is_free else ()
     if not is_in_use and on_end.claim(stored):

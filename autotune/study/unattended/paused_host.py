@@ -29,8 +29,6 @@ from autotune.study.unattended.on_end import unattended_folder
 
 # A run whose last worker has just ended begins to restore the containers within this time.
 _WIND_DOWN_S = 10.0
-# `study stop` repeats what the run that it ended said, since a detached run said it to a file.
-_REPORT_S = 120.0
 
 
 @dataclass
@@ -59,7 +57,7 @@ class PausedHost:
             yield
 
     @contextmanager
-    def taken_over(self) -> Iterator[bool]:
+    def taken_over(self, *, repeats_report: bool) -> Iterator[bool]:
         """Wait for a run that is restoring the containers, and yield False if one is still using the host."""
         while not self._acquire():
             if not self._report.exists():
@@ -67,7 +65,7 @@ class PausedHost:
                 return
         try:
             with suppress(FileNotFoundError):
-                if time.time() - self._report.stat().st_mtime < _REPORT_S:
+                if repeats_report:
                     for line in self._report.read_text(encoding="utf-8").splitlines():
                         self._say(line)
                 self._report.unlink()
