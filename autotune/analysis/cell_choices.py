@@ -78,11 +78,13 @@ class CellChoices:
         cells = dict.fromkeys((*self._named, *(self._measured if self.winners() else ())))
         return tuple(
             CellChoice(
-                *cell,
-                self._best[cell].trial,
-                self._speedup(cell, self._best[cell]),
-                self._speedup(cell, self._chosen),
-                unscored.get(cell),
+                workload=cell[0],
+                concurrency=cell[1],
+                depth=cell[2],
+                trial=self._best[cell].trial,
+                speedup=self._speedup(cell, self._best[cell]),
+                verdict_speedup=self._speedup(cell, self._chosen),
+                unscored=unscored.get(cell),
             )
             for cell in cells
         )

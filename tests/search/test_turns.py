@@ -264,7 +264,8 @@ def test_settings_that_lead_only_at_many_streams_are_scored_and_until_then_named
     truth = World(space, {METHOD: "none"}, gains, busy_gains=busy, workload=Workload("chat", (1, 16)))
     study = run(replace(truth, reading=lambda settings: 0.0, seats=1), budget_s=12 * HOUR)
     searched = max(trial.number for trial in study.trials if trial.purpose == "search")
-    early = Review(replace(study, trials=study.trials[: searched + 1], state="running"))
+    unscored = [replace(trial, items=()) if trial.number else trial for trial in study.trials[: searched + 1]]
+    early = Review(replace(study, trials=tuple(unscored), state="running"))
 
     assert [study.trials[cell.trial].settings[METHOD] for cell in conclude(study).cells] == ["draft", "lookup"]
     assert "lookup) was faster still on chat at 16 streams" in " ".join(sentences(early, early.verdict))
