@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import time
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING
