@@ -104,13 +104,6 @@ OBJECTIVES: Mapping[Objective, Measure] = {
 }
 
 
-def lead_of(goal: Goal) -> Objective:
-    """The objective that decides. In the first release that was speed, unless throughput was asked for instead."""
-    if goal.lead:
-        return goal.lead
-    return "throughput" if "throughput" in goal.objectives and "speed" not in goal.objectives else "speed"
-
-
 def figures_of(trial: Trial, goal: Goal) -> dict[Objective, float]:
     """Every objective but quality that the trial measured."""
     found = {name: measure.read(trial, goal) for name, measure in OBJECTIVES.items()}

@@ -166,7 +166,7 @@ class Goal:
     sampler: Sampler = "default"
     racing: bool = True
     seed: int = 0
-    lead: Objective | None = None  # the objective that decides; None in a study of the first release
+    lead: Objective = "speed"  # the objective that decides
     targets: tuple[Target, ...] = ()
     until: float | None = None  # the moment by which the host is its owner's again, in seconds of the epoch
     handback_s: float = 0.0  # kept free before `until`, for the owner's server to start
@@ -307,11 +307,9 @@ class Check:
     passed: bool | None
     detail: str = ""
     reply: str | None = None  # the offending reply
-    reading: float | None = None  # a graded hint of damage, higher is worse, comparable between trials
     shaky: bool = False  # it passed only some of its tries, so as a reference it is blind
     # True if every reply was served and unbroken, whether right or wrong; False if none was; otherwise None.
     intact: bool | None = None
-    logprobs: tuple[Mapping[str, float], ...] = ()  # what later trials' `reading` is taken against
 
 
 @dataclass(frozen=True)
@@ -381,8 +379,7 @@ class Item:
     difficulty: int | None = None
     detail: str = ""
     turn_ms: tuple[float, ...] = ()
-    logprobs: tuple[Mapping[str, float], ...] = ()  # fidelity: the likeliest tokens at each position
-    packed: str = ""  # the same for a long text, as in `Divergence`
+    packed: str = ""  # fidelity: the token probabilities, as in `Divergence`
     variant: int = 0  # the same task, asked a little otherwise
 
 

@@ -12,7 +12,7 @@ from autotune.analysis.findings import Findings
 from autotune.analysis.verdict import verdict
 from autotune.models.memo import per_record
 from autotune.models.threads import on_one_thread
-from autotune.objectives import OBJECTIVES, figures_of, lead_of
+from autotune.objectives import OBJECTIVES, figures_of
 from autotune.records import Study, Trial
 
 
@@ -22,7 +22,7 @@ def _baselines(study: Study) -> list[Trial]:
 
 def can_conclude(study: Study) -> bool:
     """Tell whether the baseline has measured the objective that decides."""
-    return any(lead_of(study.goal) in figures_of(trial, study.goal) for trial in _baselines(study))
+    return any(study.goal.lead in figures_of(trial, study.goal) for trial in _baselines(study))
 
 
 def why_unmeasurable(study: Study) -> str | None:
@@ -30,7 +30,7 @@ def why_unmeasurable(study: Study) -> str | None:
     if not (baselines := _baselines(study)):
         return None
     measured = {"quality", *(name for trial in baselines for name in figures_of(trial, study.goal))}
-    if not (missing := [name for name in (lead_of(study.goal), *study.goal.objectives) if name not in measured]):
+    if not (missing := [name for name in (study.goal.lead, *study.goal.objectives) if name not in measured]):
         return None
     return (
         f"The objective {missing[0]} cannot be measured here: the baseline gave no figure for "

@@ -17,7 +17,7 @@ from autotune.models.fits import observations
 from autotune.models.memo import Floats, Ints
 from autotune.models.regression import Fit
 from autotune.models.turns import TurnModel
-from autotune.objectives import OBJECTIVES, lead_of
+from autotune.objectives import OBJECTIVES
 from autotune.records import Objective, Trial
 from autotune.space import PREFIX_CACHING
 
@@ -52,7 +52,7 @@ class Timing:
         self._numbers = {trial.number for trial in self.trials}
         first = evidence.measured[0].speeds[0]
         self.cell: CellKey = (first.workload, first.concurrency, first.depth)
-        self.lead: Objective = lead_of(self._goal)
+        self.lead: Objective = self._goal.lead
         # Some objectives have no figure in a single cell, and there the time of a turn stands in for them.
         self.cell_lead: Objective = self.lead if OBJECTIVES[self.lead].in_cell else "latency"
         self._factors: dict[CellKey, Factors] = {}

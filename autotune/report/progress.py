@@ -13,7 +13,7 @@ from typing import Self
 from rich.console import Console, Group
 from rich.live import Live
 
-from autotune.objectives import figures_of, lead_of
+from autotune.objectives import figures_of
 from autotune.records import Study, Trial
 from autotune.report import amounts, screen, wording
 from autotune.report.review import Review
@@ -185,7 +185,7 @@ def _result(review: Review, trial: Trial) -> str:
     figures = figures_of(trial, study.goal)
     details = [
         f"{amounts.name(objective)} {amounts.amount(objective, figures[objective])}"
-        for objective in dict.fromkeys((lead_of(study.goal), "latency", "speed"))
+        for objective in dict.fromkeys((study.goal.lead, "latency", "speed"))
         if objective in figures
     ]
     if (quality := review.quality(trial.items)) is not None:

@@ -10,7 +10,6 @@ from functools import cached_property
 
 from autotune.analysis.findings import Candidate, CellChoice, Findings, Sensitivity, Verdict
 from autotune.models.interval import Interval
-from autotune.objectives import lead_of
 from autotune.records import Divergence, Item, Objective, Study, Trial
 from autotune.report import wording
 from autotune.report.privacy import without_own_text
@@ -50,7 +49,7 @@ class Review:
 
     @property
     def lead(self) -> Objective:
-        return lead_of(self.stored.goal)
+        return self.stored.goal.lead
 
     @property
     def candidates(self) -> tuple[Candidate, ...]:

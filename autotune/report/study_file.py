@@ -8,7 +8,6 @@ from typing import Any
 import yaml
 
 from autotune.errors import InputError
-from autotune.objectives import lead_of
 from autotune.records import LaunchOptions, ProbeOptions, Source, Study, Target, Workload
 from autotune.space import Knob, Settings, Space, changes, spell
 
@@ -83,7 +82,7 @@ def _options(study: Study) -> dict[str, Any]:
         "temperature": probes.temperature,
         "quality": unless_usual(probes, "quality"),
         "max_loss": goal.max_loss,
-        "objectives": list(dict.fromkeys((lead_of(goal), *goal.objectives))),
+        "objectives": list(dict.fromkeys((goal.lead, *goal.objectives))),
         "targets": [_target(target) for target in goal.targets] or None,
         "seed": goal.seed,
         "quick": unless_usual(probes, "quick"),

@@ -9,7 +9,7 @@ from optuna.study import StudyDirection
 from optuna.trial import TrialState
 
 from autotune.models.quality import Scores, paired
-from autotune.objectives import OBJECTIVES, figures_of, lead_of
+from autotune.objectives import OBJECTIVES, figures_of
 from autotune.records import Goal, Objective, Study, Trial
 
 # Keys of system attributes, as Optuna names them. Constraints are in the list form, which optuna-dashboard reads too.
@@ -27,7 +27,7 @@ class Result:
 
 def _objectives(goal: Goal) -> list[Objective]:
     """Quality is a constraint and no value, because most trials run only part of the suite, or none of it."""
-    return [objective for objective in goal.objectives if objective != "quality"] or [lead_of(goal)]
+    return [objective for objective in goal.objectives if objective != "quality"] or [goal.lead]
 
 
 def metric_names(goal: Goal) -> list[str]:

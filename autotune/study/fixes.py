@@ -10,7 +10,6 @@ from autotune.cells import named_cells
 from autotune.diagnosis import Evidence, diagnose
 from autotune.diagnosis.graphs import matched_sizes
 from autotune.diagnosis.replies import thinking_note
-from autotune.objectives import lead_of
 from autotune.records import Finding, Study
 from autotune.space import TOKENS, Exclusion, Knob, Settings, changes, holds, key_of
 from autotune.spaces.apply import LaunchMaker, engine_in
@@ -61,7 +60,7 @@ def _streams(study: Study) -> tuple[int, ...]:
     """Return the numbers of streams that the study sends at once, with the one that decides first."""
     named = [cell.concurrency for cell in named_cells(study.probes)]
     most = prospects_of(study.probes, study.goal).streams
-    return (most, *named) if lead_of(study.goal) in ("throughput", "capacity") else (*named, most)
+    return (most, *named) if study.goal.lead in ("throughput", "capacity") else (*named, most)
 
 
 class _Editor:

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from autotune.cells import SOAK, Cell, all_cells, joined, named_cells
 from autotune.models.figures import grouped, speed_in
-from autotune.objectives import ladder, lead_of, strain, streams_held
+from autotune.objectives import ladder, strain, streams_held
 from autotune.records import Speed
 from autotune.search import conversations, policy
 from autotune.space import PREFIX_CACHING
@@ -42,7 +42,7 @@ class Speeds:
             ]
             self.cells([max(alike, key=lambda cell: cell.concurrency)])
         is_search = self._running.trial.purpose == "search"
-        if goal.targets and self._running.trial.speed and (lead_of(goal) == "capacity" or not is_search):
+        if goal.targets and self._running.trial.speed and (goal.lead == "capacity" or not is_search):
             self._climb(exactly=not is_search)
 
     @property

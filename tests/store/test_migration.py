@@ -7,6 +7,7 @@ from dataclasses import replace
 import optuna
 import pytest
 
+from autotune.analysis.conclusions import conclude
 from autotune.errors import InputError
 from autotune.quality.suites.divergence import unpack
 from autotune.records import PROBE_REVISION
@@ -196,7 +197,7 @@ def test_a_trial_that_a_suspended_older_worker_writes_late_keeps_its_revision(ol
 
 
 @pytest.mark.parametrize("old", KILLED, ids=str)
-def test_a_killed_study_resumes_and_finishes(old, tmp_path, owner):
+def test_a_killed_study_resumes_and_mixes_no_timings_of_other_prompts(old, tmp_path, owner):
     address = old.copy_to(tmp_path)
     stored = find_study("killed", address)
     before = stored.load()
@@ -204,8 +205,19 @@ def test_a_killed_study_resumes_and_finishes(old, tmp_path, owner):
     stored.change(lambda study: replace(study, machine=this_machine(), pins={}))
     owner.script(decode_tps=300, rules=[{"when": {"speculative_method": "mtp"}, "speedup": 2}])
 
-    owner.run("study", "resume", "killed", "--storage", address)
+    owner.run("study", "resume", "killed", "--storage", address, "--trials", 5)
 
     after = owner.study("killed", address)
-    assert (after.state, after.goal, after.trials[:3]) == ("finished", before.goal, before.trials)
-    assert [(trial.outcome, trial.probe_revision) for trial in after.trials[3:]] == [("measured", PROBE_REVISION)] * 2
+    resumed = after.trials[3:]
+    assert (after.state, after.trials[:3], resumed[0].purpose) == ("finished", before.trials, "baseline")
+    assert [(trial.outcome, trial.probe_revision) for trial in resumed] == [("measured", PROBE_REVISION)] * 3
+    assert [bool(trial.values) for trial in contents(address, "killed")[2]] == [False] * 3 + [True] * 3
+    distorted = replace(after, trials=(slowed(after.trials[0]), *after.trials[1:]))
+    assert conclude(distorted).verdict == conclude(after).verdict is not None
+
+
+def slowed(trial):
+    def slow(sample):
+        return replace(sample, decode_tps=sample.decode_tps / 9, ttft_ms=sample.ttft_ms * 9)
+
+    return replace(trial, speeds=tuple(replace(s, samples=tuple(map(slow, s.samples))) for s in trial.speeds))
