@@ -39,7 +39,9 @@ def host_access(host: Host, launch: Launch, options: LaunchOptions) -> list[str]
 
 def _is_only_a_server(launch: Launch) -> bool:
     commands = [command.strip() for command in re.split(r"&&|;|\n", launch.shell_before)]
-    if not engine_of(launch.argv) or launch.shell_after.strip() or "BASH_ENV" in launch.env:  # which bash evaluates
+    # bash evaluates BASH_ENV, and with --trust-remote-code the server runs the model's own Python.
+    runs_other_code = "BASH_ENV" in launch.env or any(re.match("--trust[-_]rem", word) for word in launch.argv)
+    if runs_other_code or launch.shell_after.strip() or not engine_of(launch.argv):
         return False
     hides_a_command = any(_STARTS_A_COMMAND.search(text) for text in (*commands, *launch.shell_words.values()))
     return not hides_a_command and all(map(_HARMLESS_COMMAND.fullmatch, commands))

@@ -93,8 +93,10 @@ class Preparation:
         facts = {"hostname": account["hostname"], "architecture": account["architecture"]}
         facts |= {"gpu": gpu["name"], "driver": gpu["driver"]} if gpu else {}
         if (before := self._earlier.machine.get("driver")) not in (None, facts.get("driver")):
-            self._context.say(
-                f"The GPU driver of {self._context.host} was {before} in earlier trials; speeds may differ now."
+            raise InputError(
+                f"This study was measured on GPU driver {before}, but {self._context.host} now has "
+                f"{facts.get('driver', 'none that works')}, and trials on two drivers cannot be compared. "
+                "Start a new study; with --from it begins with what this one learned."
             )
         images = {name: image_id for name, image_id in self._images.items() if image_id}
         return Pins({**self._earlier.images, **images}, dict(self._revisions), facts, self._contents)

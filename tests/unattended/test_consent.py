@@ -67,6 +67,7 @@ def test_only_the_usual_caches_and_read_only_weights_are_mounted_unasked(steps, 
         (f"export A=$(hostname); {SERVE}", True),
         (f"{SERVE} --served-model-name $(hostname)", True),
         (f"{SERVE} | tee log", True),
+        (f"{SERVE} --trust-remote-code", True),
     ],
 )
 def test_shell_around_the_server_is_asked_for_only_where_it_runs_on_the_host(steps, command, is_asked):
