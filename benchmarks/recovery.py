@@ -141,7 +141,8 @@ def kills(only: str, at_once: int) -> bool:
 _MACHINE = """
 set -e
 mount --bind "$1" /mnt; mount -t tmpfs none /tmp; mount -t tmpfs none /run; ip link set lo up
-dockerd --data-root /mnt/docker --bridge none --iptables=false --cgroup-parent /autotune-reboot >>/mnt/log 2>&1 &
+echo '{"data-root": "/mnt/docker", "storage-driver": "vfs", "bridge": "none", "iptables": false}' >/run/daemon.json
+dockerd --config-file /run/daemon.json --cgroup-parent /autotune-reboot >>/mnt/log 2>&1 &
 exec "$2" -m benchmarks.recovery "$3"
 """
 
@@ -150,7 +151,9 @@ def reboot() -> bool:
     with tempfile.TemporaryDirectory() as disk:
         docker("save", "-o", f"{disk}/image.tar", scripted_image())
         machine = ["unshare", "--mount", "--net", "--pid", "--fork", "--mount-proc", "sh", "-c", _MACHINE, "sh", disk]
-        env = {name: value for name, value in os.environ.items() if not name.startswith(("DOCKER_", "AUTOTUNE_"))}
+        env = {
+            name: value for name, value in os.environ.items() if not name.startswith(("DOCKER_", "AUTOTUNE_", "TMP"))
+        }
         # When the first process of a namespace ends, the kernel kills all the others, as a power cut would.
         return not any(subprocess.call([*machine, sys.executable, step], env=env) for step in ("before", "after"))
 

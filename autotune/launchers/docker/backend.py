@@ -86,6 +86,12 @@ class DockerBackend(Backend):
         except HostUnavailable as error:
             needs.faults.append(str(error))
             return needs
+        # The other engines fail without a GPU, but llama.cpp would go on, and be tuned for the CPU.
+        if launch.engine == "llama_cpp" and host.gpu and self.dockerd.gpu_driver is None and self.layout(launch).gpus:
+            needs.faults.append(
+                f"The recipe asks for the GPU, and Docker on {host} has none to give. Install the NVIDIA Container "
+                "Toolkit and restart Docker, or use --launcher process."
+            )
         if not present and (files := _snapshot_files(launch)):
             needs.fetches.append(f"`study start` makes the image {launch.image} from the files of {files.container}.")
         elif not present and is_local_tag(launch.image):
