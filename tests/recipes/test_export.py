@@ -9,7 +9,9 @@ import yaml
 from hypothesis import assume, example, given
 from hypothesis import strategies as st
 
+from autotune.launch import ContainerCommand
 from autotune.recipes import render, write_back
+from autotune.recipes.container_command import container_launch
 from autotune.recipes.conventions import conventions_of
 from autotune.recipes.read.template import as_sparkrun
 from autotune.records import Source
@@ -191,3 +193,22 @@ def test_a_secret_inside_json_is_exported_as_a_reference(text, format, secret):
     export = write_back(source_of(text), launch, format=format)
     assert rendered(export.text).argv[-1] == '{"api_key":"${API_KEY}","n":1}'
     assert "API_KEY" in export.warnings[-1]
+
+
+@pytest.mark.parametrize(
+    ("entrypoint", "arguments", "exported"),
+    [
+        ("bash -c", ["exec vllm serve a/b"], "--entrypoint bash i -c 'exec vllm serve a/b --x 1'"),
+        ("/bin/bash", ["-c", "vllm serve a/b"], "i -c 'vllm serve a/b --x 1'"),
+        ("/opt/nvidia_entrypoint.sh", ["vllm", "serve", "a/b"], "i vllm serve a/b --x 1"),
+        ("python3", ["-m", "sglang.launch_server", "--tp", "1"], "i -m sglang.launch_server --tp 1 --x 1"),
+        ("/app/llama-server", ["-m", "/m.gguf"], "i -m /m.gguf --x 1"),
+        ("tini -- vllm serve", ["a/b"], "i a/b --x 1"),
+    ],
+)
+def test_a_container_is_exported_whatever_its_images_entrypoint(entrypoint, arguments, exported):
+    command = ContainerCommand(tuple(entrypoint.split()), tuple(arguments), is_implied=True)
+    launch = container_launch("i", command, ())
+    source = Source("container:c", "", form="container", launch=launch)
+    text = write_back(source, replace(launch, argv=(*launch.argv, "--x", "1"))).text
+    assert text.replace(" \\\n ", "").splitlines()[-1] == f"docker run -d {exported}"

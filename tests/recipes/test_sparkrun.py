@@ -7,7 +7,6 @@ from dataclasses import replace
 import pytest
 
 from autotune.recipes import write_back
-from autotune.records import Source
 from benchmarks.recipe_survey import agrees, dry_run, served
 from tests.recipes import samples
 from tests.recipes.samples import rendered
@@ -42,7 +41,7 @@ def test_sparkrun_renders_an_export_to_the_same_words_and_fetches_its_drafter(sp
     launch = rendered(text.replace("speculative", "other"))
     drafter = '{"method":"dflash","model":"acme/draft","extra":{"n":1}}'
     launch = replace(launch, argv=(*launch.argv, "--speculative-config", drafter, "--note", "{port} it's {{x}} $(id)"))
-    export = write_back(Source("r", text.replace("speculative", "other")), launch, format="recipe")
+    export = write_back(samples.source_of(text.replace("speculative", "other")), launch, format="recipe")
     output = dry_run(sparkrun, export.text, launch, tmp_path)
     assert agrees(served(output), launch), output
     assert "acme/draft" in output.replace(drafter, "")

@@ -46,9 +46,10 @@ class Container(Form):
             elif flag != "--entrypoint":
                 run.append(f"{flag} {quote(value)}")
         run += [f"-e {quote(variable)}={quote(value)}" for variable, value in command.env.items()]
-        # Nothing says that another image has this one's entrypoint.
-        is_implied = command.is_implied and launch.image == own.image
-        stated = command.entrypoint[:1] or command.words[: command.is_implied]
+        # Another image may have another entrypoint, and without `bash -c` nobody could tell that a word is a script.
+        takes_a_script = bool(re.fullmatch(r"-[a-z]*c", "".join(command.entrypoint[-1:])))
+        is_implied = command.is_implied and launch.image == own.image and not takes_a_script
+        stated = command.words[:1] if command.is_implied else command.entrypoint[:1]
         arguments = command.arguments if is_implied else command.words[len(stated) :]
         run += [] if is_implied else [f"--entrypoint {quote(''.join(stated))}"]
         run.append(quote(str(launch.image)))
