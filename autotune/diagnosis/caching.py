@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from autotune.diagnosis.evidence import Evidence, Repeat
+from autotune.engines.checkpoint import Checkpoint
 from autotune.records import Finding
 from autotune.space import METHOD, NO_SPECULATION, PREFIX_CACHING
 
@@ -47,12 +48,11 @@ def no_cache_hits(evidence: Evidence) -> Finding | None:
     if not repeat or not has_missed(repeat) or is_off(evidence):
         return None
     text = f"The prefix cache does not hit. {_describe(repeat)}"
-    if evidence.speculates:
-        fix = "Speculation defeats the cache on some hybrid models. Try without it, or with a newer image."
+    fix = "Check that caching is on and that no chat template or proxy opens prompts with the time. Try a newer image."
+    checkpoint = Checkpoint(evidence.facts)
+    if evidence.speculates and (checkpoint.is_hybrid or not checkpoint.known):
+        fix = f"Speculation defeats the cache on some hybrid models, so try without it. {fix}"
         return Finding("no_cache_hits", text, fix, {METHOD: NO_SPECULATION})
-    fix = (
-        "Check that caching is on and that no chat template or proxy opens prompts with the time. Or try a newer image."
-    )
     return Finding("no_cache_hits", text, fix)
 
 

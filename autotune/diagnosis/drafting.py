@@ -38,7 +38,7 @@ def _never_accepted(evidence: Evidence) -> str | None:
         return None
     # A look-up in the text drafts only now and then, and costs nothing in between. A draft model always costs time.
     has_draft_model = evidence.speculation and evidence.speculation.has_draft_model
-    drafts_rarely = drafts.drafted_tokens is not None and drafts.drafted_tokens < drafts.reply_tokens / 2
+    drafts_rarely = drafts.drafted_tokens is not None and drafts.drafted_tokens < drafts.reply_tokens / 4
     share = drafts.accepted_tokens / drafts.reply_tokens if drafts.first_position is None else drafts.first_position
     if share >= _DEAD_SHARE or (drafts_rarely and not has_draft_model):
         return None

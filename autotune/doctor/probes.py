@@ -16,6 +16,7 @@ from autotune.client.http import NO_THINKING, Client, together, user
 from autotune.client.reply import Reply
 from autotune.diagnosis import Evidence, caching, scheduling
 from autotune.diagnosis.evidence import Drafts, Probed, Repeat
+from autotune.engines import Counters
 from autotune.engines.checkpoint import Checkpoint
 from autotune.engines.metrics import Metrics
 from autotune.engines.values import whole
@@ -23,10 +24,12 @@ from autotune.errors import ServerFault
 from autotune.speed.judging import NATURAL, flaw_of
 
 _STEP_S, _TOTAL_S = 40.0, 90.0  # limits for a slow or crowded server; a sound one needs a few seconds for each step
-_PROSE_TOKENS, _OVERLAP_TOKENS, _THINKING_TOKENS = 64, 24, 768
+_WARM_UP_TOKENS, _PROSE_TOKENS, _OVERLAP_TOKENS, _THINKING_TOKENS = 8, 64, 24, 768
+_REPLY_S, _FEWEST_TOKENS = 5.0, 20  # a slow server writes shorter replies
+_BUSY_TPS = 8.0  # assumed of a server that cannot be timed
 _OVERLAP_STREAMS, _STREAMS_TO_COUNT_SEATS = 3, 9
 # A hybrid model caches in blocks of up to about 4,200 tokens, and speculation drops the last block that matches.
-_SHORT_PROMPT_TOKENS, _LONG_PROMPT_TOKENS, _BLOCKS_FOR_A_HIT = 480, 10_000, 2.3
+_SHORT_PROMPT_TOKENS, _LONG_PROMPT_TOKENS, _BLOCKS_FOR_A_HIT = 400, 10_000, 2.3
 _DEFAULT_BLOCK = 16
 _CHARS_PER_TOKEN = 4.5  # of `text.prose`
 _ERROR = "fail with an error of the server"
@@ -93,31 +96,43 @@ class Prober:
         return reply
 
     async def _replies(self) -> None:
-        """Prose and a copy of some code, which also time decoding and give a drafter its chance."""
+        """Ask for prose and a copy of some code, which also time decoding and give a drafter its chance."""
+        if not self._evidence.is_busy:
+            self._note_speed(await self._ask(text.QUESTIONS[-1], _WARM_UP_TOKENS))
         before = await self._target.counters()
-        prompts = [text.QUESTIONS[0], text.edit_request(text.code("doctor", 200))]
+        prompts = [text.QUESTIONS[0], text.edit_request(text.code("doctor", 120)), text.QUESTIONS[1]]
         replies: list[Reply] = []
-        for prompt in (*prompts, text.QUESTIONS[1]):
-            if len(replies) == len(prompts) and not any(self.found.flaws):
+        for prompt in prompts:
+            if len(replies) == 2 and not any(self.found.flaws):
                 break  # a third is needed only to tell damage from a small model's own slip
-            replies.append(await self._ask(prompt, _PROSE_TOKENS, **(NO_THINKING if replies else {})))
+            replies.append(await self._ask(prompt, self._affordable(_PROSE_TOKENS), **(NO_THINKING if replies else {})))
             self._note(flaws=(*self.found.flaws, _flaw(replies[-1], prompt)))
-        if (decoded := replies[0].decoded()) and not self._evidence.is_busy:
+            if len(replies) == 1:
+                self._note_speed(replies[0])
+            else:
+                self._note(drafts=self._drafts(before, await self._target.counters(), replies))
+
+    def _note_speed(self, reply: Reply) -> None:
+        if (decoded := reply.decoded()) and not self._evidence.is_busy:
             tokens, start, end = decoded
             self._note(decode_tps=tokens / (end - start))
-        after = await self._target.counters()
+
+    def _affordable(self, tokens: int, seconds: float = _REPLY_S) -> int:
+        """Shorten a reply to what the server writes in so many seconds, as far as it can still be judged."""
+        return round(min(tokens, max(_FEWEST_TOKENS, seconds * (self.found.decode_tps or _BUSY_TPS))))
+
+    def _drafts(self, before: Counters, after: Counters, replies: Sequence[Reply]) -> Drafts | None:
         seen = counted(before, after, replies)
         written = sum(reply.completion_tokens or 0 for reply in replies)
         if seen.accepted_tokens is not None:
-            first_position = next(iter(seen.acceptance), None)
-            self._note(drafts=Drafts(written, seen.drafted_tokens, seen.accepted_tokens, first_position))
-        elif (after.accept_length or 0) >= 1:
-            self._note(drafts=Drafts(written, None, round(written * (1 - 1 / (after.accept_length or 1)))))
-        elif replies[0].timings and self._evidence.speculation:
-            self._note(drafts=Drafts(written, 0, 0))  # llama.cpp leaves the counts out of a reply that had no drafts
+            return Drafts(written, seen.drafted_tokens, seen.accepted_tokens, next(iter(seen.acceptance), None))
+        if after.accept_length and after.accept_length >= 1:
+            return Drafts(written, None, round(written * (1 - 1 / after.accept_length)))
+        # llama.cpp leaves the counts out of a reply that had no drafts.
+        return Drafts(written, 0, 0) if replies[0].timings and self._evidence.speculation else None
 
     async def _cache(self) -> None:
-        """A short prompt settles it on most servers. A long one follows only if the cache's blocks may be larger."""
+        """Repeat a short prompt, and then a long one only if the cache's blocks may be larger than the first."""
         await self._repeat(min(_SHORT_PROMPT_TOKENS, self._target.context() // 2) * _CHARS_PER_TOKEN)
         repeat, longest = self.found.repeat, min(_LONG_PROMPT_TOKENS, self._target.context() * 3 // 4)
         is_off = caching.is_off(replace(self._evidence, probed=self.found))
@@ -133,18 +148,18 @@ class Prober:
         first, _ = await self._read(prompt)
         if not first.prompt_tokens:
             raise ServerFault("its replies give no token counts")
-        again_s = float("inf")
-        # Another client's request may evict the prompt, and some caches keep it only when seen twice.
-        for _ in range(2):
-            again, cached = await self._read(prompt)
-            again_s = min(again_s, again.ended - again.started)
-            is_long_enough = first.prompt_tokens >= self._tokens_for_a_hit()
-            repeat = Repeat(first.prompt_tokens, cached, first.ended - first.started, again_s, is_long_enough)
-            if repeat.hit:
-                break
-        if not repeat.hit and first.timings:  # llama.cpp lets a request turn the cache on
-            _, cached = await self._read(prompt, cache_prompt=True)
-            repeat = replace(repeat, hits_when_asked=replace(repeat, cached_tokens=cached).hit)
+        first_s, is_long_enough = first.ended - first.started, first.prompt_tokens >= self._tokens_for_a_hit()
+
+        async def again(**fields: Any) -> Repeat:
+            reply, cached = await self._read(prompt, **fields)
+            return Repeat(first.prompt_tokens or 0, cached, first_s, reply.ended - reply.started, is_long_enough)
+
+        repeat = await again()
+        # Another client's request may have evicted the prompt, and some caches keep one only when it is seen twice.
+        if not repeat.hit and not first.timings:
+            repeat = await again()
+        elif not repeat.hit and (await again(cache_prompt=True)).hit:  # llama.cpp lets a request turn its cache on
+            repeat = replace(await again(), hits_when_asked=True)
         self._note(repeat=repeat)
 
     async def _read(self, prompt: str, **fields: Any) -> tuple[Reply, int | None]:
@@ -169,22 +184,21 @@ class Prober:
         return min(_LONG_PROMPT_TOKENS * 0.9, self._target.context() / 2)
 
     async def _tool_call(self) -> None:
-        reply = await self._ask("Use the tool to get the weather in Oslo.", 48, tools=[_WEATHER_TOOL], **NO_THINKING)
+        prompt = "Use the tool to get the weather in Oslo."
+        reply = await self._ask(prompt, self._affordable(_PROSE_TOKENS), tools=[_WEATHER_TOOL], **NO_THINKING)
         as_text = not reply.calls and bool(_CALL_AS_TEXT.search(reply.answer))
         self._note(refuses_tools=reply.refused, call_as_text=as_text)
 
     async def _thinking(self) -> None:
-        """With no reasoning parser, a template that opens <think> itself shows no tag until the thinking ends."""
-        tokens = min(_THINKING_TOKENS, self._target.context() // 2, (self.found.decode_tps or 0) * _STEP_S / 2)
-        if not self._thinks:
-            tokens = min(tokens, _THINKING_TOKENS / 2)
-        reply = await self._ask(_SIMPLE_QUESTION, max(_PROSE_TOKENS, int(tokens)))
+        """Let a reply run to its end. With no reasoning parser, </think> may be the only tag that it shows."""
+        tokens = self._affordable(_THINKING_TOKENS, _STEP_S / 2 if self._thinks else _REPLY_S)
+        reply = await self._ask(_SIMPLE_QUESTION, min(tokens, self._target.context() // 2))
         if self._thinks and reply.text and reply.arrivals:
             share = 1 - len(reply.answer) / len(reply.text)
             self._note(thinking_share=share, thinking_s=share * (reply.ended - reply.arrivals[0].at))
 
     async def _overlap(self) -> None:
-        """Some kernels break only in a batch. More streams are sent only to count seats that are under suspicion."""
+        """Send requests at once, since some kernels break only in a batch. More are sent if seats must be counted."""
         seats = self._evidence.seats
         counts_seats = not seats and scheduling.has_waited_long(self._evidence.totals)
         streams = _STREAMS_TO_COUNT_SEATS if counts_seats else min(_OVERLAP_STREAMS, seats or _OVERLAP_STREAMS)
