@@ -150,7 +150,7 @@ class Results:
         rows = (
             {"trial": trial.number, **vars(speed), **vars(sample)}
             for trial in self._review.finished
-            for speed in trial.speeds
+            for speed in (*trial.speeds, *trial.further)
             for sample in speed.samples
         )
         return _frame(rows, ["trial", "workload", "concurrency", "depth", "part", "prompt"], _SAMPLE_FIGURES)

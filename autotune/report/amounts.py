@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable
 
+from autotune.analysis import findings
 from autotune.models.interval import Interval
 from autotune.objectives import OBJECTIVES
 from autotune.records import Objective, Target
@@ -18,8 +19,7 @@ TOO_NOISY = "too noisy to tell"
 NOT_MEASURED = "not measured"
 # What a person notices of a turn. These are shown whatever leads.
 NOTICED: tuple[Objective, ...] = ("latency", "ttft", "speed")
-# The analysis gives a gain in each of these for the verdict and for every value of every knob.
-WITH_GAINS: tuple[Objective, ...] = (*NOTICED, "kv_capacity")
+WITH_GAINS = findings.NOTICED  # the verdict and each value of each knob have a gain in each of these
 # The objectives that have a figure in every workload and concurrency, the noticed ones first.
 IN_CELL = tuple(dict.fromkeys((*NOTICED, *(name for name, measure in OBJECTIVES.items() if measure.in_cell))))
 # An interval that holds "no change" and spans more than 10% either way says nothing that an owner could act on.

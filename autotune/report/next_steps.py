@@ -31,9 +31,9 @@ def how_to_settle(review: Review) -> Step | None:
     total_s = _BUDGET_STEP_S * math.ceil(total_s / _BUDGET_STEP_S)
     if study.state == "interrupted":  # a lower total would take away time that the owner gave it
         total_s = max(total_s, study.goal.budget_s or 0)
-    meaning = "More time may settle it"
+    meaning = "More time may settle the verdict"
     if further_s:
-        meaning = f"About {wording.duration(60 * math.ceil(further_s / 60))} more should settle it"
+        meaning = f"About {wording.duration(60 * math.ceil(further_s / 60))} more should settle the verdict"
     budget = wording.duration(total_s).replace(" ", "")
     return Step(f"autotune study resume {shlex.quote(study.name)} --budget {budget}", meaning)
 

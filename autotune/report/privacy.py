@@ -38,10 +38,16 @@ class _Censor:
         return repr([self._probes.own_items, *(workload.prompts for workload in self._probes.workloads)])
 
     def trial(self, trial: Trial) -> Trial:
-        speeds = map(self._speed, trial.speeds)
         # The detail of an item of the owner's own suite is the answer that it got.
         items = tuple(replace(item, detail="") for item in trial.items) if self._probes.own_items else trial.items
-        return replace(trial, failure=trial.failure and self._failure(trial.failure), speeds=tuple(speeds), items=items)
+        return replace(
+            trial,
+            failure=trial.failure and self._failure(trial.failure),
+            speeds=tuple(map(self._speed, trial.speeds)),
+            further=tuple(map(self._speed, trial.further)),
+            soak=trial.soak and self._speed(trial.soak),
+            items=items,
+        )
 
     def _speed(self, speed: Speed) -> Speed:
         is_own = any(workload.prompts and workload.name == speed.workload for workload in self._probes.workloads)

@@ -60,12 +60,6 @@ class Review:
         return self.findings.cells
 
     @cached_property
-    def unscored_leaders(self) -> dict[tuple[str, int, int], int]:
-        """By cell, the trial that was faster there than the one to use, and has not run the quality tests."""
-        cells = (cell for cell in self.findings.cells if cell.unscored is not None)
-        return {(cell.workload, cell.concurrency, cell.depth): cell.unscored or 0 for cell in cells}
-
-    @cached_property
     def finished(self) -> tuple[Trial, ...]:
         return tuple(trial for trial in self.study.trials if trial.outcome)
 

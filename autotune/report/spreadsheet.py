@@ -43,7 +43,7 @@ def figures(review: Review, trial: Trial) -> dict[str, float | None]:
 
 def broken_replies(trial: Trial) -> int | None:
     """Count the broken replies among all that were judged, or return None if none was."""
-    speeds = [*trial.speeds, *filter(None, [trial.soak])]
+    speeds = [*trial.speeds, *trial.further, *filter(None, [trial.soak])]
     return sum(len(speed.flaws) for speed in speeds) if any(speed.replies for speed in speeds) else None
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +16,7 @@ from autotune.launchers import missing
 from autotune.recipes.launch import Copy, Launch
 from autotune.records import Study
 from autotune.report.wording import count, duration
+from autotune.search import policy
 from autotune.space import RECIPE, Space
 from autotune.spaces.relatives import Relative
 from autotune.study import unattended
@@ -23,9 +25,10 @@ from autotune.study.setup import NewStudy, distinct_launches, launch_of, with_it
 # Assumptions for the estimate alone, from published runs on a Spark. A running study goes by its own timings.
 _BOOT_S = {"llama_cpp": 30.0}
 _USUAL_BOOT_S = 300.0
-_SPEED_S = 45.0  # what a search gives one boot
+_SPEED_S = policy.PROBE_S + policy.SEARCH_FURTHER_S / 2  # only promising trials get further conversations
 _CHECKS_S = 45.0
-_SUITE_S = 600.0
+_SUITE_S = 300.0  # with its items side by side
+_FINAL_PROBES_S = 420.0  # a finalist's new conversations, long contexts, other loads and soak
 _RACED_SHARE = 0.3  # of the trials, which are good enough to be given the suite
 _QUICK_SHARE = 0.15
 # An owner loaded 18.5 GiB in 133 s with the usual loader, and in 15 s with a fast one.
@@ -129,17 +132,31 @@ def _missing(new: NewStudy, launches: list[Launch]) -> Iterator[str]:
 
 
 def _estimate(study: Study, size: int) -> tuple[float, str]:
+    """Estimate the study's length in seconds, and say in words what fits into it."""
     goal = study.goal
     boot_s = _BOOT_S.get(study.engine, _USUAL_BOOT_S)
-    suite_share = 0.0 if study.probes.quality == "none" else _RACED_SHARE if goal.racing else 1.0
-    probes_s = (_SPEED_S + _CHECKS_S + suite_share * _SUITE_S) * (_QUICK_SHARE if study.probes.quick else 1.0)
+    shortening = _QUICK_SHARE if study.probes.quick else 1.0
+    suite_s = 0.0 if study.probes.quality == "none" else _SUITE_S
+    probes_s = shortening * (_SPEED_S + _CHECKS_S + suite_s * (_RACED_SHARE if goal.racing else 1.0))
+    finals_s = shortening * (_FINAL_PROBES_S + suite_s)
     side_by_side = 1 if study.launch.launcher == "sparkrun" else len(study.launch.hosts)
     trial_s = (boot_s + probes_s) / side_by_side
-    limits_s = (goal.budget_s, goal.trials and goal.trials * trial_s, goal.until and max(1.0, goal.until - time.time()))
-    total_s = min(limit for limit in limits_s if limit)
+
+    time_s = min(goal.budget_s or math.inf, max(1.0, goal.until - time.time()) if goal.until else math.inf)
+    is_long_enough = time_s >= policy.TIMED_TRIALS_FOR_FRESH[0] * trial_s
+    can_confirm = is_long_enough and (goal.trials or math.inf) >= policy.TRIALS_FOR_FRESH[0]
+    reserved_s = min(finals_s, policy.MOST_RESERVED * time_s) if can_confirm else 0.0
+    total_s = min(time_s, (goal.trials or math.inf) * trial_s + reserved_s)
+    trials = max(1, round((total_s - reserved_s) / trial_s))
+
     each = count(size, "recipe") if study.is_comparison else f"{size:,} settings"
+    confirmation = "The study is too short to keep time for confirming a winner, so it may end unconfirmed."
+    if can_confirm:
+        confirmation = "The winner then gets a fresh boot on new prompts, and more boots only if the result is close."
+    if study.is_comparison:
+        confirmation = f"Each recipe is booted up to {policy.COMPARISON_ROUNDS} times, in turn."
     return total_s, (
-        f"Up to {duration(total_s)}, for about {count(max(1, round(total_s / trial_s)), 'trial')}; booting each of "
-        f"the {each} once would take {duration(size * trial_s)}. This estimate assumes "
-        f"{duration(boot_s)} to boot and {duration(probes_s)} to measure; nothing has been measured yet."
+        f"Up to {duration(total_s)}, for about {count(trials, 'trial')}; booting each of the {each} once would take "
+        f"{duration(size * trial_s)}. {confirmation} This estimate assumes {duration(boot_s)} to boot and "
+        f"{duration(probes_s)} to measure; nothing has been measured yet."
     )

@@ -68,11 +68,9 @@ HOSTILE = (
 
 def speed(rate, rng, workload="mixed", concurrency=1, depth=0, tokens=0):
     slowdown = concurrency**0.35 * (1 + depth / 40_000)
+    turn = Sample("", None, "", 4000 / slowdown, 180.0 * concurrency, 4000.0, 700, 200)
     samples = tuple(
-        Sample(
-            f"p{n}", rate / slowdown * rng.gauss(1, 0.01), "", 4000 / slowdown, 180.0 * concurrency, 4000.0, 700, 200
-        )
-        for n in range(8)
+        replace(turn, prompt=f"p{n}", conversation=n, decode_tps=rate / slowdown * rng.gauss(1, 0.01)) for n in range(8)
     )
     drafts = {"acceptance": tuple(0.8 * 0.7**n for n in range(tokens)), "drafted_tokens": 900, "accepted_tokens": 600}
     return Speed(workload, concurrency, depth, samples, (rate / slowdown * concurrency,), **(drafts if tokens else {}))
@@ -108,7 +106,7 @@ def trial(number, change, rate, purpose="search", *, baseline=BASELINE, suite=Fa
         readings=HostReadings(peak_memory_gib=101.5),
         speeds=tuple(speed(rate, rng, "mixed", *place, tokens=settings.get(TOKENS, 0)) for place in places),
         checks=(Check("loops", True), Check("recall", True), Check("json", False, "not JSON")),
-        items=items(rng, failing) if suite or failing else (),
+        items=items(rng, failing) * (2 if failing else suite),
         suite=TOOLS if number == 0 else None,
         spent_s={"boot": 200.0, "speed": 100.0, "checks": 40.0},
     )

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from autotune.records import Divergence, Flaw, Item, Sample, Speed
+from autotune.records import Conversation, Divergence, Flaw, Item, ProbeOptions, Problem, Sample, Speed, Workload
 from autotune.report.documents import probe_document, status_document, study_document
 from tests.report import studies
 
@@ -82,6 +82,18 @@ def test_a_trials_divergence_and_flaws_are_there_without_the_packed_probabilitie
 
     assert found["divergence"] == {"kl": 0.011, "error": 0.001, "same_top": 0.94, "positions": 9000, "method": "prompt"}
     assert found["workloads"][0]["flaws"] == [{"prompt": "p3", "kind": "repeat one character", "reply": "!!!!"}]
+
+
+def test_an_error_under_load_does_not_quote_the_owners_prompt():
+    prompt = "Refactor the billing module of project Nightingale before Friday"
+    own = Workload("mixed", prompts=(Conversation(({"role": "user", "content": prompt},)),))
+    trial = studies.finished().trials[0]
+    soak = replace(trial.speeds[0], errors=(Problem("failed", f"HTTP 500 on {prompt}"),))
+
+    text = json.dumps(study_document(studies.study_of(replace(trial, soak=soak), probes=ProbeOptions((own,)))))
+
+    assert "HTTP 500" in text
+    assert "Nightingale" not in text
 
 
 def test_a_probe_has_the_contracts_keys_and_null_where_every_request_failed():

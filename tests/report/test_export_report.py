@@ -56,7 +56,7 @@ def test_the_page_has_every_section_with_the_verdict_and_diff_first(hostile_page
     )
     for evidence in (
         *("Deployability", "Responsiveness", "Weakest category", "Pass / partial / fail", "Tier 4"),
-        *("Unstable scenarios", "failed TC-34 in 2 of 2 runs", "ValueError: no fp8", "The code is !!!!!!!!"),
+        *("Unstable scenarios", "failed TC-34 in 4 of 4 runs", "ValueError: no fp8", "The code is !!!!!!!!"),
         *("sha256:ab12", "c0ffee", "0.20.1", "seed: 7"),
     ):
         assert evidence in text

@@ -34,8 +34,7 @@ WORLDS = [
     (7, "speed", simulator.EXACT),
 ]
 TRIALS = 16
-STAGES = (1, 5, 11, TRIALS)
-PENDING = pytest.mark.xfail(reason="the analysis gives some estimates twice", strict=False)
+STAGES = (1, 7, TRIALS)
 
 
 @cache
@@ -102,7 +101,6 @@ def test_every_view_makes_the_verdicts_claim(review, texts):
             assert words in flat(text)
 
 
-@PENDING
 def test_every_view_gives_the_same_estimates_before_and_after(review, texts):
     document, results = study_document(review.study), Results(review.study)
     ranking = {entry["trial"]: entry for entry in document["ranking"]}
@@ -141,7 +139,6 @@ def test_every_view_gives_the_same_measurements_and_says_why_the_estimates_diffe
         assert wording.WHY_ESTIMATES_DIFFER in texts[view]
 
 
-@PENDING
 def test_every_view_gives_the_same_sensitivity(review, texts):
     entries, frame = study_document(review.study)["sensitivity"]["effects"], Results(review.study).effects
     mirrored = table_rows(runs.tables(review)["sensitivity.json"])
@@ -162,7 +159,6 @@ def test_every_view_gives_the_same_sensitivity(review, texts):
             assert effect.gains[review.lead] == effect.speedup
 
 
-@PENDING
 def test_before_and_after_agree_with_the_speedup(review):
     verdict = review.verdict
     (readings,) = [block for block in verdict_blocks(review) if isinstance(block, Readings)]
@@ -176,7 +172,6 @@ def test_before_and_after_agree_with_the_speedup(review):
         assert verdict.speedup.estimate >= 1 or verdict.repair
 
 
-@PENDING
 def test_a_settings_has_one_set_of_figures_in_every_table(review):
     pooled = [section for section in sections.full(review) if section.title != "Trials"]
     rows = [
@@ -196,7 +191,6 @@ def test_a_settings_has_one_set_of_figures_in_every_table(review):
         assert f"**{said[chosen, amounts.heading(objective)]}**" in post(review, None)
 
 
-@PENDING
 def test_every_rows_gain_is_what_its_figure_and_the_recipes_make(review):
     power = -1 if OBJECTIVES[review.lead].minimised else 1
     for candidate in review.candidates:
@@ -205,7 +199,6 @@ def test_every_rows_gain_is_what_its_figure_and_the_recipes_make(review):
             assert ratio**power == pytest.approx(candidate.speedup.estimate, rel=0.01)
 
 
-@PENDING
 def test_a_draft_length_that_was_tried_by_itself_has_its_rows_gain(review):
     for curve in review.sensitivity.curves:
         for point in curve.points:

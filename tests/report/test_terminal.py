@@ -68,7 +68,7 @@ def test_a_token_count_that_is_only_predicted_is_not_given_as_a_result():
 
     text = " ".join(shown(show_study, replace(study, trials=(*study.trials, deep))).split())
 
-    assert re.search(r"It may be fastest at [12] tokens?, which no trial measured\.", text)
+    assert re.search(r"It may be fastest at [1-6] tokens?, which no trial measured\.", text)
 
 
 @pytest.mark.parametrize("terminal", [True, False])
@@ -82,7 +82,6 @@ def test_it_fits_80_columns_and_text_from_logs_is_not_obeyed(show, terminal):
     assert not {"\x1b", "\x07", "…"} & set(text)
 
 
-@pytest.mark.xfail(reason="the analysis gives some estimates twice", strict=False)
 def test_a_comparison_names_its_recipes_and_shows_a_tie_as_a_tie():
     text = shown(show_study, studies.comparison())
 

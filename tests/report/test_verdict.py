@@ -229,6 +229,15 @@ def test_safety_is_not_vouched_for_where_it_was_not_run():
     assert "Safety scenarios not run on these settings: TC-57." in told(BETTER, study)
 
 
+def test_an_objective_that_cannot_be_measured_is_given_as_the_reason_for_no_verdict():
+    baseline = replace(studies.finished().trials[0], boot=None)
+    study = studies.study_of(baseline, goal=Goal(objectives=("kv_capacity",), lead="kv_capacity"))
+
+    (headline,) = verdict_blocks(Review(study))
+
+    assert headline.text.startswith("No verdict. The objective kv_capacity cannot be measured")
+
+
 def test_a_baseline_that_does_not_boot_gives_its_cause_and_advice():
     assert [block.text for block in verdict_blocks(Review(studies.unbootable()))] == [
         "No verdict: your recipe did not boot: the model does not fit in memory.",

@@ -56,7 +56,7 @@ def evidence(review: Review, trial: Trial) -> Iterator[Block]:
     elif trial.failure and trial.failure.phase == "probe" and has_own_text(review.study):
         yield Text("The server's log is left out, since it may quote the prompts that were sent.", "quiet")
     if trial.outcome == "damaged":
-        yield from broken_replies([*trial.speeds, *filter(None, [trial.soak])])
+        yield from broken_replies([*trial.speeds, *trial.further, *filter(None, [trial.soak])])
     for check in _failed_checks(review, trial):
         yield from failed_check(check)
     if trial.failure and trial.failure.advice:

@@ -160,6 +160,7 @@ def tries(review: Review) -> Iterator[Block]:
 def cells(review: Review) -> Iterator[Block]:
     if len(review.cells) < 2 or review.chosen is None:
         return
+    use = "Best so far" if review.verdict and review.verdict.kind == "unconfirmed" else "Use"
     theirs = f"Gain of {review.name(review.chosen)}"
     rows = []
     for choice in review.cells:
@@ -170,12 +171,12 @@ def cells(review: Review) -> Iterator[Block]:
                 "Workload": review.workload(choice.workload),
                 "Streams": str(choice.concurrency),
                 "Depth": str(choice.depth or ""),
-                "Use": review.name(candidate),
+                use: review.name(candidate),
                 GAIN: "" if candidate is review.baseline else amounts.gain(choice.speedup) or amounts.NOT_MEASURED,
                 theirs: amounts.gain(choice.verdict_speedup) if is_other else "",
             }
         )
-    yield Table(rows, prose=("Workload", "Use"))
+    yield Table(rows, prose=("Workload", use))
     yield Text(_gain_legend(review, verdict_cells.objective_in_cells(review)), "quiet")
 
 

@@ -35,7 +35,10 @@ def workloads(review: Review) -> Iterator[Block]:
     names = list(dict.fromkeys(workload for workload, _, _ in keys))
     keys.sort(key=lambda key: (names.index(key[0]), key[2], key[1]))
     has_depth = any(depth for _, _, depth in keys)
-    yield Text(f"Each row is the one boot that timed the most turns there. {wording.WHY_ESTIMATES_DIFFER}", "quiet")
+    yield Text(
+        f"Each row is one boot's speed probe: the one that timed the most turns there. {wording.WHY_ESTIMATES_DIFFER}",
+        "quiet",
+    )
     yield from concurrency_charts(review, review.name, amounts.IN_CELL)
     rows = [
         _row(review, name, cells[key], has_depth=has_depth)

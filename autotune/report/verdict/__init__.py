@@ -29,9 +29,6 @@ def verdict_blocks(review: Review) -> Iterator[Block]:
         return
     if verdict.kind != "better":
         yield Text(wording.sentence(verdict.reason))
-    if settling := next_steps.how_to_settle(review):
-        yield Text(f"{settling.meaning}:")
-        yield Code(settling.command, "sh")
     if changed := review.transitions(chosen):
         yield Code("\n".join(changed), "log")
     yield from findings(review, verdict)
@@ -40,6 +37,9 @@ def verdict_blocks(review: Review) -> Iterator[Block]:
     if more := avoid[_MOST_AVOIDED:]:
         yield Text(f'And {len(more)} more, under "What to avoid".')
     yield from _further_advice(review.study, verdict)
+    if settling := next_steps.how_to_settle(review):
+        yield Text(f"{settling.meaning}:")
+        yield Code(settling.command, "sh")
 
 
 def alarms(review: Review) -> Iterator[Text]:
@@ -66,7 +66,7 @@ def findings(review: Review, verdict: Verdict) -> Iterator[Text | Readings]:
 def headline(review: Review) -> str:
     study, verdict, chosen = review.study, review.verdict, review.chosen
     if verdict is None or chosen is None:
-        return _no_verdict(study)
+        return _no_verdict(review)
     if chosen is review.baseline:
         if verdict.repair:
             return "No repair has been confirmed."
@@ -154,7 +154,10 @@ def _baseline_failure(study: Study) -> Failure | None:
     return attempts[-1].failure if attempts and attempts[-1].outcome != "interrupted" else None
 
 
-def _no_verdict(study: Study) -> str:
+def _no_verdict(review: Review) -> str:
+    study = review.study
+    if review.findings.warnings:  # the deciding objective cannot be measured
+        return f"No verdict. {' '.join(review.findings.warnings)}"
     baseline = wording.baseline_name(study)
     if failure := _baseline_failure(study):
         fault = "did not boot" if failure.phase == "boot" else "failed while it was being measured"

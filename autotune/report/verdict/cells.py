@@ -30,20 +30,21 @@ def sentences(review: Review, verdict: Verdict) -> Iterator[str]:
     own = [stretch for stretch in stretches if review.candidate_of(stretch.cells[0].trial) is review.chosen]
     if own:
         places = wording.listed([stretch.where for stretch in own])
-        yield wording.capitalised(f"{review.name(review.chosen)} is the one to use {places}.")
+        standing = "the best so far" if verdict.kind == "unconfirmed" else "the one to use"
+        yield wording.capitalised(f"{review.name(review.chosen)} is {standing} {places}.")
     for stretch in stretches:
         if stretch not in own:
             yield wording.capitalised(f"{stretch.where}, {_advice(review, stretch)}.")
-    for trial in dict.fromkeys(review.unscored_leaders.values()):
-        led = (cell for cell, leader in review.unscored_leaders.items() if leader == trial)
-        places = wording.listed([wording.conditions(review.workload(name), *load) for name, *load in led])
+    for trial in dict.fromkeys(cell.unscored for cell in review.cells if cell.unscored is not None):
+        places = _named(review, [cell for cell in review.cells if cell.unscored == trial])
         label = wording.label(review.study, review.trial(trial).settings)
         yield f"Trial {trial} ({label}) was faster still on {places}, but has not run the quality tests."
     if unknown:
-        places = wording.listed(
-            [wording.conditions(review.workload(c.workload), c.concurrency, c.depth) for c in unknown]
-        )
-        yield f"Not yet compared with {wording.baseline_name(review.study)} on {places}."
+        yield f"Not yet compared with {wording.baseline_name(review.study)} on {_named(review, unknown)}."
+
+
+def _named(review: Review, cells: Sequence[CellChoice]) -> str:
+    return wording.listed([wording.conditions(review.workload(c.workload), c.concurrency, c.depth) for c in cells])
 
 
 def places_of(review: Review, candidate: Candidate) -> str:
