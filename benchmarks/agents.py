@@ -1,10 +1,9 @@
 """Whether real vLLM samples a replay as it sampled the coding agents that were recorded. From the repository's root:
 
-    python -m benchmarks.agents --claude PATH --codex PATH
+    python -m benchmarks.agents FOLDER --claude PATH --codex PATH
 
 Each agent gets a scratch home and a short system prompt, and is set up in the file that `autotune record` names.
-vLLM logs the sampling of each request. The same boot checks prompt lengths, and each reply's steps in a wide batch.
-Exits with 1 if anything differs.
+vLLM logs the sampling of each request. Exits with 1 if that differs.
 """
 
 import argparse
@@ -15,15 +14,10 @@ import re
 import socket
 import subprocess
 import sys
-import tempfile
 import time
 from pathlib import Path
-from unittest import mock
-
-import httpx
 
 from autotune.cells import Cell, describe_errors, joined
-from autotune.client.reply import Reply
 from autotune.records import ProbeOptions, Workload
 from autotune.trial.http_probes import HttpProbes
 from tests.support.vllm import ENVIRONMENT, MODEL, vllm_prefix
@@ -31,26 +25,22 @@ from tests.traffic.support import Recorder, load
 
 SYSTEM = "You are a coding agent. Be brief."
 QUESTIONS = ("What does a Makefile do?", "And a linker?")
-DEFAULTS = {"temperature": 0.7, "top_p": 0.8, "top_k": 20, "max_new_tokens": 32}
+DEFAULTS = {"temperature": 0.7, "top_p": 0.8, "top_k": 20, "max_new_tokens": 6}
 SAMPLING = re.compile(r"\b(temperature|top_p|top_k|min_p|seed|\w+_penalty)=([^,]+)")
 
 
 @contextlib.contextmanager
-def running_vllm(log):
+def running_vllm(log, *flags):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     command = [vllm_prefix() / "bin/vllm", "serve", MODEL, "--served-model-name", "smol", "--host", "127.0.0.1"]
     command += ["--port", str(port), "--enforce-eager", "--dtype", "float32", "--kv-cache-memory-bytes", "512M"]
-    command += ["--enable-auto-tool-choice", "--tool-call-parser", "hermes", "--enable-log-requests"]
-    command += ["--override-generation-config", json.dumps(DEFAULTS), "--per-request-spec-decode-metrics", "summary"]
-    command += ["--speculative-config", json.dumps({"method": "ngram", "num_speculative_tokens": 3})]
     env, url = {**os.environ, **ENVIRONMENT, "HF_HUB_OFFLINE": "1"}, f"http://127.0.0.1:{port}"
-    with log.open("w") as file, subprocess.Popen(command, env=env, stdout=file, stderr=file) as server:
+    with log.open("w") as file, subprocess.Popen([*command, *flags], env=env, stdout=file, stderr=file) as server:
         try:
             while "startup complete" not in log.read_text():
                 assert server.poll() is None, log.read_text()[-2000:]
                 time.sleep(1)
-            httpx.get(f"{url}/health").raise_for_status()
             yield url
         finally:
             server.terminate()
@@ -85,7 +75,7 @@ def codex(program, url, home):
 
 
 def samplings(lines):
-    """The distinct sampling of the requests that vLLM logged for an agent's protocol, and how many there were."""
+    """Return how many requests vLLM logged, and each distinct sampling among them."""
     logged = [line for line in lines if "SamplingParams(" in line]
     return len(logged), {" ".join(map("=".join, SAMPLING.findall(line))) for line in logged}
 
@@ -103,7 +93,7 @@ def replays_alike(agent, program, url, log):
         live, _ = logged_during(lambda: agent(program, recorder.url, home))
         print(recorder.ctrl_c()[0])
     workload = load(home / "day.jsonl")
-    probes = HttpProbes(url, ProbeOptions((workload,), quick=True), speculates=True)
+    probes = HttpProbes(url, ProbeOptions((workload,), quick=True), speculates=False)
     probes.converse(Cell(Workload("chat", max_tokens=4), 1), [0], within_s=120)  # its own first requests are greedy
     numbers = range(len(workload.prompts))
     replayed, speed = logged_during(
@@ -114,31 +104,19 @@ def replays_alike(agent, program, url, log):
     return live[1] == replayed[1] and is_native and all(ending.result == "served" for ending in speed.endings)
 
 
-def counts_exactly(url):
-    """Steps by chunks, as on a server with default flags, against those that this server gives in each reply."""
-    told = []
-    own_steps = Reply.steps.fget
-    probes = HttpProbes(url, ProbeOptions(quick=True, temperature=0), speculates=True)
-    cell = Cell(Workload("code", prompt_tokens=128, max_tokens=32), 6)
-    exact = probes.converse(cell, range(6), within_s=200)
-    with mock.patch.object(Reply, "steps", property(lambda reply: told.append(own_steps(reply)))):
-        by_chunks = probes.converse(cell, range(6, 12), within_s=200)
-    lengths = {sample.prompt_tokens for sample in (*exact.samples, *by_chunks.samples)}
-    steps = sorted(sample.steps for sample in by_chunks.samples)
-    print(f"Prompts of 128 tokens had {lengths}. Steps by chunks {steps}, by vLLM's figures {sorted(told)}.")
-    return lengths == {128} and steps == sorted(told)
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("folder", type=Path, help="a new one, for the recordings and vLLM's log")
     for agent in (claude, codex):
         parser.add_argument(f"--{agent.__name__}", metavar="PATH", help="its executable")
     programs = vars(parser.parse_args())
-    with tempfile.TemporaryDirectory() as folder, running_vllm(log := Path(folder, "vllm.log")) as url:
+    programs["folder"].mkdir()
+    flags = ["--enable-auto-tool-choice", "--tool-call-parser", "hermes", "--enable-log-requests"]
+    flags += ["--override-generation-config", json.dumps(DEFAULTS)]
+    with running_vllm(log := programs["folder"].resolve() / "vllm.log", *flags) as url:
         agents = [agent for agent in (claude, codex) if programs[agent.__name__]]
         results = [replays_alike(agent, programs[agent.__name__], url, log) for agent in agents]
-        results.append(counts_exactly(url))
-    sys.exit(0 if all(results) else 1)
+    sys.exit(0 if results and all(results) else 1)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
     python -m benchmarks.probe scripted
     python -m benchmarks.probe benchy --llama-benchy VENV/bin/llama-benchy
+    python -m benchmarks.probe steps
     python -m benchmarks.probe damage
     python -m benchmarks.probe alarms [FOLDER...]
 
@@ -25,14 +26,16 @@ import threading
 import time
 from collections import Counter
 from pathlib import Path
+from unittest import mock
 
 from autotune.cells import Cell
 from autotune.client import symptoms, text
 from autotune.client.http import Client, run, user
-from autotune.client.reply import total_rate
+from autotune.client.reply import Reply, total_rate
 from autotune.records import ProbeOptions, Workload
 from autotune.trial.http_probes import HttpProbes
 from autotune.trial.sweep import sweep
+from benchmarks.agents import running_vllm
 from tests.support.llama import running_llama
 from tests.support.scripted_server import write_shims
 
@@ -109,7 +112,8 @@ def run_benchy(options, url, book, folder):
 
 def run_arena(probes, options):
     (speed,) = sweep(probes, options, say=lambda _: None)
-    return speed.decode_tps, speed.prefill_tps
+    # Arithmetic means, as in llama-benchy's table and in ours.
+    return statistics.fmean(speed.batch_tps), statistics.fmean(speed.batch_prefill_tps)
 
 
 def against_engine(url, options, number):
@@ -125,7 +129,9 @@ def benchy(options):
         from huggingface_hub import hf_hub_download
 
         options.tokenizer = hf_hub_download(TOKENIZER_REPOSITORY, "tokenizer.json")
-    arena = ProbeOptions((Workload("arena", (1,), (0,), options.pp, options.tg, time_cap_s=120),), quick=True)
+    arena = ProbeOptions(
+        (Workload("arena", (1,), (0,), options.pp, options.tg, time_cap_s=120),), quick=True, temperature=0
+    )
     ratios = {"llama-benchy": [], "the engine's timings": []}
     with (
         tempfile.TemporaryDirectory() as scratch,
@@ -134,12 +140,12 @@ def benchy(options):
         running_llama("-np", "1", "--no-cache-prompt") as url,
     ):
         probes = HttpProbes(url, arena)
-        steps = [
+        tools = [
             ("ours", lambda: run_arena(probes, arena)),
             ("theirs", lambda: run_benchy(options, url, book, Path(scratch))),
         ]
         for number in range(options.rounds):
-            found = {name: step() for name, step in (steps if number % 2 else reversed(steps))}
+            found = {name: step() for name, step in (tools if number % 2 else reversed(tools))}
             ratios["llama-benchy"].append([a / b for a, b in zip(found["ours"], found["theirs"], strict=True)])
             ratios["the engine's timings"].append(against_engine(url, options, number))
             shown = {name: "decode {:.1f}, prefill {:.0f}".format(*rates) for name, rates in found.items()}
@@ -148,8 +154,31 @@ def benchy(options):
     for rival, rows in ratios.items():
         decode, prefill = (statistics.geometric_mean(column) - 1 for column in zip(*rows, strict=True))
         errors += [decode, prefill]
+        spreads = [statistics.stdev(column) / len(column) ** 0.5 for column in zip(*rows, strict=True)]
         print(f"Against {rival}: decode {decode:+.1%}, prefill {prefill:+.1%}; the target is 5%.")
+        print("  Their standard errors are {:.1%} and {:.1%}.".format(*spreads))
     return max(map(abs, errors)) <= 0.05
+
+
+def steps(_):
+    """Steps as they are counted on a vLLM with default flags, against the figures that this one gives in each reply."""
+    flags = ["--speculative-config", json.dumps({"method": "ngram", "num_speculative_tokens": 3})]
+    flags += ["--per-request-spec-decode-metrics", "summary"]
+    told, own_steps = [], Reply.steps.fget
+
+    def withheld(reply):
+        told.append((own_steps(reply), reply.completion_tokens - reply.speculation["num_accepted_draft_tokens"]))
+
+    with tempfile.TemporaryDirectory() as folder, running_vllm(Path(folder, "vllm.log"), *flags) as url:
+        # vLLM's CPU kernels for speculation are right only when it is greedy.
+        probes = HttpProbes(url, ProbeOptions(quick=True, temperature=0), speculates=True)
+        with mock.patch.object(Reply, "steps", property(withheld)):
+            speed = probes.converse(Cell(Workload("code", prompt_tokens=160, max_tokens=32), 6), range(6), within_s=240)
+    lengths = {sample.prompt_tokens for sample in speed.samples}
+    counted, (exact, least) = sorted(sample.steps for sample in speed.samples), zip(*sorted(told), strict=True)
+    print(f"Prompts of 160 tokens had {lengths}. Steps of each reply of 32 tokens, at 6 streams: {counted}.")
+    print(f"With vLLM's own figures they are {exact}; tokens less accepted drafts are {least}.")
+    return lengths == {160} and counted == list(exact)
 
 
 def trial(options, flags, reference=(), reading=None):
@@ -210,10 +239,11 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     commands = parser.add_subparsers(required=True)
     commands.add_parser("scripted", help="against a known rate").set_defaults(run=scripted)
+    commands.add_parser("steps", help="each reply's steps in a wide batch, on real vLLM").set_defaults(run=steps)
     command = commands.add_parser("benchy", help="against llama-benchy and llama.cpp's own timings")
     command.add_argument("--llama-benchy", required=True, help="its executable, in a virtual environment of its own")
     command.add_argument("--tokenizer", help=f"tokenizer.json of {TOKENIZER_REPOSITORY}; fetched if not given")
-    for name, default in (("--rounds", 6), ("--pp", 384), ("--tg", 96)):
+    for name, default in (("--rounds", 20), ("--pp", 384), ("--tg", 96)):
         command.add_argument(name, type=int, default=default)
     command.set_defaults(run=benchy)
     command = commands.add_parser("damage", help="q4_0 against q8_0 keys, and the baseline against itself")
