@@ -125,8 +125,8 @@ class StoredStudy:
 
     def _old_trials(self) -> Iterator[Trial]:
         with self._storage() as storage:
-            for number in range(storage.get_n_trials(self._id)):
-                trial_id = storage.get_trial_id_from_study_id_trial_number(self._id, number)
+            query = "select trial_id from trials where study_id = :study order by number"
+            for (trial_id,) in self.database.execute(query, study=self._id):
                 with suppress(*_UNREADABLE):
                     yield migration.decode_trial(storage.get_trial_user_attrs(trial_id)[RECORD], self._old_revision)
 

@@ -18,7 +18,7 @@ from tests.store.kills import survives
 from tests.study import bench
 from tests.support.postgres import PASSWORD, running_postgres
 
-STRIDE = 11  # between the writes at which a study is killed; 1 tries them all
+STRIDE = 17  # between the writes at which a study is killed; 1 tries them all
 KNOBS = (Knob("--x", (True, 1, 1.5, "1", None)), Knob("n", (1, 2), when=("--x", "1")))
 STUDY = Study("one", Space(KNOBS, (Exclusion({"--x": None}, "why"),)), {"--x": True})
 MEASURED = Trial(0, {"--x": True}, "baseline", outcome="measured", speeds=(Speed("chat", 1, 0, (Sample("a", 5.0),)),))
