@@ -13,6 +13,7 @@ from autotune.analysis.estimates import TAIL
 from autotune.analysis.evidence import Evidence
 from autotune.analysis.findings import Candidate
 from autotune.analysis.scoring import Scoring, is_hopeless
+from autotune.analysis.shortfalls import awaits_long_context
 from autotune.analysis.timing import Timing
 from autotune.models.figures import CellKey
 from autotune.models.interval import Z95, Interval
@@ -161,6 +162,8 @@ class Assessment:
         scoring, pair = self.scoring, self.scoring.pair(candidate)
         if not scoring.judges or candidate is self.evidence.reference or scoring.safety_regressions(candidate):
             return False
+        if candidate.key in self.evidence.shortfalls:
+            return False
         if self.risk(candidate) > criteria.HOPELESS_RISK and (pair or scoring.divergences):
             return False
         if not scoring.has_passed(candidate):
@@ -183,7 +186,11 @@ class Assessment:
         """Tell whether it may be recommended, now or once it has run more of the suite."""
         if candidate is self.evidence.baseline:
             return not self.needs_repair
-        return self.is_acceptable(candidate) or self.is_undecided(candidate)
+        has_quality = self.is_acceptable(candidate) or self.is_undecided(candidate)
+        return has_quality and candidate.key not in self.evidence.shortfalls
+
+    def awaits_long_context(self, candidate: Candidate) -> bool:
+        return awaits_long_context(candidate.measured, self.evidence.baseline.measured)
 
     def has_shown_its_gain(self, candidate: Candidate) -> bool:
         """Tell whether fresh boots have shown all that is asked of its speed. A repair need not be faster."""
@@ -191,12 +198,13 @@ class Assessment:
 
     def is_confirmed(self, candidate: Candidate) -> bool:
         is_scored = not self.scoring.awaits_standard and self.scoring.has_passed(candidate)
-        return candidate.soaked and is_scored and self.is_acceptable(candidate) and self.has_shown_its_gain(candidate)
+        is_tested = candidate.soaked and not self.awaits_long_context(candidate)
+        return is_tested and is_scored and self.is_acceptable(candidate) and self.has_shown_its_gain(candidate)
 
     @cached_property
     def contenders(self) -> list[Candidate]:
         """The eligible settings that are not expected to fail under load, in the order in which they were booted."""
-        endurance = self.evidence.survival(self._rows, passed=("boot", "checks"))
+        endurance = self.evidence.survival(self._rows, passed=("boot", "checks", "capacity"))
         return [
             candidate
             for candidate, chance in zip(self.evidence.sound, endurance, strict=True)

@@ -25,6 +25,8 @@ def values_to_avoid(assessment: Assessment, recommended: Sequence[Settings]) -> 
 def _failures(evidence: Evidence) -> Iterator[Avoid]:
     own = evidence.baseline_corruption or f"failed {', '.join(evidence.baseline_failures)}"
     for stage, faults in evidence.faults.items():
+        if stage == "capacity":  # a smaller context or pool is a trade, and the ranking names it
+            continue
         for values, trials in faults.explanations():
             cause = Counter(trial.cause or own for trial in trials).most_common(1)[0][0]
             numbers = tuple(trial.number for trial in trials)

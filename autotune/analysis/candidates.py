@@ -11,6 +11,7 @@ import numpy as np
 from autotune.analysis.assessment import Assessment
 from autotune.analysis.findings import Candidate
 from autotune.analysis.scoring import Scoring
+from autotune.analysis.shortfalls import side_effects
 from autotune.models.figures import t95
 from autotune.models.interval import Interval
 from autotune.objectives import OBJECTIVES
@@ -18,7 +19,7 @@ from autotune.records import Objective
 
 
 def ranked(assessment: Assessment) -> tuple[Candidate, ...]:
-    """Order the candidates: the fastest first, then those that likely lose too much quality, then those that failed."""
+    """Order the candidates: the fastest first, then those that give up too much, then those that failed."""
     evidence, scoring = assessment.evidence, assessment.scoring
 
     def tier(candidate: Candidate) -> int:
@@ -27,7 +28,8 @@ def ranked(assessment: Assessment) -> tuple[Candidate, ...]:
         loss = scoring.loss(candidate)
         is_lossy = (loss is not None and loss.estimate > scoring.max_loss) or scoring.safety_regressions(candidate)
         is_suspect = assessment.risk(candidate) > 1 / 2 and not assessment.is_acceptable(candidate)
-        return int(bool(is_lossy or is_suspect or (candidate is evidence.baseline and assessment.needs_repair)))
+        is_unfit = assessment.needs_repair if candidate is evidence.baseline else candidate.key in evidence.shortfalls
+        return int(bool(is_lossy or is_suspect or is_unfit))
 
     def slowness(candidate: Candidate) -> float:
         speedup = assessment.speedup(candidate)
@@ -76,6 +78,9 @@ def _with_figures(assessment: Assessment, candidate: Candidate, levels: dict[Obj
     loss = scoring.loss(candidate)
     if loss and (quality := _quality(scoring, candidate, loss)):
         objectives["quality"] = quality
+    evidence = assessment.evidence
+    shortfall = evidence.shortfalls.get(candidate.key)
+    boots = candidate.measured or candidate.boots
     return replace(
         candidate,
         objectives=objectives,
@@ -83,6 +88,8 @@ def _with_figures(assessment: Assessment, candidate: Candidate, levels: dict[Obj
         loss=loss,
         passes=scoring.scores(candidate).passes,
         safety_regressions=scoring.safety_regressions(candidate),
+        shortfall=shortfall.sentence if shortfall else None,
+        side_effects=side_effects(assessment.study, boots[0], evidence.baseline.measured[0]),
     )
 
 

@@ -58,15 +58,15 @@ ERRORS = (
 )
 REPLIES = (
     Rule(
-        "replies end with no answer, where those of {} do not",
+        "ends replies with no answer, where {} does not",
         lambda ours, theirs: _is_unanswered(ours) and _served(theirs) and not _is_unanswered(theirs),
         enough=3,
         share=0.15,  # a sound model that samples does this in a few replies of a hundred
     ),
 )
 LENGTHS = (
-    Rule("replies stop far sooner than those of {}", _ends_far_sooner),
-    Rule("replies run on far longer than those of {}", lambda ours, theirs: _ends_far_sooner(theirs, ours)),
+    Rule("ends its replies far sooner than {}", _ends_far_sooner),
+    Rule("writes far longer replies than {}", lambda ours, theirs: _ends_far_sooner(theirs, ours)),
 )
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -12,13 +13,14 @@ from autotune.analysis import flaws
 from autotune.analysis.findings import Candidate
 from autotune.analysis.rescoring import against_reference
 from autotune.analysis.revisions import comparable
+from autotune.analysis.shortfalls import Shortfall, shortfall
 from autotune.models import priors
 from autotune.models.causes import Causes, causes_of
 from autotune.models.encoding import encoding_of
 from autotune.models.faults import Faults
 from autotune.models.figures import grouped, settings_key
 from autotune.models.memo import Floats, Ints
-from autotune.records import Check, Study, Trial
+from autotune.records import Check, Failure, Study, Trial
 from autotune.space import key_of
 
 
@@ -28,9 +30,11 @@ def blind_checks(reference: Trial) -> tuple[str, ...]:
 
 
 def failed_checks(trial: Trial, reference: Trial) -> list[Check]:
-    """Return the failed checks that count: the reference ran them too, and they are not blind."""
+    """Return the failed checks that count: they are not blind, or break on requests that the reference serves."""
     telling = {check.name for check in reference.checks}.difference(blind_checks(reference))
-    return [check for check in trial.checks if check.passed is False and check.name in telling]
+    served = {check.name for check in reference.checks if check.intact}
+    failed = [check for check in trial.checks if check.passed is False]
+    return [check for check in failed if check.name in telling or (check.intact is False and check.name in served)]
 
 
 class Evidence:
@@ -57,7 +61,10 @@ class Evidence:
 
     @cached_property
     def causes(self) -> Causes:
-        return causes_of(self.encoding, tuple(self.reference_row.tolist()))
+        return self._causes_from(self.reference_row)
+
+    def _causes_from(self, row: Ints) -> Causes:
+        return causes_of(self.encoding, tuple(row.tolist()))
 
     @cached_property
     def baseline_corruption(self) -> str | None:
@@ -73,6 +80,13 @@ class Evidence:
         failures = Counter(check.name for trial in boots for check in failed_checks(trial, self.reference_trial))
         failed = [name for name, count in failures.items() if 2 * count > len(boots)]
         return (*failed, *(["replies"] if self.baseline_corruption else []))
+
+    @cached_property
+    def shortfalls(self) -> dict[str, Shortfall]:
+        """What sound candidates give up against the baseline, by their keys."""
+        standards = self.baseline.measured, self.reference.measured
+        rivals = (candidate for candidate in self.sound if candidate is not self.baseline)
+        return {rival.key: found for rival in rivals if (found := shortfall(self.study, rival.measured, *standards))}
 
     @cached_property
     def faults(self) -> dict[str, Faults]:
@@ -100,7 +114,22 @@ class Evidence:
         if worn:  # these passed the checks until the soak, so only a soak clears their relatives
             soaked = [trial for trial in checked if trial.soaked]
             found["wear"] = Faults(self.encoding, self.causes, priors.FAILED_CHECK, worn, soaked)
-        return found
+        return found | self._shortfall_models(sound)
+
+    def _shortfall_models(self, sound: Sequence[Trial]) -> dict[str, Faults]:
+        """Model which changes to the baseline cause shortfalls. Only a test at long context clears that kind."""
+        failed: dict[str, list[Trial]] = {}
+        for key, found in self.shortfalls.items():
+            trial = replace(self.candidates[key].measured[-1], failure=Failure(found.sentence, "probe"))
+            failed.setdefault("long_context" if found.kind == "long_context" else "capacity", []).append(trial)
+        passed = [trial for trial in sound if settings_key(trial) not in self.shortfalls]
+        cleared = {"capacity": passed, "long_context": [trial for trial in passed if trial.long_context]}
+        return {
+            stage: Faults(
+                self.encoding, self._causes_from(self.baseline_row), priors.FAILED_CHECK, trials, cleared[stage]
+            )
+            for stage, trials in failed.items()
+        }
 
     def survival(self, codes: Ints, passed: Sequence[str] = ()) -> Floats:
         """Return the chance that each row gets past every stage other than those in `passed`."""

@@ -8,8 +8,8 @@ from functools import cached_property
 from typing import Literal
 
 from autotune.models.interval import Interval
-from autotune.records import Objective, Outcome, Trial
-from autotune.space import Settings, key_of
+from autotune.records import Objective, Outcome, Recall, Trial
+from autotune.space import Settings, Value, key_of
 
 NOTICED: tuple[Objective, ...] = ("latency", "ttft", "speed", "kv_capacity")  # the figures that every verdict gives
 
@@ -28,6 +28,9 @@ class Candidate:
     loss: Interval | None = None  # points of quality below the reference, on paired items
     passes: float = 0.0  # items run, in whole suites
     safety_regressions: tuple[str, ...] = ()
+    shortfall: str | None = None  # what it gives up against the baseline, for which it is not recommended
+    # Knobs that the server set by itself: the value that was expected, and the one that it runs.
+    side_effects: Mapping[str, tuple[Value, Value]] = field(default_factory=dict)
     rank: int | None = None  # 1 is best; settings that cannot be told apart share a rank
     boots: tuple[Trial, ...] = field(default=(), compare=False, repr=False)  # the records of `trials`
 
@@ -62,6 +65,17 @@ class TurnFigures:
     decode_tps: float | None = None
     cache_hit_rate: float | None = None
     kv_tokens: int | None = None  # the size of the KV pool, as the server reported it
+    preemptions: int | None = None  # over all probes of its boots
+
+
+@dataclass(frozen=True)
+class LongContextFigures:
+    """How far the verdict's settings were tested at long context, and the mean time of a turn there."""
+
+    tokens: int | None
+    before_ms: float | None = None
+    after_ms: float | None = None
+    baseline_failure: Recall | None = None  # the first step at which the baseline itself broke or lost facts
 
 
 @dataclass(frozen=True)
@@ -107,6 +121,8 @@ class Verdict:
     before_sample: SampleSize = SampleSize()
     after_sample: SampleSize = SampleSize()
     unverified: tuple[str, ...] = ()  # sentences that say what no probe has verified of these settings
+    passed_over: int | None = None  # a trial that seems faster, but has a shortfall
+    long_context: LongContextFigures | None = None
     settling_s: float | None = None  # of an unconfirmed verdict: the further time that is expected to settle it
 
 

@@ -11,10 +11,10 @@ from autotune.analysis import flaws
 from autotune.analysis.endings import speeds_of
 from autotune.cells import named_cells
 from autotune.records import LongContext, Sample, Study, Trial
-from autotune.space import PREFIX_CACHING, Settings, Value, changes
+from autotune.space import PREFIX_CACHING, RECIPE, Value, changes
 
 _CONTEXT_SLACK = 0.98  # a context that the server sizes to the free memory differs a little between boots
-_LOST_FACTS = 2  # one may be chance
+LOST_FACTS = 2  # one may be chance
 # By which every turn at long context must be slower. The text alone moves a drafter's speed by about 8%.
 _SLOWER_FACTOR, _SLOWER_MS = 1.1, 50.0
 _LONG_TOKENS = 8000  # the workload times shorter turns, and far more precisely
@@ -67,16 +67,20 @@ def preemptions(trials: Sequence[Trial]) -> int | None:
     return sum(counts) if counts else None
 
 
-def side_effects(trial: Trial, baseline: Trial) -> dict[str, tuple[Value, Value]]:
-    """Return the knobs that the server changed although the settings did not, each with its value before and after."""
-    before: Settings = baseline.boot.resolved if baseline.boot else {}
-    after: Settings = trial.boot.resolved if trial.boot else {}
-    stated = changes(baseline.settings, trial.settings)
-    return {
-        knob: (before[knob], value)
-        for knob, value in after.items()
-        if knob in before and knob not in stated and value != before[knob]
-    }
+def side_effects(study: Study, trial: Trial, baseline: Trial) -> dict[str, tuple[Value, Value]]:
+    """Return the knobs that the server set by itself, each with the expected value and the one that it runs."""
+    if not (trial.boot and baseline.boot):
+        return {}
+    sides = [baseline.settings, trial.settings]
+    if study.is_comparison:
+        sides = [study.recipe_knobs.get(str(settings[RECIPE]), {}) for settings in sides]
+    stated, found = changes(*sides), {}
+    for knob, value in trial.boot.resolved.items():
+        if knob in stated and knob in trial.boot.no_effect:
+            found[knob] = (stated[knob], value)
+        elif knob not in stated and baseline.boot.resolved.get(knob, value) != value:
+            found[knob] = (baseline.boot.resolved[knob], value)
+    return found
 
 
 def turn_ms(sample: Sample, reply_tokens: int, *, with_prefill: bool = True) -> float:
@@ -145,7 +149,7 @@ def _worse_at_long_context(study: Study, trials: Sequence[Trial], baseline: Sequ
     for step, usual in zip(ours.steps, theirs.steps, strict=False):
         if step.broken and not usual.broken:
             return f"breaks at a context of {step.tokens:,} tokens, where your recipe does not ({step.detail})"
-        if step.missed >= _LOST_FACTS + usual.missed and not usual.broken:
+        if step.missed >= LOST_FACTS + usual.missed and not usual.broken:
             return f"loses facts in a context of {step.tokens:,} tokens, where your recipe recalls them"
     # Without a recording, only the workload says what the prefix cache is worth to the owner.
     with_prefill = bool(longest_recorded_prompt(study)) or _caches(trials[0]) == _caches(baseline[0])

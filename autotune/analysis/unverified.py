@@ -7,8 +7,11 @@ from collections.abc import Iterator
 from autotune.analysis.assessment import Assessment
 from autotune.analysis.evidence import blind_checks
 from autotune.analysis.findings import Candidate
+from autotune.analysis.shortfalls import long_context_of, longest_recorded_prompt
 from autotune.models.encoding import DRAFTER_PREFIX
 from autotune.space import METHOD, PREFIX_CACHING, TOKENS, changes
+
+_NEAR = 0.85  # of a recording's longest prompt
 
 
 def unverified(assessment: Assessment, chosen: Candidate) -> Iterator[str]:
@@ -29,3 +32,10 @@ def unverified(assessment: Assessment, chosen: Candidate) -> Iterator[str]:
     if ignored := blind_checks(evidence.reference_trial):
         checks = f"{', '.join(ignored)} check{'s' * (len(ignored) > 1)}"
         yield f"The {checks} could show nothing, since the reference does not pass reliably either."
+    if any(check.name == "thinking" and check.passed is None for check in chosen.measured[-1].checks):
+        yield "The checks with thinking on could show nothing, since the model was still thinking at their token limit."
+    tested, recorded = long_context_of(chosen.measured), longest_recorded_prompt(assessment.study)
+    if not (tested and tested.tokens):
+        yield "It was not tested at long context."
+    elif recorded and tested.tokens < _NEAR * recorded:
+        yield f"Your recording reaches {recorded:,} tokens, which is beyond the longest context that was tested."

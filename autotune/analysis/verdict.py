@@ -7,15 +7,24 @@ import statistics
 from collections.abc import Mapping, Sequence
 from typing import Literal
 
-from autotune.analysis import criteria
+from autotune.analysis import criteria, shortfalls
 from autotune.analysis.assessment import Assessment
 from autotune.analysis.costs import Costs
-from autotune.analysis.findings import NOTICED, Candidate, Capacity, Repair, SampleSize, TurnFigures, Verdict
+from autotune.analysis.findings import (
+    NOTICED,
+    Candidate,
+    Capacity,
+    LongContextFigures,
+    Repair,
+    SampleSize,
+    TurnFigures,
+    Verdict,
+)
 from autotune.analysis.unverified import unverified
 from autotune.models.factors import measurements
 from autotune.models.interval import Interval
 from autotune.objectives import ladder, streams_held
-from autotune.records import Objective, Trial
+from autotune.records import LongContext, Objective, Trial
 from autotune.space import changes
 
 Kind = Literal["better", "keep", "unconfirmed"]
@@ -50,6 +59,8 @@ def verdict(assessment: Assessment, ranked: Sequence[Candidate]) -> Verdict:
         before_sample=_sample_size(assessment, baseline),
         after_sample=_sample_size(assessment, chosen),
         unverified=() if chosen is baseline else tuple(unverified(assessment, chosen)),
+        passed_over=_passed_over(assessment, chosen),
+        long_context=_long_context(chosen, baseline),
         settling_s=_settling_s(assessment) if kind == "unconfirmed" else None,
     )
 
@@ -105,6 +116,15 @@ def _unscorable_above(assessment: Assessment, chosen: Candidate) -> Candidate | 
     return None
 
 
+def _passed_over(assessment: Assessment, chosen: Candidate) -> int | None:
+    """Return the trial of the best settings that seem faster than `chosen` but have a shortfall."""
+    short = [assessment.evidence.candidates[key] for key in assessment.evidence.shortfalls]
+    leads = {rival.trial: lead.estimate for rival in short if (lead := assessment.speedup(rival, chosen))}
+    return max(
+        (trial for trial, lead in leads.items() if lead > criteria.CLEAR_LEAD), key=leads.__getitem__, default=None
+    )
+
+
 def _without_rival(assessment: Assessment) -> tuple[Kind, str]:
     evidence = assessment.evidence
     tried, size = len(evidence.candidates), evidence.study.space.size
@@ -113,6 +133,8 @@ def _without_rival(assessment: Assessment) -> tuple[Kind, str]:
     extent = f" ({tried} of {size} combinations tried)" if tried < size else ""
     if extent and evidence.study.state != "finished":
         return "unconfirmed", f"The study has not finished, and nothing leads yet{extent}."
+    if _passed_over(assessment, evidence.baseline) is not None:
+        return "keep", f"Nothing else was clearly faster without giving something up{extent}."
     if any(assessment.fresh_boots(candidate) for candidate in evidence.sound if candidate is not evidence.baseline):
         return "keep", f"On fresh boots no rival was noticeably faster than your recipe at the same quality{extent}."
     return "keep", f"Nothing else was clearly faster at the same quality{extent}."
@@ -127,6 +149,8 @@ def _what_is_missing(assessment: Assessment, leader: Candidate) -> str:
         return "It has not been booted again, on new prompts."
     if not assessment.is_acceptable(leader):
         return "More runs of the quality tests are needed to tell a real loss from chance."
+    if assessment.awaits_long_context(leader):
+        return "It has not been tested at long context."
     if not leader.soaked:
         return "It has not been tried under heavy load."
     return "More fresh boots are needed to tell it from your recipe."
@@ -173,7 +197,22 @@ def _turn_figures(assessment: Assessment, candidate: Candidate, figures: Mapping
     latency, ttft, speed, pool = (figures[name].estimate if name in figures else None for name in NOTICED)
     hits = [trial.speeds[0].cache_hit_rate for trial in assessment.boots(candidate)]
     known = [rate for rate in hits if rate is not None]
-    return TurnFigures(latency, ttft, speed, statistics.fmean(known) if known else None, round(pool) if pool else None)
+    hit_rate, preemptions = statistics.fmean(known) if known else None, shortfalls.preemptions(candidate.measured)
+    return TurnFigures(latency, ttft, speed, hit_rate, round(pool) if pool else None, preemptions)
+
+
+def _long_context(chosen: Candidate, baseline: Candidate) -> LongContextFigures | None:
+    ours, theirs = (shortfalls.long_context_of(side.measured) for side in (chosen, baseline))
+    if theirs is None:
+        return None
+
+    def mean_ms(side: LongContext | None) -> float | None:
+        if not (side and side.turns and side.tokens == theirs.tokens):
+            return None
+        return statistics.fmean(shortfalls.turn_ms(turn, theirs.reply_tokens) for turn in side.turns)
+
+    failure = next((step for step in theirs.steps if step.broken or step.missed >= shortfalls.LOST_FACTS), None)
+    return LongContextFigures(ours.tokens if ours else None, mean_ms(theirs), mean_ms(ours), failure)
 
 
 def _sample_size(assessment: Assessment, candidate: Candidate) -> SampleSize:

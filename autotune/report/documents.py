@@ -202,6 +202,7 @@ def _verdict(review: Review) -> Document | None:
     if (verdict := review.findings.verdict) is None:
         return None
     repair, held, settling = verdict.repair, verdict.capacity, how_to_settle(review)
+    side_effects = review.chosen.side_effects if review.chosen else {}
     return {
         "kind": verdict.kind,
         "trial": verdict.trial,
@@ -229,6 +230,9 @@ def _verdict(review: Review) -> Document | None:
         "after_sample": asdict(verdict.after_sample),
         "quick": review.study.probes.quick,
         "unverified": list(verdict.unverified),
+        "side_effects": {knob: {"before": before, "after": after} for knob, (before, after) in side_effects.items()},
+        "long_context": asdict(verdict.long_context) if verdict.long_context else None,
+        "passed_over": verdict.passed_over,
         "settling_s": finite(verdict.settling_s),
         "resume": settling.command if settling else None,
     }
@@ -249,6 +253,7 @@ def _candidate(candidate: Candidate) -> Document:
         "speedup": _interval(candidate.speedup),
         "loss": _interval(candidate.loss),
         "safety_regressions": list(candidate.safety_regressions),
+        "shortfall": candidate.shortfall,
     }
 
 

@@ -28,6 +28,7 @@ _PHASES = {
     "divergence": "comparing token probabilities",
     "suite": "quality tests",
     "soak": "under heavy load",
+    "long context": "at long context",
 }
 _PURPOSES = {"repeat": "repeat of ", "confirmation": "confirming ", "try": "your try: "}
 # In a log, a line for each step of a phase would bury the results. Two a minute show that it is alive.

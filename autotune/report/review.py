@@ -144,7 +144,11 @@ class Review:
         sides = [self.study.baseline, candidate.settings]
         if self.study.is_comparison:
             sides = [self.study.recipe_knobs.get(spell(side[RECIPE]), {}) for side in sides]
-        return wording.transitions(*sides)
+        side_effects = [
+            f"{knob} {spell(expected)} -> {spell(found)} (the server did this by itself)"
+            for knob, (expected, found) in candidate.side_effects.items()
+        ]
+        return wording.transitions(*sides) + side_effects
 
     def label(self, candidate: Candidate) -> str:
         """Name these settings by what they change."""

@@ -150,6 +150,8 @@ def _cautions(study: Study, findings: Findings, trial: Trial) -> Iterator[str]:
         yield f"A trial with these settings was {candidate.outcome}: {cause}."
     if candidate.loss and candidate.loss.estimate > study.max_loss:
         yield f"These settings lose {candidate.loss.estimate:.1f} points of quality; the limit is {study.max_loss:g}."
+    if candidate.shortfall:
+        yield f"These settings are not recommended: a server with them {candidate.shortfall}."
     if candidate.safety_regressions:
         yield f"These settings are barred by the safety scenarios {', '.join(candidate.safety_regressions)}."
 

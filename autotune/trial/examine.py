@@ -16,6 +16,7 @@ from autotune.search import policy
 from autotune.search.racing import Race, shuffled
 from autotune.space import Settings, key_of
 from autotune.trial.further import send_further
+from autotune.trial.long_context import examine_long_context
 from autotune.trial.running_trial import RunningTrial
 from autotune.trial.seams import Clock, Server
 from autotune.trial.speeds import Speeds
@@ -32,6 +33,8 @@ def examine(study: Study, trial: Trial, server: Server, clock: Clock, save: Call
     """
     running = RunningTrial(study, trial, server, clock, save)
     failure = _Examination(running).run()
+    if running.is_baseline and failure is None:
+        examine_long_context(running)
     outcome = "interrupted" if failure is _OUT_OF_TIME else "damaged" if failure else "measured"
     running.note(readings=running.readings(), outcome=outcome, failure=failure)
     save(running.trial)
@@ -64,6 +67,8 @@ class _Examination:
             return None
         if failure := self._other_cells(is_racing=self._trial.purpose == "search" and self._study.goal.racing):
             return failure
+        if self._trial.purpose == "confirmation" and not self._running.is_baseline:
+            examine_long_context(self._running)
         send_further(self._running, self._running.race())
         race = self._running.race()
         if failure := self._corruption() or self._under_load(race):

@@ -143,9 +143,6 @@ class HttpProbes:
             self._keep(item.name, transcript)
         return [replace(item, detail=self._clean(item.detail), variant=variant) for item, _ in results]
 
-    def item(self, suite: Suite, name: str, variant: int = 0) -> Item:
-        return self.items(suite, [name], variant)[0]
-
     async def _side_by_side(self, module: SuiteModule, names: Sequence[str], variant: int) -> list[tuple[Item, str]]:
         """Run the items together, and then alone any that ran out of a context which the streams share."""
         shared = replace(self._subject, alone=len(names) == 1)

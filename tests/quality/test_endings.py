@@ -31,8 +31,8 @@ def cause(trials, reference, baseline=()):
         (FAILED, 2, "gives errors"),
         (CUT_OFF, 2, "gives errors"),
         (UNANSWERED, 3, "with no answer"),
-        (SHORT, 9, "stop far sooner"),
-        (ENDLESS, 9, "run on far longer"),
+        (SHORT, 9, "far sooner"),
+        (ENDLESS, 9, "far longer"),
     ],
 )
 def test_each_way_of_serving_less_counts_from_its_own_threshold_and_only_if_the_baseline_is_spared(fate, count, words):

@@ -68,7 +68,7 @@ def test_a_lost_prefix_cache_is_a_side_effect_and_is_a_shortfall_on_a_recording(
     baseline = boot(resolved={"prefix_caching": True, "dtype": "a"}, settings={"dtype": "a"}, long_context=deep())
     resolved = {"prefix_caching": False, "dtype": "b"}
     uncached = boot(resolved=resolved, settings={"dtype": "b"}, long_context=deep(ttft_ms=30_000))
-    assert side_effects(uncached, baseline) == {"prefix_caching": (True, False)}
+    assert side_effects(Study("s", Space(()), {}), uncached, baseline) == {"prefix_caching": (True, False)}
     assert (kind(uncached, baseline), kind(uncached, baseline, CHAT)) == ("long_context", None)
 
 

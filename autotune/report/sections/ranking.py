@@ -51,6 +51,7 @@ def _objections(review: Review, candidate: Candidate) -> list[str]:
         "crashed": candidate.outcome == "crashed",
         "fails a safety scenario": bool(candidate.safety_regressions),
         "loses too much quality": _is_lossy(review, candidate),
+        str(candidate.shortfall): bool(candidate.shortfall),
     }
     said = [objection for objection, applies in objections.items() if applies]
     is_suspect = candidate is not review.baseline and review.is_avoided(candidate.settings)

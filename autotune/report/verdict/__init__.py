@@ -10,7 +10,7 @@ from autotune.records import Failure, Study
 from autotune.report import amounts, next_steps, wording
 from autotune.report.blocks import Block, Code, Readings, Text
 from autotune.report.review import Review
-from autotune.report.verdict import cells, quality, speed
+from autotune.report.verdict import cells, quality, service, speed
 from autotune.space import holds
 
 # The verdict fits one screen. The section on what to avoid has every entry, whole.
@@ -58,6 +58,9 @@ def findings(review: Review, verdict: Verdict) -> Iterator[Text | Readings]:
         yield from speed.capacity(review, verdict)
         yield Text(quality.in_words(review, review.chosen))
         yield from quality.safety(review, review.chosen)
+        yield from service.sentences(review, verdict)
+    if verdict.passed_over is not None and (faster := review.candidate_of(verdict.passed_over)):
+        yield Text(wording.sentence(f"{review.name(faster)} was faster, but it {faster.shortfall}"))
     if verdict.unverified:
         yield Text(_not_verified(verdict), "caution")
     yield from map(Text, cells.sentences(review, verdict))
@@ -104,7 +107,7 @@ def export_comment(study: Study, trial_number: int) -> str:
         remark = "it damages the answers" if verdict.repair else unbeaten
         what = "the recipe unchanged" + (" but for --set" if study.fixed else "")
         return wording.one_line(f"{opening}: {'; '.join(filter(None, (what, remark)))}.")
-    standing = "unconfirmed"
+    standing = f"not recommended, since it {candidate.shortfall}" if candidate.shortfall else "unconfirmed"
     if is_chosen and verdict.kind == "better":
         standing = "it repairs damaged answers" if verdict.repair else ""
     claim = speed.claim(review, candidate)
