@@ -1,4 +1,4 @@
-"""What a study stores. These records are the stored format: add fields with defaults, and rename none.
+"""What a study stores. These records are the stored format, so any change but a new field needs a migration.
 
 Nothing here holds a secret's value, and what was not measured is None, never 0.
 """
@@ -17,7 +17,7 @@ Outcome = Literal["measured", "damaged", "crashed", "interrupted"]
 # Why a trial was booted. A `reference` has plain settings; only `confirmation` boots give the verdict's speed-up.
 Purpose = Literal["baseline", "reference", "search", "repeat", "confirmation", "try"]
 State = Literal["running", "interrupted", "finished"]
-Objective = Literal["latency", "speed", "quality", "throughput", "ttft", "prefill", "capacity", "kv_capacity", "memory"]
+Objective = str  # a key of `objectives.OBJECTIVES`
 Sampler = Literal["default", "tpe", "nsga2", "random", "grid"]
 # The failures that decisions tell apart: replies that break only while requests overlap, a fault of autotune's own,
 # and a crash at boot that the fast weight loader may have caused.
