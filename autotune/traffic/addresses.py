@@ -36,8 +36,9 @@ def listener(listen: str, port: int, server: URL) -> socket.socket:
     try:
         return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except OSError as error:
+        where = f"Port {port} of {host}" if port else f"--listen {host}"
         raise InputError(
-            f"Port {port} of {host} cannot be used: {str(error.strerror).partition(' (')[0]}. "
+            f"{where} cannot be used: {str(error.strerror).partition(' (')[0]}. "
             "Choose another with --port, or another of this machine's addresses with --listen."
         ) from None
 
