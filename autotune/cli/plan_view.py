@@ -56,8 +56,9 @@ def plan_document(plan: Plan) -> dict[str, object]:
         "workloads": [{"name": workload.name, "about": workload.about} for workload in study.probes.workloads],
         "shell": plan.shell,
         "estimate_s": plan.estimate_s,
-        "ready": not plan.missing,
-        "missing": plan.missing,
+        "ready": not plan.blocking,
+        "blocking": plan.blocking,
+        "missing": (*plan.blocking, *plan.to_fetch),
         "notes": _notes(plan),
     }
     if plan.compared:
@@ -78,9 +79,10 @@ def _notes(plan: Plan) -> tuple[str, ...]:
 
 def plan_lines(plan: Plan) -> Iterator[str]:
     study = plan.study
-    yield "Not ready to start. Missing:" if plan.missing else "Ready to start: nothing is missing."
-    for problem in plan.missing:
+    yield "Not ready to start:" if plan.blocking else "Ready to start."
+    for problem in plan.blocking:
         yield from _wrapped(problem)
+    yield from _section("Missing, but no obstacle to starting", plan.to_fetch)
     yield from _section("Time", [plan.estimate, *_unattended(study)])
     for label, launch in plan.compared or [("Your recipe", plan.launch)]:
         yield ""

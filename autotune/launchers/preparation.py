@@ -38,14 +38,14 @@ def open_backend(context: HostContext) -> Iterator[Backend]:
         yield backend
 
 
-def missing(host: Host, launches: Iterable[Launch], options: LaunchOptions, secrets: Secrets) -> list[str]:
-    """What is absent, each with its fix. Boots and fetches nothing."""
+def missing(host: Host, launches: Iterable[Launch], options: LaunchOptions, secrets: Secrets) -> Needs:
+    """Say what is absent, each with its fix, without booting or fetching anything."""
     try:
         with open_backend(HostContext(host, options, secrets)) as backend:
             needs = Preparation(backend).needs(launches)
     except HostUnavailable as error:
-        return [str(error)]
-    return [secrets.scrub(text) for text in dict.fromkeys(needs.faults + needs.fetches)]
+        return Needs([str(error)])
+    return Needs(list(map(secrets.scrub, needs.faults)), list(map(secrets.scrub, needs.fetches)))
 
 
 class Preparation:

@@ -115,7 +115,8 @@ def with_interval(change: Interval, spelled: Callable[[float], str], neutral: fl
         extent = "exact"
     else:
         extent = " to ".join(spelled(bound).removesuffix("%") for bound in span)
-    return Toned(f"{spelled(change.estimate)} ({extent})", tone_of(change, neutral))
+    is_visible = spelled(change.estimate) != spelled(neutral)  # a change that rounds to none gets no colour
+    return Toned(f"{spelled(change.estimate)} ({extent})", tone_of(change, neutral) if is_visible else "plain")
 
 
 def gain(speedup: Interval | None) -> Toned:

@@ -59,7 +59,10 @@ def _always_shown(review: Review) -> list[Candidate]:
 
 
 def _words(block: Text | Readings) -> str:
-    return block.text if isinstance(block, Text) else f"{'; '.join(map(str, block.items)).capitalize()}."
+    if isinstance(block, Text):
+        return block.text
+    text = "; ".join(map(str, block.items))
+    return f"{text[:1].upper()}{text[1:]}."
 
 
 def _workload(review: Review) -> str:

@@ -13,6 +13,7 @@ from autotune.engines import engine_for
 from autotune.errors import HostUnavailable, InputError
 from autotune.hosts.host import open_host
 from autotune.launchers import missing
+from autotune.launchers.backend import Needs
 from autotune.recipes.launch import Copy, Launch
 from autotune.records import Study
 from autotune.report.wording import count, duration
@@ -49,7 +50,8 @@ class Plan:
     shell: tuple[str, ...]
     estimate_s: float
     estimate: str
-    missing: tuple[str, ...]
+    blocking: tuple[str, ...]  # what is missing and stops a start
+    to_fetch: tuple[str, ...]  # what is missing, but a start fetches or goes without
     offers: tuple[Relative, ...]
     advice: tuple[str, ...]  # what would make the study go better, and is no part of the study's own notes
     compared: tuple[tuple[str, Launch], ...]  # by label; empty unless this is a comparison
@@ -71,7 +73,8 @@ def make_plan(new: NewStudy) -> Plan:
             shell=tuple(dict.fromkeys(itertools.chain.from_iterable(map(shell_of, launches)))),
             estimate_s=estimate_s,
             estimate=estimate,
-            missing=tuple(dict.fromkeys(_missing(new, launches))),
+            blocking=tuple(dict.fromkeys(fault for one in needs for fault in one.faults)),
+            to_fetch=tuple(dict.fromkeys(fetch for one in needs for fetch in one.fetches)),
             offers=tuple(offers),
             advice=(*unattended.unpaused_servers(study.launch), *_faster_boots(study, launches[0])),
             compared=tuple((label, launch_of(study, {RECIPE: label})) for label in labels),
@@ -116,19 +119,19 @@ def shell_of(launch: Launch) -> Iterator[str]:
     yield from (f"ON THE HOST, once the server is ready: {command}" for command in launch.post_commands)
 
 
-def _missing(new: NewStudy, launches: list[Launch]) -> Iterator[str]:
+def _needs(new: NewStudy, launches: list[Launch]) -> Iterator[Needs]:
     options = new.study.launch
     for name in options.hosts:
         try:
             with open_host(name) as host:
-                yield from missing(host, launches, options, new.secrets)
+                yield missing(host, launches, options, new.secrets)
         except HostUnavailable as error:
-            yield str(error)
+            yield Needs([str(error)])
     try:
         if options.pause:
             unattended.check(options, lambda _: None)
     except (HostUnavailable, InputError) as error:
-        yield str(error)
+        yield Needs([str(error)])
 
 
 def _estimate(study: Study, size: int) -> tuple[float, str]:

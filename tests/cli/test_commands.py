@@ -35,12 +35,15 @@ def test_plan_needs_no_docker_and_boots_nothing(owner):
     owner.write("recipe.yaml", RECIPE + hooks)
     no_docker = {"DOCKER_HOST": f"unix://{owner.folder}/none"}
     text = owner.run("study", "plan", "recipe.yaml", "--space", "space.yaml", "--budget", "8h", env=no_docker).stdout
-    assert text.startswith("Not ready to start.")
+    assert text.startswith("Not ready to start:")
     for expected in ("vllm serve acme/tiny", "12 settings", "pip install extra", "ON THE HOST", "absent", "8h"):
         assert expected in text
     plan = owner.json("study", "plan", "recipe.yaml", "--space", "space.yaml", env=no_docker)
     assert (plan["size"], plan["estimate_s"]) == (12, 4 * 3600)
-    assert any("Docker" in sentence for sentence in plan["missing"])
+    assert any("Docker" in sentence for sentence in plan["blocking"])
+    (fetched,) = [sentence for sentence in plan["missing"] if "`study start` fetches it" in sentence]
+    assert not plan["ready"]
+    assert fetched not in plan["blocking"]
     assert (owner.boots(), owner.home.exists()) == ([], False)
 
 

@@ -34,4 +34,4 @@ def test_a_resume_on_another_driver_is_refused(host):
 def test_llama_cpp_is_refused_where_docker_cannot_give_it_the_hosts_gpu(host):
     needs = missing(host, [launch(LLAMA, image=scripted_image())], LaunchOptions(), Secrets())
     has_toolkit = "nvidia" in docker_client().info()["Runtimes"]
-    assert any("has none to give" in need for need in needs) != has_toolkit
+    assert any("has none to give" in need for need in needs.faults) != has_toolkit

@@ -192,7 +192,8 @@ def test_what_is_missing_is_listed_even_without_docker(bench, monkeypatch):
     recipe = bench.launch(image="vllm-node", mods=(Mod("mods/fix", None, ("/recipes/mods/fix",)),), nodes=2)
     recipe = replace(recipe, docker_flags=(("--volume", "/home/someone-else/templates:/out"),))
     with open_host(LOCAL) as host:
-        found = "\n".join(missing(host, [recipe], LaunchOptions(), Secrets()))
+        needs = missing(host, [recipe], LaunchOptions(), Secrets())
+    found = "\n".join(needs.faults + needs.fetches)
     for words in (
         "Docker does not answer",
         "/recipes/mods/fix",

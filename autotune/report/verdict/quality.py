@@ -39,7 +39,7 @@ def scores(review: Review, candidate: Candidate) -> str:
     items = _items(suite, candidate.passes)
     if not before or candidate is review.baseline:
         said = f"{after} of 100 on {items}"
-    elif review.standard is review.baseline and amounts.tone_of(candidate.loss, 0) != "plain":
+    elif before != after and review.standard is review.baseline and amounts.tone_of(candidate.loss, 0) != "plain":
         said = f"{before} -> {after} on {items}"
     else:
         said = f"{after} on {items}, and {before} for {wording.baseline_name(review.study)}"
