@@ -63,6 +63,7 @@ def make_plan(new: NewStudy) -> Plan:
     size = _size(study.space)
     estimate_s, estimate = _estimate(study, size)
     labels = study.sources if study.is_comparison else ()
+    needs = list(_needs(new, launches))
     with ThreadPoolExecutor(max_workers=8) as pool:
         offers = pool.map(with_its_size, new.offers)
         return Plan(
