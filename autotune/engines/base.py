@@ -281,6 +281,10 @@ class Engine:
         loader = self.fast_loader(launch, facts)
         return self._write(launch, "--load-format", loader, facts) if loader else launch
 
+    def with_reply_metrics(self, launch: Launch) -> Launch:
+        """Return `launch` such that each reply tells its accepted drafts, if this version needs and has a flag."""
+        return launch
+
     def compile_key(self, launch: Launch, facts: ModelFacts) -> Hashable:
         """Return a value that two launches share if the second reuses what the first compiled and tuned."""
         return None

@@ -26,6 +26,7 @@ _PREFIX = "--enable-prefix-caching"
 # Giving a key both in the JSON and by its own flag is an error.
 _KEY_FLAGS = {"method": "--spec-method", "model": "--spec-model", TOKENS: "--spec-tokens"}
 _ASYNC = "--async-scheduling"
+_REPLY_METRICS = "--per-request-spec-decode-metrics"
 _MOE_BACKENDS = ("--moe-backend", "--kernel-config.moe_backend")
 _DRAFT_MOE_BACKEND = f"{SPECULATIVE}moe_backend"
 # The MoE backends that every version from 0.22 on also takes for unquantised weights, such as an MTP head's.
@@ -240,6 +241,11 @@ class Vllm(TorchEngine):
         method = self.arguments(launch).text(f"{_CONFIG}.method")
         if method and not self.dialect.allows(_KEY_FLAGS["method"], method):
             yield f"it has no speculative method {method}"
+
+    def with_reply_metrics(self, launch: Launch) -> Launch:
+        if _REPLY_METRICS in self.dialect.usage.flags and self.speculation(launch):  # refused without speculation
+            return self._write(launch, _REPLY_METRICS, "summary", ModelFacts())
+        return launch
 
     def compile_key(self, launch: Launch, facts: ModelFacts) -> Hashable:
         arguments, speculation = self.arguments(launch), self.speculation(launch)

@@ -8,12 +8,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from autotune.analysis.revisions import at_revision
-from autotune.engines import engine_for
 from autotune.hosts.host import Host, open_host
 from autotune.launchers import Launcher, open_launcher
 from autotune.recipes.launch import Launch
 from autotune.records import Boot, HostReadings, Pins, Study, Trial
 from autotune.secrets import Secrets
+from autotune.spaces.apply import engine_in
 from autotune.store.home import log_file, state_folder, study_folder
 from autotune.study.machine import label_of
 from autotune.study.setup import diagnosed, distinct_launches, launch_of
@@ -61,7 +61,8 @@ class HostTestbed:
         from autotune.trial.http_probes import HttpProbes
 
         launch, folder = launch_of(study, trial.settings), study_folder(study)
-        engine = engine_for(launch.engine)
+        engine = engine_in(launch.image, launch.engine, study.usages)
+        launch = engine.with_reply_metrics(launch)
         if trial.fast_loader:
             launch = engine.with_fast_loader(launch, study.facts)
         speculation = engine.speculation(launch)

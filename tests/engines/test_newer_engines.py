@@ -1,4 +1,4 @@
-"""Where llama.cpp 1.0 and SGLang 1.0 differ from their earlier versions."""
+"""Where the engines' newer versions differ from their earlier ones."""
 
 import shlex
 from dataclasses import replace
@@ -111,3 +111,11 @@ def test_ngram_is_ruled_out_on_a_hybrid_model_only_in_old_sglang(tag, flags, fac
 def test_sglangs_compiled_kernels_are_kept_on_the_host(style):
     sglang, vllm = (conventions_of(replace(launch(command), style=style)).kernel_caches for command in (SGLANG, VLLM))
     assert sglang.items() - vllm.items() == {("/root/.cache/sglang", "~/.cache/sglang")}
+
+
+def test_vllm_is_asked_for_each_replys_acceptance_only_if_it_speculates_and_lists_the_flag():
+    flag, drafting = "--per-request-spec-decode-metrics", launch(f"{VLLM} -sc.method ngram")
+    newer = engine_for("vllm").knowing(Usage({flag: ()}))
+    assert newer.with_reply_metrics(drafting).argv == (*drafting.argv, flag, "summary")
+    assert newer.with_reply_metrics(launch(VLLM)) == launch(VLLM)
+    assert engine_for("vllm").with_reply_metrics(drafting) == drafting
