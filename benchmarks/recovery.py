@@ -155,7 +155,9 @@ def reboot() -> bool:
             name: value for name, value in os.environ.items() if not name.startswith(("DOCKER_", "AUTOTUNE_", "TMP"))
         }
         # When the first process of a namespace ends, the kernel kills all the others, as a power cut would.
-        return not any(subprocess.call([*machine, sys.executable, step], env=env) for step in ("before", "after"))
+        has_failed = any(subprocess.call([*machine, sys.executable, step], env=env) for step in ("before", "after"))
+    subprocess.call(["find", "/sys/fs/cgroup", "-depth", "-type", "d", "-path", "*/autotune-reboot*", "-delete"])
+    return not has_failed
 
 
 def _docker_answers() -> bool:

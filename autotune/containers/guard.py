@@ -23,7 +23,7 @@ _READY_S = 60.0
 
 def start_guard(dockerd: Dockerd, pause: Pause) -> None:
     """Return once a guard watches over the pause, in place of any earlier one."""
-    name, earlier = new_name(f"guard-{pause['name']}"), _guards(dockerd, pause["name"])
+    name, earlier = new_name("guard"), _guards(dockerd, pause["name"])
     try:
         _run(dockerd, name, pause)
         _await_ready(dockerd, name, pause)

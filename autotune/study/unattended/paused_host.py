@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass
 from urllib.parse import quote, unquote
 
@@ -98,29 +98,36 @@ class PausedHost:
             yield
             return
         held: dict[str, Pause] = {}
-        with open_docker(self._host) as dockerd, interrupted_by(lambda: self._renew(dockerd, tuple(held.values()))):
-            prepared: list[Pause] = []
-            try:
-                # Every one is made ready to come back, and has its guard, before the first is stopped.
-                for name in dict.fromkeys(_own_name(dockerd, given) for given in names):
-                    if pause := self._take_over(dockerd, name):
-                        self._write(self._read() | {pause["name"]: _Entry(pause)})
-                    elif pause := self._prepare(dockerd, name):
-                        prepared.append(pause)
-                    else:
-                        continue
-                    held[pause["name"]] = pause
-                    start_guard(dockerd, pause)
-                self._write(self._read() | {pause["name"]: _Entry(pause) for pause in prepared})
-            except BaseException:
-                for pause in prepared:
-                    held.pop(pause["name"], None)
-                    self._forget(dockerd, pause)
-                    dockerd.host.call(guard.discard_replacements, pause, pause["id"])
-                raise
+        with (
+            open_docker(self._host) as dockerd,
+            ExitStack() as afterwards,
+            interrupted_by(lambda: self._renew(dockerd, tuple(held.values()), afterwards)),
+        ):
+            self._guard_all(dockerd, names, held)
             for pause in tuple(held.values()):
                 pausing.stop(dockerd, pause)
             yield
+
+    def _guard_all(self, dockerd: Dockerd, names: Sequence[str], held: dict[str, Pause]) -> None:
+        """Make each container ready to come back, and start its guard. Its lease is renewed once it is in `held`."""
+        prepared: list[Pause] = []
+        try:
+            for name in dict.fromkeys(_own_name(dockerd, given) for given in names):
+                if pause := self._take_over(dockerd, name):
+                    self._write(self._read() | {name: _Entry(pause)})
+                elif pause := self._prepare(dockerd, name):
+                    prepared.append(pause)
+                else:
+                    continue
+                held[name] = pause
+                start_guard(dockerd, pause)
+            self._write(self._read() | {pause["name"]: _Entry(pause) for pause in prepared})
+        except BaseException:
+            for pause in prepared:
+                held.pop(pause["name"], None)
+                self._forget(dockerd, pause)
+                dockerd.host.call(guard.discard_replacements, pause, pause["id"])
+            raise
 
     def _prepare(self, dockerd: Dockerd, name: str) -> Pause | None:
         container = find_container(dockerd, name)
@@ -141,7 +148,9 @@ class PausedHost:
         if not pause:
             return None
         self._take_lease(dockerd, pause)
-        if dockerd.host.call(guard.is_paused, pause):
+        container = find_container(dockerd, name)
+        failed_to_start = entry and entry.has_failed and container and not container.is_running
+        if failed_to_start or dockerd.host.call(guard.is_paused, pause):
             return pause
         self._forget(dockerd, pause)
         return None
@@ -154,15 +163,16 @@ class PausedHost:
         until = self._stored.header.goal.until
         return min(hosts.LEASE_S, until - time.time()) if until else hosts.LEASE_S
 
-    def _renew(self, dockerd: Dockerd, pauses: Sequence[Pause]) -> AutotuneError | None:
+    def _renew(self, dockerd: Dockerd, pauses: Sequence[Pause], afterwards: ExitStack) -> AutotuneError | None:
         """Renew the leases, and return the error that ends the study if one of the pauses no longer holds."""
         for pause in pauses:
             with suppress(HostUnavailable):  # the study waits for the link; the guard decides for how long
                 dockerd.host.call(lease.renew, f"{pause['folder']}/lease", self._lease_s())
                 status, called = dockerd.host.call(guard.status, pause), self._called(pause["name"])
                 if status == "restarted":
-                    dockerd.host.call(guard.give_way, pause)
-                    self._forget(dockerd, pause)
+                    # Only once the workers have stopped, or one might boot another trial meanwhile.
+                    afterwards.callback(self._forget, dockerd, pause)
+                    afterwards.callback(dockerd.host.call, guard.give_way, pause)
                     return pausing.restarted_error(dockerd, pause, called)
                 if status == "expired" and not has_passed(self._stored.header.goal):
                     return AutotuneError(
