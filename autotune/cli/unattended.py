@@ -43,7 +43,7 @@ class _QueuedStream:
 
 
 def discard_output(stream: TextIO) -> None:
-    """Whatever else is written there, even by Python as it exits, goes nowhere and so cannot fail."""
+    """Send whatever else is written to `stream` nowhere, so that it cannot fail, even as Python exits."""
     nowhere = os.open(os.devnull, os.O_WRONLY)
     os.dup2(nowhere, stream.fileno())
     os.close(nowhere)

@@ -70,7 +70,7 @@ def _unseen_commands(container: OwnersContainer) -> str | None:
 
 
 def _strangers(container: OwnersContainer) -> list[ContainerProcess]:
-    """Processes that neither the container nor its server would start again."""
+    """Return processes that neither the container nor its server would start again."""
     needed = set(container.servers)
     for server in container.servers:
         needed.update(ancestors(server, container.processes))
@@ -180,7 +180,7 @@ def _has_ended(container: OwnersContainer, pause: Pause, exec_id: str | None) ->
 
 
 def _listening(container: OwnersContainer, server: ServerProcess | None) -> tuple[str, list[int]]:
-    """Where it may answer: at its server's port, or else at those that it publishes."""
+    """Return where it may answer: at its server's port, or else at those that it publishes."""
     if server is None or any(_ON_DEMAND.fullmatch(process.argv[0]) for process in container.processes):
         published = container.attrs["NetworkSettings"].get("Ports") or {}
         return "", [int(port.partition("/")[0]) for port, bound in published.items() if bound and port.endswith("/tcp")]

@@ -44,12 +44,12 @@ class ContainerProcess:
 
     @property
     def is_prompt(self) -> bool:
-        """A shell that waits for someone to type."""
+        """Say whether this is a shell that waits for someone to type."""
         return self.is_shell and all(re.fullmatch(r"-[il]+|--login", word) for word in self.argv[1:])
 
 
 def server_words(argv: Sequence[str]) -> tuple[str, ...] | None:
-    """The server's command, if this process is a server itself and not a shell or a wrapper that started one."""
+    """Return the server's command, if this process is a server itself and not a shell or a wrapper that started one."""
     if engine_of(argv):
         return tuple(argv)
     if not argv or not _PYTHON.fullmatch(argv[0]):
@@ -60,12 +60,12 @@ def server_words(argv: Sequence[str]) -> tuple[str, ...] | None:
 
 
 def from_program(argv: Sequence[str]) -> tuple[str, ...]:
-    """The words from the server's own name on; none if they name no server."""
+    """Return the words from the server's own name on; none if they name no server."""
     return next((tuple(argv[at:]) for at in range(len(argv)) if engine_of(argv[at:])), ())
 
 
 def list_processes(dockerd: Dockerd, container: str, *, shares_table: bool) -> list[ContainerProcess]:
-    """Oldest first. Empty if the container has no shell to ask."""
+    """Return the container's processes, oldest first; none if it has no shell to ask."""
     parts = _ask(dockerd, container, _LIST, "shared" if shares_table else "", user="0")
     found = []
     for facts, command_line in zip(parts[0::2], parts[1::2], strict=False):
@@ -81,7 +81,10 @@ def list_processes(dockerd: Dockerd, container: str, *, shares_table: bool) -> l
 
 
 def surroundings(dockerd: Dockerd, container: str, process: ContainerProcess) -> tuple[str, dict[str, str]] | None:
-    """Its working folder and environment. Without CAP_SYS_PTRACE only its own user may read those, not even root."""
+    """Return its working folder and environment.
+
+    Without CAP_SYS_PTRACE only its own user may read those, not even root.
+    """
     parts = _ask(dockerd, container, _SURROUNDINGS, str(process.pid), user=process.user)
     if len(parts) != 2:
         return None

@@ -18,7 +18,10 @@ _LOCK_FOLDER = "/tmp/autotune-locks"
 
 
 def lock_path(host: Host) -> str:
-    """Two names for one machine share its GPU. Without a GPU, each name counts as a host of its own."""
+    """Return the host's lock file.
+
+    Two names for one machine share its GPU. Without a GPU, each name counts as a host of its own.
+    """
     name = "gpu" if host.gpu else f"host-{hashlib.sha256(host.name.encode()).hexdigest()[:16]}"
     return f"{environ.get('AUTOTUNE_LOCK_DIR') or _LOCK_FOLDER}/{name}.lock"
 
@@ -41,18 +44,18 @@ class HostContext:
 
     @property
     def owner(self) -> dict[str, str]:
-        """The labels on everything that is started."""
+        """Return the labels on everything that is started."""
         return {"autotune.study": self.study_uid, "autotune.host": self.host.name, "autotune.lock": self.lock_path}
 
     def is_orphan(self, labels: Mapping[str, str]) -> bool:
-        """Whether this is the study's, and no other worker of the study holds the lock that it was started under."""
+        """Say whether this is the study's, and no other worker of it holds the lock that it was started under."""
         if labels.get("autotune.study") != self.study_uid:
             return False
         holder = self.host.call(lock.other_holder, labels.get("autotune.lock", ""))
         return holder is None or holder.get("study") != self.study_uid
 
     def say(self, text: str) -> None:
-        """Each thing once."""
+        """Tell the user, unless the same text has been told before."""
         if text not in self._said:
             self._said.add(text)
             self.tell(self.secrets.scrub(text))

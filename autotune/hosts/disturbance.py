@@ -41,7 +41,7 @@ class UsualLoad:
         )
 
     def disturbance(self, extremes: Extremes) -> str | None:
-        """A sentence on what disturbed the trial, if anything did."""
+        """Return a sentence on what disturbed the trial, if anything did."""
         text = "; ".join(self._clauses(extremes))
         return f"{text[0].upper()}{text[1:]}." if text else None
 

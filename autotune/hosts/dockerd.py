@@ -30,7 +30,10 @@ _CDI_FILES = ["/etc/cdi/nvidia.yaml", "/var/run/cdi/nvidia.yaml", "/etc/cdi/nvid
 
 
 def is_local_tag(reference: str) -> bool:
-    """A name with no owner, such as eugr's vllm-node, is built on the host; a registry's would be a stranger's."""
+    """Say whether the image is one that is never pulled.
+
+    A name with no owner, such as eugr's vllm-node, is built on the host; a registry's would be a stranger's.
+    """
     return "/" not in reference or reference.startswith(("localhost/", "local/"))
 
 
@@ -41,7 +44,7 @@ def reason_of(error: BaseException) -> str:
 
 @contextmanager
 def blaming_the_recipe(scrub: Callable[[str], str]) -> Iterator[None]:
-    """Waiting would not mend a flag that Docker refuses."""
+    """Raise ServerDied for a bad request. Waiting would not mend a flag that Docker refuses."""
     try:
         yield
     except APIError as error:
@@ -60,7 +63,7 @@ class Dockerd:
 
     @contextmanager
     def client(self) -> Iterator[docker.DockerClient]:
-        """An error of Docker's that leaves the block is the machine's fault."""
+        """Yield the SDK's client. An error of Docker's that leaves the block is the machine's fault."""
         connections = None
         try:
             url = self.host.docker_url()  # which also brings back a dropped link
@@ -109,7 +112,7 @@ class Dockerd:
             )
 
     def pin(self, reference: str, pinned: Mapping[str, str]) -> str | None:
-        """The id to run, or None if the image must be fetched."""
+        """Return the id to run, or None if the image must be fetched."""
         found, earlier = self.image(reference), pinned.get(reference)
         if not earlier or (found and found["Id"] == earlier):
             return found["Id"] if found else None
@@ -124,7 +127,7 @@ class Dockerd:
 
     @cached_property
     def gpu_driver(self) -> str | None:
-        """How the engine is asked for a GPU: "" for --gpus, "cdi", or None if it has none."""
+        """Return how the engine is asked for a GPU: "" for --gpus, "cdi", or None if it has none."""
         with self.client() as client:
             info = client.info()
         if "nvidia" in (info.get("Runtimes") or ()) or self.host.call(machine.which, "nvidia-container-runtime-hook"):
@@ -132,7 +135,7 @@ class Dockerd:
         return "cdi" if info.get("CDISpecDirs") and self.host.call(machine.existing, _CDI_FILES) else None
 
     def gpu_requests(self, wanted: str) -> list[DeviceRequest]:
-        """`wanted` is written as for --gpus, or is a CDI name."""
+        """Return what asks the engine for those GPUs. `wanted` is written as for --gpus, or is a CDI name."""
         if self.gpu_driver is None:
             return []
         named = re.search(r"(?:device|gpu)=([\w-]+(?:,(?:\d+|GPU-[\w-]+))*)", wanted)

@@ -58,7 +58,7 @@ class Host:
 
     @property
     def own_pids(self) -> list[int]:
-        """Autotune's process, if it runs on this host. Its load is not another program's."""
+        """Return autotune's process, if it runs on this host. Its load is not another program's."""
         return [os.getpid()] if self.is_local else []
 
     @cached_property
@@ -70,7 +70,7 @@ class Host:
         return self.call(machine.gpu)
 
     def boot_id(self) -> str | None:
-        """Changes when the host restarts."""
+        """Return an id that changes when the host restarts."""
         return self.call(machine.boot_id)
 
     def call(self, function: Callable[P, R], *args: P.args, **kwargs: P.kwargs) -> R:
@@ -105,7 +105,7 @@ class Host:
                 self._ssh.change_forward(forward, "cancel")
 
     def docker_url(self) -> str | None:
-        """None on this machine, where the user's Docker context decides."""
+        """Return where the host's Docker is forwarded to; None on this machine, where the user's context decides."""
         if not self._ssh:
             return None
         near = self._ssh.folder / "docker"
@@ -173,7 +173,7 @@ class Host:
 
 @contextmanager
 def open_host(name: str) -> Iterator[Host]:
-    """`name` is `records.LOCAL` or an ssh destination."""
+    """Yield a host, and close its link afterwards. `name` is `records.LOCAL` or an ssh destination."""
     host = Host(name)
     try:
         yield host

@@ -47,7 +47,7 @@ class Job:
                     return
 
     def wait(self, sink: Callable[[bytes], None], check: Callable[[], None] = lambda: None) -> int | None:
-        """The exit status, or None if the job was lost. `check` may raise to end the wait."""
+        """Return the exit status, or None if the job was lost. `check` may raise to end the wait."""
         for pause in pauses():
             state = self.state()
             ended = state["status"] is not None or state["lost"]
@@ -80,7 +80,7 @@ def remove_orphaned_jobs(context: HostContext) -> None:
 
 
 def pauses() -> Iterator[float]:
-    """Between polls: a twentieth of the time so far, so that a quick boot is seen at once and a slow one left alone."""
+    """Yield waits between polls: a twentieth of the time so far, so that a quick boot is seen at once."""
     began = time.monotonic()
     while True:
         yield min(1.0, max(0.02, (time.monotonic() - began) / 20))

@@ -25,7 +25,7 @@ def describe(holder: Mapping[str, Any]) -> str:
 
 @contextmanager
 def host_lock(context: HostContext, study_name: str) -> Iterator[None]:
-    """A lost link releases the lock, so it is taken again on each new connection."""
+    """Hold the host's lock. A lost link releases the lock, so it is taken again on each new connection."""
     host, path = context.host, context.lock_path
     holder = {
         "token": uuid.uuid4().hex,

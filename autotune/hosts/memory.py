@@ -20,12 +20,15 @@ _SERVER = re.compile(r"vllm|sglang|llama|trtllm|tritonserver|text-generation|lms
 
 
 def peak_gib(extremes: Extremes, host: Host) -> float | None:
-    """Without a GPU the server's resident memory is all of it, and other programs' use does not blur the figure."""
+    """Return the most memory that the trial took.
+
+    Without a GPU the server's resident memory is all of it, and other programs' use does not blur the figure.
+    """
     return max(extremes.get("resident_gib", 0.0), extremes.get("taken_gib", 0.0) if host.gpu else 0.0) or None
 
 
 def rival(host: Host, share: float | None) -> str | None:
-    """A sentence on the other servers that hold the host's memory, if any do."""
+    """Return a sentence on the other servers that hold the host's memory, if any do."""
     if not (now := host.call(machine.memory)):
         return None
     own_gib = host.gpu["memory_gib"] if host.gpu else None

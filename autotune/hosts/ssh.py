@@ -80,7 +80,7 @@ def advice(destination: str, complaint: str) -> str:
 
 
 def _remove_stale_folders() -> None:
-    """Those of runs that were killed."""
+    """Remove the folders of runs that were killed."""
     for folder in _SHORT_ROOT.glob("autotune-ssh-*-*"):
         try:
             os.kill(int(folder.name.split("-")[2]), 0)

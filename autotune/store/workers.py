@@ -27,7 +27,7 @@ class Worker:
     pauses: tuple[Suspension, ...] = ()
 
     def lock_file(self, folder: Path) -> Path:
-        """Locked for as long as the worker lives, on the machine where it runs."""
+        """Return the file that is locked for as long as the worker lives, on the machine where it runs."""
         return folder / "workers" / self.token
 
     def is_local(self, folder: Path) -> bool:

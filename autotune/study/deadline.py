@@ -27,7 +27,7 @@ class TimeIsUp(AutotuneError):
 
 
 def clock_time(moment: float) -> str:
-    """A local time of day, with its date unless it lies within the next day."""
+    """Return a local time of day, with its date unless it lies within the next day."""
     return f"{datetime.fromtimestamp(moment):{'%H:%M' if 0 < moment - time.time() < 86400 else '%Y-%m-%d %H:%M'}}"
 
 
@@ -40,7 +40,7 @@ def with_time_to_clean_up(goal: Goal) -> Goal:
 
 
 def has_passed(goal: Goal) -> bool:
-    """Whether all the time before `until` is gone, but for what handing the host back needs."""
+    """Say whether all the time before `until` is gone, but for what freeing the host needs."""
     return goal.until is not None and time.time() >= goal.until - goal.handback_s
 
 

@@ -65,7 +65,7 @@ class _Run:
         self._run_in_time(testbeds, self._watcher(mirror))
 
     def in_the_background(self) -> StoredStudy:
-        """Called once the hosts' locks are free again."""
+        """Hand the run to a detached process, if that was asked for. Call it once the hosts' locks are free."""
         if self.options.detach:
             detach(self.stored, self.options, self.given_secrets, only_tries=self.only_tries)
         return self.stored
@@ -107,7 +107,10 @@ class _Run:
 
 
 def start(new: NewStudy, progress: Progress, consent: Consent) -> StoredStudy:
-    """Nothing is stored until every host is ready, so bad input leaves no study behind."""
+    """Store a new study and run it.
+
+    Nothing is stored until every host is ready, so bad input leaves no study behind.
+    """
     store = Store.open(new.options.storage)
     names = store.names()
     if new.options.name in names:
@@ -138,7 +141,10 @@ def start(new: NewStudy, progress: Progress, consent: Consent) -> StoredStudy:
 
 
 def resume(stored: StoredStudy, options: Options, progress: Progress, consent: Consent) -> StoredStudy:
-    """Limits in `options` are new totals. Its hosts join the study for this run, in place of the stored ones."""
+    """Go on with a stored study.
+
+    Limits in `options` are new totals. Its hosts join the study for this run, in place of the stored ones.
+    """
     study = stored.load()
     goal = extended(study, options)
     is_over = has_passed(goal) or (study.state == "finished" and not stored.lost(study))
@@ -209,7 +215,10 @@ def take_up(
 
 
 def _refuse_lost_secrets(study: Study, secrets: Secrets) -> None:
-    """A knob that is only a secret can be left out. One with a hole in it would be another setting than before."""
+    """Raise InputError if a knob's value needs a secret that is no longer known.
+
+    A knob that is only a secret can be left out. One with a hole in it would be another setting than before.
+    """
     for knob, value in {**study.fixed, **study.baseline}.items():
         if not isinstance(value, str) or REFERENCE.fullmatch(value):
             continue
@@ -245,13 +254,19 @@ def _before_any_trial(goal: Goal) -> Iterator[None]:
 
 
 def _to_store(launch: LaunchOptions) -> LaunchOptions:
-    """The --on-end command may hold a token. The store has it masked, only to be shown."""
+    """Return the options with any token in --on-end masked.
+
+    The --on-end command may hold a token. The store has it masked, only to be shown.
+    """
     return replace(launch, on_end=launch.on_end and Secrets().scrub(without_secrets(launch.on_end)[0]))
 
 
 @contextmanager
 def _or_else_tidy_up(stored: StoredStudy, say: Callable[[str], None]) -> Iterator[None]:
-    """A killed run may have left the owner's server paused, and a resume that does not get going still owes it."""
+    """Clean up after a killed run if the block fails.
+
+    A killed run may have left the owner's server paused, and a resume that does not get going still owes it.
+    """
     try:
         yield
     except (AutotuneError, KeyboardInterrupt) as error:

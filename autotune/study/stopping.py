@@ -42,7 +42,7 @@ def stop(stored: StoredStudy, say: Callable[[str], None]) -> bool:
 
 
 def delete(stored: StoredStudy, say: Callable[[str], None], *, regardless: bool) -> None:
-    """`regardless` of a paused container that does not come back."""
+    """Delete a study that is not running; with `regardless`, even if a paused container does not come back."""
     if stored.live_workers():
         raise InputError(f"Study {stored.name} is running. End it first with `autotune study stop {stored.name}`.")
     stored.check_writable()
@@ -63,7 +63,10 @@ def delete(stored: StoredStudy, say: Callable[[str], None], *, regardless: bool)
 
 
 def _signal_local_workers(stored: StoredStudy, number: int) -> None:
-    """A local worker is alive by its lock, so its process id has not been reused."""
+    """Signal the workers on this machine.
+
+    A local worker is alive by its lock, so its process id has not been reused.
+    """
     for pid in {worker.pid for worker in stored.live_workers() if worker.is_local(stored.folder)}:
         with suppress(ProcessLookupError):
             os.kill(pid, number)

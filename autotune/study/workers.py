@@ -40,7 +40,7 @@ class _SharedClock:
 
 
 def errors_file(stored: StoredStudy) -> Path:
-    """Where autotune's own unexpected errors go, with their tracebacks."""
+    """Return the file for autotune's own unexpected errors and their tracebacks."""
     return stored.folder / "errors.log"
 
 
@@ -115,7 +115,10 @@ class _Workers:
                 self._watcher.say(f"{problem}. Going on.")
 
     def _harmless(self, call: Callable[..., object]) -> Callable[..., None]:
-        """What only shows or tends the study must not be able to end it."""
+        """Wrap `call` so that its errors are only logged.
+
+        What only shows or tends the study must not be able to end it.
+        """
 
         def guarded(*arguments: object) -> None:
             try:

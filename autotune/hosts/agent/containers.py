@@ -95,7 +95,7 @@ def labelled(label: str) -> list[str]:
 
 
 def leader(container: str) -> int:
-    """The process from which all of the container's descend; 0 if it is not running.
+    """Return the process from which all of the container's descend; 0 if it is not running.
 
     That is its shim, where it has one: a server under `docker exec`, as sparkrun's, is no child of its main one.
     """
@@ -110,7 +110,7 @@ def kill(container: str) -> None:
 
 
 def memory_holders(least_gib: float) -> list[Holder]:
-    """Every process that computes on the GPU, and any other with `least_gib` resident."""
+    """Return every process that computes on the GPU, and any other with `least_gib` resident."""
     found = {one.pid: ("", one.resident_gib or None) for one in machine.processes() if one.resident_gib >= least_gib}
     for pid, name, used in machine.nvidia_smi("compute-apps", "pid,process_name,used_memory"):
         if pid.isdigit():
@@ -122,7 +122,7 @@ def memory_holders(least_gib: float) -> list[Holder]:
 
 
 def _program(pid: int) -> str:
-    """Its first words only: the options may hold a key."""
+    """Return only the first words of its command, since the options may hold a key."""
     words = (machine.read(f"/proc/{pid}/cmdline", 4096) or "").split("\0")[:3]
     return " ".join(Path(word).name for word in words if word).split(" --")[0][:80]
 

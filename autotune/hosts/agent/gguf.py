@@ -16,7 +16,7 @@ _MOST_KEYS = 1000  # real files have about 50
 
 
 def header(path: str) -> dict[str, Any] | None:
-    """Its numbers, switches and short texts, by key. None if the file is absent, damaged or no GGUF."""
+    """Return its numbers, switches and short texts, by key. None if the file is absent, damaged or no GGUF."""
     try:
         with Path(path).open("rb") as file:
             magic, _version, _tensors, keys = struct.unpack("<4sIQQ", file.read(24))
@@ -41,7 +41,7 @@ def _text(file: BinaryIO) -> str | None:
 
 
 def _value(file: BinaryIO, kind: int) -> Any:
-    """None for what is passed over."""
+    """Read one value. Return None for one that is passed over."""
     if kind == _STRING:
         return _text(file)
     if kind != _ARRAY:

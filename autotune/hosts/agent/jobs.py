@@ -143,7 +143,7 @@ class _Keeper:
         return child
 
     def _follow(self, child: subprocess.Popen[bytes]) -> None:
-        """Until the command itself ends: its children may hold the pipe open for ever."""
+        """Spool the output until the command itself ends: its children may hold the pipe open for ever."""
         assert child.stdout
         pipe, pending, last_reads = child.stdout.fileno(), b"", 32
         while last_reads and _is_leased(self._folder):
@@ -206,7 +206,7 @@ def state(job: str) -> State:
 
 
 def extremes(job: str) -> watchdog.Extremes:
-    """With one more look, since a short trial may end between two of the watchdog's."""
+    """Return the job's extremes after one more sample, since a short trial may end between two of the watchdog's."""
     found, folder = state(job)["extremes"], Path(folder_of(job))
     label = _read(folder / "label")
     if label:
@@ -223,7 +223,7 @@ def mark_ready(job: str) -> None:
 
 
 def output(job: str, offset: int) -> tuple[str, int, int]:
-    """The next bytes as Latin-1, where they start (later than `offset` if some were dropped), and where all end."""
+    """Return the next bytes as Latin-1, their start (after `offset` if some were dropped), and where all end."""
     folder = Path(folder_of(job))
     pieces = sorted(int(path.suffix[1:]) for path in folder.glob("output.*"))
     for piece in (piece for piece in pieces if piece >= offset // _PIECE_BYTES):
@@ -279,7 +279,7 @@ def _end_family(folder: Path, grace_s: float) -> None:
 
 
 def _marked(job: str) -> set[int]:
-    """The job's processes whose leader has ended, or that left its session: they still carry its mark."""
+    """Return the job's processes whose leader has ended, or that left its session: they still carry its mark."""
     marked = {
         one for one in machine.processes() if f"{_MARK}={job}\0" in (machine.read(f"/proc/{one.pid}/environ") or "")
     }
@@ -291,7 +291,7 @@ def _marked(job: str) -> set[int]:
 
 
 def _settled(job: str) -> bool:
-    """Whether the keeper saw the leader end, and so has already ended its session."""
+    """Say whether the keeper saw the leader end, and so has already ended its session."""
     return (_read(Path(folder_of(job), "state")) or {}).get("status") is not None
 
 
@@ -307,7 +307,7 @@ def _note_pid(path: Path, pid: int) -> None:
 
 
 def _living(pid_file: Path) -> int | None:
-    """The noted pid, if it is still the same process."""
+    """Return the noted pid, if it is still the same process."""
     noted = _read(pid_file)
     found = machine.process(noted["pid"]) if noted and noted["boot"] == machine.boot_id() else None
     return found.pid if found and found.started == noted["started"] else None

@@ -41,7 +41,7 @@ class CpuSample(NamedTuple):
 
 
 def sample_cpu(server_leaders: Collection[int], autotune_leaders: Collection[int]) -> CpuSample | None:
-    """None on a host without /proc."""
+    """Sample the processor time of the host and the server. Return None on a host without /proc."""
     stat = machine.read("/proc/stat")
     if not stat:
         return None
@@ -61,7 +61,7 @@ def sample_cpu(server_leaders: Collection[int], autotune_leaders: Collection[int
 
 
 def cpu_between(first: CpuSample, last: CpuSample) -> CpuLoad:
-    """From the host's total, so that programs too short-lived to be seen count too, as a build's compilers are."""
+    """Work out the load from the host's total, so that short-lived programs such as compilers count too."""
     seconds = last.at - first.at
     server_s, autotune_s = _spent_s(first.server, last.server), _spent_s(first.autotune, last.autotune)
     spent_by_name: Counter[str] = Counter()
@@ -78,7 +78,10 @@ def cpu_between(first: CpuSample, last: CpuSample) -> CpuLoad:
 
 
 def _spent_s(first: dict[int, float], last: dict[int, float]) -> float:
-    """A process that is reaped passes its seconds to its parent, so only the family's sum is continuous."""
+    """Return the processor time that a family of processes used.
+
+    A process that is reaped passes its seconds to its parent, so only the family's sum is continuous.
+    """
     return max(0.0, sum(last.values()) - sum(first.values()))
 
 
@@ -111,6 +114,6 @@ def _compute_programs() -> list[tuple[str, str]]:
 
 
 def _percent_by_pid() -> dict[str, float]:
-    """From rows that begin with the GPU, the pid, its type and its share, which is `-` if idle or not known."""
+    """Read rows that begin with the GPU, the pid, its type and its share, which is `-` if idle or not known."""
     output = machine.nvidia_smi_output("pmon", "--count", "1", "--select", "u")
     return {pid: float(percent) for pid, percent in re.findall(r"^ *\d+ +(\d+) +\S+ +(\d+)", output, re.MULTILINE)}

@@ -15,7 +15,7 @@ _held: dict[str, int] = {}
 
 
 def take(path: str, holder: dict[str, Any], wait_s: float) -> dict[str, Any] | None:
-    """None once it is ours; otherwise what its holder wrote of itself."""
+    """Take the lock. Return None once it is ours, and otherwise what its holder wrote of itself."""
     if path in _held:
         return None
     descriptor = _open(Path(path))
@@ -42,7 +42,7 @@ def release(path: str) -> None:
 
 
 def other_holder(path: str) -> dict[str, Any] | None:
-    """What the lock's holder wrote of itself, if that is another process."""
+    """Return what the lock's holder wrote of itself, if that is another process."""
     if path in _held:
         return None
     try:
@@ -56,7 +56,7 @@ def other_holder(path: str) -> dict[str, Any] | None:
 
 
 def _open(path: Path) -> int:
-    """Every user of the host shares the file."""
+    """Open the lock file, or make it. Every user of the host shares the file."""
     with suppress(FileExistsError):
         path.parent.mkdir(parents=True)
         path.parent.chmod(0o1777)

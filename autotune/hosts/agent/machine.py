@@ -110,7 +110,10 @@ def holds(folder: str, pattern: str, at_any_depth: bool = True) -> bool:
 
 
 def make_folders(paths: list[str], open_to_all: bool = False) -> None:
-    """Docker would make a missing one as root. One that cannot be made here is left to it."""
+    """Make the folders as this user.
+
+    Docker would make a missing one as root. One that cannot be made here is left to it.
+    """
     for path in map(Path, paths):
         with suppress(OSError):
             path.mkdir(parents=True, exist_ok=True)
@@ -145,12 +148,12 @@ def which(program: str, path: str | None = None) -> str | None:
 
 
 def pythons(program: str) -> list[str]:
-    """Interpreters that may have huggingface_hub: this one, and the one that runs `program`."""
+    """Return interpreters that may have huggingface_hub: this one, and the one that runs `program`."""
     return list(dict.fromkeys(filter(None, [sys.executable, python_of(which(program) or "")])))
 
 
 def python_of(script: str) -> str | None:
-    """The interpreter that a script's first lines name, in any of the ways that installers write them."""
+    """Return the interpreter that a script's first lines name, in any of the ways that installers write them."""
     named = re.match(r"""#!(?:/bin/sh\n'''exec' ['"]?|\S*/env )?(\S*python[\d.]*)['"\s]""", read(script, 512) or "")
     return which(named[1]) if named else None
 
@@ -164,7 +167,7 @@ def free_port() -> int:
 
 
 def http_status(address: str, port: int, path: str) -> int | None:
-    """The status with which a server answers a GET; None if it does not answer."""
+    """Return the status with which a server answers a GET; None if it does not answer."""
     from http.client import HTTPConnection, HTTPException  # here, since it would slow every agent's start
 
     try:
@@ -188,7 +191,7 @@ def memory() -> Memory | None:
 
 
 def nvidia_smi(subject: str, fields: str) -> list[list[str]]:
-    """Rows of a query; none without a working nvidia-smi."""
+    """Return rows of a query; none without a working nvidia-smi."""
     output = nvidia_smi_output(f"--query-{subject}={fields}", "--format=csv,noheader,nounits")
     rows = csv.reader(output.splitlines(), skipinitialspace=True)
     return [row for row in rows if len(row) == fields.count(",") + 1]
@@ -204,7 +207,7 @@ def nvidia_smi_output(*arguments: str) -> str:
 
 
 def number(cell: str) -> float | None:
-    """None for `[N/A]` and `[Not Supported]`."""
+    """Read a number of nvidia-smi's. Return None for `[N/A]` and `[Not Supported]`."""
     found = re.match(r"\d+(\.\d+)?", cell)
     return float(found[0]) if found else None
 
@@ -221,7 +224,7 @@ def gpu() -> Gpu | None:
 
 
 def process(pid: int, *, unreaped: bool = False) -> Process | None:
-    """None once it has ended, or with `unreaped` only once its parent has taken over its processor time."""
+    """Read a process. Return None once it has ended, or with `unreaped` only once its parent has reaped it."""
     if not Path("/proc/self").exists():
         return _process_without_proc(pid)
     head, _, rest = (read(f"/proc/{pid}/stat", 4096) or "").rpartition(")")
@@ -252,7 +255,7 @@ def processes(*, unreaped: bool = False) -> Iterator[Process]:
 
 
 def family(*leaders: int) -> list[Process]:
-    """The processes in the leaders' sessions, and all that descend from them or from a leader."""
+    """Return the processes in the leaders' sessions, and all that descend from them or from a leader."""
     return family_among(list(processes()), leaders)
 
 

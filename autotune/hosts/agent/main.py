@@ -11,7 +11,10 @@ from contextlib import suppress
 
 
 def answer(silence_s: float | None) -> None:
-    """A dead link may never close its end, so `silence_s` without a word counts as the caller's leaving."""
+    """Answer calls until the caller is gone.
+
+    A dead link may never close its end, so `silence_s` without a word counts as the caller's leaving.
+    """
     _send({"id": 0, "result": None})
     for line in _lines(silence_s):
         try:

@@ -27,7 +27,7 @@ _LIBRARIES = re.compile(r"lib(llama|ggml|mtmd)")
 
 
 def digest(program: str, path: str | None, packages: list[str]) -> str | None:
-    """Of the program, llama.cpp's libraries beside it, and those of `packages` that its Python has."""
+    """Return a digest of the program, llama.cpp's libraries beside it, and those of `packages` that its Python has."""
     found = machine.which(program, path)
     if not found:
         return None

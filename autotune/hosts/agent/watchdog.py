@@ -49,7 +49,7 @@ class Extremes(TypedDict, total=False):
 
 
 def gpu_now() -> Extremes:
-    """The readings of this moment, over all the host's GPUs."""
+    """Return the readings of this moment, over all the host's GPUs."""
     found: Extremes = {}
     fields = "temperature.gpu,clocks.sm,utilization.gpu,clocks_throttle_reasons.active"
     for *cells, reasons in machine.nvidia_smi("gpu", fields):
@@ -94,7 +94,7 @@ class Watchdog:
         self._before = machine.memory()
 
     def start(self, floor: Floor, is_ready: Callable[[], bool]) -> None:
-        """Each on its own thread: nvidia-smi and Docker are slowest just when memory runs out."""
+        """Start each watch on its own thread: nvidia-smi and Docker are slowest just when memory runs out."""
         threading.Thread(target=self._watch_memory, args=(floor, is_ready), daemon=True).start()
         threading.Thread(target=self._watch_resident, daemon=True).start()
         threading.Thread(target=self._watch_cpu, args=(is_ready,), daemon=True).start()
@@ -149,7 +149,7 @@ class Watchdog:
             time.sleep(_GPU_EVERY_S)
 
     def _note_lasting(self, clocks: deque[float], loads: deque[load.GpuLoad], there_before: dict[str, str]) -> None:
-        """The middle one of the last samples, so that one odd sample counts for nothing."""
+        """Record the median of the last samples, so that one odd sample counts for nothing."""
         extremes = self.extremes
         if len(clocks) == _GPU_SAMPLES:
             clock = statistics.median(clocks)

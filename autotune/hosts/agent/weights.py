@@ -26,7 +26,7 @@ class WeightFiles(TypedDict):
 
 
 def at_path(path: str) -> WeightFiles | None:
-    """A folder, or a single file with the names of its neighbours."""
+    """Return a folder, or a single file with the names of its neighbours."""
     if not os.access(path, os.F_OK):
         return None
     single = not Path(path).is_dir()
@@ -40,7 +40,7 @@ def at_path(path: str) -> WeightFiles | None:
 
 
 def in_cache(repository: str, revision: str | None) -> WeightFiles | None:
-    """The snapshot that `revision` names in one repository's folder of a hub cache."""
+    """Return the snapshot that `revision` names in one repository's folder of a hub cache."""
     commit = (machine.read(f"{repository}/refs/{revision or 'main'}") or revision or "").strip()
     snapshots = list(Path(repository).glob("snapshots/*")) if os.access(repository, os.R_OK) else []
     if not commit and len(snapshots) == 1:  # fetched by its commit, which leaves no ref
@@ -52,7 +52,7 @@ def in_cache(repository: str, revision: str | None) -> WeightFiles | None:
 
 
 def whole_cache(hub: str) -> dict[str, WeightFiles]:
-    """Every model of a hub cache whose weights are all there, by its id."""
+    """Return every model of a hub cache whose weights are all there, by its id."""
     models = {}
     for repository in sorted(Path(hub).glob("models--*")):
         found = in_cache(str(repository), None)

@@ -36,13 +36,13 @@ def remember(stored: StoredStudy, command: str | None) -> None:
 
 
 def promise(stored: StoredStudy) -> None:
-    """It is due from now on, but only on the machine where it was given: a shared store runs nothing on another."""
+    """Make the command due, but only on the machine where it was given: a shared store runs nothing on another."""
     if (unattended_folder(stored) / _GIVEN).exists():
         write_text(unattended_folder(stored) / _DUE, "")
 
 
 def claim(stored: StoredStudy) -> bool:
-    """Whether it is due, and so this process's to run. While other workers go on, it is the last one's."""
+    """Say whether it is due, and so this process's to run. While other workers go on, it is the last one's."""
     with suppress(AutotuneError):  # a database that is down has no workers
         if stored.live_workers():
             return False
@@ -54,7 +54,7 @@ def claim(stored: StoredStudy) -> bool:
 
 
 def run(stored: StoredStudy, say: Callable[[str], None]) -> None:
-    """A command that fails is reported, and changes nothing about the study."""
+    """Run the --on-end command. A command that fails is reported, and changes nothing about the study."""
     given = json.loads((unattended_folder(stored) / _GIVEN).read_bytes())
     command, folder = given["command"], Path(given["folder"])
     masked, found = without_secrets(command)

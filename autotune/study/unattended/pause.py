@@ -37,7 +37,7 @@ def check(options: LaunchOptions, say: Callable[[str], None], *, is_new: bool = 
 
 
 def unpaused_servers(options: LaunchOptions) -> list[str]:
-    """A sentence for each server of the owner's that would share a host with the trials."""
+    """Return a sentence for each server of the owner's that would share a host with the trials."""
     sentences = []
     for host in options.hosts:
         with suppress(HostUnavailable), open_docker(host) as dockerd:
