@@ -41,7 +41,7 @@ from autotune.records import (
 )
 from autotune.search import propose
 from autotune.search.conversations import in_batches
-from autotune.space import METHOD, TOKENS, Knob, Settings, Space
+from autotune.space import METHOD, PREFIX_CACHING, TOKENS, Knob, Settings, Space, changes
 from autotune.store import Store
 from autotune.study.loop import run_trials
 
@@ -139,13 +139,14 @@ def _compile_knobs(spark: Any, knobs: Sequence[Knob]) -> tuple[str, ...]:
 def run_study(spark: Any, model: Any, budget_s: float, seed: int, lessons: Lessons | None = None, **goal: Any) -> Study:
     knobs = [Knob(name, tuple(values)) for name, values in model.KNOBS.items()]
     knobs += [Knob(TOKENS, tuple(counts), (METHOD, method)) for method, counts in model.TOKENS.items()]
+    # As in a real study, a recipe that differs from plain settings only by its prefix cache is its own reference.
     traffic = Workload("traffic", (spark.streams,), prompts=(Conversation(()),) * model.CONVERSATIONS)
     study = Study(
         "simulated",
         Space(tuple(knobs)),
         dict(spark.baseline),
         Goal(budget_s, objectives=("latency", "quality"), lead="latency", seed=seed, **goal),
-        plain=None if spark.plain == spark.baseline else dict(spark.plain),
+        plain=dict(spark.plain) if changes(spark.baseline, spark.plain).keys() - {PREFIX_CACHING} else None,
         probes=ProbeOptions((traffic,)),
         lessons=lessons,
         has_fast_loader=True,

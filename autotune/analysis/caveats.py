@@ -9,8 +9,7 @@ from dataclasses import replace
 from autotune.analysis import criteria
 from autotune.analysis.assessment import Assessment
 from autotune.cells import describe_errors
-from autotune.models import priors
-from autotune.models.figures import grouped
+from autotune.models.figures import Noise, grouped
 from autotune.models.interval import Interval
 from autotune.models.noise import BootNoise
 from autotune.records import Trial
@@ -32,7 +31,7 @@ def drift(assessment: Assessment) -> Interval | None:
     if not (gain := timing.estimates().gain(timing.lead, late, early)):
         return None
     # The drift itself must not count as noise, so the noise is the usual one, and not what these boots show.
-    return replace(gain, noise=BootNoise((), priors.STEP_TIME.noise)).interval()
+    return replace(gain, noise=BootNoise((), Noise(0.0, 0))).interval()
 
 
 def alarm(assessment: Assessment) -> str | None:

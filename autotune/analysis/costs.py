@@ -13,6 +13,7 @@ _RECENT = 30  # trials from which costs are learned
 _MARGIN = 1.1  # on what a step has cost so far; boots of one recipe differ by about a tenth
 _COMPILE_SHARE = 0.3  # of a boot, until a study shows its own: owners report 40 to 110 s beside boots of 210 s
 _USUAL_PHASES = ("speed", "checks", "divergence", "cells")  # that a search trial goes through
+_REBOOT_PHASES = ("speed", "checks", "cells")
 
 
 class Costs:
@@ -81,7 +82,8 @@ class Costs:
     def reboot_s(self) -> float:
         """One more boot of known settings with the recipe's own loader, and the probes that every trial gets."""
         boot_s = min((_spent(trial, "boot") for trial in self._own_loader), default=0.0)
-        return _MARGIN * boot_s + self.usual("speed", "checks", "cells") + self.exit_s
+        baseline_s = _spent(self._own_loader[0], *_REBOOT_PHASES) if self._own_loader else 0.0
+        return _MARGIN * boot_s + max(self.usual(*_REBOOT_PHASES), baseline_s) + self.exit_s
 
     @property
     def finals_s(self) -> float:

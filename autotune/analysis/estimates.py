@@ -17,7 +17,7 @@ import numpy as np
 from autotune.models import priors
 from autotune.models.acceptance import FLOOR
 from autotune.models.factors import Factors, Totals
-from autotune.models.figures import Figure, grouped, settings_key
+from autotune.models.figures import Figure, Noise, grouped, settings_key
 from autotune.models.fits import host_variance, log_gain
 from autotune.models.interval import Interval
 from autotune.models.memo import Floats
@@ -71,10 +71,10 @@ class Table:
 
 
 class Estimates:
-    """The figures of one cell. `measured` reads an objective off a trial, and `boot_spread` is the noise to expect."""
+    """The figures of one cell. `measured` reads an objective off a trial. See `BootNoise` for `unexplained`."""
 
-    def __init__(self, factors: Factors, measured: Callable[[Objective], Figure], boot_spread: float) -> None:
-        self.factors, self._measured, self._boot_spread = factors, measured, boot_spread
+    def __init__(self, factors: Factors, measured: Callable[[Objective], Figure], unexplained: Noise) -> None:
+        self.factors, self._measured, self._unexplained = factors, measured, unexplained
         self._tables: dict[Objective, Table] = {}
         self._noises: dict[Objective, BootNoise] = {}
 
@@ -133,7 +133,7 @@ class Estimates:
             sound = (trial for trial in table.trials if trial.outcome == "measured")
             alike = map(table.places, grouped(sound, lambda trial: (trial.host, settings_key(trial))).values())
             repeats = [(table.logs[places], table.own_variances(places)) for places in alike if len(places) > 1]
-            self._noises[objective] = BootNoise(repeats, self._boot_spread)
+            self._noises[objective] = BootNoise(repeats, self._unexplained)
         return self._noises[objective]
 
     # ---- Estimates

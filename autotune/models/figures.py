@@ -45,4 +45,4 @@ class Noise:
     """A pooled variance and its degrees of freedom."""
 
     variance: float
-    freedom: int
+    freedom: float

@@ -9,6 +9,7 @@ import numpy as np
 from scipy.special import ndtr
 
 from autotune.models import priors
+from autotune.models.figures import Noise
 from autotune.models.memo import Floats
 
 _DEVIATIONS = np.linspace(-3.0, 4.5, 31)  # of the log of the noise, in prior spreads
@@ -20,12 +21,15 @@ class BootNoise:
 
     A study repeats few boots, so the noise itself is uncertain, and margins are wider than a normal one would be.
     `repeats` holds, for each settings on each host, its boots' log figures and their sampling variances.
+    `unexplained` is the scatter that a regression of all boots on the knobs leaves.
     """
 
-    def __init__(self, repeats: Iterable[tuple[Floats, Floats]], expected: float) -> None:
-        spreads = np.maximum(expected * np.exp(priors.NOISE_SPREAD * _DEVIATIONS), priors.LEAST_NOISE)
+    def __init__(self, repeats: Iterable[tuple[Floats, Floats]], unexplained: Noise) -> None:
+        spreads = np.maximum(priors.BOOT_NOISE.median * np.exp(priors.BOOT_NOISE.spread * _DEVIATIONS), priors.LEAST_NOISE)
         self._variances = spreads**2
         log_weights = -(_DEVIATIONS**2) / 2
+        freedom = priors.UNEXPLAINED_WEIGHT * unexplained.freedom
+        log_weights -= freedom * (np.log(self._variances) + unexplained.variance / self._variances) / 2
         for logs, sampling in repeats:
             precisions = 1 / (self._variances[:, None] + sampling)
             means = precisions @ logs / precisions.sum(axis=1)

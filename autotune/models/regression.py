@@ -15,6 +15,7 @@ import numpy as np
 
 from autotune.models import priors
 from autotune.models.encoding import Encoding
+from autotune.models.figures import Noise
 from autotune.models.interval import Z95, Interval
 from autotune.models.memo import Floats, Ints
 from autotune.models.priors import Prior
@@ -57,9 +58,11 @@ class Fit:
         self._learn()
 
     @property
-    def boot_variance(self) -> float:
-        """The variance between boots that the knobs do not explain."""
-        return float(self._rest[1])
+    def boot_noise(self) -> Noise:
+        """The variance between boots that the knobs do not explain, and how many boots' worth of evidence it has."""
+        variance = float(self._rest[1])
+        freedom = variance * float(np.trace(self._precision))
+        return Noise(variance**2 * float(self._weights @ self._weights) / freedom, freedom)
 
     def contrast(self, terms: Sequence[tuple[float, Settings]]) -> Interval:
         """Return the sum of weight x figure over `terms`, whose weights add up to 0, with its 95% interval."""

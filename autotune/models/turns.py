@@ -14,7 +14,7 @@ from autotune.models.drafting import speed_shapes
 from autotune.models.encoding import Encoding
 from autotune.models.factors import HIT_SHARE, Factors
 from autotune.models.faults import Faults
-from autotune.models.figures import settings_key
+from autotune.models.figures import Noise, settings_key
 from autotune.models.fits import host_variance, observations
 from autotune.models.memo import Floats, Ints
 from autotune.models.mixed import Posterior
@@ -81,9 +81,9 @@ class TurnModel:
         return speed_shapes(self.acceptance.shapes(), self._costs, scale)
 
     @property
-    def boot_variance(self) -> float:
-        """The variance between boots that the knobs do not explain."""
-        return self._step.boot_variance
+    def boot_noise(self) -> Noise:
+        """The variance of step time between boots that the knobs do not explain."""
+        return self._step.boot_noise
 
     def _observed(self, levels: Posterior) -> Observations:
         variances = centred_variances(levels)[self._places] + [host_variance(trial) for trial in self._trials]

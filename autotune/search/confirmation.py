@@ -28,6 +28,9 @@ def leaves_room(assessment: Assessment, budget: Budget, searches: int) -> bool:
     pass_s = len(assessment.scoring.items) * budget.costs.item_s(leader.measured[-1].speed)
     # A long study keeps the time for a second finalist, in case the first fails.
     finals_s = math.ceil(fresh / 2) * (budget.costs.finals_s + pass_s)
+    if assessment.challengers and assessment.study.goal.trials is None and not assessment.needs_repair:
+        # A small gain takes more boots to show.
+        fresh += sum(criteria.NOTICED_GAIN / 2 < assessment.gain(leader) < gain for gain in policy.SMALL_GAINS)
     return budget.fits(searches, fresh, min(finals_s, policy.MOST_RESERVED * budget.total_s))
 
 

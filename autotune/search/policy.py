@@ -60,6 +60,7 @@ ASKS, POPULATION = 12, 12  # for Optuna's own samplers: tries for new settings, 
 # Trials that a study must afford before it keeps back each further fresh boot. Under a time budget a boot is better
 # spent on the search, and the time that is left over buys more.
 TRIALS_FOR_FRESH, TIMED_TRIALS_FOR_FRESH = (5, 6, 10, 16), (4, 28, 44, 70)
+SMALL_GAINS = (0.2, 0.1)  # in log speed: one more is kept back for each that the leader is below
 WANTED_MARGIN = 1.03  # spare time buys fresh boots until the interval is this narrow
 SPARE_FRESH, MOST_FRESH = 4, 12  # in a study: for precision or a small gain, and for a gain that would be noticed
 MOST_RESERVED = 0.5  # for confirmation
