@@ -19,9 +19,8 @@ Purpose = Literal["baseline", "reference", "search", "repeat", "confirmation", "
 State = Literal["running", "interrupted", "finished"]
 Objective = str  # a key of `objectives.OBJECTIVES`
 Sampler = Literal["default", "tpe", "nsga2", "random", "grid"]
-# The failures that decisions tell apart: replies that break only while requests overlap, a fault of autotune's own,
-# and a crash at boot that the fast weight loader may have caused.
-FailureKind = Literal["other", "overlap", "own", "loader"]
+# The failures that decisions tell apart: replies that break only while requests overlap, and a fault of autotune's own.
+FailureKind = Literal["other", "overlap", "own"]
 LauncherName = Literal["docker", "process", "sparkrun"]
 
 LOCAL = "local"

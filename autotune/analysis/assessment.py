@@ -209,7 +209,7 @@ class Assessment:
             candidate
             for candidate, chance in zip(self.evidence.sound, endurance, strict=True)
             if self.is_eligible(candidate)
-            and (chance > 1 / 2 or candidate.soaked or candidate is self.evidence.baseline)
+            and (chance > 1 - criteria.HOPELESS_RISK or candidate.soaked or candidate is self.evidence.baseline)
         ]
 
     @cached_property

@@ -31,7 +31,8 @@ def unverified(assessment: Assessment, chosen: Candidate) -> Iterator[str]:
         yield "Your recipe did not run the quality tests, to save time. The score is set against plain settings."
     if ignored := blind_checks(evidence.reference_trial):
         checks = f"{', '.join(ignored)} check{'s' * (len(ignored) > 1)}"
-        yield f"The {checks} could show nothing, since the reference does not pass reliably either."
+        whose = "your recipe does" if evidence.reference is evidence.baseline else "plain settings do"
+        yield f"The {checks} could show nothing, since {whose} not pass reliably either."
     if any(check.name == "thinking" and check.passed is None for check in chosen.measured[-1].checks):
         yield "The checks with thinking on could show nothing, since the model was still thinking at their token limit."
     tested, recorded = long_context_of(chosen.measured), longest_recorded_prompt(assessment.study)

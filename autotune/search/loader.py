@@ -11,18 +11,18 @@ _HURRIED: tuple[Purpose, ...] = ("search", "reference", "repeat")
 
 
 def uses_fast_loader(study: Study, purpose: Purpose) -> bool:
-    """Tell whether to use it. After a crash it is left out, unless those settings crash without it too."""
-    suspected = {settings_key(trial) for trial in study.trials if trial.failure and trial.failure.kind == "loader"}
+    """Tell whether to use it. It is dropped once it may have failed a boot, unless those settings fail anyway."""
+    suspected = {settings_key(t) for t in study.trials if t.outcome == "interrupted" and may_be_loaders_fault(study, t)}
     crashed = {settings_key(trial) for trial in study.trials if trial.outcome == "crashed" and trial.stage == "boot"}
     return study.has_fast_loader and purpose in _HURRIED and suspected <= crashed
 
 
-def may_be_loaders_fault(study: Study, crashed: Trial) -> bool:
-    """Tell whether a trial crashed while booting with the fast loader, which has not yet loaded these weights."""
-    if not crashed.fast_loader or crashed.stage != "boot":
+def may_be_loaders_fault(study: Study, failed: Trial) -> bool:
+    """Tell whether a trial ended while booting with the fast loader, which has never loaded these weights."""
+    if not failed.fast_loader or failed.stage != "boot":
         return False
     loaded = [_weights(trial.settings) for trial in study.trials if trial.fast_loader and trial.boot]
-    return _weights(crashed.settings) not in loaded
+    return _weights(failed.settings) not in loaded
 
 
 def _weights(settings: Settings) -> tuple[Value, ...]:

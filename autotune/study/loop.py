@@ -184,9 +184,7 @@ class _Loop:
             trial = replace(trial, outcome="crashed", failure=death.failure)
             if may_be_loaders_fault(study, trial):
                 cause = f"{death.failure.cause.rstrip('.')}, with the fast weight loader"
-                trial = replace(
-                    trial, outcome="interrupted", failure=replace(death.failure, cause=cause, kind="loader")
-                )
+                trial = replace(trial, outcome="interrupted", failure=replace(death.failure, cause=cause))
         except HostUnavailable as error:
             self._end(study, _interrupted(trial, str(error)), clock, final=False)
             raise
