@@ -25,7 +25,9 @@ class BootNoise:
     """
 
     def __init__(self, repeats: Iterable[tuple[Floats, Floats]], unexplained: Noise) -> None:
-        spreads = np.maximum(priors.BOOT_NOISE.median * np.exp(priors.BOOT_NOISE.spread * _DEVIATIONS), priors.LEAST_NOISE)
+        spreads = np.maximum(
+            priors.BOOT_NOISE.median * np.exp(priors.BOOT_NOISE.spread * _DEVIATIONS), priors.LEAST_NOISE
+        )
         self._variances = spreads**2
         log_weights = -(_DEVIATIONS**2) / 2
         freedom = priors.UNEXPLAINED_WEIGHT * unexplained.freedom
