@@ -20,6 +20,7 @@ ENVIRONMENT = {
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # two processes in place of three
     "TORCHDYNAMO_DISABLE": "1",  # a request for logprobs would compile C++, and the image has no compiler
+    "TORCH_COMPILE_DISABLE": "1",  # for the same reason, in a trial without --enforce-eager
 }
 _LOADED_LATE = (
     "libm.so.6",
