@@ -1,10 +1,14 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint lock
+.PHONY: demo benchmark test lint lock
 
 demo: .venv/.demo
 	$(BIN)/autotune demo
+
+# The headline figures: 100 simulated owners at each of three budgets. It takes about 20 minutes of one core.
+benchmark: .venv/.dev
+	$(BIN)/python benchmarks/score.py --tuner benchmarks/search.py:tune --first-seed 9000
 
 test: .venv/.dev
 	$(BIN)/python -m compileall -q autotune tests/support

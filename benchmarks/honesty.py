@@ -2,7 +2,7 @@
 
     python benchmarks/honesty.py --studies 200
 
-Where no knob matters, `better` should come at most 5% of the time. Where knobs do matter, the 95% intervals of the
+Where no knob matters, `better` should come at most 2.5% of the time. Where knobs do matter, the 95% intervals of the
 verdict should cover the truth at least 90% of the time. Exits 1 if either fails. Every figure is simulated.
 """
 
@@ -21,9 +21,9 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from tests.support.simulator import World, random_world, run
 
 LIMITS = {"6 trials": {"trials": 6}, "12 trials": {"trials": 12}, "3 hours": {"budget_s": 3 * 3600}}
-MOST_FALSE = 0.05
+MOST_FALSE = 0.025
 LEAST_COVERED = 0.9
-TEXT_LUCK = 0.15  # owners report 9-18% a prompt
+TEXT_NOISE = 0.15  # owners report 9-18% a prompt
 
 
 def covers(interval: Interval | None, truth: float) -> list[bool]:
@@ -32,12 +32,12 @@ def covers(interval: Interval | None, truth: float) -> list[bool]:
 
 
 def no_knob_matters(seed: int) -> World:
-    """Drafts cost just what they gain, and each settings has its own luck with each text, the same on every boot."""
+    """Drafts cost just what they gain, and each settings has its own acceptance on each text, the same on every boot."""
     drafts = [{METHOD: "lookup"}, {METHOD: "draft"}]
     return World(
         yields=[(part, 2.5) for part in drafts],
         gains=[(part, 1 / 2.5) for part in drafts],
-        text_luck=TEXT_LUCK,
+        text_noise=TEXT_NOISE,
         counters=seed % 4 > 1,
         drift_per_hour=0.005 * (seed % 3 - 1),
         seed=seed,

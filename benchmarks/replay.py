@@ -29,12 +29,15 @@ SWEEP_REPLY_TOKENS = 300
 class Replay:
     """A Spark, and its one server, that answer from a table."""
 
-    streams = 1
+    streams, seats = 1, 1
 
     def __init__(self, baseline: Settings, turn: Callable[[Settings, int], dict[str, Any]]) -> None:
         self.clock, self.baseline, self.plain, self._turn = 0.0, baseline, baseline, turn
 
-    def boot(self, settings: Settings) -> Replay:
+    def is_compiled(self, settings: Settings) -> bool:
+        return True
+
+    def boot(self, settings: Settings, *, fast_loader: bool) -> Replay:
         self.clock, self._settings = self.clock + BOOT_S, settings
         return self
 

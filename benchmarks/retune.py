@@ -1,19 +1,18 @@
 """Does `--from` halve the time of a re-tune? Simulated studies after a small change, with and without the earlier one.
 
-    python benchmarks/retune.py FOLDER --hours 4 --seeds 50
+    python benchmarks/retune.py --hours 4 --seeds 50
 
-FOLDER holds the simulator, `spark_model.py`, and its scorer, `score.py`. Every figure is simulated.
+Every figure is simulated.
 """
 
 from __future__ import annotations
 
 import argparse
-import importlib
 import random
-import sys
-from types import ModuleType
 from typing import Any
 
+import score
+import spark_model as model
 from search import run_study, tune
 
 from autotune.analysis.lessons import lessons_from
@@ -22,7 +21,7 @@ DRIFT = 0.03  # of each effect on speed
 NEW_SEEDS = 1_000_000  # added to a seed, for a new image's noise and text
 
 
-def after_a_new_image(model: ModuleType, seed: int) -> Any:
+def after_a_new_image(seed: int) -> Any:
     """The same owner and recipe. Every effect moves a little, one crash is cured, and replies are worded otherwise."""
     truth, rng = model.Truth(seed), random.Random(f"new image {seed}")
     for gains in (truth.step_gain, truth.prefill_gain):
@@ -38,29 +37,26 @@ def after_a_new_image(model: ModuleType, seed: int) -> Any:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("folder")
     parser.add_argument("--hours", type=float, default=4, help="of the first study")
     parser.add_argument("--seeds", type=int, default=50)
     parser.add_argument("--first-seed", type=int, default=0)
     arguments = parser.parse_args()
-    sys.path.insert(0, arguments.folder)
-    model, score = map(importlib.import_module, ("spark_model", "score"))
     public, whole_s = score.public_part(model), arguments.hours * 3600
-    rows: dict[str, list[tuple[bool, bool, float]]] = {}
+    rows: dict[str, list[score.Marks]] = {}
     for seed in range(arguments.first_seed, arguments.first_seed + arguments.seeds):
         lessons = lessons_from(run_study(model.Spark(model.Truth(seed), seed), public, whole_s, seed))
-        truth = after_a_new_image(model, seed)
+        truth = after_a_new_image(seed)
         for name, budget_s, known in (
             ("afresh, in the same time", whole_s, None),
             ("afresh, in half the time", whole_s / 2, None),
             ("--from, in half the time", whole_s / 2, lessons),
         ):
             spark = model.Spark(truth, truth.seed)
-            pick = tune(spark, public, budget_s, seed, lessons=known)
-            rows.setdefault(name, []).append(score.judge(truth, pick, late=spark.clock > budget_s))
+            verdict = tune(spark, public, budget_s, seed, lessons=known)
+            rows.setdefault(name, []).append(score.judge(truth, *verdict, late=spark.clock > budget_s))
     for name, verdicts in rows.items():
-        right, harmful, _ = map(sum, zip(*verdicts, strict=True))
-        print(f"{name}   right {right} of {len(verdicts)}   harmful {harmful}")
+        counts = (f"{mark} {sum(row[mark] for row in verdicts)}" for mark in ("settled", "right", "harmful"))
+        print(name, *counts, f"of {len(verdicts)}", sep="   ")
 
 
 if __name__ == "__main__":
