@@ -13,7 +13,7 @@ from autotune.objectives import OBJECTIVES
 from autotune.records import Objective, Trial
 from autotune.report import amounts, markdown, wording
 from autotune.report.blocks import Table, Text
-from autotune.report.review import Review
+from autotune.report.review import Review, figure
 from autotune.report.sections import effects
 from autotune.report.sections.failures import evidence
 from autotune.report.spreadsheet import column, figures
@@ -72,13 +72,17 @@ def trial_contents(review: Review, trial: Trial) -> RunContents:
     remarks = [word for word in (trial.purpose, trial.outcome) if word not in ("baseline", "search", "measured")]
     name = f"{trial.number}: {wording.clip(wording.label(review.study, trial.settings), 180)}"
     is_chosen = verdict is not None and verdict.trial == trial.number
+    is_on_first_page = is_chosen or trial.number in (0, *review.findings.front)
+    estimate = amounts.amount(review.lead, figure(review.candidate_of(trial.number), review.lead))
     tags = {
         "outcome": trial.outcome,
         "cause": trial.cause,
         "purpose": trial.purpose,
         "host": trial.host,
         "front": spell(trial.number in review.findings.front),
-        "first_page": spell(is_chosen or trial.number in (0, *review.findings.front)),
+        "first_page": spell(is_on_first_page),
+        # MLflow shows the verdict's first line above this one boot's metrics, so the table has its figure too.
+        "estimate_over_all_boots": estimate if is_on_first_page else None,
         "verdict": verdict.kind if verdict and is_chosen else None,
     }
     if trial.outcome != "measured":  # any other description is the owner's own note
@@ -159,10 +163,12 @@ def _saved_views(review: Review) -> dict[str, str]:
     """Return the tags of MLflow's saved views. They sort by a metric, which also unfolds the child runs."""
     goal = review.study.goal
     lead = review.lead
-    shown = dict.fromkeys(map(_metric, (lead, *goal.objectives, *amounts.NOTICED)))
+    shown = dict.fromkeys(map(_metric, (*goal.objectives, *amounts.NOTICED)))
     knobs = list(dict.fromkeys(knob.name for knob in review.study.space.knobs))[:_MOST_KNOB_COLUMNS]
     leading = {  # with their widths in pixels
         "attributes.`Run Name`": 300,
+        f"metrics.`{_metric(lead)}`": 130,
+        "tags.`estimate_over_all_boots`": 200,
         **{f"metrics.`{name}`": 130 for name in shown},
         "tags.`verdict`": 100,
         "tags.`front`": 80,

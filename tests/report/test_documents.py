@@ -22,6 +22,7 @@ def test_a_study_has_the_contracts_keys_and_null_for_what_was_not_measured():
     assert (document["verdict"]["kind"], document["verdict"]["trial"]) == ("better", 4)
     assert document["verdict"]["speedup"]["low"] < 1.3 < document["verdict"]["speedup"]["high"]
     assert (document["verdict"]["objective"], document["verdict"]["capacity"]) == ("speed", None)
+    assert [document["verdict"][side]["kv_tokens"] for side in ("before", "after")] == [900_000, 900_000]
     assert 4 in document["front"]
     assert document["trials"][0]["latency_ms"] == pytest.approx(180 + 199 * 20, rel=0.03)
     assert document["trials"][0]["latency_ms"] == document["trials"][0]["workloads"][0]["latency_ms"]

@@ -114,6 +114,9 @@ def test_every_view_gives_the_same_estimates_before_and_after(review, texts):
             assert value == pytest.approx(ranking[candidate.trial]["objectives"][objective]["estimate"])
             number = amounts.cell(objective, value).split()[0]
             assert [view for view, text in texts.items() if not re.search(rf"(?<![\d.]){number}\b", text)] == []
+        assert document["verdict"][f"{side}_sample"]["timed_turns"] > 0
+        tags = runs.trial_contents(review, review.trial(candidate.trial)).tags
+        assert tags["estimate_over_all_boots"] == amounts.amount(review.lead, figure(candidate, review.lead))
         if candidate.trial in front:
             value = document["verdict"][side][keys[review.lead]]
             assert results.front[review.lead][candidate.trial] == pytest.approx(value)

@@ -23,19 +23,18 @@ def knobs(review: Review) -> Iterator[Block]:
     if not (tested := _tested(found.effects)):
         return
     yield from effect_charts(review, tested)
-    contributions = found.contributions if len(found.contributions) > 1 else ()  # a sole change is among the effects
     groups = {
         "": tested,
         "What two changes do together, beyond their own effects": _tested(found.interactions),
-        "What each of the winner's changes adds to the others": _tested(contributions),
+        "What each of the winner's changes adds to the others": _tested(found.contributions),
     }
     for title, effects in groups.items():
         if effects:
             yield from [Text(title, "heading")] if title else []
             yield Table([_row(review, effect) for effect in effects], prose=("Change",), title="Change")
     legend = (
-        "Each figure is an estimated gain with its 95% interval, over the trials with that change. Plus is better: "
-        "a shorter time, a higher rate, a larger pool. Quality is in points."
+        "Each figure is an estimated gain with its 95% interval. Plus is better: a shorter time, a higher rate, a "
+        "larger pool. Quality is in points."
     )
     if untested := [wording.brief(effect.values) for effect in found.effects if effect not in tested]:
         legend += f" Not measured by itself: {'; '.join(untested)}."
@@ -52,7 +51,7 @@ def gains(review: Review, effect: Effect) -> dict[Objective, Interval | None]:
 
 def effect_charts(review: Review, effects: Sequence[Effect]) -> Iterator[Chart]:
     speedups = [(change(review, e), _gained(e.speedup), _colour(review, e)) for e in effects if e.speedup]
-    scores = [(change(review, e), e.quality, _COLOURS[amounts.tone_of(e.quality, 0)]) for e in effects if e.quality]
+    scores = [(change(review, e), e.quality, _COLOURS[_points(e.quality).tone]) for e in effects if e.quality]
     lead = amounts.quantity(review.lead)
     gained = amounts.gain_name(review.lead).removeprefix("the ").capitalize()
     for name, subject, rows, label in (
@@ -77,7 +76,7 @@ def _row(review: Review, effect: Effect) -> dict[str, str]:
         OBJECTIVES[objective].label: gain and amounts.with_interval(gain, wording.percent, 1)
         for objective, gain in gains(review, effect).items()
     }
-    cells["Quality"] = effect.quality and amounts.with_interval(effect.quality, _signed_points, 0)
+    cells["Quality"] = effect.quality and _points(effect.quality)
     row = {"Change": change(review, effect)}
     for column, cell in cells.items():
         is_misleading = cell and cell.tone == "good" and review.is_avoided(effect.values)
@@ -85,8 +84,8 @@ def _row(review: Review, effect: Effect) -> dict[str, str]:
     return row
 
 
-def _signed_points(points: float) -> str:
-    return f"{points:+z.2f}" if abs(points) < 0.995 else f"{points:+.1f}"
+def _points(gained: Interval) -> Toned:
+    return amounts.with_interval(gained, lambda points: f"{points:+z.2f}" if abs(points) < 1 else f"{points:+.1f}", 0)
 
 
 def _colour(review: Review, effect: Effect) -> str:

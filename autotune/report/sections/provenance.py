@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import re
 import shlex
 from collections.abc import Iterator
 from datetime import datetime
@@ -28,7 +29,8 @@ def subtitle(study: Study) -> list[str]:
 def diff(review: Review) -> Iterator[Block]:
     if review.tuned is None or review.original is None or review.chosen is review.baseline:
         return
-    before, after = review.original.splitlines(), review.tuned.splitlines()
+    # An export begins with comments that repeat the verdict.
+    before, after = (re.sub(r"(?m)^# autotune:.*\n", "", text).splitlines() for text in (review.original, review.tuned))
     if lines := list(difflib.unified_diff(before, after, "original", "tuned", n=2, lineterm="")):
         yield Code("\n".join(lines), "diff")
 
