@@ -32,7 +32,7 @@ def covers(interval: Interval | None, truth: float) -> list[bool]:
 
 
 def no_knob_matters(seed: int) -> World:
-    """Drafts cost just what they gain, and each settings has its own acceptance on each text, the same on every boot."""
+    """Drafts cost just what they gain. Each settings has its own acceptance on each text, the same on every boot."""
     drafts = [{METHOD: "lookup"}, {METHOD: "draft"}]
     return World(
         yields=[(part, 2.5) for part in drafts],

@@ -62,8 +62,8 @@ class Assessment:
     def gain(self, candidate: Candidate) -> float:
         """Return its expected log speed-up: the model's, kept within what its own boots allow."""
         predicted = float(self._predictions[0][self._places[candidate.key]])
-        own = self.speedup(candidate) if predicted > 0 else None
-        return min(predicted, math.log(own.high)) if own and own.high else predicted
+        own = self.speedup(candidate)
+        return min(max(predicted, math.log(own.low)), math.log(own.high)) if own and own.low and own.high else predicted
 
     def gain_error(self, candidate: Candidate) -> float:
         return float(self._predictions[1][self._places[candidate.key]])

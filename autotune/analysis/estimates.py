@@ -76,6 +76,7 @@ class Estimates:
     def __init__(self, factors: Factors, measured: Callable[[Objective], Figure], unexplained: Noise) -> None:
         self.factors, self._measured, self._unexplained = factors, measured, unexplained
         self._tables: dict[Objective, Table] = {}
+        self._turn_gains: dict[Measure, tuple[Floats, ...]] = {}
         self._noises: dict[Objective, BootNoise] = {}
 
     # ---- Each boot's figure
@@ -105,10 +106,12 @@ class Estimates:
 
     def turn_gains(self, measure: Measure) -> tuple[Floats, ...]:
         """Return each boot's figure on the mean turn, and its derivatives in the logs of prefill and decode time."""
-        factors, traffic = self.factors, self.factors.traffic
-        prefill_s = np.exp(factors.prefill.mean) * traffic.uncached_tokens(self.hit_shares)
-        decode_s = np.exp(factors.step.mean - self._tokens_per_step[0]) * traffic.mean_reply_tokens
-        return turn_gains(measure, prefill_s, decode_s, traffic.mean_reply_tokens)
+        if measure not in self._turn_gains:
+            factors, traffic = self.factors, self.factors.traffic
+            prefill_s = np.exp(factors.prefill.mean) * traffic.uncached_tokens(self.hit_shares)
+            decode_s = np.exp(factors.step.mean - self._tokens_per_step[0]) * traffic.mean_reply_tokens
+            self._turn_gains[measure] = turn_gains(measure, prefill_s, decode_s, traffic.mean_reply_tokens)
+        return self._turn_gains[measure]
 
     def _turn_table(self, measure: Measure) -> Table:
         factors = self.factors

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -51,8 +51,8 @@ class Fit:
     def __init__(self, encoding: Encoding, seen: Observations, prior: Prior, shapes: Sequence[Shape] = ()) -> None:
         self.encoding, self.seen, self._shapes = encoding, seen, shapes
         self._prior_mains = np.array([(prior.effect * prior.knobs.get(k.name, 1)) ** 2 for k in encoding.knobs])
-        # What belongs to one settings alone, the noise between boots, and a factor on the sampling variances.
-        self._prior_rest = np.array([(prior.effect * priors.REMAINDER_SHARE) ** 2, prior.noise**2, 1.0])
+        # The variances of what belongs to one settings alone, and of the noise between boots.
+        self._prior_rest = np.array([(prior.effect * priors.REMAINDER_SHARE) ** 2, prior.noise**2])
         self._mains, self._rest = self._prior_mains, self._prior_rest
         self._pairs = self._prior_pairs()
         self._learn()
@@ -61,8 +61,8 @@ class Fit:
     def boot_noise(self) -> Noise:
         """The variance between boots that the knobs do not explain, and how many boots' worth of evidence it has."""
         variance = float(self._rest[1])
-        freedom = variance * float(np.trace(self._precision))
-        return Noise(variance**2 * float(self._weights @ self._weights) / freedom, freedom)
+        freedom = variance * float(np.trace(self.precision))
+        return Noise(variance**2 * float(self.weights @ self.weights) / freedom, freedom)
 
     def contrast(self, terms: Sequence[tuple[float, Settings]]) -> Interval:
         """Return the sum of weight x figure over `terms`, whose weights add up to 0, with its 95% interval."""
@@ -73,7 +73,7 @@ class Fit:
         return Interval(estimate, estimate - margin, estimate + margin)
 
     def mean(self, codes: Ints) -> Floats:
-        mean: Floats = self._shape_mean(codes) + self._to_seen(codes) @ self._weights
+        mean: Floats = self._shape_mean(codes) + self._to_seen(codes) @ self.weights
         return mean
 
     def level(self, row: Ints) -> float:
@@ -86,7 +86,7 @@ class Fit:
 
     def covariance(self, codes: Ints) -> Floats:
         cross = self._to_seen(codes)
-        return self._kernel(codes[:, None], codes[None]) - cross @ self._precision @ cross.T
+        return self._kernel(codes[:, None], codes[None]) - cross @ self.precision @ cross.T
 
     def against(self, codes: Ints, anchor: Ints) -> tuple[Floats, Floats]:
         """Return the mean and standard deviation of each row's figure less the figure of the one row `anchor`."""
@@ -94,8 +94,8 @@ class Fit:
         to_seen, own = self._to_seen(rows), self._kernel(rows, rows)
         cross = to_seen[1:] - to_seen[0]
         prior = own[1:] - 2 * self._kernel(codes, one) + own[0]
-        variance = prior - ((cross @ self._precision) * cross).sum(axis=1)
-        mean = self._shape_mean(codes) - self._shape_mean(one) + cross @ self._weights
+        variance = prior - ((cross @ self.precision) * cross).sum(axis=1)
+        mean = self._shape_mean(codes) - self._shape_mean(one) + cross @ self.weights
         return mean, np.sqrt(np.maximum(variance, 1e-12))
 
     def _learn(self) -> None:
@@ -104,17 +104,18 @@ class Fit:
         left, right = seen.codes[:, None], seen.codes[None]
         alike = self._alike(left, right).reshape(len(self._mains), count * count)
         same_host = seen.hosts[:, None] == seen.hosts
-        rest = np.stack([(left == right).all(axis=-1), np.eye(count), np.diag(seen.variances)]).reshape(3, -1)
+        rest = np.stack([(left == right).all(axis=-1), np.eye(count)]).reshape(2, -1)
         targets = seen.values - self._shape_mean(seen.codes)
         targets = targets - targets.mean()
         fixed = same_host * _FREE_LEVEL * (targets.var() + self._prior_mains.sum()) + self._shape_kernel(left, right)
+        fixed += np.diag(seen.variances)
         for round_ in range(_ROUNDS + 1):
             learned = self._combine(alike) + self._rest @ rest
-            self._precision = np.linalg.inv(fixed + learned.reshape(count, count))
-            self._weights = self._precision @ targets
+            self.precision = np.linalg.inv(fixed + learned.reshape(count, count))
+            self.weights = self.precision @ targets
             if round_ == _ROUNDS:
                 return
-            size, freedom = np.outer(self._weights, self._weights).ravel(), self._precision.ravel()
+            size, freedom = np.outer(self.weights, self.weights).ravel(), self.precision.ravel()
             self._mains = _revised(self._mains, self._prior_mains, alike @ size, alike @ freedom)
             self._rest = _revised(self._rest, self._prior_rest, rest @ size, rest @ freedom)
             pair_size, pair_freedom = (alike * size) @ alike.T, (alike * freedom) @ alike.T
@@ -156,6 +157,21 @@ class Fit:
         one, other = (sum(s.factors[side[..., s.column]] for s in self._shapes) for side in (left, right))
         kernel: Floats = np.einsum("...f,...f->...", one, other)
         return kernel
+
+
+def without_shared_noise(one: Fit, other: Fit) -> tuple[Observations, Observations]:
+    """Correct two figures of the same boots for each other's noise, as a control variate does.
+
+    A slow boot is slow at everything. What one regression leaves unexplained thus predicts part of the other's noise,
+    as far as their residuals are seen to agree. Their covariance comes from one step of Fisher scoring.
+    """
+    information = float((one.precision * other.precision).sum()) + priors.SHARED_NOISE**-4
+    most = min(fit.boot_noise.variance for fit in (one, other))
+    covariance = min(max(float(one.weights @ other.weights) / information, 0.0), most)
+    return (
+        replace(one.seen, values=one.seen.values - covariance * other.weights),
+        replace(other.seen, values=other.seen.values - covariance * one.weights),
+    )
 
 
 def _revised(variance: Floats, prior: Floats, size: Floats, freedom: Floats) -> Floats:

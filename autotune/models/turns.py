@@ -14,11 +14,11 @@ from autotune.models.drafting import speed_shapes
 from autotune.models.encoding import Encoding
 from autotune.models.factors import HIT_SHARE, Factors
 from autotune.models.faults import Faults
-from autotune.models.figures import Noise, settings_key
+from autotune.models.figures import settings_key
 from autotune.models.fits import host_variance, observations
 from autotune.models.memo import Floats, Ints
 from autotune.models.mixed import Posterior
-from autotune.models.regression import Fit, Observations, Shape
+from autotune.models.regression import Fit, Observations, Shape, without_shared_noise
 from autotune.objectives import Measure
 from autotune.space import PREFIX_CACHING
 
@@ -62,28 +62,28 @@ class TurnModel:
         steps = self._observed(factors.step)
         if factors.counts_steps:
             self._costs = self.acceptance.drafting.cost_shapes(self._codes, steps.values)
-            self._step = Fit(encoding, steps, priors.STEP_TIME, self._costs)
+            step_prior, shapes = priors.STEP_TIME, self._costs
         else:
             # The time of a token holds both drafting's cost and its yield, of which only the priors are known.
             implied_steps = steps.values + self.acceptance.mean(self._codes)
             self._costs = self.acceptance.drafting.cost_shapes(self._codes, implied_steps)
-            self._step = Fit(encoding, steps, priors.WHOLE_FIGURE, self.shapes(-1.0))
-
-        prior = priors.PREFILL_TIME
+            step_prior, shapes = priors.WHOLE_FIGURE, self.shapes(-1.0)
+        prefill_prior = priors.PREFILL_TIME
         if not factors.counts_hits:
-            prior = replace(prior, knobs={**prior.knobs, PREFIX_CACHING: priors.UNCOUNTED_CACHE})
-        self._prefill = Fit(encoding, self._observed(factors.prefill), prior)
+            prefill_prior = replace(
+                prefill_prior, knobs={**prefill_prior.knobs, PREFIX_CACHING: priors.UNCOUNTED_CACHE}
+            )
+
+        step = Fit(encoding, steps, step_prior, shapes)
+        self.boot_noise = step.boot_noise  # the variance between boots that the knobs do not explain
+        steps, prefills = without_shared_noise(step, Fit(encoding, self._observed(factors.prefill), prefill_prior))
+        self._step, self._prefill = Fit(encoding, steps, step_prior, shapes), Fit(encoding, prefills, prefill_prior)
         self._hit_shares = factors.hit_shares[self._places]
         self._lost_hits = self._fit_lost_hits()
 
     def shapes(self, scale: float = 1.0) -> list[Shape]:
         """Return `scale` times the log decode speed along each token count knob."""
         return speed_shapes(self.acceptance.shapes(), self._costs, scale)
-
-    @property
-    def boot_noise(self) -> Noise:
-        """The variance of step time between boots that the knobs do not explain."""
-        return self._step.boot_noise
 
     def _observed(self, levels: Posterior) -> Observations:
         variances = centred_variances(levels)[self._places] + [host_variance(trial) for trial in self._trials]

@@ -142,7 +142,7 @@ class Race:
         if math.isinf(self.budget.total_s) or pass_s <= policy.CHEAP_SUITE * self.budget.costs.trial_s:
             return not self._is_dominated()
         risk = self.assessment.risk(self._candidate)
-        is_urgent = self._leads and should_run_suite_early(risk=risk, remaining_s=self._left_s, suite_s=pass_s)
+        is_urgent = should_run_suite_early(risk=risk, remaining_s=self._left_s, suite_s=pass_s) and self._leads
         return is_urgent or self._wins_another_cell
 
     @property

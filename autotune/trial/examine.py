@@ -69,8 +69,9 @@ class _Examination:
             return failure
         if self._trial.purpose == "confirmation" and not self._running.is_baseline:
             examine_long_context(self._running)
-        send_further(self._running, self._running.race())
-        race = self._running.race()
+        send_further(self._running, race := self._running.race())
+        if self._trial.further:
+            race = self._running.race()
         if failure := self._corruption() or self._under_load(race):
             return failure
         suite = self._study.suite
