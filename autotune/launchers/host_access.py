@@ -65,7 +65,9 @@ def _mounts(host: Host, launch: Launch) -> Iterator[str]:
         holds_weights = any(path.is_relative_to(source) and _are_weights(host, path) for path in weights)
         if not (is_read_only and holds_weights) or home.is_relative_to(source):
             yield f"mounts {mount.source} at {mount.target}, {'read-only' if is_read_only else 'writable'}"
-    yield from (f"mounts the volumes of the container {name}" for name in layout.options.get("volumes_from", ()))
+    for flag, container in launch.docker_flags:
+        if flag == "--volumes-from":
+            yield f"mounts the volumes of the container {container}"
 
 
 def _are_weights(host: Host, path: PurePosixPath) -> bool:

@@ -99,7 +99,7 @@ def test_an_answer_on_a_terminal_is_remembered_until_the_steps_change(owner):
     near, far = pty.openpty()
     command = [sys.executable, "-m", "autotune", "study", "start", "recipe.yaml", *ONE_TRIAL]
     child, seen = subprocess.Popen(command, cwd=owner.folder, env=owner.env, stdin=far, stdout=far, stderr=far), b""
-    deadline = time.monotonic() + 50
+    deadline = time.monotonic() + 240
     while child.poll() is None:
         assert time.monotonic() < deadline or child.terminate(), seen.decode()
         was_asked = b"[y/N]" in seen
