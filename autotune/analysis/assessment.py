@@ -9,6 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from autotune.analysis import criteria
+from autotune.analysis.endings import has_unmatched_errors
 from autotune.analysis.estimates import TAIL
 from autotune.analysis.evidence import Evidence
 from autotune.analysis.findings import Candidate
@@ -192,13 +193,19 @@ class Assessment:
     def awaits_long_context(self, candidate: Candidate) -> bool:
         return awaits_long_context(candidate.measured, self.evidence.baseline.measured)
 
+    def awaits_baseline(self, candidate: Candidate) -> bool:
+        """Tell whether it failed on fresh requests that the baseline has yet to be booted for."""
+        baseline = self.evidence.baseline
+        has_been_asked = any(trial.purpose == "confirmation" for trial in baseline.boots)
+        return not has_been_asked and has_unmatched_errors(self.fresh_boots(candidate), baseline.measured)
+
     def has_shown_its_gain(self, candidate: Candidate) -> bool:
         """Tell whether fresh boots have shown all that is asked of its speed. A repair need not be faster."""
         return self.is_faster(candidate) or (self.needs_repair and bool(self.fresh_boots(candidate)))
 
     def is_confirmed(self, candidate: Candidate) -> bool:
         is_scored = not self.scoring.awaits_standard and self.scoring.has_passed(candidate)
-        is_tested = candidate.soaked and not self.awaits_long_context(candidate)
+        is_tested = candidate.soaked and not (self.awaits_long_context(candidate) or self.awaits_baseline(candidate))
         return is_tested and is_scored and self.is_acceptable(candidate) and self.has_shown_its_gain(candidate)
 
     @cached_property

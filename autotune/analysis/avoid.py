@@ -8,11 +8,13 @@ from dataclasses import replace
 
 from autotune.analysis.assessment import Assessment
 from autotune.analysis.evidence import Evidence
-from autotune.analysis.findings import Avoid, Candidate
+from autotune.analysis.findings import Avoid, Candidate, Harm
 from autotune.models import priors
 from autotune.models.faults import Faults
 from autotune.models.figures import grouped, settings_key
 from autotune.space import Settings, changes, holds, key_of
+
+_HARMS: dict[str, Harm] = {"boot": "crashed", "load": "crashed", "long_context": "long_context"}  # by stage
 
 
 def values_to_avoid(assessment: Assessment, recommended: Sequence[Settings]) -> tuple[Avoid, ...]:
@@ -30,7 +32,7 @@ def _failures(evidence: Evidence) -> Iterator[Avoid]:
         for values, trials in faults.explanations():
             cause = Counter(trial.cause or own for trial in trials).most_common(1)[0][0]
             numbers = tuple(trial.number for trial in trials)
-            yield Avoid(values, "crashed" if stage in ("boot", "load") else "damaged", cause, numbers)
+            yield Avoid(values, _HARMS.get(stage, "damaged"), cause, numbers)
 
 
 def _losses(assessment: Assessment) -> Iterator[Avoid]:

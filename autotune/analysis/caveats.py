@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from autotune.analysis import criteria
 from autotune.analysis.assessment import Assessment
+from autotune.analysis.endings import speeds_of
 from autotune.cells import describe_errors
 from autotune.models.figures import Noise, grouped
 from autotune.models.interval import Interval
@@ -99,7 +100,7 @@ def _replay(assessment: Assessment) -> Iterator[str]:
     """Name the owner's turns that did not fit, were refused or converted, or got a broken reply."""
     measured = assessment.evidence.measured
     for workload in (workload for workload in assessment.study.probes.workloads if workload.prompts):
-        speeds = [speed for trial in measured for speed in trial.speeds if speed.workload == workload.name]
+        speeds = [speed for speed in speeds_of(measured) if speed.workload == workload.name]
         yield from (f"On {workload.file or workload.name}, over all trials: {why}." for why in describe_errors(*speeds))
 
 

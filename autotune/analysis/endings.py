@@ -42,7 +42,8 @@ def _ends_far_sooner(ending: Ending, other: Ending) -> bool:
     return ending.finish != "length" and _LENGTH_FACTOR * ending.completion_tokens <= other.completion_tokens
 
 
-# A refusal is the same every time, so one is enough. Any other error may be chance.
+# A refusal is the same every time, so one is enough. Any other error may be chance. A context that overflows with a
+# 5xx is one that the streams share, and depends on the load.
 TOO_LONG = Rule(
     "refuses as too long prompts that {} serves",
     lambda ours, theirs: ours.result == "too_long" and _is_refusal(ours) and _served(theirs),
@@ -52,7 +53,7 @@ ERRORS = (
     Rule("refuses requests that {} serves", lambda ours, theirs: ours.result == "refused" and _served(theirs), 1),
     Rule(
         "gives errors on requests that {} serves",
-        lambda ours, theirs: (ours.result == "failed" or not (_served(ours) or _is_refusal(ours))) and _served(theirs),
+        lambda ours, theirs: ours.result == "failed" and _served(theirs),
         enough=2,
     ),
 )
@@ -98,11 +99,17 @@ def regression(trials: Sequence[Trial], others: Sequence[Trial], rules: Sequence
     return None
 
 
+def has_unmatched_errors(trials: Sequence[Trial], others: Sequence[Trial]) -> bool:
+    """Whether `trials` failed to serve a request that `others` were never sent."""
+    known = _by_request(others)
+    return any(not all(map(_served, ours)) for request, ours in _by_request(trials).items() if request not in known)
+
+
 def _by_request(trials: Sequence[Trial]) -> _ByRequest:
     found: _ByRequest = {}
     for speed in speeds_of(trials):
         for ending in speed.endings:
-            found.setdefault((speed.workload, speed.concurrency, speed.depth, ending.prompt), []).append(ending)
+            found.setdefault((speed.workload, speed.depth, ending.prompt), []).append(ending)
     return found
 
 

@@ -126,12 +126,15 @@ class Verdict:
     settling_s: float | None = None  # of an unconfirmed verdict: the further time that is expected to settle it
 
 
+Harm = Literal["crashed", "damaged", "quality", "long_context"]
+
+
 @dataclass(frozen=True)
 class Avoid:
     """The smallest set of values that explains some failures."""
 
     values: Settings
-    harm: Literal["crashed", "damaged", "quality"]
+    harm: Harm
     cause: str
     trials: tuple[int, ...]
     only_with: Settings = field(default_factory=dict)  # other changes that all those trials had, so may play a part

@@ -138,7 +138,7 @@ def _unserved_check(trials: Sequence[Trial], baseline: Sequence[Trial]) -> str |
     for check in (check for trial in trials for check in trial.checks if check.intact is False):
         theirs = [other.intact for trial in baseline for other in trial.checks if other.name == check.name]
         if True in theirs and False not in theirs:
-            return f"fails the requests of the {check.name} check, which your recipe serves ({check.detail})"
+            return f"fails the requests of the {check.name} check, which your recipe serves: {check.detail}"
     return None
 
 
@@ -148,7 +148,7 @@ def _worse_at_long_context(study: Study, trials: Sequence[Trial], baseline: Sequ
         return None
     for step, usual in zip(ours.steps, theirs.steps, strict=False):
         if step.broken and not usual.broken:
-            return f"breaks at a context of {step.tokens:,} tokens, where your recipe does not ({step.detail})"
+            return f"breaks at a context of {step.tokens:,} tokens, where your recipe does not: {step.detail}"
         if step.missed >= LOST_FACTS + usual.missed and not usual.broken:
             return f"loses facts in a context of {step.tokens:,} tokens, where your recipe recalls them"
     # Without a recording, only the workload says what the prefix cache is worth to the owner.

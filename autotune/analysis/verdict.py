@@ -151,6 +151,8 @@ def _what_is_missing(assessment: Assessment, leader: Candidate) -> str:
         return "More runs of the quality tests are needed to tell a real loss from chance."
     if assessment.awaits_long_context(leader):
         return "It has not been tested at long context."
+    if assessment.awaits_baseline(leader):
+        return "It failed on requests that your recipe has not been sent yet."
     if not leader.soaked:
         return "It has not been tried under heavy load."
     return "More fresh boots are needed to tell it from your recipe."

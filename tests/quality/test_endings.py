@@ -51,9 +51,9 @@ def test_a_request_that_fails_everywhere_hides_no_other():
     assert "gives errors" in cause([boot(FAILED, [0, 1, 2])], standard, standard)
 
 
-def test_requests_that_the_baseline_never_had_or_had_under_less_load_count_against_nobody():
+def test_requests_that_the_baseline_never_had_or_that_overflow_a_shared_context_count_against_nobody():
     assert cause([boot(FAILED, range(12, 16), range(16))], [boot()], [boot()]) is None
-    assert cause([boot(FAILED, range(4), streams=8)], [boot()], [boot()]) is None
+    assert cause([boot({**TOO_LONG, "status": 500}, range(4), streams=8)], [boot()], [boot()]) is None
 
 
 def test_what_the_baseline_serves_is_required_even_if_plain_settings_refuse_it():

@@ -11,7 +11,7 @@ from autotune.report.blocks import Block, Bullets, Code, Text
 from autotune.report.privacy import has_own_text
 from autotune.report.review import Review
 
-_HARMS = {"crashed": "it crashes: ", "damaged": "it breaks replies: ", "quality": ""}
+_HARMS = {"crashed": "it crashes: ", "damaged": "it breaks replies: ", "quality": "", "long_context": ""}
 # Enough to recognise a fault. `study logs` has the rest.
 _MOST_LINES = 20
 _LONGEST_LINE = 400

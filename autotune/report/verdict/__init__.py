@@ -59,8 +59,9 @@ def findings(review: Review, verdict: Verdict) -> Iterator[Text | Readings]:
         yield Text(quality.in_words(review, review.chosen))
         yield from quality.safety(review, review.chosen)
         yield from service.sentences(review, verdict)
-    if verdict.passed_over is not None and (faster := review.candidate_of(verdict.passed_over)):
-        yield Text(wording.sentence(f"{review.name(faster)} was faster, but it {faster.shortfall}"))
+    faster = None if verdict.passed_over is None else review.candidate_of(verdict.passed_over)
+    if faster and not review.is_avoided(faster.settings):
+        yield Text(wording.sentence(f"Not recommended: {review.name(faster)} was faster, but it {faster.shortfall}"))
     if verdict.unverified:
         yield Text(_not_verified(verdict), "caution")
     yield from map(Text, cells.sentences(review, verdict))

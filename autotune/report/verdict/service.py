@@ -20,7 +20,7 @@ def sentences(review: Review, verdict: Verdict) -> Iterator[Text]:
         yield Text(f"The longest context tested was {tested.tokens:,} tokens.{turn}")
     if tested and (step := tested.baseline_failure):
         fault = "broke" if step.broken else "lost facts"
-        yield Text(wording.sentence(f"{baseline} itself {fault} at {step.tokens:,} tokens: {step.detail}"), "caution")
+        yield Text(wording.sentence(f"Even {baseline} {fault} at {step.tokens:,} tokens: {step.detail}"), "caution")
     before, after = verdict.before.preemptions, verdict.after.preemptions
     if before or after:
         against = "" if is_kept else f", against {before or 0} for {baseline}"
