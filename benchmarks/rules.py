@@ -26,6 +26,7 @@ RULES: dict[str, tuple[str, Any]] = {
     "fast-loader": ("search.loader._HURRIED", ()),
     "compile-cost": ("analysis.costs.Costs.trials_s", lambda _, many: [1.0] * len(many)),
     "small-gains": ("search.policy.SMALL_GAINS", ()),
+    "shared-noise": ("models.priors.SHARED_NOISE", 1e-6),
     "search-drafts": ("search.racing.Race.may_be_best", False),
     "early-suite": ("search.policy.WASTED_SHARE", 0.0),
     "divergence": ("analysis.scoring.Scoring.divergences", None),

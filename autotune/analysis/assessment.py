@@ -10,7 +10,6 @@ import numpy as np
 
 from autotune.analysis import criteria
 from autotune.analysis.endings import has_unmatched_errors
-from autotune.analysis.estimates import TAIL
 from autotune.analysis.evidence import Evidence
 from autotune.analysis.findings import Candidate
 from autotune.analysis.scoring import Scoring, is_hopeless
@@ -20,14 +19,6 @@ from autotune.models.figures import CellKey
 from autotune.models.interval import Z95, Interval
 from autotune.models.memo import Floats, Ints
 from autotune.records import Objective, Study, Trial
-
-
-def tail_for_look(look: int) -> float:
-    """Return the one-sided error rate of the test after the `look`th fresh boot.
-
-    The rates of all looks add up to that of one 95% interval, so the test stays valid whenever the study stops.
-    """
-    return TAIL / (look * (look + 1))
 
 
 class Assessment:
@@ -107,6 +98,12 @@ class Assessment:
     def fresh_boots(self, candidate: Candidate) -> list[Trial]:
         return [trial for trial in self.timing.timed(candidate.measured) if trial.purpose == "confirmation"]
 
+    def looks(self, candidate: Candidate) -> int:
+        """Count the fresh boots, its own and the baseline's, after which its gain has been tested."""
+        own = [trial.number for trial in candidate.boots if trial.purpose == "confirmation"]
+        theirs = [trial.number for trial in self.evidence.baseline.boots if trial.purpose == "confirmation"]
+        return sum(number >= own[0] for number in own + theirs) if own else 0
+
     def is_faster(self, candidate: Candidate) -> bool:
         """Tell whether its fresh boots show a gain over the baseline, allowing for how often the study has looked."""
         if candidate.key not in self._faster:
@@ -117,12 +114,8 @@ class Assessment:
         fresh, baseline = self.fresh_boots(candidate), self.boots(self.evidence.baseline)
         if all(t.readings.disturbance for t in baseline) and not all(t.readings.disturbance for t in fresh):
             return False
-        if self.study.is_comparison:  # it has a fixed number of rounds, and tests every rival once
-            tail = TAIL / (len(self.evidence.candidates) - 1)
-        else:
-            tail = tail_for_look(sum(trial.purpose == "confirmation" for trial in self.timing.trials))
         gain, shown = self.timing.fresh_gain(fresh, baseline), self.speedup(candidate)
-        return gain is not None and shown is not None and min(gain.interval(tail).low or 0.0, shown.low or 0.0) > 1
+        return gain is not None and shown is not None and min(gain.interval(criteria.TAIL_AT_EACH_LOOK).low or 0.0, shown.low or 0.0) > 1
 
     # ---- Quality
 

@@ -29,7 +29,6 @@ from autotune.space import changes
 
 Kind = Literal["better", "keep", "unconfirmed"]
 _UNSCORABLE = "the quality tests could not score its replies; `--quality tools` or a file of your own prompts may."
-_MOST_SETTLING_BOOTS = 8  # beyond which no time is promised to settle a verdict
 
 
 def verdict(assessment: Assessment, ranked: Sequence[Candidate]) -> Verdict:
@@ -169,7 +168,7 @@ def _settling_s(assessment: Assessment) -> float | None:
         so_far = len(assessment.fresh_boots(rival)) + len(assessment.boots(assessment.evidence.baseline))
         shortfall = math.log(speedup.estimate / speedup.low) / max(math.log(speedup.estimate), 1e-9)
         boots = max(boots, so_far * (2 * shortfall**2 - 1))
-    if boots > _MOST_SETTLING_BOOTS:
+    if boots > criteria.MOST_LOOKS - (assessment.looks(rival) if rival else 0):
         return None
     passes = 1 + scoring.awaits_standard
     suite_s = passes * len(scoring.suite.items) * costs.item_s(speed)

@@ -21,6 +21,7 @@ from autotune.space import TOKENS, Settings
 
 # The model is of the log of the accepted tokens per step. This is added first, so that none at all has a logarithm.
 FLOOR = 0.1
+_ROUNDS = 3
 _RATES = np.linspace(0.0, 1.0, 101)
 _TERMS = 3  # for each method: its level, its slope over the counts, and the positions that no boot has shown
 
@@ -63,13 +64,22 @@ class Acceptance:
         for method in range(size):
             own = np.flatnonzero(methods == method)
             spreads += self._set_curve(method, [observed[at] for at in own.tolist()], counts[own])
-        for knob in encoding.knobs:
-            spreads += [_spread_of(knob.name, self.drafting)] * len(knob.values)
-        self._spreads = np.array([*spreads, *[priors.OWN_ACCEPTANCE] * len(observed)])
+        of_values = [_spread_of(knob.name, self.drafting) for knob in encoding.knobs for _ in knob.values]
+        self._spreads = np.array([*spreads, *of_values * size, *[priors.OTHER_KNOB_ON_DRAFTS] * len(observed)])
 
-        design, yields = self._design(self._codes)
-        groups = [drafts.as_group(expected) for drafts, expected in zip(observed, yields, strict=True)]
-        self._terms = fit_terms(design, groups, priors.ACCEPTANCE_ON_TEXT)
+        # Most knobs are expected to leave the drafts alone. The trials may show otherwise, so that spread is learned.
+        is_learned = self._spreads == priors.OTHER_KNOB_ON_DRAFTS
+        for _ in range(_ROUNDS):
+            design, yields = self._design(self._codes)
+            groups = [drafts.as_group(expected) for drafts, expected in zip(observed, yields, strict=True)]
+            self._terms = fit_terms(design, groups, priors.ACCEPTANCE_ON_TEXT)
+            if _ == _ROUNDS - 1 or not is_learned.any():
+                break
+            variance = self._spreads[is_learned][0] ** 2
+            squares = variance * (self._terms.mean[is_learned] ** 2).sum()
+            freedom = (1 - np.diag(self._terms.covariance)[is_learned]).sum()
+            weight = priors.VARIANCE_WEIGHT
+            self._spreads[is_learned] = np.sqrt((squares + weight * priors.OTHER_KNOB_ON_DRAFTS**2) / (freedom + weight))
 
     def _set_curve(self, method: int, observed: Sequence[Drafts], counts: Ints) -> list[float]:
         """Set the method's expected yield at each count, and return the prior spreads of its terms."""
@@ -104,10 +114,11 @@ class Acceptance:
         """Return each row's terms in units of their prior spreads, and the yield that its method's curve expects."""
         methods, counts = self.drafting.methods(codes), self.drafting.counts(codes)
         design = self._curve_design(methods, counts)
-        starts = _TERMS * len(self.drafting.names) + np.append(0, self._encoding.absent.cumsum())
+        # Each value of each knob has a term for every method, and each booted settings has one of its own.
+        size, offsets = len(self.drafting.names), np.append(0, self._encoding.absent.cumsum())
         rows, columns = np.nonzero(codes < self._encoding.absent)
-        design[rows, starts[columns] + codes[rows, columns]] = 1.0
-        design[:, starts[-1] :] = (codes[:, None] == self._codes).all(axis=-1)
+        design[rows, _TERMS * size + methods[rows] * offsets[-1] + offsets[columns] + codes[rows, columns]] = 1.0
+        design[:, (_TERMS + offsets[-1]) * size :] = (codes[:, None] == self._codes).all(axis=-1)
         return design * self._spreads * (counts > 0)[:, None], self._yields[methods, counts] + FLOOR
 
     def _log_tokens(self, design: Floats, yields: Floats, counts: Ints) -> tuple[Floats, Floats]:

@@ -42,7 +42,7 @@ class TextPrior:
 
 # Most knobs move a step by under 10% (fp8 KV x0.95-1.03), and another checkpoint by x1.15-1.72. Drafting has its own
 # cost curve, which owners' sweeps follow within 4%.
-STEP_TIME = Prior(effect=0.04, noise=0.012, knobs={METHOD: 0.7, TOKENS: 0.25, "model": 6.0})
+STEP_TIME = Prior(effect=0.04, noise=0.012, knobs={METHOD: 0.7, TOKENS: 0.5, "model": 6.0})
 # Prefill moves more: batched tokens alone gave x0.98 to x2.0. How many tokens are drafted has no bearing on it.
 PREFILL_TIME = Prior(effect=0.09, noise=0.02, knobs={METHOD: 0.7, TOKENS: 0.05, PREFIX_CACHING: 0.3, "model": 3.0})
 # Where no counter shows cache hits, they pass for faster prefill: one owner's TTFT fell from 12.6 to 0.9 s.
@@ -90,7 +90,7 @@ LOOKUP_FIRST_ACCEPTANCE = 0.3  # n-grams only draft where a reply repeats its pr
 # Spreads of the accepted tokens per step.
 UNTRIED_METHOD, UNTRIED_LOOKUP = 0.45, 0.9  # MTP, DFlash and DSpark spanned x0.8-1.76 on one model
 DRAFTER_KNOB = 0.25  # a drafter's own settings; its sampling method gave x1.36
-OTHER_KNOB_ON_DRAFTS, OWN_ACCEPTANCE = 0.015, 0.015  # any other value, and one settings alone; guesses
+OTHER_KNOB_ON_DRAFTS = 0.025  # any other value, or one settings alone; a guess, which the trials correct
 CURVE_SLOPE, UNSEEN_CURVE_SLOPE = 0.06, 0.3  # for each e-fold of the count, with and without positions; guesses
 UNSEEN_POSITIONS = 0.4  # of the share that lies beyond the longest draft so far; a guess
 

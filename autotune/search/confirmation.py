@@ -36,7 +36,11 @@ def leaves_room(assessment: Assessment, budget: Budget, searches: int) -> bool:
 
 def next_confirmation(assessment: Assessment, budget: Budget) -> Proposal | None:
     """Return the next boot that the best challenger's case needs, if one fits."""
-    for finalist in assessment.challengers:
+    # Changing the finalist costs a suite and a soak, which a tie is not worth.
+    def priority(rival: Candidate) -> float:
+        return assessment.net_gain(rival) + policy.STICKY * bool(assessment.fresh_boots(rival))
+
+    for finalist in sorted(assessment.challengers, key=priority, reverse=True):
         if assessment.fresh_boots(finalist):
             return _for_quality(assessment, budget, finalist) or _for_speed(assessment, budget, finalist)
         first_pass_s = 0.0 if assessment.scoring.has_passed(finalist) else suite_s(assessment, budget, finalist)
@@ -49,12 +53,13 @@ def next_confirmation(assessment: Assessment, budget: Budget) -> Proposal | None
 
 
 def _is_worth_a_boot(assessment: Assessment, finalist: Candidate) -> bool:
-    """Tell whether the study may spend one more fresh boot. A gain that an owner would notice is allowed more."""
+    """Tell whether the study may spend one more fresh boot. It may spend only a few once nothing much is at stake."""
     trials = assessment.study.trials
     spent = sum(trial.purpose == "confirmation" and trial.outcome != "interrupted" for trial in trials)
-    matters = assessment.needs_repair or assessment.may_be_noticed(finalist)
-    is_settled = any(map(assessment.is_confirmed, assessment.challengers))
-    return spent < (policy.MOST_FRESH if matters and not is_settled else policy.SPARE_FRESH)
+    confirmed = map(assessment.gain, filter(assessment.is_confirmed, assessment.challengers))
+    stake = assessment.gain(finalist) - max(confirmed, default=-math.inf if assessment.needs_repair else 0.0)
+    most = 2 * criteria.MOST_LOOKS if stake > criteria.NOTICED_GAIN / 2 else policy.SPARE_FRESH
+    return spent < most and assessment.looks(finalist) < criteria.MOST_LOOKS
 
 
 def _for_speed(assessment: Assessment, budget: Budget, finalist: Candidate) -> Proposal | None:

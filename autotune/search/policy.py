@@ -48,7 +48,8 @@ TIE = 0.01  # in log speed, within which two settings both lead
 
 SHORTLIST_CLIMBS, MUTANTS, RANDOM_STARTS = 2, 80, 60  # how widely a proposal looks; more changed nothing but its cost
 RULED_OUT = 0.3  # a chance of surviving under which settings are never booted; at 0.1 one crash came four times
-NOTHING_TO_LEARN = 2e-4  # an expected gain, in log speed, that is not worth a boot: a hundredth of its noise
+# Expected improvements, in log speed, under which confirmation comes first, and under which no boot is worth its time.
+LITTLE_TO_LEARN, NOTHING_TO_LEARN = 1.5e-3, 2e-4
 TRADE_OFF_TURN = 3  # every third search trial serves another objective or cell, if there are any
 NEAR_COPY = 0.6  # of what a trial in flight will show, that settings one change away would show again
 ONCE_AFTER = 4  # search trials, both made and still affordable, before a value is booted only for its effect
@@ -62,7 +63,8 @@ ASKS, POPULATION = 12, 12  # for Optuna's own samplers: tries for new settings, 
 TRIALS_FOR_FRESH, TIMED_TRIALS_FOR_FRESH = (5, 6, 10, 16), (4, 28, 44, 70)
 SMALL_GAINS = (0.2, 0.1)  # in log speed: one more is kept back for each that the leader is below
 WANTED_MARGIN = 1.03  # spare time buys fresh boots until the interval is this narrow
-SPARE_FRESH, MOST_FRESH = 4, 12  # in a study: for precision or a small gain, and for a gain that would be noticed
+SPARE_FRESH = 4  # the most in a study for precision alone, or for a gain that nobody would notice
+STICKY = 0.01
 MOST_RESERVED = 0.5  # for confirmation
 BASELINE_FAILURES = 2  # after which the baseline is not booted again
 COMPARISON_ROUNDS = 3  # one to introduce the recipes, and two to confirm

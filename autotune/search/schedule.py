@@ -103,7 +103,7 @@ def _tuning(assessment: Assessment, budget: Budget, here: list[Trial]) -> Iterat
     if not budget.fits(1):
         return
     # Time that the decision does not need completes the table, and a number of trials is spent to the last.
-    if not any(map(assessment.is_confirmed, assessment.challengers)):
+    if leaves_room(assessment, budget, 1) or not any(map(assessment.is_confirmed, assessment.challengers)):
         yield _sampled(assessment, policy.NOTHING_TO_LEARN)
     yield next_gap(assessment)
     if study.goal.trials is not None:
@@ -122,7 +122,7 @@ def _searches(assessment: Assessment, budget: Budget) -> Iterator[Step]:
     searches = sum(trial.purpose == "search" for trial in study.trials)
     if searches >= policy.ONCE_AFTER and leaves_room(assessment, budget, policy.ONCE_AFTER):
         yield once_values(assessment)
-    yield _sampled(assessment, policy.NOTHING_TO_LEARN)
+    yield _sampled(assessment, policy.LITTLE_TO_LEARN if study.goal.trials is None else policy.NOTHING_TO_LEARN)
     if study.goal.trials is not None:
         yield next_gap(assessment) or _sampled(assessment, 0.0)
 

@@ -1,14 +1,15 @@
 """Each estimate is held to the boots of its own settings. All of it is simulated."""
 
-import math
 import statistics
 from dataclasses import replace
 
+import numpy as np
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
+from scipy.special import ndtri
 
-from autotune.analysis.assessment import tail_for_look
+from autotune.analysis import criteria
 from autotune.analysis.conclusions import conclude
 from autotune.engines import engine_for
 from autotune.space import METHOD, PREFIX_CACHING, TOKENS, Knob, Space
@@ -85,8 +86,11 @@ def test_timed_turns_overrule_counters_that_disagree_with_them():
     assert speedup.low < 1.2 and speedup.high > 2.5
 
 
-def test_the_error_rates_of_all_looks_add_up_to_that_of_one_interval():
-    assert math.fsum(map(tail_for_look, range(1, 10_000))) == pytest.approx(0.025, rel=1e-3)
+def test_all_looks_together_err_no_more_often_than_one_interval():
+    sums = np.random.default_rng(0).standard_normal((200_000, criteria.MOST_LOOKS)).cumsum(axis=1)
+    deviations = sums / np.sqrt(np.arange(1, criteria.MOST_LOOKS + 1))
+
+    assert 0.02 < (deviations > -ndtri(criteria.TAIL_AT_EACH_LOOK)).any(axis=1).mean() <= 0.025
 
 
 def test_the_same_samples_give_the_same_findings_under_any_seed():
