@@ -115,7 +115,11 @@ class Assessment:
         if all(t.readings.disturbance for t in baseline) and not all(t.readings.disturbance for t in fresh):
             return False
         gain, shown = self.timing.fresh_gain(fresh, baseline), self.speedup(candidate)
-        return gain is not None and shown is not None and min(gain.interval(criteria.TAIL_AT_EACH_LOOK).low or 0.0, shown.low or 0.0) > 1
+        return (
+            gain is not None
+            and shown is not None
+            and min(gain.interval(criteria.TAIL_AT_EACH_LOOK).low or 0.0, shown.low or 0.0) > 1
+        )
 
     # ---- Quality
 

@@ -79,7 +79,9 @@ class Acceptance:
             squares = variance * (self._terms.mean[is_learned] ** 2).sum()
             freedom = (1 - np.diag(self._terms.covariance)[is_learned]).sum()
             weight = priors.VARIANCE_WEIGHT
-            self._spreads[is_learned] = np.sqrt((squares + weight * priors.OTHER_KNOB_ON_DRAFTS**2) / (freedom + weight))
+            self._spreads[is_learned] = np.sqrt(
+                (squares + weight * priors.OTHER_KNOB_ON_DRAFTS**2) / (freedom + weight)
+            )
 
     def _set_curve(self, method: int, observed: Sequence[Drafts], counts: Ints) -> list[float]:
         """Set the method's expected yield at each count, and return the prior spreads of its terms."""

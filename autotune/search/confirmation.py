@@ -36,6 +36,7 @@ def leaves_room(assessment: Assessment, budget: Budget, searches: int) -> bool:
 
 def next_confirmation(assessment: Assessment, budget: Budget) -> Proposal | None:
     """Return the next boot that the best challenger's case needs, if one fits."""
+
     # Changing the finalist costs a suite and a soak, which a tie is not worth.
     def priority(rival: Candidate) -> float:
         return assessment.net_gain(rival) + policy.STICKY * bool(assessment.fresh_boots(rival))
