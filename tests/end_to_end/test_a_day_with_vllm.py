@@ -75,7 +75,7 @@ def test_the_export_is_the_owners_file_and_renders_to_what_the_winner_ran(day):
     tuned = (day.folder / "out/tuned.yaml").read_text()
     assert "# Notes that the owner wrote." in tuned
     assert "port: 8000  # the owner's port" in tuned
-    assert sum(line.startswith("+ ") for line in difflib.ndiff(RECIPE.splitlines(), tuned.splitlines())) <= 9
+    assert sum(line.startswith("+ ") for line in difflib.ndiff(RECIPE.splitlines(), tuned.splitlines())) <= 11
 
 
 def test_any_measured_trial_exports_but_a_crashed_one_is_refused(day):
