@@ -1,4 +1,5 @@
 import json
+import re
 from contextlib import closing
 from dataclasses import replace
 
@@ -31,7 +32,7 @@ def test_a_study_on_a_recording_says_what_it_left_out_but_shows_no_text_and_stor
 
     assert study.trials[0].speeds[0].flaws and CANARY not in repr(study.trials)
     shown = " ".join(runs[1].stdout.split())
-    assert "On day.jsonl, over all trials: the turn did not fit in the server's context (2 of " in shown
+    assert re.search(r"all trials: the turn did not fit in the server's context \(\d of \d+ requests: line 2\)", shown)
     assert "converted to Chat Completions, without metadata" in shown
     assert json.loads(runs[2].stdout)["trials"]
     assert not [run.args for run in runs if CANARY in run.stdout + run.stderr]
