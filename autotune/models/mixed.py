@@ -85,7 +85,9 @@ def fit_terms(design: Floats, groups: Sequence[Group], prior: TextPrior) -> Post
 def fit_levels(groups: Sequence[Group], prior: TextPrior) -> Posterior:
     """Fit a free level for each group: its figure on the average conversation."""
     scaled = fit_terms(_FREE_LEVEL * np.eye(len(groups)), groups, prior)
-    return Posterior(_FREE_LEVEL * scaled.mean, _FREE_LEVEL**2 * scaled.covariance)
+    # The variances are themselves estimates, which widens the errors much as Student's t does.
+    freedom = len({number for group in groups for number in group.conversations.tolist()}) + priors.TEXT_PRIOR_WEIGHT
+    return Posterior(_FREE_LEVEL * scaled.mean, _FREE_LEVEL**2 * scaled.covariance * (1 + 3 / freedom))
 
 
 def _pooled(squares: float, freedom: float, prior_spread: float) -> float:

@@ -63,7 +63,7 @@ METHOD_LIKENESS = 0.7  # the correlation of two speculative methods, which both 
 
 # ---- Noise
 
-BOOT_NOISE = LogNormal(0.01, 0.8)  # spans the owners' range
+BOOT_NOISE = LogNormal(0.012, 0.8)  # spans the owners' range
 UNEXPLAINED_WEIGHT = 1.0  # of a regression's residual beside a repeated boot, since it may be misfit and not noise
 SHARED_NOISE = 0.03  # the most that prefill and step time are expected to share of it
 LEAST_NOISE = 0.003  # no two boots are known to agree more closely, however alike a few happen to be

@@ -23,6 +23,7 @@ from autotune.search.reach import searched_space
 from autotune.space import Settings
 
 _CLIMBERS = 3  # of the best rows so far, whose neighbours are weighed next
+_LAST_RESORT = 1e-4  # a factor that leaves settings to a study which has trials to spare
 _PRICED = 20  # of the rows with the highest expected improvement, whose cost is weighed too
 
 
@@ -109,6 +110,9 @@ class _Acquisition:
             leads, errors = self._earlier.blend(rows, incumbent, leads, errors)
             survives = survives * self._earlier.survival(rows)
         leads = leads - assessment.price(rows) + assessment.price(incumbent[None])
-        gains = expected_improvement(leads, errors) * survives * (1 - assessment.scoring.risks(rows))
+        # Settings that are very likely harmful would not be given the suite, so their boot could settle nothing.
+        risks = assessment.scoring.risks(rows)
+        usable = np.where(risks > criteria.HOPELESS_RISK, _LAST_RESORT, 1.0) * (1 - risks)
+        gains = expected_improvement(leads, errors) * survives * usable
         gains *= np.prod(1 - policy.NEAR_COPY ** (rows[:, None] != self._flying).sum(axis=-1), axis=1)
         return np.where(is_ruled_out, -1.0, gains)
