@@ -11,6 +11,7 @@ import contextlib
 import json
 import os
 import re
+import signal
 import socket
 import subprocess
 import sys
@@ -36,14 +37,17 @@ def running_vllm(log, *flags):
     command = [vllm_prefix() / "bin/vllm", "serve", MODEL, "--served-model-name", "smol", "--host", "127.0.0.1"]
     command += ["--port", str(port), "--enforce-eager", "--dtype", "float32", "--kv-cache-memory-bytes", "512M"]
     env, url = {**os.environ, **ENVIRONMENT, "HF_HUB_OFFLINE": "1"}, f"http://127.0.0.1:{port}"
-    with log.open("w") as file, subprocess.Popen([*command, *flags], env=env, stdout=file, stderr=file) as server:
+    with (
+        log.open("w") as file,
+        subprocess.Popen([*command, *flags], env=env, stdout=file, stderr=file, process_group=0) as server,
+    ):
         try:
             while "startup complete" not in log.read_text():
                 assert server.poll() is None, log.read_text()[-2000:]
                 time.sleep(1)
             yield url
         finally:
-            server.terminate()
+            os.killpg(server.pid, signal.SIGKILL)  # with its engine; a busy vLLM may not end on SIGTERM
 
 
 def run_in(home, command, **variables):
