@@ -21,7 +21,7 @@ ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "experiments/README.md", *sorted(ROOT.glob("docs/*.md"))]
 PROMPTS = '{"prompt": "Name a colour."}\n'
 # These would reach another machine, or run for minutes. Other tests run their like; here they are only parsed.
-NOT_RUN = {"probe", "record", "ui", "demo", "compare", "doctor", "resume", "try"}
+NOT_RUN = {"probe", "record", "ui", "demo", "compare", "doctor", "resume", "try", "apply"}
 NOT_RUN |= {"--host", "--storage", "--pause", "--on-end", "--from"}
 ONLY_READ = {"status", "logs", "stop", "show", "report", "export", "list"}
 PROMPT_FILES = ("my-traffic.jsonl", "day.jsonl")

@@ -14,7 +14,7 @@ from typing import NoReturn, TextIO
 
 import typer
 
-from autotune.cli import doctor, probe, recipe, record, results, runs, version
+from autotune.cli import apply, doctor, probe, recipe, record, results, runs, version
 from autotune.cli.output import tell
 from autotune.cli.unattended import discard_output, unattended
 from autotune.errors import AutotuneError
@@ -47,6 +47,7 @@ for _command in (runs.plan, runs.start, runs.resume):
 _study.command("try")(runs.try_)
 for _command in (results.status, runs.logs, runs.stop, results.show, results.report, results.export):
     _study.command()(_command)
+_study.command()(apply.apply)
 _study.command("list")(results.list_studies)
 _study.command()(runs.delete)
 _recipe.command()(recipe.render)

@@ -90,9 +90,11 @@ def _await_ready(dockerd: Dockerd, name: str, pause: Pause) -> None:
                 return
             if has_failed:
                 reason = output.strip().rpartition("\n")[2] or "it printed nothing"
+                fix = "Stop the container yourself, and give --on-end the command that starts it again"
+                if pause.get("swap"):
+                    fix = "`autotune study export` gives a script with which you can replace it yourself"
                 raise InputError(
-                    f"--pause {pause['name']}: the guard that would start it again does not run on {dockerd.host} "
-                    f"({reason}). Nothing was stopped. Stop the container yourself, and give --on-end the command "
-                    "that starts it again."
+                    f"The guard that would start {pause['name']} again does not run on {dockerd.host} ({reason}). "
+                    f"Nothing was stopped. {fix}."
                 )
             time.sleep(wait_s)

@@ -31,18 +31,20 @@ _SECOND_LOOK_S = 2.0  # a health check has ended by then
 _ONLOOKER = re.compile(
     r"sleep|tail|tee|cat|less|grep|watch|[hb]?top|nvtop|nvidia-smi|curl|wget|vim?|nano|tmux.*|screen"
 )
+_INIT = re.compile(r"(.*/)?(docker-init|tini|dumb-init)")
 _ON_DEMAND = re.compile(r"(.*/)?(llama-swap|ollama)")  # these start a server only when a request comes
 
 
 def refuse_unless_restorable(container: OwnersContainer) -> None:
-    if obstacle := _obstacle(container):
+    if obstacle := obstacle_to_restoring(container):
         raise InputError(
             f"--pause {container.name}: {obstacle}. Nothing was stopped. Stop {container} yourself, and give "
             "--on-end the command that starts it again."
         )
 
 
-def _obstacle(container: OwnersContainer) -> str | None:
+def obstacle_to_restoring(container: OwnersContainer) -> str | None:
+    """Return why the container would not come back whole if it were stopped, if there is a reason."""
     if container.is_trial:
         return "it is a trial of a study"
     if container.attrs["State"]["Status"] != "running":
@@ -71,21 +73,32 @@ def _unseen_commands(container: OwnersContainer) -> str | None:
 
 def _strangers(container: OwnersContainer) -> list[ContainerProcess]:
     """Return processes that neither the container nor its server would start again."""
+    return [process for process in _other_programs(container) if not container.starts_with_container(process)]
+
+
+def companions(container: OwnersContainer) -> list[ContainerProcess]:
+    """Return the programs that would be missing if the server alone were the container's command."""
+    on_demand = [process for process in container.processes if _ON_DEMAND.fullmatch(process.argv[0])]
+    return [*on_demand, *(process for process in _other_programs(container) if not _INIT.fullmatch(process.argv[0]))]
+
+
+def _other_programs(container: OwnersContainer) -> list[ContainerProcess]:
+    """Return the processes that are no part of the server, and are not there only to start or watch it."""
     needed = set(container.servers)
     for server in container.servers:
         needed.update(ancestors(server, container.processes))
     server_sessions = {server.session for server in container.servers}
 
-    def is_stranger(process: ContainerProcess) -> bool:
+    def is_other(process: ContainerProcess) -> bool:
         if process in needed or process.is_shell or _ONLOOKER.fullmatch(process.argv[0].rpartition("/")[2]):
             return False
         if set(ancestors(process, container.processes)) & set(container.servers):
             return False
         # A worker whose parent has ended is still in its server's session, and younger.
         is_worker = process.session in server_sessions and process.started > container.servers[0].started
-        return not (is_worker and process.parent <= 1) and not container.starts_with_container(process)
+        return not (is_worker and process.parent <= 1)
 
-    return list(filter(is_stranger, container.processes))
+    return list(filter(is_other, container.processes))
 
 
 def prepare(container: OwnersContainer) -> Pause:
@@ -110,13 +123,14 @@ def prepare(container: OwnersContainer) -> Pause:
         replacements=[replacement.id for replacement in replacements],
         needs_exec=bool(server and container.servers and not server.starts_with_container),
         note=RESTART_NOTE,
-        ports=[port for port in ports if _status(container, address, port) is not None],
+        ports=[port for port in ports if health_status(container, address, port) is not None],
         address=address,
         image=container.attrs["Image"],
-        command=commands.get(container.id, ""),
+        command=guard.command_digest(commands.get(container.id, "")),
         running=list(commands),
         folder=dockerd.host.call(jobs.folder_of, f"pause-{container.name}"),
         lock=lock_path(dockerd.host),
+        swap=None,
     )
 
 
@@ -155,7 +169,7 @@ def wait_for_answer(dockerd: Dockerd, pause: Pause, exec_id: str | None) -> str 
         container = find_container(dockerd, pause["name"])
         if not container or _has_ended(container, pause, exec_id):
             raise AutotuneError(f"its server ended while it was starting. See `docker logs {pause['name']}`")
-        statuses = [_status(container, pause["address"], port) for port in pause["ports"]]
+        statuses = [health_status(container, pause["address"], port) for port in pause["ports"]]
         if all(status is not None and status < 500 for status in statuses):  # 503 while the model loads
             break
         if time.monotonic() > deadline:
@@ -173,10 +187,14 @@ def _has_ended(container: OwnersContainer, pause: Pause, exec_id: str | None) ->
     if container.attrs["State"]["Status"] != "running":
         return True
     if exec_id:
-        with container.dockerd.client() as client:
-            state = client.api.exec_inspect(exec_id)
-        return not state["Running"] and state["ExitCode"] is not None
+        return exec_has_ended(container.dockerd, exec_id)
     return pause["needs_exec"] and container.id in (pause["id"], *pause["replacements"]) and not container.servers
+
+
+def exec_has_ended(dockerd: Dockerd, exec_id: str) -> bool:
+    with dockerd.client() as client:
+        state = client.api.exec_inspect(exec_id)
+    return not state["Running"] and state["ExitCode"] is not None
 
 
 def _listening(container: OwnersContainer, server: ServerProcess | None) -> tuple[str, list[int]]:
@@ -204,6 +222,7 @@ def _or_loopback(address: str) -> str:
     return {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, address)
 
 
-def _status(container: OwnersContainer, address: str, port: int) -> int | None:
+def health_status(container: OwnersContainer, address: str, port: int) -> int | None:
+    """Return the status with which the server answers at /health; None if it does not answer."""
     reached = reached_at(container, address, port)
     return container.dockerd.host.call(machine.http_status, *reached, "/health") if reached else None

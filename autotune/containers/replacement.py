@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from autotune.containers.changed_files import changes_of, deleted, read_changes, read_path, write_entries
@@ -56,7 +56,8 @@ def make_replacements(container: OwnersContainer) -> list[OwnersContainer]:
     made: list[OwnersContainer] = []
     try:
         for suffix, removes_itself in (("", True), ("-spare", False)):
-            made.append(_create(container, replacement_name(container.name) + suffix, image, removes_itself))
+            name = replacement_name(container.name) + suffix
+            made.append(create_like(container, name, {"Image": image}, {"AutoRemove": removes_itself}))
             if changes:
                 write_entries(container.dockerd, made[-1].id, read_changes(container, changes))
     except BaseException:  # one with only some of the files must never be started
@@ -66,16 +67,15 @@ def make_replacements(container: OwnersContainer) -> list[OwnersContainer]:
     return made
 
 
-def _create(container: OwnersContainer, name: str, image: str, removes_itself: bool) -> OwnersContainer:
+def create_like(
+    container: OwnersContainer, name: str, settings: Mapping[str, Any], host_settings: Mapping[str, Any]
+) -> OwnersContainer:
+    """Create a container that differs only in these fields of its `Config` and `HostConfig`. It gets no files."""
     dockerd = container.dockerd
     if left_over := find_container(dockerd, name):  # by a study that was killed before it stopped the container
         discard(left_over)
-    config = {
-        **container.config,
-        "Image": image,
-        "Entrypoint": container.config.get("Entrypoint") or [""],  # or else the image's would come back
-        "HostConfig": {**with_named_volumes(container), "AutoRemove": removes_itself},
-    }
+    config = {**container.config, **settings, "HostConfig": {**with_named_volumes(container), **host_settings}}
+    config["Entrypoint"] = config.get("Entrypoint") or [""]  # or else the image's would come back
     networks = dict(_endpoints(container))
     # Older engines take one network when a container is made, and the others afterwards.
     first = container.host_config["NetworkMode"]
@@ -90,8 +90,9 @@ def _create(container: OwnersContainer, name: str, image: str, removes_itself: b
 
 
 def _endpoints(container: OwnersContainer) -> Iterator[tuple[str, dict[str, Any]]]:
+    mode = container.host_config["NetworkMode"]
     for name, network in container.attrs["NetworkSettings"]["Networks"].items():
-        if name not in ("bridge", "host", "none"):
+        if name not in ("host", "none") and not (name == "bridge" and mode in ("bridge", "default")):
             yield name, {key: network.get(key) for key in ("IPAMConfig", "Aliases", "Links")}
 
 
@@ -105,4 +106,4 @@ def with_named_volumes(container: OwnersContainer) -> dict[str, Any]:
     for mount in container.attrs["Mounts"]:
         if mount["Type"] == "volume" and mount["Destination"] not in stated:
             binds.append(f"{mount['Name']}:{mount['Destination']}{'' if mount['RW'] else ':ro'}")
-    return {**container.host_config, "Binds": binds, "Mounts": mounts}
+    return {**container.host_config, "Binds": binds or None, "Mounts": mounts}

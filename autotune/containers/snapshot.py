@@ -6,6 +6,7 @@ given the changes that may be kept, and that one is committed.
 
 from __future__ import annotations
 
+import hashlib
 import io
 import re
 import uuid
@@ -42,6 +43,29 @@ def take_snapshot(container: OwnersContainer, files: OwnFiles, secrets: Collecti
     folders = {path.rpartition("/")[0] for path in changes}
     entries = _without_secrets(read_changes(container, changes, is_left_out), secrets)
     make_image(container, files.snapshot, deleted(changes), entries)
+
+
+def differing_files(
+    container: OwnersContainer, snapshot: str, paths: Collection[str], secrets: Collection[str]
+) -> list[str]:
+    """Return those of the container's changed files that the snapshot lacks, or holds with another content."""
+    changes, dockerd = changes_of(container), container.dockerd
+
+    def digests(holder: OwnersContainer) -> dict[str, object]:
+        found: dict[str, object] = {}
+        for entry, content in _without_secrets(read_changes(holder, changes, _NOT_NEEDED.match), secrets):
+            data = content.read() if content and entry.size <= _LARGEST_MASKED_BYTES else b""
+            found[entry.name] = (entry.size, entry.linkname, hashlib.sha256(data).digest())
+        return found
+
+    with dockerd.client() as client:
+        reader = client.api.create_container(snapshot, entrypoint=["never-started"])["Id"]
+        try:
+            then = digests(OwnersContainer(dockerd, client.api.inspect_container(reader)))
+        finally:
+            dockerd.remove(reader)
+    now = digests(container)
+    return [path for path in paths if now.get(path) != then.get(path)]
 
 
 def _without_secrets(entries: Iterable[Entry], secrets: Collection[str]) -> Iterator[Entry]:

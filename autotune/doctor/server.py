@@ -46,14 +46,14 @@ def check_server(
             return _check_container(server, host, model, on_step)
         url = httpx.URL(root_of(server))
         is_on_the_host = url.host in ("localhost", "127.0.0.1", "0.0.0.0", "::1")
-        with _reaching(host, url) as near:
+        with reaching(host, url) as near:
             client = open_client(near, api_key=api_key, model=model, stall_timeout_s=_STALL_S)
             known = _from_pages(run(read_pages(client)), str(client.model), host)
             return run(examine(client, known, host if is_on_the_host or not host.is_local else None, on_step=on_step))
 
 
 @contextmanager
-def _reaching(host: Host, url: httpx.URL) -> Iterator[str]:
+def reaching(host: Host, url: httpx.URL) -> Iterator[str]:
     """Yield a URL that leads from here to the one that is valid on the host."""
     if host.is_local or url.scheme == "https":
         yield str(url)
@@ -94,7 +94,7 @@ def _check_container(reference: str, host: Host, model: str | None, on_step: OnS
             raise AutotuneError(f"{reference} is not running, or has no address. Start it as you usually do.")
         log = secrets.scrub(_log_of(container))
     api_key = secrets.reveal(engine.api_key(launch) or "") or None
-    with _reaching(host, httpx.URL(scheme="http", host=address[0], port=address[1])) as url:
+    with reaching(host, httpx.URL(scheme="http", host=address[0], port=address[1])) as url:
         client = open_client(url, api_key=api_key, model=model, stall_timeout_s=_STALL_S)
         known = run(evidence_of(client, launch, model_facts(host, launch), log))
         return run(examine(client, known, host, on_step=on_step))

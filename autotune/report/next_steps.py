@@ -38,12 +38,23 @@ def how_to_settle(review: Review) -> Step | None:
     return Step(f"autotune study resume {shlex.quote(study.name)} --budget {budget}", meaning)
 
 
+def how_to_apply(review: Review) -> Step | None:
+    """Return the `apply` command for a confirmed verdict on a container, once the study has stopped."""
+    study, verdict = review.study, review.verdict
+    if verdict is None or verdict.kind != "better" or study.state == "running" or study.is_comparison:
+        return None
+    if study.source_of(verdict.settings).form != "container":
+        return None
+    return Step(f"autotune study apply {shlex.quote(study.name)}", "serve it in place of your container")
+
+
 def after_a_run(review: Review) -> str:
     """List what to do once a study has ended. Only confirmed settings lead to an export."""
     steps = []
     if settling := how_to_settle(review):
         steps.append(Step(settling.command, "to settle the verdict"))
     elif review.verdict and review.verdict.kind == "better":
+        steps += filter(None, [how_to_apply(review)])
         name = tuned_name(review.study, review.verdict.settings)
         steps.append(Step(f"autotune study export -o {name}", "your file, tuned"))
     steps += [

@@ -14,6 +14,7 @@ from autotune.records import Study
 from autotune.report import screen, sections, wording
 from autotune.report.blocks import Facts, Table, Text
 from autotune.report.documents import status_document
+from autotune.report.next_steps import how_to_apply
 from autotune.report.progress import doing, ending, log_path
 from autotune.report.review import Review
 from autotune.report.sections import probe
@@ -31,6 +32,8 @@ def show_study(console: Console, study: Study) -> None:
     review = Review(study)
     screen.show(console, [Text(f"Study {study.name}: {', '.join(subtitle(study))}", "quiet"), Text("")])
     screen.show(console, verdict_blocks(review))
+    if step := how_to_apply(review):
+        screen.show(console, [Text(f"Next: `{step.command}`, to {step.meaning}.")])
     screen.show_sections(console, sections.brief(review))
     if console.is_terminal and len(study.trials) > _SCREENFUL:
         screen.show(console, [Text(""), *alarms(review), Text(headline(review), "lead")])

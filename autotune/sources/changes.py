@@ -21,10 +21,15 @@ def by_flag(words: Sequence[str]) -> list[tuple[str, ...]]:
 
 def changes_to_paste(before: Launch, after: Launch) -> list[str]:
     """What to change in the owner's own launch script, as lines for the head of an export."""
-    old, new = _pieces(before), _pieces(after)
-    lines = [f"  remove  {piece}" for piece in old if piece not in new]
-    lines += [f"  add     {piece}" for piece in new if piece not in old]
+    lines = differences(before, after)
     return ["To keep your own launch script, change only this in it:", *lines] if lines else []
+
+
+def differences(before: Launch, after: Launch, verbs: tuple[str, str] = ("remove", "add")) -> list[str]:
+    """Return an indented line for each flag, variable or image that only one of the launches has."""
+    old, new = _pieces(before), _pieces(after)
+    lines = [f"  {verbs[0]:8}{piece}" for piece in old if piece not in new]
+    return lines + [f"  {verbs[1]:8}{piece}" for piece in new if piece not in old]
 
 
 def _pieces(launch: Launch) -> list[str]:

@@ -57,6 +57,11 @@ def container_secrets(name: str, host: str) -> dict[str, str]:
         return _remover(container, container.server()).values
 
 
+def launch_with_secrets(container: OwnersContainer, server: ServerProcess) -> Launch:
+    """Return what the container runs, with its secrets in place. It must never be stored or shown."""
+    return _launch(container, server, None)
+
+
 def make_snapshot(files: OwnFiles, host: str) -> None:
     with open_docker(host) as dockerd:
         container = _find(dockerd, files.container)
@@ -70,7 +75,7 @@ def _find(dockerd: Dockerd, name: str) -> OwnersContainer:
     return container
 
 
-def _launch(container: OwnersContainer, server: ServerProcess, remover: SecretRemover) -> Launch:
+def _launch(container: OwnersContainer, server: ServerProcess, remover: SecretRemover | None) -> Launch:
     changed = changed_files(container)
     named_keys = tuple(path for path in named_key_files(server) if path in changed)
     keys = [path for path in changed if path in named_keys or is_key_file(path)]
@@ -82,11 +87,10 @@ def _launch(container: OwnersContainer, server: ServerProcess, remover: SecretRe
     if not _starts_the_server(command, server, in_a_snapshot=bool(needed)):
         command = _process_command(container, server)
         flags = [flag for flag in flags if flag[0] not in ("--user", "--workdir")] + [*_place(container, server)]
-    launch = container_launch(
-        files.snapshot or files.image,
-        _without_secrets(command, remover),
-        ((flag, value and _option_without_secrets(flag, value, remover)) for flag, value in flags),
-    )
+    if remover:
+        command = _without_secrets(command, remover)
+        flags = [(flag, value and _option_without_secrets(flag, value, remover)) for flag, value in flags]
+    launch = container_launch(files.snapshot or files.image, command, flags)
     # A trial has a log of its own, so it must not write to the file to which the owner's shell sends the server's.
     return replace(launch, shell_after="", own_files=files, notes=tuple(_notes(container, files, needed, keys)))
 

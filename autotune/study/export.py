@@ -14,7 +14,7 @@ from autotune.analysis.conclusions import conclude
 from autotune.analysis.findings import Findings, Verdict
 from autotune.errors import AutotuneError, InputError
 from autotune.files import write_text
-from autotune.recipes import render, write_back
+from autotune.recipes import Launch, render, write_back
 from autotune.records import Objective, Source, Study, Trial
 from autotune.report.verdict import export_comment
 from autotune.report.wording import baseline_name
@@ -58,8 +58,8 @@ def _export(
     if trial is not None and (pick != "best" or workload):
         raise InputError("--trial names the trial, so --pick and --workload have nothing to choose. Give only one.")
     findings = conclude(study)
-    chosen = _usable(study, _picked(study, findings, pick, workload) if trial is None else trial)
-    launch = replace(launch_of(study, chosen.settings), argv=chosen.argv, env=chosen.env, image=chosen.image)
+    chosen = usable_trial(study, _picked(study, findings, pick, workload) if trial is None else trial)
+    launch = launch_as_tried(study, chosen)
     source = study.source_of(chosen.settings)
     summary = "\n".join([export_comment(study, chosen.number), *export_lines(source, launch)])
     written = write_back(
@@ -70,7 +70,12 @@ def _export(
         folder=folder,
         defaults=placeholder_values({**study.fixed, **chosen.settings}),
     )
-    return Exported(written.text, chosen.number, summary, (*_cautions(study, findings, chosen), *written.warnings))
+    return Exported(written.text, chosen.number, summary, (*cautions(study, findings, chosen), *written.warnings))
+
+
+def launch_as_tried(study: Study, trial: Trial) -> Launch:
+    """Return the launch with the arguments, variables and image that the trial really had."""
+    return replace(launch_of(study, trial.settings), argv=trial.argv, env=trial.env, image=trial.image)
 
 
 def original_and_tuned(study: Study) -> tuple[str, str] | None:
@@ -125,7 +130,8 @@ def _recommended(study: Study, findings: Findings, verdict: Verdict) -> int:
     return next(baselines, verdict.trial) if _leads_but_is_slower(verdict) else verdict.trial
 
 
-def _usable(study: Study, number: int) -> Trial:
+def usable_trial(study: Study, number: int) -> Trial:
+    """Return the trial of this number, or raise InputError if it was not measured."""
     if not 0 <= number < len(study.trials):
         raise InputError(f"--trial: {study.name} has no trial {number}. `autotune study show` lists its trials.")
     trial = study.trials[number]
@@ -137,7 +143,8 @@ def _usable(study: Study, number: int) -> Trial:
     return trial
 
 
-def _cautions(study: Study, findings: Findings, trial: Trial) -> Iterator[str]:
+def cautions(study: Study, findings: Findings, trial: Trial) -> Iterator[str]:
+    """Yield what someone should know before they serve the settings of this trial."""
     candidate = next((c for c in findings.candidates if trial.number in c.trials), None)
     if candidate is None:
         return

@@ -143,3 +143,15 @@ def starter(names: list[str]) -> tuple[str | None, int, str] | None:
             is_own_unit = unit and not re.match(r"(sshd?|cron|user@.*|.*terminal.*)\.service", unit[1])
             return unit[1] if unit and is_own_unit else None, one.parent, parent.name if parent else ""
     return None
+
+
+def unit_of(name: str) -> tuple[str, bool] | None:
+    """Return the systemd unit that starts the container of this name, and whether it is a user's own unit."""
+    running = (starter([name]) or (None,))[0]
+    starts_it = re.compile(rf"(?m)^ExecStart=.*\bdocker\b.*(--name[ =]|\bstart\b.* )[\"']?{re.escape(name)}([\"'\s]|$)")
+    for folder, is_users in ((Path.home() / ".config/systemd/user", True), (Path("/etc/systemd/system"), False)):
+        for unit in sorted(folder.glob("*.service")):
+            text = (machine.read(str(unit)) or "").replace("\\\n", " ")
+            if unit.name == running or starts_it.search(text):
+                return unit.name, is_users
+    return (running, False) if running else None

@@ -7,6 +7,7 @@ read from Docker, so either of them can finish what the other began.
 from __future__ import annotations
 
 import fcntl
+import hashlib
 import io
 import json
 import os
@@ -30,6 +31,14 @@ _TO_THE_LOG = 'if [ -w "$0" ]; then exec "$@" >>"$0" 2>&1; fi; exec "$@" >/dev/n
 Status = Literal["held", "expired", "restarted"]
 
 
+class Swap(TypedDict):
+    """The container that is put in the place of a paused one. It is withdrawn again if the pause ends."""
+
+    incoming: str  # its id
+    kept_as: str | None  # the name that it then gets back; None if it is removed
+    restart_policy: dict[str, Any]  # of the paused container, which has none while it is set aside
+
+
 class Pause(TypedDict):
     """What it takes to bring one container back. It holds no secret."""
 
@@ -43,10 +52,16 @@ class Pause(TypedDict):
     ports: list[int]  # inside the container; those that answered before
     address: str  # that it listens on, if it shares the host's network
     image: str
-    command: str
+    command: str  # its `command_digest`
     running: list[str]  # ids of the containers that ran before the pause
     folder: str  # on the host; it holds the lease, and lies beside the folders of the trials' jobs
     lock: str  # the host's lock, by which the trials are labelled
+    swap: Swap | None
+
+
+def command_digest(command: str) -> str:
+    """Return a digest that tells commands apart, and is too short to give away a key that one holds."""
+    return hashlib.sha256(command.encode()).hexdigest()[:5]
 
 
 def take(folder: str, study: str, seconds: float) -> None:
@@ -98,7 +113,58 @@ def restore(pause: Pause) -> str | None:
 def give_way(pause: Pause) -> None:
     """Remove the trials, and leave the server to whatever has started it."""
     _remove_trials(pause)
+    _withdraw(pause)
     discard_replacements(pause, keep=_successor(pause))
+
+
+def set_aside(container: str, name: str) -> None:
+    """Stop a container, and keep it under another name. Docker does not start it again, even after a reboot."""
+    _configure(container, name, {"Name": "no"})
+    containers.request("POST", f"/containers/{container}/stop", timeout_s=None)
+
+
+def put_in_service(container: str, name: str, restart_policy: dict[str, Any], note: str | None) -> str | None:
+    """Start a container under this name, and the server that `note` describes. Return the id of its `docker exec`."""
+    _configure(container, name, restart_policy)
+    containers.request("POST", f"/containers/{container}/start", timeout_s=60)
+    return _start_server(container, note) if note else None
+
+
+def swap_in(pause: Pause, kept_as: str, restart_policy: dict[str, Any], note: str | None) -> str | None:
+    """Set the paused container aside and put the incoming one in service, unless the guard has begun to restore."""
+    assert pause["swap"]
+    with _exclusive(pause["folder"]):
+        if status(pause) != "held":
+            raise OSError(f"the pause of {pause['name']} has ended")
+        # The last replacement of a container that has removed itself is the one that survives a reboot.
+        set_aside([pause["id"], *pause["replacements"]][-1], kept_as)
+        return put_in_service(pause["swap"]["incoming"], pause["name"], restart_policy, note)
+
+
+def _withdraw(pause: Pause) -> None:
+    """Take the incoming container out of service, and give the paused one its name and restart policy back."""
+    if not (swap := pause.get("swap")):
+        return
+    if swap["kept_as"]:
+        set_aside(swap["incoming"], swap["kept_as"])
+    else:
+        with suppress(OSError):  # it may be removing itself
+            containers.request("DELETE", f"/containers/{swap['incoming']}?force=1")
+        _wait(lambda: not containers.inspect(swap["incoming"]))
+        if containers.inspect(swap["incoming"]):
+            raise OSError("Docker has not removed the container that took its place")
+    named = containers.inspect(pause["name"])
+    is_taken = named and named["Name"] == f"/{pause['name']}" and named["Id"] != pause["id"]
+    if not is_taken and not pause["replacements"]:
+        _configure(pause["id"], pause["name"], swap["restart_policy"])
+
+
+def _configure(container: str, name: str, restart_policy: dict[str, Any]) -> None:
+    found = containers.inspect(container)
+    if found and (found["HostConfig"]["RestartPolicy"]["Name"] or "no") != (restart_policy["Name"] or "no"):
+        containers.request("POST", f"/containers/{container}/update", {"RestartPolicy": restart_policy})
+    if found and found["Name"] != f"/{name}":
+        containers.request("POST", f"/containers/{container}/rename?name={name}")
 
 
 def watch(pause: Pause, guard: str) -> None:
@@ -134,6 +200,7 @@ def _try_to_restore(pause: Pause) -> bool:
 
 def _restore(pause: Pause) -> str | None:
     _remove_trials(pause)
+    _withdraw(pause)
     if _is_first_run(pause):  # Docker is still stopping it
         containers.request("POST", f"/containers/{pause['id']}/stop?t={pause['grace_s']}", timeout_s=None)
     if pause["replacements"] and not _successor(pause):
@@ -151,12 +218,15 @@ def _is_first_run(pause: Pause) -> bool:
 
 def _successor(pause: Pause) -> str | None:
     """Return the id of the container that runs in place of the paused run, whoever started it."""
+    swap = pause.get("swap")
     for one in containers.listed():
+        if swap and one["Id"] == swap["incoming"]:
+            continue
         is_named = one["Id"] == pause["id"] or f"/{pause['name']}" in one["Names"]
         # A loop around `docker run` may give each container another name.
-        is_copy = (one["ImageID"], one["Command"]) == (pause["image"], pause["command"]) and not pause["needs_exec"]
+        is_copy = one["ImageID"] == pause["image"] and command_digest(one["Command"]) == pause["command"]
         is_new = one["Id"] not in pause["running"] and "autotune.study" not in (one["Labels"] or {})
-        if is_named or (is_copy and is_new):
+        if is_named or (is_copy and is_new and not pause["needs_exec"]):
             state = (containers.inspect(one["Id"]) or {}).get("State", {})
             if state.get("Running") and state["StartedAt"] != pause["started_at"]:
                 return str(one["Id"])

@@ -147,6 +147,11 @@ class PausedHost:
         pause = guarded_pause(dockerd, name) or (entry.pause if entry else None)
         if not pause:
             return None
+        if pause.get("swap"):
+            raise AutotuneError(
+                f"`autotune study apply` was interrupted while it replaced {self._called(name)}. Its guard brings the "
+                "container back within a minute. Then run `autotune study resume`."
+            )
         self._take_lease(dockerd, pause)
         container = find_container(dockerd, name)
         failed_to_start = entry and entry.has_failed and container and not container.is_running
