@@ -8,6 +8,8 @@ from dataclasses import replace
 from autotune.client.endpoint import Endpoint
 from autotune.speed.workloads import Filler, Request
 
+_NEARBY_CHARS = 16
+
 
 async def with_exact_lengths(requests: Sequence[Request], target: Endpoint) -> list[Request]:
     """Cut each filler to its length, alike in every turn of the conversation that holds it."""
@@ -50,7 +52,13 @@ async def _interpolation_search(count: Callable[[int], Awaitable[int]], most: in
             low, low_count = guess, found
         else:
             high, high_count = guess, found
-    return high if high_count <= wanted else low
+    if high_count <= wanted:
+        return high
+    if low and low_count < wanted:  # one character added two tokens, but a word can also take fewer than its start
+        for chars in range(max(0, low - _NEARBY_CHARS), min(most, low + _NEARBY_CHARS)):
+            if await count(chars) == wanted:
+                return chars
+    return low
 
 
 def _replaced(request: Request, old: str, new: str) -> Request:
