@@ -26,9 +26,10 @@ from autotune import cli
 from autotune.containers import swap
 step = swap.{step}
 def step_then_kill(*args, **kwargs):
-    step(*args, **kwargs)
+    result = step(*args, **kwargs)
     if "{step}" != "pausing.reached_at" or sys._getframe(1).f_code.co_name == "wait_until_healthy":
         os.kill(os.getpid(), 9)
+    return result
 swap.{step} = step_then_kill
 cli.run(sys.argv[1:])
 """

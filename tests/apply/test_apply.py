@@ -85,6 +85,20 @@ def test_it_goes_back_if_the_server_crashes_or_fails_a_check(served, owner, faul
     assert "nothing to undo" in owner.read(*UNDO, exits=2).stderr
 
 
+def test_undo_goes_back_to_the_tuned_container_if_the_earlier_one_keeps_crashing(served, owner, tmp_path):
+    served.run("--restart", "always").ready().study(slice(2))
+    owner.read(*APPLY, "--trial", FP8_TRIAL)
+    (broken := tmp_path / "vllm").write_text("#!/bin/sh\nexit 3\n")
+    broken.chmod(0o755)
+    docker("cp", broken, f"{served.id}:/opt/shims/vllm")
+
+    assert "did not start" in owner.read(*UNDO, exits=1).stderr
+
+    assert served.answers()
+    assert "fp8" in served.serves()
+    assert (restart_policy(served), restart_policy(served, served.id)) == ("always", "no")
+
+
 def test_after_kill_9_and_a_reboot_the_guard_brings_the_earlier_container_back(served, owner):
     served.run("--restart", "unless-stopped").ready().study(slice(2))
     assert subprocess.run([sys.executable, "-c", KILLED_IN_THE_CHECKS]).returncode == -9

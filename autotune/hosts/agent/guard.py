@@ -119,8 +119,12 @@ def give_way(pause: Pause) -> None:
 
 def set_aside(container: str, name: str) -> None:
     """Stop a container, and keep it under another name. Docker does not start it again, even after a reboot."""
-    _configure(container, name, {"Name": "no"})
+    # It is stopped first, because Docker cannot change a container that keeps crashing and restarting.
     containers.request("POST", f"/containers/{container}/stop", timeout_s=None)
+    found = containers.inspect(container)
+    if found and found["HostConfig"]["AutoRemove"]:
+        _wait(lambda: not containers.inspect(container))
+    _configure(container, name, {"Name": "no"})
 
 
 def put_in_service(container: str, name: str, restart_policy: dict[str, Any], note: str | None) -> str | None:

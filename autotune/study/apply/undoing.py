@@ -35,9 +35,7 @@ def _bring_back(applied: Applied, kept: OwnersContainer, confirm: Confirm, say: 
     current = find_container(dockerd, name)
     if kept.is_running:
         raise InputError(f"The earlier container, {kept}, is running. Stop it, and run the command again.")
-    is_serving = bool(
-        current and current.is_running and pausing.health_status(current, applied.address, applied.port) == 200
-    )
+    is_serving = bool(current and current.is_running and pausing.health_status(current, applied.address, applied.port))
     if current and (manager := manager_of(current)):
         raise InputError(f"{manager.name} now manages {current}, so nothing was changed. Change {manager.file}.")
     is_as_applied = bool(current and history.command_of(current) == applied.new_command)
@@ -63,7 +61,7 @@ def _bring_back(applied: Applied, kept: OwnersContainer, confirm: Confirm, say: 
     incoming.container.remove_restart_note()
     if incoming.is_a_copy:
         discard(kept)
-    say(f"{name} is as it was before {applied.study} was applied, and answers at {address}:{port}.")
+    say(f"{name} is as it was before the study {applied.study} was applied, and answers at {address}:{port}.")
     if undone := find_container(dockerd, undone_as):
         if is_disposable:
             discard(undone)
@@ -96,4 +94,5 @@ def _wait(applied: Applied, incoming: swap.Incoming, exec_id: str | None, say: S
     except HostUnavailable:
         raise
     except AutotuneError as error:
-        raise AutotuneError(f"The earlier {applied.name} did not start. {error} It is still kept.") from None
+        log = "" if incoming.is_a_copy else f" See `docker logs {incoming.container.id[:12]}`."
+        raise AutotuneError(f"The earlier {applied.name} did not start. {error}{log}") from None
