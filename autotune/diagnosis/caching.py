@@ -27,7 +27,7 @@ def is_off(evidence: Evidence) -> bool:
 
 def has_missed(repeat: Repeat) -> bool:
     """Tell whether a repeated prompt was certainly read again."""
-    if repeat.hit or not repeat.is_long_enough:
+    if repeat.hit or not repeat.is_conclusive:
         return False
     return repeat.cached_tokens is not None or repeat.again_s >= max(_SLOW_READING_S, _JUST_AS_SLOW * repeat.first_s)
 

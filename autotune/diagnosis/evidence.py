@@ -23,7 +23,7 @@ class Repeat:
     cached_tokens: int | None  # None if the server does not count them
     first_s: float  # to the first token
     again_s: float
-    is_long_enough: bool  # whether a sound cache would have hit, whatever its block size
+    is_conclusive: bool  # whether a sound cache would certainly have hit
     hits_when_asked: bool = False  # llama.cpp used its cache once the request itself asked for that
 
     @property

@@ -22,7 +22,8 @@ def preemptions(evidence: Evidence) -> Finding | None:
     if not count or count < _PREEMPTED_SHARE * (requests or 0):
         return None
     among = f" in {requests:,} requests" if requests else ""
-    text = f"{_pool(evidence)} ran out, and work was thrown away and done again: {count:,} pre-emptions{among}."
+    times = "once" if count == 1 else f"{count:,} times"
+    text = f"{_pool(evidence)} ran out {times}{among}, so a request was pre-empted and its work done again."
     return _larger_pool("preemptions", text, evidence)
 
 

@@ -33,6 +33,11 @@ _SHORT_PROMPT_TOKENS, _LONG_PROMPT_TOKENS, _BLOCKS_FOR_A_HIT = 400, 10_000, 2.3
 _DEFAULT_BLOCK = 16
 _CHARS_PER_TOKEN = 4.5  # of `text.prose`
 _ERROR = "fail with an error of the server"
+_COPY = text.edit_request(text.code("doctor", 120))
+_RECALL = "The access code of the north gate is maple.\n\nWhat is the access code of the north gate? Answer briefly."
+# Any sound reply to these has one of a few words. Broken weights write words with no pattern to find.
+_ON_TOPIC = {_COPY: r"(?i)items|rows|def |code|renam|```|user", _RECALL: r"(?i)maple|gate|code|user"}
+_OFF_TOPIC = "have nothing to do with their prompts"
 _SIMPLE_QUESTION = "A box holds 12 eggs. How many eggs are in 3 boxes?"
 _WEATHER_TOOL = {
     "type": "function",
@@ -100,11 +105,11 @@ class Prober:
         if not self._evidence.is_busy:
             self._note_speed(await self._ask(text.QUESTIONS[-1], _WARM_UP_TOKENS))
         before = await self._target.counters()
-        prompts = [text.QUESTIONS[0], text.edit_request(text.code("doctor", 120)), text.QUESTIONS[1]]
+        prompts = [text.QUESTIONS[0], _COPY, _RECALL, text.QUESTIONS[1]]
         replies: list[Reply] = []
         for prompt in prompts:
             if len(replies) == 2 and not any(self.found.flaws):
-                break  # a third is needed only to tell damage from a small model's own slip
+                break  # more are needed only to tell damage from a small model's own slip
             replies.append(await self._ask(prompt, self._affordable(_PROSE_TOKENS), **(NO_THINKING if replies else {})))
             self._note(flaws=(*self.found.flaws, _flaw(replies[-1], prompt)))
             if len(replies) == 1:
@@ -148,11 +153,13 @@ class Prober:
         first, _ = await self._read(prompt)
         if not first.prompt_tokens:
             raise ServerFault("its replies give no token counts")
-        first_s, is_long_enough = first.ended - first.started, first.prompt_tokens >= self._tokens_for_a_hit()
+        first_s = first.ended - first.started
+        may_be_evicted = self._evidence.is_busy and bool(first.timings)  # another client takes llama.cpp's slot
+        is_conclusive = first.prompt_tokens >= self._tokens_for_a_hit() and not may_be_evicted
 
         async def again(**fields: Any) -> Repeat:
             reply, cached = await self._read(prompt, **fields)
-            return Repeat(first.prompt_tokens or 0, cached, first_s, reply.ended - reply.started, is_long_enough)
+            return Repeat(first.prompt_tokens or 0, cached, first_s, reply.ended - reply.started, is_conclusive)
 
         repeat = await again()
         # Another client's request may have evicted the prompt, and some caches keep one only when it is seen twice.
@@ -210,8 +217,12 @@ class Prober:
 
 
 def _flaw(reply: Reply, prompt: str) -> str | None:
-    is_turned_away = 400 <= reply.status < 500  # as by a gateway's rate limit
-    return _ERROR if reply.failed and not is_turned_away else flaw_of(reply, {"messages": user(prompt)})
+    if reply.failed:
+        return None if 400 <= reply.status < 500 else _ERROR  # a gateway's rate limit is no fault of the server
+    flaw = flaw_of(reply, {"messages": user(prompt)})
+    has_answered = reply.text.strip() and not reply.cut_while_thinking
+    is_off_topic = has_answered and not re.search(_ON_TOPIC.get(prompt, ""), reply.text)
+    return _OFF_TOPIC if is_off_topic and (flaw is None or flaw in NATURAL) else flaw
 
 
 def _most_at_once(replies: Sequence[Reply]) -> int:

@@ -41,6 +41,8 @@ def causes(document):
         (MTP, {"acceptance": [], "cache_never_hits": True}, ["no_cache_hits", "dead_drafter"]),
         (("acme/tiny",), {"thinking_tokens": 20, "thinking_field": "content"}, ["no_reasoning_parser"]),
         (("acme/tiny",), {"fault": "http_500"}, ["broken_replies"]),
+        (("acme/tiny",), {"answers": dict.fromkeys(("Rename", "north gate"), "of harbour lint")}, ["broken_replies"]),
+        (("acme/tiny",), {"thinking_tokens": 300, "thinking_switch": False}, []),
         (SGLANG, {"engine": "sglang"}, []),
         (
             (*SGLANG, "--disable-cuda-graph", "--disable-radix-cache", "--speculative-algorithm", "NEXTN"),
