@@ -48,8 +48,8 @@ class Assessment:
 
     @cached_property
     def _predictions(self) -> tuple[Floats, Floats, Floats]:
-        gains, errors = self.timing.predict(self._rows, self.evidence.baseline_row)
-        return gains, errors, self.price(self._rows)
+        predicted = self.timing.predict(self._rows, self.evidence.baseline_row)
+        return predicted.mean, predicted.error, self.price(self._rows)
 
     def gain(self, candidate: Candidate) -> float:
         """Return its expected log speed-up: the model's, kept within what its own boots allow."""
@@ -206,15 +206,19 @@ class Assessment:
         return is_tested and is_scored and self.is_acceptable(candidate) and self.has_shown_its_gain(candidate)
 
     @cached_property
+    def _endurance(self) -> Floats:
+        return self.evidence.survival(self._rows, passed=("boot", "checks", "capacity"))
+
+    def endurance(self, candidate: Candidate) -> float:
+        """Return the chance that it holds up under load, going by its relatives unless it has been soaked itself."""
+        is_known = candidate.soaked or candidate is self.evidence.baseline
+        return 1.0 if is_known else float(self._endurance[self._places[candidate.key]])
+
+    @cached_property
     def contenders(self) -> list[Candidate]:
         """The eligible settings that are not expected to fail under load, in the order in which they were booted."""
-        endurance = self.evidence.survival(self._rows, passed=("boot", "checks", "capacity"))
-        return [
-            candidate
-            for candidate, chance in zip(self.evidence.sound, endurance, strict=True)
-            if self.is_eligible(candidate)
-            and (chance > 1 - criteria.HOPELESS_RISK or candidate.soaked or candidate is self.evidence.baseline)
-        ]
+        eligible = filter(self.is_eligible, self.evidence.sound)
+        return [candidate for candidate in eligible if self.endurance(candidate) > 1 - criteria.HOPELESS_RISK]
 
     @cached_property
     def challengers(self) -> list[Candidate]:

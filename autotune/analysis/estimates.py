@@ -187,7 +187,7 @@ class Estimates:
 
         count = len(traffic.numbers)
         seen = float(((influence(ours) - influence(theirs)) ** 2).sum())
-        return seen + (priors.GAIN_ON_TEXT * gain / count) ** 2
+        return seen + ((priors.GAIN_ON_TEXT / count) ** 2 + priors.GAIN_MISFIT**2) * gain**2
 
     def _checked(self, measure: Measure, gain: Gain, sides: Sequence[Sequence[int]], traffic_variance: float) -> Gain:
         """Let whole turns that both sides timed overrule `gain`, where they disagree by more than chance allows."""

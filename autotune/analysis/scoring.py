@@ -16,7 +16,7 @@ from autotune.models.divergences import Divergences
 from autotune.models.faults import Faults
 from autotune.models.figures import Noise
 from autotune.models.interval import Interval
-from autotune.models.losses import Losses, evidence_of_harm
+from autotune.models.losses import Losses, likelihoods
 from autotune.models.memo import Floats, Ints
 from autotune.models.quality import Paired, Scores, paired, safety_failures
 from autotune.records import Suite
@@ -144,4 +144,4 @@ class Scoring:
         causes = causes_of(evidence.encoding, tuple(evidence.rows([self.standard])[0].tolist()))
         # A geometric suite's score is the divergence itself, so it needs no second reading of it.
         divergences = None if self.suite.geometric else self.divergences
-        return Losses(causes, codes, evidence_of_harm(losses, errors, limit), divergences)
+        return Losses(causes, codes, likelihoods(losses, errors, limit), divergences)

@@ -14,15 +14,16 @@ from autotune.models import priors
 from autotune.models.factors import Factors
 from autotune.models.figures import CellKey, Figure, grouped, settings_key, speed_in
 from autotune.models.fits import observations
-from autotune.models.memo import Floats, Ints
+from autotune.models.memo import Ints
+from autotune.models.prediction import Prediction
 from autotune.models.regression import Fit
 from autotune.models.turns import TurnModel
 from autotune.objectives import OBJECTIVES
 from autotune.records import Objective, Trial
 from autotune.space import PREFIX_CACHING
 
-# Gives the mean and standard deviation of each row's log gain over one anchor row, booted or not.
-Predictor = Callable[[Ints, Ints], tuple[Floats, Floats]]
+# Predicts each row's log gain over one anchor row, whether or not it was booted.
+Predictor = Callable[[Ints, Ints], Prediction]
 
 
 def replaced_timings(trials: Sequence[Trial]) -> set[int]:
@@ -132,13 +133,14 @@ class Timing:
         if not self.timed(self.factors(cell).trials):
             return None
         if measure.of_turn:
-            return partial((self._turn_model(cell) if cell else self.turns).against, measure)
+            return partial((self._turn_model(cell) if cell else self.turns).predict, measure)
         table = self.estimates(cell).table(objective)
         if not (places := self._fitted(table.trials, table.logs.__getitem__)):
             return None
         trials, encoding = [table.trials[at] for at in places], self._evidence.encoding
         seen = observations(encoding, trials, table.logs[places].tolist(), table.own_variances(places).tolist())
-        return Fit(encoding, seen, priors.WHOLE_FIGURE, self.turns.shapes() if measure.follows_decode else ()).against
+        fit = Fit(encoding, seen, priors.WHOLE_FIGURE, self.turns.shapes() if measure.follows_decode else ())
+        return lambda rows, anchor: Prediction.normal(*fit.against(rows, anchor))
 
     @cached_property
     def predict(self) -> Predictor:

@@ -10,6 +10,7 @@ import numpy as np
 from autotune.models import priors
 from autotune.models.encoding import Encoding
 from autotune.models.memo import Bools, Floats, Ints
+from autotune.space import PREFIX_CACHING
 
 _MOST_CUTS = 4  # places at which a numeric knob may begin to fail
 
@@ -23,7 +24,7 @@ class Causes:
     def __init__(self, encoding: Encoding, sound: tuple[int, ...]) -> None:
         self._names = [knob.name for knob in encoding.knobs]
         conditions = [
-            (column, meets, weight * (priors.SOUND_SHARE if meets[code] else 1.0))
+            (column, meets, weight * _suspicion(encoding, column, meets, is_sound=meets[code]))
             for column, code in enumerate(sound)
             for meets, weight in _conditions(encoding, column, code)
         ]
@@ -67,6 +68,13 @@ class Causes:
 @functools.lru_cache(maxsize=8)
 def causes_of(encoding: Encoding, sound: tuple[int, ...]) -> Causes:
     return Causes(encoding, sound)
+
+
+def _suspicion(encoding: Encoding, column: int, meets: Bools, *, is_sound: bool) -> float:
+    """Return a factor on a condition's weight. Prefix caching stays suspect, as half of many known faults."""
+    if encoding.knobs[column].name == PREFIX_CACHING and meets[encoding.level(column, True)]:
+        return 1.0
+    return priors.SOUND_SHARE if is_sound else 1.0
 
 
 def _conditions(encoding: Encoding, column: int, sound: int) -> Iterator[tuple[Bools, float]]:

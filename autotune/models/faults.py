@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -26,6 +26,13 @@ class _Family:
     words: str | None
     odds: Floats
     unexplained: float
+    weight: float = 1.0  # the chance that these failures do have one cause
+
+    @property
+    def shares(self) -> Floats:
+        """The chance that each cause is theirs."""
+        shares: Floats = self.weight * self.odds / (self.odds.sum() + self.unexplained)
+        return shares
 
 
 class Faults:
@@ -49,11 +56,11 @@ class Faults:
         self._escaped: Floats = prior.escape**survived
         odds = odds * self._escaped
         self._unseen = odds / (1 + odds)
-        shares = [family.odds / (family.odds.sum() + family.unexplained) for family in self._families(odds, prior)]
+        shares = [family.shares for family in self._families(odds, prior)]
         self._shares = np.array(shares).reshape(len(shares), len(odds))
 
     def _families(self, odds: Floats, prior: FaultPrior) -> list[_Family]:
-        """Group the failures. One joins a family whose log said the same, unless a cause of its own is likelier."""
+        """Group the failures. Each joins a family whose log said the same, as far as that explains it better."""
         families: list[_Family] = []
         for trial, has in zip(self._failed, self._held, strict=True):
             blames = trial.settings.keys() & (trial.failure.blames if trial.failure else ())
@@ -62,12 +69,12 @@ class Faults:
                 trial.cause, odds * fits, priors.UNEXPLAINED * prior.odds * (priors.UNBLAMED if blames else 1.0)
             )
             alike = [family for family in families if family.words == trial.cause]
-            chances = [family.odds @ has / (family.odds.sum() + family.unexplained) for family in alike]
-            if max(chances, default=0.0) > priors.SAME_WORDS * (own.odds.sum() + own.unexplained):
-                family = alike[int(np.argmax(chances))]
-                family.odds, family.unexplained = family.odds * has, 0.0
-            else:
-                families.append(own)
+            best = max(alike, key=lambda family: family.shares @ has, default=own)
+            if best is not own and (together := float(best.shares @ has)):
+                own.weight = 1 - together / (together + prior.same_words * (own.odds.sum() + own.unexplained))
+                families.append(replace(best, odds=best.odds * has, unexplained=0.0, weight=1 - own.weight))
+                best.weight *= own.weight
+            families.append(own)
         return families
 
     def chance(self, codes: Ints) -> Floats:

@@ -7,6 +7,8 @@ exclusion over the scored settings (Heckerman's Quickscore). Nothing is drawn at
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 from scipy.special import ndtr
 
@@ -17,27 +19,37 @@ from autotune.models.memo import Floats, Ints
 
 _SIZES, _SHARES = np.array(priors.HARM_SIZES), np.array(priors.HARM_SHARES)
 _MOST_EXACT = 7  # scored settings in the exact sum, whose cost doubles with each
-_MOST_EVIDENCE = 1e-4  # the likelihood of one explanation of a score is never taken to be less than this share
+_LEAST_LIKELIHOOD = 1e-4  # of one explanation of a score beside the other, which keeps the alternating sum accurate
+_SHARED_ERRORS = np.linspace(-3, 3, 9)  # in standard errors
+_RESOLUTION = 0.05  # of the limit: no score is taken to be more exact
 _MOST_EXPECTED = 30  # values' worth of prior weight, so that a large space is not believed to be all harmful
 
 
-def evidence_of_harm(losses: Floats, errors: Floats, limit: float) -> Floats:
-    """Return the chance that each measured loss is truly beyond `limit`, if that was as likely as not beforehand."""
-    harmful, harmless = limit * np.append(_SIZES[_SIZES > 1], 100 / limit), limit * np.append(0.0, _SIZES[_SIZES <= 1])
-    small = _SHARES[_SIZES <= 1] * priors.SMALL_LOSS_ODDS
-    sides = ((harmful, np.append(_SHARES[_SIZES > 1], _SHARES[-1])), (harmless, np.append(1.0, small)))
-    likelihoods = []
-    for sizes, shares in sides:
+def likelihoods(losses: Floats, errors: Floats, limit: float) -> Floats:
+    """Return the likelihood of each measured loss if its settings are harmless, and if they are harmful.
+
+    All losses are measured against the same runs of the standard, whose error they share. So the result has a row for
+    each value of that error on a grid, and the first column of each side carries that value's prior weight.
+    """
+    shared = float(errors.min()) / math.sqrt(2) if len(errors) else 0.0
+    own_losses, own_variances = losses - shared * _SHARED_ERRORS[:, None], errors**2 - shared**2
+    is_beyond = _SIZES > 1
+    harmless = np.append(0.0, _SIZES[~is_beyond]), np.append(1.0, _SHARES[~is_beyond] * priors.SMALL_LOSS_ODDS)
+    harmful = np.append(_SIZES[is_beyond], 100 / limit), np.append(_SHARES[is_beyond], _SHARES[-1])
+    sides = []
+    for sizes, shares in (harmless, harmful):
         # A size stands for the losses around it.
-        spreads = np.sqrt(errors[:, None] ** 2 + (priors.SIZE_SPREAD * sizes) ** 2 + (0.05 * limit) ** 2)
-        densities = np.exp(-(((losses[:, None] - sizes) / spreads) ** 2) / 2) / spreads
-        likelihoods.append(densities @ shares / shares.sum() + 1e-300)
-    shares_of_harm: Floats = likelihoods[0] / (likelihoods[0] + likelihoods[1])
-    return shares_of_harm.clip(_MOST_EVIDENCE, 1 - _MOST_EVIDENCE)
+        spreads = np.sqrt(own_variances[:, None] + limit**2 * ((priors.SIZE_SPREAD * sizes) ** 2 + _RESOLUTION**2))
+        densities = np.exp(-(((own_losses[..., None] - limit * sizes) / spreads) ** 2) / 2) / spreads
+        sides.append(densities @ shares / shares.sum() + 1e-300)
+    both = np.array(sides) / np.max(sides, axis=(0, 1), initial=1e-300)
+    both = np.maximum(both, _LEAST_LIKELIHOOD * both.max(axis=0))
+    both[:, :, :1] *= np.exp(-(_SHARED_ERRORS**2) / 2)[:, None]
+    return both
 
 
 class Losses:
-    """The posterior over harmful causes. `evidence` is what `evidence_of_harm` gives for the scored rows `codes`."""
+    """The posterior over harmful causes. `evidence` is what `likelihoods` gives for the scored rows `codes`."""
 
     def __init__(self, causes: Causes, codes: Ints, evidence: Floats, divergences: Divergences | None) -> None:
         self._causes, self._divergences = causes, divergences
@@ -46,15 +58,17 @@ class Losses:
         odds = priors.HARM_ODDS * weights * min(1.0, _MOST_EXPECTED / max(weights.sum(), 1e-9))
 
         # The most suspect settings go into the exact sum. Each of the others only lowers the odds of its own causes.
-        order = np.argsort(-evidence, kind="stable")
-        exact, others = order[:_MOST_EXACT], order[_MOST_EXACT:]
-        ratios = np.minimum(evidence[others] / (1 - evidence[others]), 1.0)
-        self._log_harmless = -np.log1p(odds * np.exp(np.log(ratios) @ causes.held(codes[others])))
-        self._codes, harm = codes[exact], evidence[exact]
+        harmless, harmful = evidence
+        ratios = harmful.sum(axis=0) / harmless.sum(axis=0)
+        exact, others = np.split(np.argsort(-ratios, kind="stable"), [_MOST_EXACT])
+        cleared = np.log(np.minimum(ratios[others], 1.0)) @ causes.held(codes[others])
+        self._log_harmless, self._codes = -np.log1p(odds * np.exp(cleared)), codes[exact]
+        of_others = np.log(harmless + priors.HARM_ODDS * harmful)[:, others].sum(axis=1)
 
-        # The likelihood of one score is harm + (1 - 2 harm) x [harmless]. Their product has a term for each subset.
+        # A likelihood is harmful + (harmless - harmful) x [is harmless]. Their product has a term for each subset.
         self._subsets = (np.arange(2 ** len(exact))[:, None] >> np.arange(len(exact))) & 1
-        coefficients = np.where(self._subsets, 1 - 2 * harm, harm).prod(axis=1)
+        factors = np.where(self._subsets[:, None], (harmless - harmful)[:, exact], harmful[:, exact])
+        coefficients = factors.prod(axis=2) @ np.exp(of_others - of_others.max())
         self._untouched = (self._subsets @ causes.held(self._codes) == 0).astype(float)
         self._highest_nats = (self._subsets * self._nats(self._codes)).max(axis=1, initial=0.0)
         log_all_harmless = (1 - self._untouched) @ self._log_harmless

@@ -74,6 +74,7 @@ STEP_ON_TEXT, PREFILL_ON_TEXT = TextPrior(0.03, 0.01), TextPrior(0.1, 0.02)
 # write other replies, which moved decode speed by 9-18% a prompt for owners and by 13-16% on an H200.
 ACCEPTANCE_ON_TEXT, DECODING_ON_TEXT = TextPrior(0.25, 0.18), TextPrior(0.15, 0.1)
 GAIN_ON_TEXT = 0.2  # of a log gain itself, between conversations of different shapes, until several show it; a guess
+GAIN_MISFIT = 0.025  # of a log gain, for what a turn costs beyond its factors; a guess
 USUAL_REPLY_TOKENS = 200  # for which the residual of acceptance is given
 TEXT_PRIOR_WEIGHT = 3.0  # conversations that each of these priors is worth
 DISAGREEMENT = 3.0  # standard errors by which measured turns must differ from an estimate to overrule it
@@ -105,10 +106,11 @@ class FaultPrior:
     escape: float  # the chance that settings with a true cause pass a boot all the same
     pairs: float = 1.0  # a factor on the odds of causes that need two values
     knobs: Mapping[str, float] = field(default_factory=dict)  # factors on the odds of causes that involve a knob
+    same_words: float = 1.0  # the chance that failures with different causes are described alike
 
 
-BOOT_CRASH = FaultPrior(odds=0.05, escape=0.01)
-LOAD_CRASH = FaultPrior(odds=0.01, escape=0.4)  # a short probe often misses it
+BOOT_CRASH = FaultPrior(odds=0.05, escape=0.01, same_words=0.2)
+LOAD_CRASH = FaultPrior(odds=0.01, escape=0.4, same_words=0.2)  # a short probe often misses it
 FAILED_CHECK = FaultPrior(odds=0.01, escape=0.05)
 # Public reports of corruption under overlap involve speculation or the cache. `escape` is for one reply.
 CORRUPTION = FaultPrior(odds=0.005, escape=0.85, knobs={METHOD: 4.0, PREFIX_CACHING: 2.0})
@@ -119,7 +121,6 @@ UNSCORABLE = FaultPrior(odds=0.002, escape=0.01, pairs=0.1, knobs={TOKENS: 0.05}
 LOST_QUALITY = FaultPrior(odds=0.05, escape=0.1)
 LONG_USE = 4  # short boots that a soak or a suite is worth, as a test for crashes under load
 UNEXPLAINED = 0.04  # of one value's odds, for a failure that no value or pair explains
-SAME_WORDS = 0.2  # the chance that two families of failures get the same cause from the log
 UNBLAMED = 1e-4  # a factor on causes that the log does not point to, where it points to some
 SOUND_SHARE = 0.15  # a factor on a condition that settings known to be sound meet too
 MOST_PAIR_SHARE = 2.5  # pairs over single values: most known failures of the engines need two values together

@@ -18,6 +18,7 @@ from autotune.models.figures import settings_key
 from autotune.models.fits import host_variance, observations
 from autotune.models.memo import Floats, Ints
 from autotune.models.mixed import Posterior
+from autotune.models.prediction import Prediction
 from autotune.models.regression import Fit, Observations, Shape, without_shared_noise
 from autotune.objectives import Measure
 from autotune.space import PREFIX_CACHING
@@ -124,8 +125,8 @@ class TurnModel:
         miss[rows], shares[rows] = 0.0, self._hit_shares[boots]
         return miss, shares
 
-    def against(self, measure: Measure, codes: Ints, anchor: Ints) -> tuple[Floats, Floats]:
-        """Return the mean and standard deviation of each row's log gain over the one row `anchor`."""
+    def predict(self, measure: Measure, codes: Ints, anchor: Ints) -> Prediction:
+        """Predict each row's log gain over the one row `anchor`, with its cache hits and without them."""
         rows, traffic = np.vstack([anchor, codes]), self._traffic
         prefill, prefill_error = self._prefill.against(rows, anchor)
         token, token_error = self._step.against(rows, anchor)
@@ -141,7 +142,7 @@ class TurnModel:
             np.array(turn_gains(measure, prompt_token_s * tokens, decode_s, traffic.mean_reply_tokens))
             for tokens in (traffic.uncached_tokens(hit_shares), traffic.uncached_tokens(0 * hit_shares))
         )
-        gains, by_prefill, by_decode = miss * cold + (1 - miss) * warm
-        variances = (by_prefill * prefill_error) ** 2 + (by_decode * token_error) ** 2
-        variances += miss * (1 - miss) * (cold[0] - warm[0]) ** 2
-        return gains[1:] - gains[0], np.sqrt(np.maximum(variances[1:], 1e-12))
+        at_anchor = miss[0] * cold[0, 0] + (1 - miss[0]) * warm[0, 0]
+        gains, by_prefill, by_decode = np.stack([warm, cold], axis=1)[..., 1:]
+        errors = np.hypot(by_prefill * prefill_error[1:], by_decode * token_error[1:])
+        return Prediction(np.array([1 - miss[1:], miss[1:]]), gains - at_anchor, np.maximum(errors, 1e-6))

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import ndtr
 
 from autotune.analysis import criteria
 from autotune.analysis.assessment import Assessment
@@ -15,6 +13,7 @@ from autotune.analysis.timing import Predictor
 from autotune.cells import named_cells
 from autotune.models.figures import CellKey
 from autotune.models.memo import Floats, Ints
+from autotune.models.prediction import Prediction
 from autotune.records import Objective
 from autotune.search import policy
 from autotune.search.earlier import Earlier
@@ -23,7 +22,6 @@ from autotune.search.reach import searched_space
 from autotune.space import Settings
 
 _CLIMBERS = 3  # of the best rows so far, whose neighbours are weighed next
-_LAST_RESORT = 1e-4  # a factor that leaves settings to a study which has trials to spare
 _PRICED = 20  # of the rows with the highest expected improvement, whose cost is weighed too
 
 
@@ -59,15 +57,36 @@ def survival(assessment: Assessment, rows: Ints) -> Floats:
     return assessment.evidence.survival(rows) * (1 - assessment.scoring.unscorable.chance(rows))
 
 
-def expected_improvement(means: Floats, errors: Floats) -> Floats:
-    """Return E max(0, X) for normal X."""
-    leads = means / errors
-    excess: Floats = errors * (leads * ndtr(leads) + np.exp(-(leads**2) / 2) / math.sqrt(math.tau))
-    return np.maximum(excess, 0.0)
+def second_look(assessment: Assessment) -> Choice | None:
+    """Choose booted settings for another boot: those with the highest expected improvement over the incumbent.
+
+    Their one boot may have been slow, or they may be held back only by what their relatives did.
+    """
+    evidence, scoring = assessment.evidence, assessment.scoring
+    rivals = [
+        candidate
+        for candidate in evidence.sound
+        if len(candidate.boots) == 1 and candidate not in (evidence.baseline, evidence.reference)
+        if candidate.key not in evidence.shortfalls and not scoring.safety_regressions(candidate)
+    ]
+    rows, incumbent = evidence.rows(rivals), _best_rows(assessment, assessment.timing.predict)[0]
+    bars = assessment.price(rows) - assessment.price(incumbent[None])
+    gains = assessment.timing.predict(rows, incumbent).expected_improvement(bars)
+    gains *= [assessment.endurance(rival) * (1 - assessment.risk(rival)) for rival in rivals]
+    gains *= 1 - scoring.unscorable.chance(rows)
+    return Choice(rivals[int(gains.argmax())].settings, float(gains.max())) if rivals else None
+
+
+def _best_rows(assessment: Assessment, predict: Predictor) -> Ints:
+    """Return the booted settings that are likely to be harmless, the best first. That one is the incumbent."""
+    evidence = assessment.evidence
+    rows = evidence.rows([c for c in assessment.contenders if assessment.risk(c) < 1 / 2] or [evidence.reference])
+    best: Ints = rows[np.argsort(assessment.price(rows) - predict(rows, evidence.baseline_row).mean)]
+    return best
 
 
 class _Acquisition:
-    """Weighs untried settings against the incumbent: the best booted settings that are likely to be harmless."""
+    """Weighs untried settings against the incumbent."""
 
     def __init__(
         self, assessment: Assessment, predict: Predictor, rng: np.random.Generator, earlier: Earlier | None = None
@@ -77,10 +96,7 @@ class _Acquisition:
         self._pool = Pool(searched_space(assessment), evidence.encoding, rng)
         self._known = evidence.encoding.encode(trial.settings for trial in trials if trial.outcome != "interrupted")
         self._flying = evidence.encoding.encode(trial.settings for trial in trials if trial.outcome is None)
-        usable = [c for c in assessment.contenders if assessment.risk(c) < 1 / 2] or [evidence.reference]
-        rows = evidence.rows(usable)
-        values = predict(rows, evidence.baseline_row)[0] - assessment.price(rows)
-        self._best = rows[np.argsort(-values)[: 2 * _CLIMBERS]]
+        self._best = _best_rows(assessment, predict)[: 2 * _CLIMBERS]
 
     def choose(self) -> Choice | None:
         """Climb from the best settings so far, and from random ones."""
@@ -103,16 +119,14 @@ class _Acquisition:
     def _weigh(self, rows: Ints) -> Floats:
         """Return each row's expected improvement, or -1 if it is ruled out."""
         assessment, incumbent = self._assessment, self._best[0]
-        leads, errors = self._predict(rows, incumbent)
-        survives = survival(assessment, rows)
+        predicted, survives = self._predict(rows, incumbent), survival(assessment, rows)
         is_ruled_out = survives < policy.RULED_OUT
         if self._earlier:
-            leads, errors = self._earlier.blend(rows, incumbent, leads, errors)
+            predicted = Prediction.normal(*self._earlier.blend(rows, incumbent, predicted.mean, predicted.error))
             survives = survives * self._earlier.survival(rows)
-        leads = leads - assessment.price(rows) + assessment.price(incumbent[None])
-        # Settings that are very likely harmful would not be given the suite, so their boot could settle nothing.
+        gains = predicted.expected_improvement(assessment.price(rows) - assessment.price(incumbent[None]))
+        # Settings that are likely harmful are of use only after a second boot, for the suite.
         risks = assessment.scoring.risks(rows)
-        usable = np.where(risks > criteria.HOPELESS_RISK, _LAST_RESORT, 1.0) * (1 - risks)
-        gains = expected_improvement(leads, errors) * survives * usable
+        gains *= survives * (1 - risks) / np.where(risks > criteria.HOPELESS_RISK, 1 + policy.SECOND_LOOK_COST, 1.0)
         gains *= np.prod(1 - policy.NEAR_COPY ** (rows[:, None] != self._flying).sum(axis=-1), axis=1)
         return np.where(is_ruled_out, -1.0, gains)

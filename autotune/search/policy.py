@@ -50,6 +50,7 @@ SHORTLIST_CLIMBS, MUTANTS, RANDOM_STARTS = 2, 80, 60  # how widely a proposal lo
 RULED_OUT = 0.3  # a chance of surviving under which settings are never booted; at 0.1 one crash came four times
 # Expected improvements, in log speed, under which confirmation comes first, and under which no boot is worth its time.
 LITTLE_TO_LEARN, NOTHING_TO_LEARN = 1.5e-3, 2e-4
+SECOND_LOOK_COST = 2.0  # in search trials, of booting settings again with the suite
 TRADE_OFF_TURN = 3  # every third search trial serves another objective or cell, if there are any
 NEAR_COPY = 0.6  # of what a trial in flight will show, that settings one change away would show again
 ONCE_AFTER = 4  # search trials, both made and still affordable, before a value is booted only for its effect

@@ -64,8 +64,8 @@ class Race:
         if candidate not in assessment.contenders:
             return False
         best = max(assessment.contenders, key=assessment.net_gain)
-        lead, error = assessment.timing.predict(self._evidence.rows([candidate]), self._evidence.rows([best])[0])
-        return bool(lead[0] + Z95 * error[0] >= 0)
+        lead = assessment.timing.predict(self._evidence.rows([candidate]), self._evidence.rows([best])[0])
+        return bool(lead.mean[0] + Z95 * lead.error[0] >= 0)
 
     def is_serious_in(self, cells: Sequence[CellKey]) -> bool:
         """Tell whether it is near the best in any of these cells, and so worth measuring in the others."""
@@ -82,7 +82,9 @@ class Race:
         """Whether this boot should be soaked and swept, if its settings have not been."""
         if self._trial.purpose == "search" or self._candidate is self._evidence.baseline or not self._is_sound:
             return False
-        return self._runs_everything or self._candidate in self.assessment.challengers
+        assessment = self.assessment
+        is_suspect = self._trial.purpose == "repeat" and assessment.endurance(self._candidate) < 1 / 2
+        return self._runs_everything or is_suspect or self._candidate in assessment.challengers
 
     # ---- The suite
 

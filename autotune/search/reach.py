@@ -28,7 +28,7 @@ def _further(assessment: Assessment, knob: Knob) -> tuple[Value, ...]:
         return ()
     best, every = max(branch, key=assessment.net_gain), sorted(numbers + beyond)
     rows = assessment.evidence.encoding.encode({**best.settings, knob.name: number} for number in every)
-    gains = dict(zip(every, assessment.timing.predict(rows, rows[0])[0], strict=True))
+    gains = dict(zip(every, assessment.timing.predict(rows, rows[0]).mean, strict=True))
     booted = [value for candidate in branch if type(value := candidate.settings[knob.name]) is int]
     reached = [number for number in every if min(numbers + booted) <= number <= max(numbers + booted)]
     peak = max(reached, key=gains.__getitem__)

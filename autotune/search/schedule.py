@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 
 from autotune.analysis.assessment import Assessment, assess
@@ -12,6 +13,7 @@ from autotune.models.figures import grouped, settings_key
 from autotune.models.threads import on_one_thread
 from autotune.records import PROBE_REVISION, Study, Trial
 from autotune.search import policy
+from autotune.search.acquisition import second_look
 from autotune.search.budget import Budget
 from autotune.search.confirmation import leaves_room, next_confirmation
 from autotune.search.earlier import favourites
@@ -104,7 +106,7 @@ def _tuning(assessment: Assessment, budget: Budget, here: list[Trial]) -> Iterat
         return
     # Time that the decision does not need completes the table, and a number of trials is spent to the last.
     if leaves_room(assessment, budget, 1) or not any(map(assessment.is_confirmed, assessment.challengers)):
-        yield _sampled(assessment, policy.NOTHING_TO_LEARN)
+        yield _most_gainful(assessment, budget, policy.NOTHING_TO_LEARN)
     yield next_gap(assessment)
     if study.goal.trials is not None:
         yield _sampled(assessment, 0.0)
@@ -122,7 +124,9 @@ def _searches(assessment: Assessment, budget: Budget) -> Iterator[Step]:
     searches = sum(trial.purpose == "search" for trial in study.trials)
     if searches >= policy.ONCE_AFTER and leaves_room(assessment, budget, policy.ONCE_AFTER):
         yield once_values(assessment)
-    yield _sampled(assessment, policy.LITTLE_TO_LEARN if study.goal.trials is None else policy.NOTHING_TO_LEARN)
+    yield _most_gainful(
+        assessment, budget, policy.LITTLE_TO_LEARN if study.goal.trials is None else policy.NOTHING_TO_LEARN
+    )
     if study.goal.trials is not None:
         yield next_gap(assessment) or _sampled(assessment, 0.0)
 
@@ -137,6 +141,14 @@ def _disturbed(assessment: Assessment, last: Trial) -> Proposal | None:
         if len(own) <= policy.MOST_REPEATS and all(trial.readings.disturbance for trial in own):
             return Proposal(candidate.settings, "repeat")
     return None
+
+
+def _most_gainful(assessment: Assessment, budget: Budget, least_gain: float) -> Step:
+    """Ask for new settings, unless a second look at booted ones is expected to gain more for its cost."""
+    again = second_look(assessment) if leaves_room(assessment, budget, math.ceil(policy.SECOND_LOOK_COST)) else None
+    if not again or again.gain / policy.SECOND_LOOK_COST < least_gain:
+        return _sampled(assessment, least_gain)
+    return _sampled(assessment, again.gain / policy.SECOND_LOOK_COST) or Proposal(again.settings, "repeat")
 
 
 def _sampled(assessment: Assessment, least_gain: float) -> Ask | None:

@@ -25,7 +25,7 @@ def study_of(space, rows):
 def predicted_gain(study):
     assessment = Assessment(study)
     encode = assessment.evidence.encoding.encode
-    return lambda settings, other: assessment.timing.predict(encode([settings]), encode([other])[0])[0][0]
+    return lambda settings, other: assessment.timing.predict(encode([settings]), encode([other])[0]).mean[0]
 
 
 def test_effects_and_an_interaction_are_recovered_across_hosts_that_differ():

@@ -6,7 +6,7 @@ import pytest
 from autotune.models import priors
 from autotune.models.causes import causes_of
 from autotune.models.encoding import Encoding
-from autotune.models.losses import Losses, evidence_of_harm
+from autotune.models.losses import Losses, likelihoods
 from autotune.space import Knob
 
 # One knob with two values, of which the first is sound, leaves one cause: the second value, at a weight of 1.
@@ -16,8 +16,9 @@ PRIOR = 1 - (1 - priors.UNEXPLAINED_HARM) / (1 + priors.HARM_ODDS)
 
 
 def risk(scored, evidence, asked, encoding=ENCODING):
+    """`evidence` is each score's likelihood if its settings are harmful. It is the rest of 1 if they are not."""
     causes = causes_of(encoding, (0,) * len(encoding.knobs))
-    return Losses(causes, scored, np.array(evidence), None).risks(asked)
+    return Losses(causes, scored, np.array([[1 - np.array(evidence)], [evidence]]), None).risks(asked)
 
 
 def test_with_nothing_scored_the_risk_is_the_prior():
@@ -50,6 +51,18 @@ def test_the_order_of_the_scores_changes_nothing():
 
 
 def test_a_loss_is_evidence_of_harm_as_far_as_its_error_allows():
-    none, noisy, large = evidence_of_harm(np.array([0.0, 3.0, 30.0]), np.array([0.3, 2.0, 2.0]), limit=3.0)
+    harmless, harmful = likelihoods(np.array([0.0, 3.0, 30.0]), np.array([0.3, 2.0, 2.0]), limit=3.0).sum(axis=1)
+    none, noisy, large = harmful / (harmless + harmful)
 
     assert none < 0.01 < 0.3 < noisy < 0.6 < 0.99 < large
+
+
+def test_unrelated_settings_that_all_seem_to_lose_as_much_point_to_the_standards_own_error():
+    encoding = Encoding((Knob("keys", tuple("abcdefg")), Knob("weights", tuple("abcdefg"))))
+    rows = encoding.encode([*({"keys": v, "weights": "a"} for v in "bc"), *({"keys": "a", "weights": v} for v in "bc")])
+
+    def first_risk(count):
+        evidence = likelihoods(np.full(count, 4.0), np.full(count, 2.0), limit=3.0)
+        return Losses(causes_of(encoding, (0, 0)), rows[:count], evidence, None).risks(rows[:1])[0]
+
+    assert first_risk(4) < first_risk(1)

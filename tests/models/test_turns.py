@@ -48,6 +48,6 @@ def test_a_boot_is_split_into_its_two_times_and_its_share_of_cache_hits():
 def test_one_boot_prices_the_other_value_of_prefix_caching(objective, gain, booted, other, power):
     model = TurnModel(ENCODING, Factors([boot(0, booted)], CELL), [0])
 
-    (predicted,), _ = model.against(OBJECTIVES[objective], ENCODING.encode([other]), ENCODING.encode([booted])[0])
+    (predicted,) = model.predict(OBJECTIVES[objective], ENCODING.encode([other]), ENCODING.encode([booted])[0]).mean
 
     assert np.exp(predicted) == pytest.approx(gain**power, rel=0.005)

@@ -114,7 +114,9 @@ def test_one_boot_of_a_drafter_prices_its_other_token_counts():
     truth = world(**drafting(0.8, 0.07))
     assessment = Assessment(run(truth, trials=2))
     drafts = [{**PLAIN, **DRAFT, TOKENS: count} for count in (1, 2, 3, 4)]
-    gains, _ = assessment.timing.predict(assessment.evidence.encoding.encode(drafts), assessment.evidence.baseline_row)
+    gains = assessment.timing.predict(
+        assessment.evidence.encoding.encode(drafts), assessment.evidence.baseline_row
+    ).mean
 
     assert holds(assessment.study.trials[1].settings, DRAFT)
     assert 2.718281828**gains == pytest.approx([truth.latency(PLAIN) / truth.latency(one) for one in drafts], rel=0.1)

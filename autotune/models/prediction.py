@@ -1,0 +1,42 @@
+"""A predicted gain, as a mixture of normal distributions."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import ndtr
+
+from autotune.models.memo import Floats
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """Each array has a row for each component of the mixture, and a column for each settings."""
+
+    weights: Floats
+    means: Floats
+    errors: Floats
+
+    @classmethod
+    def normal(cls, means: Floats, errors: Floats) -> Prediction:
+        return cls(np.ones((1, len(means))), means[None], errors[None])
+
+    @property
+    def mean(self) -> Floats:
+        mean: Floats = (self.weights * self.means).sum(axis=0)
+        return mean
+
+    @property
+    def error(self) -> Floats:
+        """The standard deviation of the whole mixture."""
+        error: Floats = np.sqrt((self.weights * (self.errors**2 + (self.means - self.mean) ** 2)).sum(axis=0))
+        return error
+
+    def expected_improvement(self, bars: Floats) -> Floats:
+        """Return by how much each gain is expected to exceed its bar, where falling short counts as 0."""
+        leads = (self.means - bars) / self.errors
+        excess = self.errors * (leads * ndtr(leads) + np.exp(-(leads**2) / 2) / math.sqrt(math.tau))
+        expected: Floats = (self.weights * np.maximum(excess, 0.0)).sum(axis=0)
+        return expected
