@@ -166,10 +166,6 @@ def tune(spark: Any, model: Any, budget_s: float, seed: int, **goal: Any) -> tup
     return dict(verdict.settings), verdict.kind, (speedup.low, speedup.high) if speedup else None
 
 
-without_racing = partial(tune, racing=False)
-tpe_with_racing = partial(tune, sampler="tpe")
-
-
 def long_study(trials: int) -> Study:
     """Random settings of ten knobs, with additive effects, a pair that crashes, and the suite on every tenth."""
     rng = random.Random(0)

@@ -207,12 +207,15 @@ class Assessment:
 
     @cached_property
     def _endurance(self) -> Floats:
-        return self.evidence.survival(self._rows, passed=("boot", "checks", "capacity"))
+        evidence = self.evidence
+        # A soak shows broken replies reliably, but a crash that comes only now and then can spare it.
+        after_soak = 1 - evidence.faults["load"].chance(self._rows)
+        before_soak = evidence.survival(self._rows, passed=("boot", "checks", "capacity"))
+        return np.where([candidate.soaked for candidate in evidence.sound], after_soak, before_soak)
 
     def endurance(self, candidate: Candidate) -> float:
-        """Return the chance that it holds up under load, going by its relatives unless it has been soaked itself."""
-        is_known = candidate.soaked or candidate is self.evidence.baseline
-        return 1.0 if is_known else float(self._endurance[self._places[candidate.key]])
+        """Return the chance that it holds up under load, going by its relatives too."""
+        return 1.0 if candidate is self.evidence.baseline else float(self._endurance[self._places[candidate.key]])
 
     @cached_property
     def contenders(self) -> list[Candidate]:

@@ -71,7 +71,8 @@ class Faults:
             alike = [family for family in families if family.words == trial.cause]
             best = max(alike, key=lambda family: family.shares @ has, default=own)
             if best is not own and (together := float(best.shares @ has)):
-                own.weight = 1 - together / (together + prior.same_words * (own.odds.sum() + own.unexplained))
+                apart = (1 - together) * min(1.0, prior.same_words * (own.odds.sum() + own.unexplained))
+                own.weight = apart / (together + apart)
                 families.append(replace(best, odds=best.odds * has, unexplained=0.0, weight=1 - own.weight))
                 best.weight *= own.weight
             families.append(own)

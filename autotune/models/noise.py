@@ -13,6 +13,7 @@ from autotune.models.figures import Noise
 from autotune.models.memo import Floats
 
 _DEVIATIONS = np.linspace(-3.0, 4.5, 31)  # of the log of the noise, in prior spreads
+_UNEXPLAINED_WEIGHT = 0.7  # beside repeated boots, since a regression takes some of the noise for effects
 _MARGINS = 60  # between which a margin is interpolated
 
 
@@ -29,9 +30,13 @@ class BootNoise:
             priors.BOOT_NOISE.median * np.exp(priors.BOOT_NOISE.spread * _DEVIATIONS), priors.LEAST_NOISE
         )
         self._variances = spreads**2
-        log_weights = -(_DEVIATIONS**2) / 2
-        freedom = priors.UNEXPLAINED_WEIGHT * unexplained.freedom
-        log_weights -= freedom * (np.log(self._variances) + unexplained.variance / self._variances) / 2
+        log_weights = -2 * np.log1p(_DEVIATIONS**2 / 3)  # Student's t, since a shared host can be far noisier
+        log_weights -= (
+            _UNEXPLAINED_WEIGHT
+            * unexplained.freedom
+            * (np.log(self._variances) + unexplained.variance / self._variances)
+            / 2
+        )
         for logs, sampling in repeats:
             precisions = 1 / (self._variances[:, None] + sampling)
             means = precisions @ logs / precisions.sum(axis=1)

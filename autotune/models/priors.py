@@ -42,9 +42,13 @@ class TextPrior:
 
 # Most knobs move a step by under 10% (fp8 KV x0.95-1.03), and another checkpoint by x1.15-1.72. Drafting has its own
 # cost curve, which owners' sweeps follow within 4%.
-STEP_TIME = Prior(effect=0.04, noise=0.012, knobs={METHOD: 0.7, TOKENS: 0.5, "model": 6.0})
+STEP_TIME = Prior(effect=0.04, noise=0.012, knobs={METHOD: 0.7, TOKENS: 0.5, PREFIX_CACHING: 0.5, "model": 6.0})
 # Prefill moves more: batched tokens alone gave x0.98 to x2.0. How many tokens are drafted has no bearing on it.
-PREFILL_TIME = Prior(effect=0.09, noise=0.02, knobs={METHOD: 0.7, TOKENS: 0.05, PREFIX_CACHING: 0.3, "model": 3.0})
+PREFILL_TIME = Prior(
+    effect=0.09, noise=0.02, knobs={METHOD: 0.7, TOKENS: 0.05, PREFIX_CACHING: 0.3, "kv_cache_dtype": 0.6, "model": 3.0}
+)
+# A factor on the effect of a knob that only chooses among these types: float16 gained nothing for any owner.
+SAME_WIDTH, SAME_WIDTH_EFFECT = {"auto", "bfloat16", "float16", "half", "bf16", "f16"}, 0.3
 # Where no counter shows cache hits, they pass for faster prefill: one owner's TTFT fell from 12.6 to 0.9 s.
 UNCOUNTED_CACHE = 8.0
 # Any other objective, and the time of a token where the engine does not count its steps. A guess.
@@ -63,8 +67,7 @@ METHOD_LIKENESS = 0.7  # the correlation of two speculative methods, which both 
 
 # ---- Noise
 
-BOOT_NOISE = LogNormal(0.012, 0.8)  # spans the owners' range
-UNEXPLAINED_WEIGHT = 1.0  # of a regression's residual beside a repeated boot, since it may be misfit and not noise
+BOOT_NOISE = LogNormal(0.013, 0.8)  # spans the owners' range
 SHARED_NOISE = 0.03  # the most that prefill and step time are expected to share of it
 LEAST_NOISE = 0.003  # no two boots are known to agree more closely, however alike a few happen to be
 SLOW_HOST = 0.1  # added for a throttled or disturbed trial; a slow mode cost one owner 10%

@@ -19,7 +19,7 @@ from autotune.models.figures import Noise
 from autotune.models.interval import Z95, Interval
 from autotune.models.memo import Floats, Ints
 from autotune.models.priors import Prior
-from autotune.space import Settings
+from autotune.space import Knob, Settings
 
 _ROUNDS = 6  # of learning the variances
 _CHUNK = 400  # rows at a time, which bounds the memory
@@ -50,7 +50,7 @@ class Fit:
 
     def __init__(self, encoding: Encoding, seen: Observations, prior: Prior, shapes: Sequence[Shape] = ()) -> None:
         self.encoding, self.seen, self._shapes = encoding, seen, shapes
-        self._prior_mains = np.array([(prior.effect * prior.knobs.get(k.name, 1)) ** 2 for k in encoding.knobs])
+        self._prior_mains = np.array([_prior_effect(knob, prior) ** 2 for knob in encoding.knobs])
         # The variances of what belongs to one settings alone, and of the noise between boots.
         self._prior_rest = np.array([(prior.effect * priors.REMAINDER_SHARE) ** 2, prior.noise**2])
         self._mains, self._rest = self._prior_mains, self._prior_rest
@@ -172,6 +172,11 @@ def without_shared_noise(one: Fit, other: Fit) -> tuple[Observations, Observatio
         replace(one.seen, values=one.seen.values - covariance * other.weights),
         replace(other.seen, values=other.seen.values - covariance * one.weights),
     )
+
+
+def _prior_effect(knob: Knob, prior: Prior) -> float:
+    is_same_width = priors.SAME_WIDTH.issuperset(knob.values)
+    return prior.effect * (priors.SAME_WIDTH_EFFECT if is_same_width else prior.knobs.get(knob.name, 1.0))
 
 
 def _revised(variance: Floats, prior: Floats, size: Floats, freedom: Floats) -> Floats:

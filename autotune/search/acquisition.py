@@ -67,6 +67,7 @@ def second_look(assessment: Assessment) -> Choice | None:
         candidate
         for candidate in evidence.sound
         if len(candidate.boots) == 1 and candidate not in (evidence.baseline, evidence.reference)
+        if not candidate.boots[0].readings.disturbance  # those are timed again once the host is calm
         if candidate.key not in evidence.shortfalls and not scoring.safety_regressions(candidate)
     ]
     rows, incumbent = evidence.rows(rivals), _best_rows(assessment, assessment.timing.predict)[0]

@@ -34,11 +34,11 @@ def test_more_failures_of_one_pair_do_not_condemn_a_value_that_was_never_tried_a
     some, many = (survival(study_of([{"b": 1}], variations({"a": 1, "b": 1}, n)), {"a": 1}) for n in (5, 9))
 
     assert some > 0.25
-    assert many == pytest.approx(some, abs=0.1)
+    assert many == pytest.approx(some, abs=0.05)
 
 
 def test_a_pair_that_keeps_failing_is_ruled_out():
-    assert survival(study_of([{"b": 1}], variations({"a": 1, "b": 1}, 5)), {"a": 1, "b": 1, "c": "z"}) < 0.05
+    assert survival(study_of([{"b": 1}], variations({"a": 1, "b": 1}, 5)), {"a": 1, "b": 1, "c": "z"}) < 0.02
 
 
 def test_a_value_that_fails_beside_every_partner_is_ruled_out():

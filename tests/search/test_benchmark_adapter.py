@@ -13,12 +13,11 @@ def load(monkeypatch):
 
 
 @pytest.mark.parametrize("model", ["spark_model", "rough_spark_model"])
-@pytest.mark.parametrize("tuner", ["tune", "tpe_with_racing"])
-def test_a_tuner_ends_within_its_budget_with_a_verdict_that_the_scorer_takes(load, model, tuner):
+def test_a_tuner_ends_within_its_budget_with_a_verdict_that_the_scorer_takes(load, model):
     score, truth = load("score"), load(model).Truth(4)
     spark = load(model).Spark(truth, truth.seed)
 
-    pick, kind, interval = getattr(load("search"), tuner)(spark, score.public_part(load(model)), 7200, 0)
+    pick, kind, interval = load("search").tune(spark, score.public_part(load(model)), 7200, 0)
 
     assert 3600 < spark.clock <= 7200
     assert (kind, truth.is_sound(pick)) == ("better", True)

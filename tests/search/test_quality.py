@@ -49,7 +49,7 @@ def test_a_large_divergence_spares_a_costly_suite():
     study = run(replace(truth, seats=1), budget_s=3 * HOUR)
 
     assert conclude(study).verdict.settings["keys"] == "q8"
-    assert not any(trial.items for trial in study.trials if holds(trial.settings, Q4))
+    assert not any(trial.items for trial in study.trials if holds(trial.settings, Q4) and trial.purpose == "search")
 
 
 def test_one_wording_of_a_safety_item_that_always_fails_bars_nothing(monkeypatch):

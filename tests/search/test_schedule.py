@@ -218,7 +218,7 @@ def test_a_failure_after_the_soak_counts_against_relatives_that_passed_their_che
     truth = World(gains=[({METHOD: "lookup"}, 1.5), *FAST], wears=[{METHOD: "lookup"}], suite=EXACT)
     study = run(truth, budget_s=4 * HOUR)
 
-    assert 1 <= sum(trial.outcome == "damaged" for trial in study.trials) <= 3
+    assert 1 <= sum((trial.purpose, trial.outcome) == ("confirmation", "damaged") for trial in study.trials) <= 3
     assert conclude(study).verdict.kind == "better"
 
 
