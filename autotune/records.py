@@ -186,7 +186,7 @@ class Sample:
     cached_tokens: int | None = None
     ttfr_ms: float | None = None  # arena: to the first chunk, even an empty one
     peak_tps: float | None = None  # arena: the most tokens in any one second
-    conversation: int | None = None  # its number in the workload; turns of one conversation share their luck
+    conversation: int | None = None  # its number in the workload; turns of one conversation are correlated
     steps: float | None = None  # forward passes that wrote the reply; None where the engine's counters do not tell
 
 

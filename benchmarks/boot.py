@@ -16,8 +16,8 @@ from pathlib import Path
 import httpx
 
 from autotune.hosts.host import open_host
+from autotune.launch import Launch
 from autotune.launchers import open_launcher
-from autotune.recipes.launch import Launch
 from autotune.records import LOCAL, LaunchOptions
 from autotune.secrets import Secrets
 

@@ -179,7 +179,9 @@ def steps(_):
     print(f"Prompts of 160 tokens had {lengths}. Steps of each reply of 32 tokens, at 6 streams: {counted}.")
     print(f"With vLLM's own figures they are {exact}; tokens less accepted drafts are {least}.")
     # vLLM also counts as accepted the up to 3 drafts that lie past the end of a reply.
-    return lengths <= {158, 159, 160} and all(0 <= ours - theirs <= 3 for ours, theirs in zip(counted, least, strict=True))
+    return lengths <= {158, 159, 160} and all(
+        0 <= ours - theirs <= 3 for ours, theirs in zip(counted, least, strict=True)
+    )
 
 
 def trial(options, flags, reference=(), reading=None):

@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 
-from autotune.recipes.launch import Launch
+from autotune.launch import Launch
 from autotune.records import Study, Target, Workload, host_name
 from autotune.report.wording import file_size, sentence, transitions
 from autotune.space import Knob, changes, describe, holds, spell

@@ -23,7 +23,7 @@ from autotune.hosts.agent.guard import Pause
 from autotune.hosts.context import lock_path
 from autotune.hosts.dockerd import Dockerd
 from autotune.hosts.job import pauses
-from autotune.recipes.launch import Launch
+from autotune.launch import Launch
 
 _ANSWER_S = 1800.0  # the largest models that fit a Spark load in some 15 minutes
 _SECOND_LOOK_S = 2.0  # a health check has ended by then

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from autotune.engines import Counters, Engine, Speculation
 from autotune.engines.named import KV_DTYPE
-from autotune.recipes.launch import Launch
+from autotune.launch import Launch
 from autotune.records import Boot, ModelFacts
 from autotune.space import METHOD, NO_SPECULATION, Value
 

@@ -16,7 +16,7 @@ from autotune.engines import engine_for
 from autotune.hosts.agent import machine, watchdog
 from autotune.hosts.disturbance import STUCK_CLOCK_MHZ
 from autotune.hosts.host import Host
-from autotune.recipes.launch import Launch
+from autotune.launch import Launch
 from autotune.records import ModelFacts
 
 OnStep = Callable[[str, int, int], None]  # told what is probed next, and how many of how many steps are done

@@ -13,7 +13,7 @@ from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 from autotune.engines.values import NUMBER, flat, json_object, nested, truth, typed, yes_or_no
-from autotune.recipes.launch import Launch
+from autotune.launch import Launch
 from autotune.space import Value, spell
 
 _PYTHON = re.compile(r"(.*/)?python[0-9.]*")

@@ -14,7 +14,7 @@ from autotune.engines.metrics import Counters, read_counters
 from autotune.engines.usage import read_usage
 from autotune.engines.values import NUMBER, gist, truth, typed, whole, yes_or_no
 from autotune.errors import InputError
-from autotune.recipes.launch import Launch
+from autotune.launch import Launch
 from autotune.recipes.programs import Program
 from autotune.records import Boot, ModelFacts, Usage
 from autotune.space import METHOD, NAMED_KNOBS, Settings, Value

@@ -16,7 +16,7 @@ from autotune.engines.llama_cpp_flags import BUILD, SYNTAX
 from autotune.engines.named import DTYPE, KV_DTYPE, KnownEngine, first, method_in_name, method_name, speculating
 from autotune.engines.values import gist, json_object, truth, whole
 from autotune.errors import InputError
-from autotune.recipes.launch import Launch
+from autotune.launch import Launch
 from autotune.recipes.programs import Program
 from autotune.records import Boot, ModelFacts
 from autotune.space import DRAFTER, METHOD, NO_SPECULATION, PREFIX_CACHING, Settings, Value

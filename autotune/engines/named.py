@@ -13,7 +13,7 @@ from autotune.engines.base import SPECULATIVE, Conflict, Engine, Speculation, is
 from autotune.engines.checkpoint import Checkpoint
 from autotune.engines.values import truth
 from autotune.errors import InputError
-from autotune.recipes.launch import Launch
+from autotune.launch import Launch
 from autotune.records import Boot, ModelFacts
 from autotune.space import DRAFTER, METHOD, NO_SPECULATION, PREFIX_CACHING, TOKENS, Settings, Value, spell
 

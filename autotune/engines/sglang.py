@@ -14,7 +14,7 @@ from autotune.engines.metrics import Metrics
 from autotune.engines.named import DTYPE, KV_DTYPE, first, method_name, phases, speculating
 from autotune.engines.torch_engine import TorchEngine
 from autotune.engines.values import flat, gist, json_object, truth, whole
-from autotune.recipes.launch import Launch
+from autotune.launch import Launch
 from autotune.recipes.programs import PYTHON_MODULE, Program
 from autotune.records import Boot, ModelFacts
 from autotune.space import METHOD, NO_SPECULATION, PREFIX_CACHING, TOKENS, Settings, Value

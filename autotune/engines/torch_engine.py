@@ -11,7 +11,7 @@ from autotune.engines.base import Conflict, Weights
 from autotune.engines.checkpoint import Checkpoint, dtype_name
 from autotune.engines.named import DTYPE, KV_DTYPE, KnownEngine
 from autotune.engines.values import truth
-from autotune.recipes.launch import Launch
+from autotune.launch import Launch
 from autotune.records import ModelFacts
 from autotune.space import DRAFTER, METHOD, Settings, Value
 

@@ -16,7 +16,7 @@ from autotune.engines.torch_engine import DRAFTER_REVISION, TorchEngine
 from autotune.engines.values import gist, json_object, truth, whole
 from autotune.engines.vllm_conflicts import BATCH_TOKENS, SEQUENCES, conflicts_of, needs_fp8_cache
 from autotune.errors import InputError
-from autotune.recipes.launch import Launch
+from autotune.launch import Launch
 from autotune.recipes.programs import PYTHON_MODULE, Program
 from autotune.records import Boot, ModelFacts
 from autotune.space import METHOD, NO_SPECULATION, PREFIX_CACHING, TOKENS, Settings, Value

@@ -8,7 +8,7 @@ from autotune.engines.base import ENV, SPECULATIVE, Conflict, Engine
 from autotune.engines.checkpoint import Checkpoint
 from autotune.engines.named import KV_DTYPE, drafts_with_weights, method_name
 from autotune.engines.values import truth, whole
-from autotune.recipes.launch import Launch
+from autotune.launch import Launch
 from autotune.records import ModelFacts
 from autotune.space import METHOD, NO_SPECULATION, PREFIX_CACHING, TOKENS, Settings, Value
 

@@ -12,9 +12,9 @@ from autotune.hosts.agent import machine
 from autotune.hosts.agent.watchdog import Floor
 from autotune.hosts.context import HostContext
 from autotune.hosts.job import Job, remove_orphaned_jobs, running
+from autotune.launch import Launch
 from autotune.launchers.checkpoints import FETCH_SCRIPT, WeightsLocation
 from autotune.launchers.log import Log
-from autotune.recipes.launch import Launch
 from autotune.records import LaunchOptions
 
 GRACE_S = 10  # between asking a server to stop and killing it

@@ -17,7 +17,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from autotune.engines import engine_for
-from autotune.recipes.launch import Launch
+from autotune.launch import Launch
 
 _NO_SPECULATION = "none"
 _MOST_COMPILERS = "4"  # each takes 3-8 GiB, and by default there is one for each core

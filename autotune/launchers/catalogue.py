@@ -14,7 +14,7 @@ import yaml
 from autotune.engines import engine_for
 from autotune.engines.base import SPECULATIVE
 from autotune.errors import InputError
-from autotune.recipes.launch import Launch
+from autotune.launch import Launch
 from autotune.records import ModelFacts
 from autotune.space import DRAFTER, METHOD, TOKENS
 

@@ -12,11 +12,11 @@ from autotune.engines import Weights, engine_for
 from autotune.hosts.agent import machine
 from autotune.hosts.agent import weights as disk
 from autotune.hosts.host import Host
+from autotune.launch import Launch
 from autotune.launchers.docker import seccomp
 from autotune.launchers.docker.flags import apply_flags
 from autotune.launchers.docker.layout import Layout, add_caches, in_home
 from autotune.recipes.conventions import conventions_of
-from autotune.recipes.launch import Launch
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/[\w.-]+)(?::([\w.-]+))?")
 # Run wherever huggingface_hub is, with the repository, revision, quantisation and cache as arguments.

@@ -14,11 +14,11 @@ from autotune.hosts.agent import machine
 from autotune.hosts.context import HostContext
 from autotune.hosts.host import Host
 from autotune.hosts.job import new_name, pauses
+from autotune.launch import Launch
 from autotune.launchers.backend import Attempt, Backend, HookFailed
 from autotune.launchers.interrupts import uninterrupted
 from autotune.launchers.log import Log
 from autotune.launchers.preparation import Preparation, open_backend
-from autotune.recipes.launch import Launch
 from autotune.records import LaunchOptions
 from autotune.secrets import Secrets
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from autotune.recipes.launch import Copy, Launch
+from autotune.launch import Copy, Launch
 
 _LITTER = {".git", "__pycache__", ".DS_Store"}  # these change without anyone's meaning to change the mod
 

@@ -16,8 +16,8 @@ from autotune.errors import InputError
 from autotune.hosts.agent import gguf
 from autotune.hosts.agent import weights as disk
 from autotune.hosts.host import Host
+from autotune.launch import Launch
 from autotune.launchers.checkpoints import WeightsLocation, is_offline, locations, own_hub, trusted_layout
-from autotune.recipes.launch import Launch
 from autotune.records import ModelFacts
 
 if TYPE_CHECKING:

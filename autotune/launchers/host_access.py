@@ -9,8 +9,8 @@ from pathlib import PurePosixPath
 
 from autotune.hosts.agent import machine
 from autotune.hosts.host import Host
+from autotune.launch import Copy, Launch
 from autotune.launchers.checkpoints import locations, trusted_layout
-from autotune.recipes.launch import Copy, Launch
 from autotune.recipes.programs import engine_of
 from autotune.records import LaunchOptions
 

@@ -18,6 +18,7 @@ from autotune.hosts.host import Host
 from autotune.hosts.job import new_name
 from autotune.hosts.locking import host_lock
 from autotune.hosts.memory import MemoryRecovery, rival
+from autotune.launch import Launch
 from autotune.launchers.backend import Backend
 from autotune.launchers.caches import CompileCaches
 from autotune.launchers.catalogue import value_of
@@ -26,7 +27,6 @@ from autotune.launchers.log import Log
 from autotune.launchers.post_mortem import Died
 from autotune.launchers.preparation import Preparation, open_backend
 from autotune.launchers.served import Served
-from autotune.recipes.launch import Launch
 from autotune.records import LaunchOptions, Pins
 from autotune.secrets import Secrets
 

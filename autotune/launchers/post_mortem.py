@@ -11,10 +11,10 @@ from typing import Literal
 from autotune.errors import HostUnavailable, ServerDied
 from autotune.hosts.agent import jobs
 from autotune.hosts.context import HostContext
+from autotune.launch import Launch
 from autotune.launchers.backend import Ending, HookFailed
 from autotune.launchers.catalogue import Blame, KnownFailure, catalogue
 from autotune.launchers.failures import Diagnosis, alike, diagnose
-from autotune.recipes.launch import Launch
 from autotune.records import Failure
 
 _LESS_MEMORY = "Lower the memory share, the batch size or the context length"

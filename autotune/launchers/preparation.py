@@ -11,13 +11,13 @@ from autotune.errors import HostUnavailable, InputError, ServerDied
 from autotune.hosts.agent import machine
 from autotune.hosts.context import HostContext
 from autotune.hosts.host import Host
+from autotune.launch import Launch
 from autotune.launchers.backend import Backend, Needs
 from autotune.launchers.checkpoints import WeightsLocation, is_offline
 from autotune.launchers.contents import change_between, copied_files
 from autotune.launchers.docker import untrusted
 from autotune.launchers.facts import latest_commit
 from autotune.launchers.failures import diagnose
-from autotune.recipes.launch import Launch
 from autotune.records import Failure, LaunchOptions, Pins
 from autotune.secrets import Secrets
 

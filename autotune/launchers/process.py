@@ -7,10 +7,10 @@ from dataclasses import replace
 
 from autotune.hosts.agent import machine, programs
 from autotune.hosts.job import running
+from autotune.launch import Launch
 from autotune.launchers import caches, shell
 from autotune.launchers.backend import Attempt, Backend, Deployment, Ending, Needs
 from autotune.launchers.checkpoints import WeightsLocation, is_offline, locations
-from autotune.recipes.launch import Launch
 
 _ONLY_ENTERS = re.compile(r"(?:\s*(?:cd|source|\.|export|set|conda activate) [^;&|\n]*(?:&&|;|\n))*\s*(?:exec\s+)?")
 _PRINT_PATH = 'path=$(command -v "$0") && cd "$(dirname "$path")" && echo "program: $PWD/${path##*/}"'

@@ -17,6 +17,7 @@ from autotune.hosts.agent.watchdog import Extremes
 from autotune.hosts.disturbance import UsualLoad
 from autotune.hosts.job import pauses, running
 from autotune.hosts.memory import peak_gib
+from autotune.launch import Launch
 from autotune.launchers import shell
 from autotune.launchers.backend import GRACE_S, Attempt, Backend, Ending, HookFailed
 from autotune.launchers.boot_deadline import BootDeadline
@@ -24,7 +25,6 @@ from autotune.launchers.failures import diagnose
 from autotune.launchers.interrupts import uninterrupted
 from autotune.launchers.log import Log
 from autotune.launchers.post_mortem import GaveUp, PostMortem
-from autotune.recipes.launch import Launch
 from autotune.records import Boot, HostReadings
 
 _COPY_LOG_EVERY_S = 1.0

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from autotune.hosts.agent import machine
 from autotune.hosts.context import HostContext
-from autotune.recipes.launch import Launch
+from autotune.launch import Launch
 from autotune.secrets import REFERENCE, SHORTEST_SECRET, TOKEN_SHAPE, hide_password, is_secret_name
 
 SERVER_EXIT = re.compile(r"^\[autotune\] the server exited with status (\d+)$", re.MULTILINE)

@@ -22,13 +22,13 @@ from autotune.errors import HostUnavailable
 from autotune.hosts.context import HostContext
 from autotune.hosts.host import open_host
 from autotune.hosts.job import Job, remove_orphaned_jobs, running
+from autotune.launch import Copy, Launch
 from autotune.launchers import caches, shell
 from autotune.launchers.backend import Attempt, Deployment, Ending, HookFailed, Needs, Sink
 from autotune.launchers.checkpoints import WeightsLocation
 from autotune.launchers.docker.backend import DockerBackend
 from autotune.launchers.docker.container import RUN_LABEL, ending_of
 from autotune.launchers.docker.steps import ContainerShell
-from autotune.recipes.launch import Copy, Launch
 from autotune.recipes.read.docker_flags import to_executor_config
 from autotune.records import LOCAL
 

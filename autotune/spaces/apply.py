@@ -11,8 +11,8 @@ from autotune.engines.base import ENV
 from autotune.engines.named import DTYPE, KV_DTYPE
 from autotune.engines.values import typed
 from autotune.errors import InputError
+from autotune.launch import Launch
 from autotune.recipes import placeholders, render
-from autotune.recipes.launch import Launch
 from autotune.recipes.nodes import gpus
 from autotune.records import ModelFacts, Source, Usage
 from autotune.space import METHOD, RECIPE, TOKENS, Settings, Value, key_of

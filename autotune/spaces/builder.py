@@ -8,8 +8,8 @@ from dataclasses import replace
 from autotune.engines.base import is_named
 from autotune.engines.named import method_name
 from autotune.errors import InputError
+from autotune.launch import Launch
 from autotune.recipes import placeholders
-from autotune.recipes.launch import Launch
 from autotune.records import ModelFacts, Source, Usage
 from autotune.space import METHOD, NAMED_KNOBS, Exclusion, Knob, Settings, Space, Value, describe, key_of, same, spell
 from autotune.spaces.apply import LaunchMaker, check_placeholder, engine_in, launch_for

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from autotune.engines import Engine
 from autotune.engines.base import SPECULATIVE
-from autotune.recipes.launch import Launch
+from autotune.launch import Launch
 from autotune.records import ModelFacts
 from autotune.space import METHOD, NO_SPECULATION, TOKENS, Knob, Settings, Space, Value
 

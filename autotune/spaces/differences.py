@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 
 from autotune.engines import engine_for
 from autotune.engines.base import ENV
-from autotune.recipes.launch import Launch
+from autotune.launch import Launch
 from autotune.records import ModelFacts
 from autotune.space import DRAFTER, NAMED_KNOBS, TOKENS, Settings, Value
 

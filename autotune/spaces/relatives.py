@@ -18,8 +18,8 @@ from autotune.engines.checkpoint import Checkpoint
 from autotune.engines.named import method_in_name, method_name
 from autotune.errors import InputError
 from autotune.files import read_text
+from autotune.launch import Launch
 from autotune.recipes import render
-from autotune.recipes.launch import Launch
 from autotune.recipes.read.registries import registries
 from autotune.records import ModelFacts, Source
 from autotune.space import DRAFTER, METHOD, NO_SPECULATION

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from autotune.engines.values import truth
-from autotune.recipes.launch import Launch
+from autotune.launch import Launch
 from autotune.recipes.read.secret_references import secret_variable
 from autotune.recipes.text.shell import quote
 from autotune.secrets import REFERENCE, TOKEN_SHAPE, hide_password, is_secret_name

@@ -7,8 +7,8 @@ from collections.abc import Callable, Collection
 
 from autotune.engines import engine_for
 from autotune.hosts.host import Host
+from autotune.launch import Launch
 from autotune.launchers import ask
-from autotune.recipes.launch import Launch
 from autotune.records import Study, Usage
 from autotune.secrets import Secrets
 from autotune.space import Knob, Settings

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 
 from autotune.engines import engine_for
-from autotune.recipes.launch import Launch
+from autotune.launch import Launch
 from autotune.space import Value, spell
 
 

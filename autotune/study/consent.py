@@ -11,9 +11,9 @@ from autotune.containers.containers import find_container, open_docker
 from autotune.errors import InputError
 from autotune.files import write_text
 from autotune.hosts.host import open_host
+from autotune.launch import Launch
 from autotune.launchers.host_access import host_access
 from autotune.launchers.launcher import enter_first_folder
-from autotune.recipes.launch import Launch
 from autotune.records import LaunchOptions, Study
 from autotune.sources.notes import CONTAINER
 from autotune.space import RECIPE

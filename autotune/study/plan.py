@@ -12,9 +12,9 @@ from dataclasses import dataclass, replace
 from autotune.engines import engine_for
 from autotune.errors import HostUnavailable, InputError
 from autotune.hosts.host import open_host
+from autotune.launch import Copy, Launch
 from autotune.launchers import missing
 from autotune.launchers.backend import Needs
-from autotune.recipes.launch import Copy, Launch
 from autotune.records import Study
 from autotune.report.wording import count, duration
 from autotune.search import policy

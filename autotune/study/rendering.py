@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from autotune.launch import Launch
 from autotune.recipes import Export, write_back
-from autotune.recipes.launch import Launch
 from autotune.records import LOCAL, LaunchOptions, ModelFacts, Source
 from autotune.sources import export_lines, open_source
 from autotune.sources.snapshots import make_snapshots

@@ -16,10 +16,10 @@ from autotune.diagnosis import Evidence
 from autotune.engines import engine_for
 from autotune.errors import HostUnavailable, InputError
 from autotune.hosts.host import open_host
+from autotune.launch import Launch
 from autotune.launchers import ask, cached_models, hub_facts, model_facts
 from autotune.mlflow import anchored
 from autotune.recipes import with_its_launch
-from autotune.recipes.launch import Launch
 from autotune.records import LaunchOptions, ModelFacts, Source, Study, Usage
 from autotune.secrets import Secrets, hide_password
 from autotune.sources import notes_of, open_source

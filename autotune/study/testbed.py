@@ -9,8 +9,8 @@ from pathlib import Path
 
 from autotune.analysis.revisions import at_revision
 from autotune.hosts.host import Host, open_host
+from autotune.launch import Launch
 from autotune.launchers import Launcher, open_launcher
-from autotune.recipes.launch import Launch
 from autotune.records import Boot, HostReadings, Pins, Study, Trial
 from autotune.secrets import Secrets
 from autotune.spaces.apply import engine_in

@@ -6,8 +6,8 @@ from contextlib import ExitStack
 import pytest
 
 from autotune.hosts.host import open_host
+from autotune.launch import Launch
 from autotune.launchers import clean_up, open_launcher
-from autotune.recipes.launch import Launch
 from autotune.records import LOCAL, LaunchOptions
 from autotune.secrets import Secrets
 from tests.support.images import scripted_image

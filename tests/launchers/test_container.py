@@ -13,9 +13,9 @@ import pytest
 
 from autotune.errors import HostUnavailable, InputError, ServerDied, ServerFault
 from autotune.hosts.host import open_host
+from autotune.launch import Copy, Mod
 from autotune.launchers import missing
 from autotune.launchers.checkpoints import trusted_layout
-from autotune.recipes.launch import Copy, Mod
 from autotune.records import LOCAL, LaunchOptions
 from autotune.secrets import Secrets
 from tests.support.images import need_docker, scripted_image

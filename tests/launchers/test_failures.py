@@ -2,11 +2,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from autotune.launch import Launch
 from autotune.launchers.boot_deadline import OVERALL_LIMIT_S, SILENCE_LIMIT_S, BootDeadline
 from autotune.launchers.catalogue import catalogue
 from autotune.launchers.failures import diagnose
 from autotune.launchers.log import HEAD_CHARACTERS, TAIL_CHARACTERS, Log
-from autotune.recipes.launch import Launch
 from autotune.secrets import Secrets
 
 

@@ -17,8 +17,8 @@ from autotune.hosts.agent import jobs, machine
 from autotune.hosts.context import HostContext
 from autotune.hosts.doctor import doctor
 from autotune.hosts.host import open_host
+from autotune.launch import Mod
 from autotune.launchers import model_facts
-from autotune.recipes.launch import Mod
 from autotune.records import LOCAL, LaunchOptions, ModelFacts
 from autotune.secrets import Secrets
 from tests.support.needs import need

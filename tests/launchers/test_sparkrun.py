@@ -10,8 +10,8 @@ import yaml
 
 from autotune.errors import InputError, ServerDied
 from autotune.hosts.agent import containers, machine
+from autotune.launch import Mod
 from autotune.launchers.sparkrun import trial_recipe
-from autotune.recipes.launch import Mod
 from tests.support.images import need_docker
 from tests.support.needs import need
 

@@ -4,7 +4,7 @@ import shlex
 import textwrap
 
 from autotune.engines import engine_for
-from autotune.recipes.launch import Launch
+from autotune.launch import Launch
 from autotune.records import ModelFacts, Source
 
 UNKNOWN = ModelFacts()
