@@ -39,7 +39,7 @@ def next_confirmation(assessment: Assessment, budget: Budget) -> Proposal | None
 
     # Changing the finalist costs a suite and a soak, which a tie is not worth.
     def priority(rival: Candidate) -> float:
-        return assessment.net_gain(rival) + policy.STICKY * bool(assessment.fresh_boots(rival))
+        return assessment.net_gain(rival) + policy.TIE * bool(assessment.fresh_boots(rival))
 
     for finalist in sorted(assessment.challengers, key=priority, reverse=True):
         if assessment.fresh_boots(finalist):

@@ -65,7 +65,6 @@ TRIALS_FOR_FRESH, TIMED_TRIALS_FOR_FRESH = (5, 6, 10, 16), (4, 28, 44, 70)
 SMALL_GAINS = (0.2, 0.1)  # in log speed: one more is kept back for each that the leader is below
 WANTED_MARGIN = 1.03  # spare time buys fresh boots until the interval is this narrow
 SPARE_FRESH = 4  # the most in a study for precision alone, or for a gain that nobody would notice
-STICKY = 0.01
 MOST_RESERVED = 0.5  # for confirmation
 BASELINE_FAILURES = 2  # after which the baseline is not booted again
 COMPARISON_ROUNDS = 3  # one to introduce the recipes, and two to confirm
