@@ -83,11 +83,9 @@ class Assessment:
         cell: CellKey | None = None,
     ) -> Interval | None:
         """Estimate its gain over `other`. The defaults are the baseline, and the objective and cell that decide."""
-        other, objective, cell = (
-            other or self.evidence.baseline,
-            objective or self.timing.lead,
-            cell or self.timing.cell,
-        )
+        other = other or self.evidence.baseline
+        objective = objective or self.timing.lead
+        cell = cell or self.timing.cell
         if candidate is other:
             return Interval(1.0, 1.0, 1.0)
         if (key := (candidate.key, other.key, objective, cell)) not in self._speedups:
@@ -201,6 +199,7 @@ class Assessment:
         return self.is_faster(candidate) or (self.needs_repair and bool(self.fresh_boots(candidate)))
 
     def is_confirmed(self, candidate: Candidate) -> bool:
+        """Tell whether it has passed every test that a `better` verdict requires: load, quality and fresh boots."""
         is_scored = not self.scoring.awaits_standard and self.scoring.has_passed(candidate)
         is_tested = candidate.soaked and not (self.awaits_long_context(candidate) or self.awaits_baseline(candidate))
         return is_tested and is_scored and self.is_acceptable(candidate) and self.has_shown_its_gain(candidate)
@@ -232,9 +231,8 @@ class Assessment:
         return sorted(rivals, key=self.net_gain, reverse=True)
 
     def _is_credible(self, candidate: Candidate) -> bool:
-        return self.net_gain(candidate) > 0 and self.gain(candidate) > criteria.CREDIBLE_GAIN * self.gain_error(
-            candidate
-        )
+        least_gain = criteria.CREDIBLE_GAIN * self.gain_error(candidate)
+        return self.net_gain(candidate) > 0 and self.gain(candidate) > least_gain
 
 
 _latest: list[Assessment] = []

@@ -1,4 +1,4 @@
-"""Concludes everything from a study in one call."""
+"""The entry point of the analysis: `conclude` gives the ranking, the front and the verdict of a study."""
 
 from __future__ import annotations
 

@@ -100,7 +100,7 @@ def regression(trials: Sequence[Trial], others: Sequence[Trial], rules: Sequence
 
 
 def has_unmatched_errors(trials: Sequence[Trial], others: Sequence[Trial]) -> bool:
-    """Whether `trials` failed to serve a request that `others` were never sent."""
+    """Tell whether `trials` failed to serve a request that `others` were never sent."""
     known = _by_request(others)
     return any(not all(map(_served, ours)) for request, ours in _by_request(trials).items() if request not in known)
 

@@ -121,7 +121,10 @@ class Estimates:
         return Table(factors.trials, logs, covariance + np.diag([host_variance(trial) for trial in factors.trials]))
 
     def _measured_table(self, objective: Objective) -> Table:
-        """Take each boot's figure as it was measured. One that follows decode speed has that speed's errors."""
+        """Take each boot's figure as it was measured.
+
+        One that follows decode speed has that speed's sampling errors. Any other has only the noise between boots.
+        """
         values = [self._measured(objective)(trial) for trial in self.factors.trials]
         places = [at for at, value in enumerate(values) if value]
         logs = np.array([log_gain(objective, value) for value in values if value])

@@ -42,7 +42,7 @@ def overlapping_replies(trials: Sequence[Trial]) -> int:
 
 
 def is_suspect(trials: Sequence[Trial], reference: Sequence[Trial]) -> bool:
-    """Whether some reply was broken in a way that the reference never shows, so that more should be read."""
+    """Tell whether some reply was broken in a way that the reference never shows, so that more should be read."""
     theirs, ours = (_tally(side, overlapping=False)[0] for side in (reference, trials))
     return any(_unnatural(flaws) and not _unnatural(theirs.get(kind, [])) for kind, flaws in ours.items())
 

@@ -52,7 +52,7 @@ def long_context_of(trials: Sequence[Trial]) -> LongContext | None:
 
 
 def awaits_long_context(trials: Sequence[Trial], baseline: Sequence[Trial]) -> bool:
-    """Whether the baseline has been tested at a longer context than these settings have."""
+    """Tell whether the baseline has been tested at a longer context than these settings have."""
     ours, theirs = (found.tokens or 0 if (found := long_context_of(side)) else 0 for side in (trials, baseline))
     return ours < theirs
 

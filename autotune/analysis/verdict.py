@@ -68,6 +68,7 @@ def verdict(assessment: Assessment, ranked: Sequence[Candidate]) -> Verdict:
 
 
 def _decision(assessment: Assessment) -> tuple[Kind, Candidate, str]:
+    """Return the kind of verdict, the candidate that it names, and the reason."""
     baseline = assessment.evidence.baseline
     if winner := next(filter(assessment.is_confirmed, assessment.challengers), None):
         reason = "A fresh boot confirmed that it is faster."

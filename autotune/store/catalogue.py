@@ -121,7 +121,7 @@ def remember(stored: StoredStudy) -> None:
 
 
 def _pointers() -> list[_Pointer]:
-    """A study whose pointer is damaged is still found with --storage, and `resume` writes the pointer again."""
+    """Read every pointer that is intact. --storage still finds the other studies, and `resume` repairs theirs."""
     pointers = []
     for file in home().glob(f"studies/*/{_POINTER}"):
         with suppress(ValueError, OSError):

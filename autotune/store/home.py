@@ -32,5 +32,5 @@ def log_file(folder: Path, trial: int) -> Path:
 
 
 def state_folder(study: Study) -> Path:
-    """Where the launchers keep what they need to clean up after a kill."""
+    """Return the folder where the launchers keep what they need to clean up after a kill."""
     return study_folder(study) / "state"

@@ -40,7 +40,10 @@ def directions(goal: Goal) -> list[StudyDirection]:
 
 
 def result_of(study: Study, trial: Trial) -> Result:
-    """Only an interrupted trial is FAIL, because Optuna's samplers take a failed region for unexplored."""
+    """Return what Optuna is told of `trial`. A crashed or damaged one is PRUNED.
+
+    Only an interrupted trial is FAIL, because Optuna's samplers take a failed region for unexplored.
+    """
     figures, objectives = figures_of(trial, study.goal), _objectives(study.goal)
     quality, loss = _quality_and_loss(study, trial)
     if quality is not None:

@@ -187,7 +187,7 @@ class StoredStudy:
                 self._take(len(self._trials), _frozen(storage, trial_id))
 
     def _take(self, number: int, frozen: FrozenTrial | None) -> None:
-        """A trial that cannot be read keeps its place, as one that measured nothing."""
+        """Decode a trial and keep it. One that cannot be read keeps its place, as one that measured nothing."""
         self._unsealed.pop(number, None)
         try:
             document: Any = frozen and frozen.user_attrs[RECORD]
@@ -263,7 +263,7 @@ class StoredStudy:
                 withdraw_values(self.database, self._id, older)
 
     def mark_finished(self, trial_count: int | None) -> None:
-        """The study is finished for as long as it has this many trials. None opens it again."""
+        """Mark the study as finished for as long as it has this many trials. None opens it again."""
         self._set(_FINISHED_AT, trial_count)
 
     def finished_at(self) -> int | None:
@@ -337,7 +337,7 @@ def _frozen(storage: BaseStorage, trial_id: int) -> FrozenTrial | None:
 
 
 def _in_flight(trial: Trial, worker: Worker | None, alive: set[str]) -> Trial:
-    """A trial in flight lasts as long as its worker's heartbeat, and is interrupted once the worker is dead."""
+    """Extend a trial in flight to its worker's last heartbeat, and mark it interrupted if the worker is dead."""
     if worker is None:
         return trial
     if not worker.left:

@@ -16,7 +16,7 @@ from autotune.study.setup import settings_for_try
 
 
 def earlier_study(options: Options) -> Study | None:
-    """The one that `from` names, if it is given."""
+    """Load the study that `from` names, if it is given."""
     if options.from_study is None:
         return None
     try:
@@ -33,7 +33,7 @@ def earlier_study(options: Options) -> Study | None:
 
 
 def succeeding(study: Study, earlier: Study | None) -> Study:
-    """`study` with the earlier one's lessons. A winner that was the owner's own idea is tried again as one."""
+    """Return `study` with the earlier one's lessons. A winner that was the owner's own idea is tried again as one."""
     if earlier is None:
         return study
     study = replace(study, lessons=(lessons := lessons_from(earlier)))
@@ -50,7 +50,7 @@ def succeeding(study: Study, earlier: Study | None) -> Study:
 
 
 def _find(name: str, storage: str | None) -> Study:
-    """In the new study's database, or else wherever the home folder knows it to be."""
+    """Look in the new study's database, or else wherever the home folder knows it to be."""
     if storage:
         with suppress(InputError):
             return find_study(name, storage).load()

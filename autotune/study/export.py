@@ -46,7 +46,7 @@ def export_study(
     format: Format | None = None,
     folder: Path | None = None,
 ) -> Exported:
-    """The verdict's trial, unless another is asked for. `folder` is where the file will be kept."""
+    """Export the verdict's trial, unless another is asked for. `folder` is where the file will be kept."""
     exported = _export(study, trial, pick, workload, format, folder)
     keep_for_export(study.source_of(study.trials[exported.trial].settings))
     return exported
@@ -79,7 +79,7 @@ def launch_as_tried(study: Study, trial: Trial) -> Launch:
 
 
 def original_and_tuned(study: Study) -> tuple[str, str] | None:
-    """The baseline's recipe and the verdict's, for a report; None while there is nothing to export."""
+    """Return the baseline's recipe and the verdict's, for a report; None while there is nothing to export."""
     try:
         source = study.source_of(study.baseline)
         original = write_back(source, render(source, cluster=True)).text if source.form == "container" else source.text

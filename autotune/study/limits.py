@@ -22,7 +22,7 @@ def describe_limits(goal: Goal) -> str:
 
 
 def extended(study: Study, options: Options) -> Goal:
-    """The study's goal under the limits in `options`, of which `trials` and `budget` are new totals."""
+    """Return the study's goal under the limits in `options`, of which `trials` and `budget` are new totals."""
     goal = study.goal
     if options.trials is None and options.budget is None and options.until is None:
         return goal
@@ -43,7 +43,7 @@ def extended(study: Study, options: Options) -> Goal:
 
 
 def for_a_try(study: Study, options: Options) -> Goal:
-    """A try is booted whatever the totals. Once `until` has passed, the time spent stands for that limit."""
+    """Return the goal for a try, which ignores the totals. Once `until` has passed, the time spent replaces it."""
     goal = study.goal
     if options.until:
         return with_time_to_clean_up(replace(goal, until=options.until))

@@ -17,12 +17,12 @@ def this_machine() -> str:
 
 
 def label_of(study: Study, host: str) -> str:
-    """The name under which the study stores trials of `host`."""
+    """Return the name under which the study stores trials of `host`."""
     return f"{LOCAL}:{this_machine()[:6]}" if host == LOCAL and study.machine != this_machine() else host
 
 
 def host_of(study: Study, label: str) -> str | None:
-    """How this machine reaches the host stored as `label`; None if that is another machine's `local`."""
+    """Return how this machine reaches the host stored as `label`; None if that is another machine's `local`."""
     if label == label_of(study, LOCAL):
         return LOCAL
     return None if label.partition(":")[0] == LOCAL else label

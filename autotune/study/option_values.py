@@ -36,7 +36,7 @@ Reader = Callable[[Any, Place], object]
 
 
 def anywhere(read: Callable[[Any], object]) -> Reader:
-    """The reader of a value that means the same wherever it is written."""
+    """Make the reader of a value that means the same wherever it is written."""
     return lambda value, _: read(value)
 
 
@@ -55,12 +55,12 @@ def typed(kind: type, wanted: str, **limits: Any) -> Reader:
 
 
 def each(read: Reader) -> Reader:
-    """The reader of several values, each kept once and in order."""
+    """Make the reader of several values, each kept once and in order."""
     return lambda value, place: tuple(dict.fromkeys(read(entry, place) for entry in _several(value)))
 
 
 def one_of(choices: object) -> Reader:
-    """`choices` is a Literal."""
+    """Make the reader of one of the values of the Literal `choices`."""
     return lambda value, _: _choice(value, get_args(choices))
 
 
@@ -87,7 +87,7 @@ def objective(value: object, _: Place) -> str:
 
 
 def _several(value: object) -> list[Any]:
-    """A list, one value, or words with commas between them."""
+    """Read a list, one value, or words with commas between them."""
     entries: list[Any] = []
     for entry in value if isinstance(value, list | tuple) else [value]:
         if isinstance(entry, str) and re.fullmatch(r"[\w@ -]+(,[\w@ -]*)+", entry):
@@ -176,7 +176,7 @@ def assignments(value: object, _: Place) -> dict[str, str]:
 
 
 def space(value: object, place: Place) -> object:
-    """A space written in place, a file, or the name of a shipped one."""
+    """Read a space written in place, a file, or the name of a shipped one."""
     if isinstance(value, Mapping):
         return value
     written = text(value)
@@ -185,7 +185,7 @@ def space(value: object, place: Place) -> object:
 
 
 def address(value: object, place: Place) -> str:
-    """A SQLite file is named absolutely, so that the study resumes from any directory."""
+    """Read a database's address. A SQLite file is named absolutely, so that the study resumes from any directory."""
     written = text(value)
     if "://" in written and not written.startswith("sqlite:///"):
         return written

@@ -240,7 +240,7 @@ class Options:
     detach: bool | None = _option(read.switch, None, "Go on in the background, past logout.", also=_RUN)
 
     def under(self, other: Options) -> Options:
-        """These options, overridden by those that `other` gives."""
+        """Return these options, overridden by those that `other` gives."""
         given = {name: value for name, value in vars(other).items() if value is not None}
         return replace(self, **{**given, "set": {**self.set, **other.set}})
 
@@ -248,7 +248,7 @@ class Options:
         return [option for name, option in OPTIONS.items() if getattr(self, name) not in (None, {})]
 
     def fill(self, record: Record) -> Record:
-        """`record` with the value of every given option that goes into it as it is."""
+        """Return `record` with the value of every given option that goes into it as it is."""
         given: dict[str, Any] = {}
         for name, option in OPTIONS.items():
             if option.into and isinstance(record, option.into[0]) and getattr(self, name) is not None:
@@ -301,7 +301,7 @@ _KEY_BY_FLAG = {option.flag: option.key for option in OPTIONS.values()}
 
 
 def key_of_option(spelling: object) -> str:
-    """The study-file key that `spelling` means: a flag may stand for it, with or without its dashes."""
+    """Return the study-file key that `spelling` means: a flag may stand for it, with or without its dashes."""
     word = str(spelling).strip().lstrip("-").replace("-", "_").lower()
     return _KEY_BY_FLAG.get(word, word)
 

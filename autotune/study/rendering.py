@@ -46,7 +46,7 @@ def render_recipe(
 
 
 def command_lines(launch: Launch) -> str:
-    """The server's command with one flag on each line, ready to paste into a shell."""
+    """Return the server's command with one flag on each line, ready to paste into a shell."""
     words = [launch.shell_words.get(word) or shlex.quote(word) for word in launch.argv]
     flags = (word.startswith("-") and not word[1:2].isdigit() and word != "-m" for word in words)
     return "".join(f" \\\n  {word}" if is_flag else f" {word}" for word, is_flag in zip(words, flags, strict=True))[1:]

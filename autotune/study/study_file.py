@@ -28,7 +28,7 @@ class StudyRequest:
 
 
 def read_request(reference: str, overrides: Options) -> StudyRequest:
-    """`reference` is a recipe or a study file. The command line's options override the file's."""
+    """Read the recipe or study file that `reference` names. The command line's options override the file's."""
     path = Path(reference).expanduser()
     document = _study_document(path) if _is_file(path) else None
     if document is None:

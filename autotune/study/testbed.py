@@ -1,4 +1,4 @@
-"""The real host behind the loop's seams: engine, launcher and probes, put together."""
+"""Implements the loop's `Testbed` on a real host, from its engine, launcher and probes."""
 
 from __future__ import annotations
 
@@ -103,7 +103,7 @@ class HostTestbed:
 
 @contextmanager
 def open_testbeds(study: Study, secrets: Secrets, say: Callable[[str], None]) -> Iterator[list[HostTestbed]]:
-    """A testbed for each host that runs trials of its own, holding that host's lock."""
+    """Open a testbed for each host that runs trials of its own, and hold that host's lock."""
     options = study.launch
     with ExitStack() as stack:
         testbeds = []

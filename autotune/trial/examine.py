@@ -65,19 +65,21 @@ class _Examination:
         if self._sets_the_standard:
             self._set_the_standard()
             return None
-        if failure := self._other_cells(is_racing=self._trial.purpose == "search" and self._study.goal.racing):
+        is_racing = self._trial.purpose == "search" and self._study.goal.racing
+        if failure := self._other_cells(is_racing=is_racing):
             return failure
         if self._trial.purpose == "confirmation" and not self._running.is_baseline:
             examine_long_context(self._running)
-        send_further(self._running, race := self._running.race())
+        race = self._running.race()
+        send_further(self._running, race)
         if self._trial.further:
             race = self._running.race()
         if failure := self._corruption() or self._under_load(race):
             return failure
         suite = self._study.suite
-        while (
-            suite and (names := race.next_items()) and run_items(self._running, suite, names, should_stop=race.is_lost)
-        ):
+        while suite and (names := race.next_items()):
+            if not run_items(self._running, suite, names, should_stop=race.is_lost):
+                break
             race = self._running.race()
         if self._trial.purpose == "baseline" or self._trial.soaked:
             self._sweep()

@@ -20,7 +20,10 @@ _PROGRESS_EVERY_S = 5.0  # each save is a write to the database
 
 
 class RunningTrial:
-    """`study` holds the other trials. `save` gets the trial so far before each phase, and as a phase goes on."""
+    """Collects a trial's measurements and keeps its deadline.
+
+    `study` holds the other trials. `save` gets the trial so far before each phase, and as a phase goes on.
+    """
 
     def __init__(self, study: Study, trial: Trial, server: Server, clock: Clock, save: Callable[[Trial], None]) -> None:
         others = tuple(other for other in study.trials if other.number != trial.number)
@@ -39,6 +42,7 @@ class RunningTrial:
         return self._deadline - self.now()
 
     def note(self, **measured: Any) -> None:
+        """Set these fields of the trial, without saving it."""
         self.trial = replace(self.trial, **measured)
 
     def note_disturbance(self) -> None:

@@ -1,4 +1,7 @@
-"""What the trial loop needs of the world. A Spark and a simulator sit behind the same three seams."""
+"""The interfaces through which the trial loop reaches a host, its server's probes and the clock.
+
+`study/testbed.py` and `trial/http_probes.py` implement them for a real host, and the simulators implement them too.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +14,7 @@ from autotune.records import Boot, Check, Divergence, HostReadings, Item, LongCo
 
 
 class Clock(Protocol):
-    """The `time` module is one."""
+    """A source of time, such as the `time` module."""
 
     def time(self) -> float: ...
 
@@ -28,7 +31,7 @@ class Probes(Protocol):
         """
 
     def divergence(self, positions: int) -> Divergence | None:
-        """From the reference, over about that many teacher-forced positions; None if the engine offers no way."""
+        """Measure the divergence from the reference at about that many teacher-forced positions, if the engine can."""
 
     def long_context(self, depths: Sequence[int], *, within_s: float, may_die: bool = False) -> LongContext:
         """Test recall at these rising prompt lengths, and time turns at the last. It needs a known context."""
@@ -36,7 +39,7 @@ class Probes(Protocol):
     def checks(self) -> tuple[Check, ...]: ...
 
     def choose_suite(self, checks: Sequence[Check]) -> Suite:
-        """The study's suite; asked once, of the baseline."""
+        """Choose the study's suite. Only the baseline is asked, once."""
 
     def items(self, suite: Suite, names: Sequence[str], variant: int) -> list[Item]:
         """Run these items at the same time. A variant is the same task, asked a little otherwise."""
@@ -49,7 +52,7 @@ class Server(Protocol):
     def probes(self) -> Probes: ...
 
     def boot(self) -> Boot:
-        """What the server has said of itself so far."""
+        """Return what the server has reported of its boot so far. This starts nothing."""
 
     def readings(self) -> HostReadings: ...
 
@@ -64,7 +67,7 @@ class Testbed(Protocol):
         """Remove what a lost trial left behind, and return an id that changes when the host restarts."""
 
     def describe(self, trial: Trial) -> Trial:
-        """`trial` with the command that it will run."""
+        """Return `trial` with the command that it will run."""
 
     def serve(self, study: Study, trial: Trial) -> AbstractContextManager[Server]:
         """Yield a ready server and remove it on exit, Ctrl-C included.

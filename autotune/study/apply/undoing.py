@@ -76,7 +76,7 @@ def _has_no_new_files(current: OwnersContainer, kept: OwnersContainer) -> bool:
 
 
 def _incoming(applied: Applied, kept: OwnersContainer) -> swap.Incoming:
-    """A container cannot be given --rm once it exists, so one that had it comes back as a copy."""
+    """Return the container to restore. One that had --rm is copied, since an existing one cannot be given that."""
     if not applied.removes_itself:
         return swap.Incoming(kept, applied.restart_policy, is_a_copy=False)
     copy = swap.copy_of(kept, applied.name, {}, removes_itself=True)
