@@ -110,6 +110,10 @@ def _tuning(assessment: Assessment, budget: Budget, here: list[Trial]) -> Iterat
     yield next_gap(assessment)
     if study.goal.trials is not None:
         yield _sampled(assessment, 0.0)
+    baseline = assessment.evidence.baseline
+    if len(baseline.boots) == 1 < len(assessment.evidence.sound) and not assessment.challengers:
+        # Every rival lost to one boot of the recipe, and only a second can show that the host has not slowed since.
+        yield Proposal(baseline.settings, "repeat")
 
 
 def _searches(assessment: Assessment, budget: Budget) -> Iterator[Step]:

@@ -62,6 +62,7 @@ class _Examination:
         if failure := self._speed() or self._checks():
             return failure
         self._divergence()
+        self._running.note_disturbance()
         if self._sets_the_standard:
             self._set_the_standard()
             return None
@@ -73,6 +74,7 @@ class _Examination:
         race = self._running.race()
         send_further(self._running, race)
         if self._trial.further:
+            self._running.note_disturbance()
             race = self._running.race()
         if failure := self._corruption() or self._under_load(race):
             return failure
@@ -90,7 +92,6 @@ class _Examination:
     def _speed(self) -> Failure | None:
         with self._running.phase("speed"):
             self._speeds.first_cells()
-        self._running.note_disturbance()
         if failure := self._corruption():
             return failure
         if self._trial.speed:

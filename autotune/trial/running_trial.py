@@ -46,7 +46,10 @@ class RunningTrial:
         self.trial = replace(self.trial, **measured)
 
     def note_disturbance(self) -> None:
-        """Record whether the host is busy. This is called after the timings, since it does no harm during the suite."""
+        """Record whether the host has been busy so far, which it takes some seconds after the boot to tell.
+
+        This is not called after the suite, during which a busy host does no harm.
+        """
         self.note(readings=self._server.readings())
 
     def readings(self) -> HostReadings:
