@@ -105,6 +105,7 @@ class Launch:
     shell_variables: Mapping[str, str] = field(default_factory=dict)  # what `shell_before` sets and does not export
     container_command: ContainerCommand | None = None  # of a container or a Compose service, before any knob is set
     own_files: OwnFiles | None = None
+    left_out: tuple[str, ...] = ()  # the keys of a Compose service that no other field stands for
 
     @property
     def mounts(self) -> tuple[Mount, ...]:

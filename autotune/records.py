@@ -14,7 +14,8 @@ from autotune.launch import Launch
 from autotune.space import PREFIX_CACHING, RECIPE, Settings, Space, Value, holds
 
 Outcome = Literal["measured", "damaged", "crashed", "interrupted"]
-# Why a trial was booted. A `reference` has plain settings; only `confirmation` boots give the verdict's speed-up.
+# Why a trial was booted. A `reference` has plain settings. The verdict's speed-up pools all boots of the same
+# settings, and the fresh `confirmation` boots decide its test.
 Purpose = Literal["baseline", "reference", "search", "repeat", "confirmation", "try"]
 State = Literal["running", "interrupted", "finished"]
 Objective = str  # a key of `objectives.OBJECTIVES`

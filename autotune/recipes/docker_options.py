@@ -93,7 +93,8 @@ _ROWS = (
     _row("--memory -m", SIZE, "HostConfig.Memory", "untrusted", compose=f"mem_limit {_LIMITS}.memory",
          sparkrun="memory_limit"),
     _row("--memory-swap", SIZE, "HostConfig.MemorySwap", compose="memswap_limit"),
-    _row("--memory-reservation", SIZE, "HostConfig.MemoryReservation", compose="mem_reservation"),
+    _row("--memory-reservation", SIZE, "HostConfig.MemoryReservation",
+         compose="mem_reservation deploy.resources.reservations.memory"),
     _row("--memory-swappiness", NUMBER_OR_ZERO, "HostConfig.MemorySwappiness", compose="mem_swappiness"),
     _row("--oom-kill-disable", SWITCH, "HostConfig.OomKillDisable", compose="oom_kill_disable"),
     _row("--oom-score-adj", NUMBER, "HostConfig.OomScoreAdj", compose="oom_score_adj"),
@@ -123,7 +124,7 @@ _ROWS = (
     # Files
     _row("--volume -v", LIST, "HostConfig.Binds", sparkrun="volumes"),
     _row("--mount", kinds.MOUNTS, "HostConfig.Mounts"),
-    _row("--volumes-from", LIST, "HostConfig.VolumesFrom"),
+    _row("--volumes-from", LIST, "HostConfig.VolumesFrom", compose="volumes_from"),
     _row("--tmpfs", kinds.TMPFS, "HostConfig.Tmpfs", compose="tmpfs"),
     _row("--read-only", SWITCH, "HostConfig.ReadonlyRootfs", compose="read_only"),
     # Health, log and labels

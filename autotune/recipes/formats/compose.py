@@ -20,6 +20,7 @@ from autotune.launch import ContainerCommand, Launch
 from autotune.recipes.container_command import command_for, container_launch
 from autotune.recipes.formats.base import Form
 from autotune.recipes.formats.commands import reworded, split_words
+from autotune.recipes.formats.compose_keys import keys_left_out
 from autotune.recipes.formats.compose_options import docker_options
 from autotune.recipes.formats.compose_program import override_of, resolved
 from autotune.recipes.formats.compose_variables import DOT_ENV, Variables, escape, keep_only_those_of
@@ -37,7 +38,7 @@ from autotune.records import Source
 from autotune.secrets import is_secret_name
 from autotune.space import Value
 
-Service = dict[str, Any]  # image, entrypoint and command as words, environment, and docker's options
+Service = dict[str, Any]  # image, entrypoint and command as words, environment, docker's options, and the keys left out
 
 
 class Compose(Form):
@@ -101,8 +102,9 @@ class Compose(Form):
         if "environment" in differing:
             env = answer["environment"].items()
             differing["environment"] = {name: value for name, value in env if own["environment"].get(name) != value}
-        if "options" in differing and not self._needs_compose(self.service or ""):
-            del differing["options"]  # the same in other spellings, and without the variables that --set can fill
+        if not self._needs_compose(self.service or ""):
+            for key in ("options", "left_out"):
+                differing.pop(key, None)  # the same in other spellings, and without the variables that --set can fill
         self.companions.kept[ANSWER] = json.dumps(differing)
 
     def _needs_compose(self, name: str) -> str | None:
@@ -145,6 +147,7 @@ class Compose(Form):
             "command": self._words(service.get("command")) or [],
             "environment": env,
             "options": [*map(list, docker_options(service, volumes, self.source.folder or "."))],
+            "left_out": sorted({*keys_left_out(written | service)}),
         }
 
     def _project(self, data: Mapping[str, Any]) -> str:
@@ -205,9 +208,11 @@ class Compose(Form):
             raise self.refusal(
                 f"the server's command for {self._name} is not in this file, but in its image or a script."
             )
-        return replace(launch, notes=(*launch.notes, *self._notes()))
+        return replace(launch, notes=(*launch.notes, *self._notes()), left_out=tuple(service["left_out"]))
 
     def _notes(self) -> Iterator[str]:
+        if keys := ", ".join(self._resolved()["left_out"]):
+            yield f"These keys of {self._name} are not applied to trials, and only a Compose export keeps them: {keys}."
         if unset := [*dict.fromkeys(self._variables.unset)]:
             yield f"Not set, and so empty as under Compose: {', '.join(unset)}."
         if ambient := [name for name in variables_in(self.companions.kept) if name in self._variables.used]:

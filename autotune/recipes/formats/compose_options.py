@@ -9,6 +9,7 @@ from typing import Any
 
 from autotune.launch import Flag
 from autotune.recipes.docker_options import OPTIONS, value_at
+from autotune.recipes.formats.compose_keys import names_a_service
 from autotune.recipes.read.document import listed
 from autotune.recipes.read.generated import is_true
 
@@ -16,18 +17,24 @@ from autotune.recipes.read.generated import is_true
 def docker_options(service: Mapping[str, Any], volumes: Mapping[str, str], folder: str) -> Iterator[Flag]:
     """`volumes` has Docker's name for each of the project's. Its networks are left out: a trial runs by itself."""
     for row in OPTIONS.values():
-        for value in (value_at(service, key) for key in row.compose):
+        for key in row.compose:
+            value = value_at(service, key)
             if not row.kind.takes_value:
                 yield from [(row.flag, None)] if is_true(value) else []
                 continue
-            items = [f"{name}={item}" for name, item in value.items()] if isinstance(value, dict) else listed(value)
-            yield from ((row.flag, _spec(item)) for item in items if item != "")
+            if isinstance(value, dict):
+                value = [f"{name}={item}" for name, items in value.items() for item in listed(items)]
+            specs = [_spec(item) for item in listed(value) if item != "" and not names_a_service(key, item)]
+            yield from (
+                (row.flag, spec.removeprefix("container:") if key == "volumes_from" else spec) for spec in specs
+            )
     if service.get("network_mode") == "host":
         yield "--network", "host"
     for name, limit in (service.get("ulimits") or {}).items():
         yield "--ulimit", f"{name}={limit['soft']}:{limit['hard']}" if isinstance(limit, dict) else f"{name}={limit}"
     for volume in listed(service.get("volumes")):
-        yield _mount(volume, volumes, folder)
+        if value_at(volume, "type") in (None, "bind", "volume", "tmpfs"):
+            yield _mount(volume, volumes, folder)
     yield from _gpus(service)
 
 
@@ -36,16 +43,21 @@ def _spec(item: object) -> str:
     if not isinstance(item, dict):
         return str(item)
     parts = [item.get(key) for key in ("host_ip", "published", "source", "target", "permissions")]
-    return ":".join(str(part) for part in parts if part)
+    protocol = f"/{item['protocol']}" if item.get("protocol", "tcp") != "tcp" else ""
+    return ":".join(str(part) for part in parts if part) + protocol
 
 
 def _mount(volume: Any, volumes: Mapping[str, str], folder: str) -> Flag:
     if not isinstance(volume, dict):
         source, *rest = str(volume).split(":")
     elif volume.get("type") == "tmpfs":
-        return "--tmpfs", str(volume["target"])
+        return "--tmpfs", str(volume["target"]) + ":ro" * is_true(volume.get("read_only"))
     else:
-        source, rest = volume.get("source", ""), [volume["target"], *["ro"] * is_true(volume.get("read_only"))]
+        modes = [
+            mode for mode, key in (("ro", "read_only"), ("nocopy", "volume.nocopy")) if is_true(value_at(volume, key))
+        ]
+        modes += filter(None, (value_at(volume, key) for key in ("bind.propagation", "bind.selinux")))
+        source, rest = volume.get("source", ""), [volume["target"], ",".join(modes) or "rw"]
     if not source or not rest:
         return "--volume", source or rest[0]
     if source.startswith("."):

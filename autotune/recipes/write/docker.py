@@ -104,8 +104,6 @@ def _left_undone(launch: Launch) -> Iterator[str]:
         yield f"These mods were not found, so the command does not apply them: {', '.join(missing)}. It may not start."
     if launch.post_exec or launch.post_commands:
         yield "The command does not run the recipe's `post_exec` or `post_commands`."
-    if launch.container_command:
-        yield "The command leaves out the Compose service's networks, health check, logging and labels."
     if launch.nodes > 1:
         yield f"The recipe needs {launch.nodes} nodes, and this command starts only one container."
     conventions = conventions_of(launch)

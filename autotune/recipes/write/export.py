@@ -67,6 +67,8 @@ def write_back(
     warnings: list[str] = []
     if form != own or (form == "script" and _gains_an_image(clean, launch)):
         text, warnings = (new_recipe if form == "recipe" else new_command)(launch, source.origin)
+        if launch.left_out:
+            warnings.append(f"The export leaves out these keys of the Compose service: {', '.join(launch.left_out)}.")
         written, own = Source(source.origin, text, source.folder, form=form), ""
     elif form == "recipe":
         written = replace(clean, text=RecipeEditor(clean, launch, supplied).edit(folder))
