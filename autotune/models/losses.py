@@ -42,8 +42,8 @@ def likelihoods(losses: Floats, errors: Floats, limit: float) -> Floats:
         spreads = np.sqrt(own_variances[:, None] + limit**2 * ((priors.SIZE_SPREAD * sizes) ** 2 + _RESOLUTION**2))
         densities = np.exp(-(((own_losses[..., None] - limit * sizes) / spreads) ** 2) / 2) / spreads
         sides.append(densities @ shares / shares.sum() + 1e-300)
-    both: Floats = np.array(sides) / np.max(sides, axis=(0, 1), initial=1e-300)
-    both = np.maximum(both, _LEAST_LIKELIHOOD * both.max(axis=0))
+    scaled = np.array(sides) / np.max(sides, axis=(0, 1), initial=1e-300)
+    both: Floats = np.maximum(scaled, _LEAST_LIKELIHOOD * scaled.max(axis=0))
     both[:, :, :1] *= np.exp(-(_SHARED_ERRORS**2) / 2)[:, None]
     return both
 
