@@ -139,7 +139,8 @@ class Estimates:
             sound = (trial for trial in table.trials if trial.outcome == "measured")
             alike = map(table.places, grouped(sound, lambda trial: (trial.host, settings_key(trial))).values())
             repeats = [(table.logs[places], table.own_variances(places)) for places in alike if len(places) > 1]
-            self._noises[objective] = BootNoise(repeats, self._unexplained)
+            is_timed = OBJECTIVES[objective].in_cell or OBJECTIVES[objective].follows_decode
+            self._noises[objective] = BootNoise(repeats, self._unexplained if is_timed else Noise(0.0, 0))
         return self._noises[objective]
 
     # ---- Estimates

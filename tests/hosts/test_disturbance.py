@@ -97,7 +97,7 @@ esac
 
 
 def test_the_watchdog_tells_another_program_on_the_gpu_from_the_server(stuck_and_shared_gpu):
-    dog = watchdog.Watchdog(0.0, lambda: [os.getpid()], lambda: None, [])
+    dog = watchdog.Watchdog(lambda: [os.getpid()], lambda: None, [])
     clocks, loads = deque([805.0, 2400.0, 805.0]), deque([load.gpu_now([os.getpid()])] * 3)
     dog._note_lasting(clocks, loads, there_before={})
     assert UsualLoad().disturbance(dog.extremes) == (
@@ -112,7 +112,7 @@ def test_the_watchdog_tells_another_program_on_the_gpu_from_the_server(stuck_and
 def test_an_idle_newcomer_disturbs_nothing_where_the_driver_tells(
     stuck_and_shared_gpu, monkeypatch, servers_shares, sentence
 ):
-    dog, loads = watchdog.Watchdog(0.0, lambda: [os.getpid()], lambda: None, []), deque(maxlen=3)
+    dog, loads = watchdog.Watchdog(lambda: [os.getpid()], lambda: None, []), deque(maxlen=3)
     monkeypatch.setenv("OTHERS_SHARE", "-")
     for share in servers_shares:
         monkeypatch.setenv("SERVERS_SHARE", share)

@@ -84,6 +84,14 @@ def test_a_space_of_one_settings_keeps_the_recipe(knobs):
     assert (study.boots, findings.verdict.kind, findings.front) == (1, "keep", (0,))
 
 
+def test_the_recipe_is_booted_again_before_it_is_kept():
+    study = run(small_world(gains=[({"--fused": True}, 0.5), ({"keys": "q8"}, 0.5)], suite=EXACT), trials=12)
+
+    assert conclude(study).verdict.kind == "keep"
+    assert [trial.purpose for trial in study.trials if trial.settings == study.baseline] == ["baseline", "repeat"]
+    assert study.trials[-1].purpose == "repeat"
+
+
 def test_a_value_that_only_the_baseline_may_have_is_never_proposed():
     space = replace(SPACE, exclusions=(Exclusion({"keys": "f16"}, "pinned"),), exempt=BASELINE)
     study = run(World(space=space, gains=FAST), trials=10)
