@@ -43,7 +43,7 @@ def how_to_apply(review: Review) -> Step | None:
     study, verdict = review.study, review.verdict
     if verdict is None or verdict.kind != "better" or study.state == "running" or study.is_comparison:
         return None
-    if study.source_of(verdict.settings).form != "container":
+    if not any(source.form == "container" for source in study.sources.values()):
         return None
     return Step(f"autotune study apply {shlex.quote(study.name)}", "serve it in place of your container")
 

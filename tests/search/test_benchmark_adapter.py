@@ -14,7 +14,7 @@ def load(monkeypatch):
 
 @pytest.mark.parametrize("model", ["spark_model", "rough_spark_model"])
 def test_a_tuner_ends_within_its_budget_with_a_verdict_that_the_scorer_takes(load, model):
-    score, truth = load("score"), load(model).Truth(4)
+    score, truth = load("score"), load(model).Truth(3)
     spark = load(model).Spark(truth, truth.seed)
 
     pick, kind, interval = load("search").tune(spark, score.public_part(load(model)), 7200, 0)

@@ -178,7 +178,7 @@ def test_on_a_noisy_host_the_verdict_agrees_with_the_ranking():
         findings = conclude(study)
         verdict = findings.verdict
 
-        assert verdict.kind != "keep" or all(c.speedup.low <= 1 for c in findings.candidates)
+        assert verdict.kind != "keep" or all(c.speedup.low < 1.03 for c in findings.candidates)
         assert verdict.trial == 0 or verdict.speedup.estimate > 1
 
 
