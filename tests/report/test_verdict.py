@@ -41,7 +41,7 @@ def test_a_win_is_told_in_real_units_with_its_changes_its_crossover_and_what_to_
         "turn 8.40 -> 6.10 s; first token 1.00 s (no clear change from 900 ms); decode 41.0 -> 63.0 tok/s; "
         f"cache hits 88% (was 88%); {amounts.name('kv_capacity')} 910,000 -> 760,000 tokens",
         "Estimated for mixed at 1 stream from 68 timed turns in 4 boots of trial 4, and 45 timed turns in 2 boots of "
-        "your recipe, without --quick. Accepted drafts were counted on 200 more turns. "
+        "your recipe, without --quick. 200 more turns ran side by side, for token counts only. "
         "Trial 4 had 3 fresh boots after the search, with 60 new turns.",
         "Quality: 89.6 on 69 tool-calling scenarios, and 90 for your recipe. "
         "A loss under 4 points would not have shown.",

@@ -137,7 +137,7 @@ def _curve_in_words(review: Review, curve: TokenCurve) -> str:
     is_avoided = review.is_avoided({METHOD: curve.method})
     text = f"{curve.method}{' (avoid)' if is_avoided else ''}: {', '.join(steps)}."
     best = max(curve.points, key=lambda point: point.speedup.estimate)
-    if not best.measured and not is_avoided:
+    if not best.measured and not is_avoided and best.speedup.estimate > 1:
         text += f" It may be fastest at {wording.count(best.tokens, 'token')}, which no trial measured."
     accepted = ", ".join(map(wording.share, curve.acceptance))
     return f"{text} Drafts accepted, by position: {accepted}." if accepted else text

@@ -72,7 +72,7 @@ def basis(review: Review, verdict: Verdict, candidate: Candidate) -> str:
     quick = "with --quick, which shortens every probe" if review.study.probes.quick else "without --quick"
     sentences = [f"Estimated for {where(review) or 'the first workload'} from {counts}, {quick}."]
     if drafted := sum(size.drafted_turns for size in sizes.values()):
-        sentences.append(f"Accepted drafts were counted on {wording.count(drafted, 'more turn')}.")
+        sentences.append(f"{wording.count(drafted, 'more turn')} ran side by side, for token counts only.")
     if verdict.fresh_boots and candidate is review.chosen is not review.baseline:
         fresh = f"{review.name(candidate)} had {wording.count(verdict.fresh_boots, 'fresh boot')} after the search"
         unseen = f", with {wording.count(verdict.fresh_turns, 'new turn')}" if verdict.fresh_turns else ""
