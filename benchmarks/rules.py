@@ -25,6 +25,8 @@ RULES: dict[str, tuple[str, Any]] = {
     "wide-batches": ("search.policy.WIDTHS", (1, 1)),
     "fast-loader": ("search.loader._HURRIED", ()),
     "compile-cost": ("analysis.costs.Costs.trials_s", lambda _, many: [1.0] * len(many)),
+    "needed-changes": ("analysis.criteria.NEEDED_GAIN", -math.inf),
+    "second-look": ("search.policy.SECOND_LOOK_COST", 1e6),
     "small-gains": ("search.policy.SMALL_GAINS", ()),
     "shared-noise": ("models.priors.SHARED_NOISE", 1e-6),
     "search-drafts": ("search.racing.Race.may_be_best", False),

@@ -5,6 +5,7 @@
 # What each change must earn, so that among ties the fewest changes win. It is about the noise of a steady boot.
 CHANGE_PRICE = 0.005
 CREDIBLE_GAIN = 0.6  # standard deviations by which a rival must lead to be worth a fresh boot: about three to one
+NEEDED_GAIN = 1.0  # likewise, over a rival with only some of its changes: five to one, since several may try
 # A finalist is tested after each fresh boot. This is Pocock's boundary for so many looks: the one-sided error rate of
 # each at which all together err in 2.5% of studies, as one 95% interval does, whenever the study stops.
 MOST_LOOKS, TAIL_AT_EACH_LOOK = 10, 0.005

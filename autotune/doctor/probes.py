@@ -36,7 +36,7 @@ _ERROR = "fail with an error of the server"
 _COPY = text.edit_request(text.code("doctor", 120))
 _RECALL = "The access code of the north gate is maple.\n\nWhat is the access code of the north gate? Answer briefly."
 # Any sound reply to these has one of a few words. Broken weights write words with no pattern to find.
-_ON_TOPIC = {_COPY: r"(?i)items|rows|def |code|renam|```|user", _RECALL: r"(?i)maple|gate|code|user"}
+_ON_TOPIC = {_COPY: r"(?i)\b(items|rows|def|code|renam\w*|user)\b|```", _RECALL: r"(?i)\b(maple|gate|code|user)\b"}
 _OFF_TOPIC = "have nothing to do with their prompts"
 _SIMPLE_QUESTION = "A box holds 12 eggs. How many eggs are in 3 boxes?"
 _WEATHER_TOOL = {

@@ -106,7 +106,7 @@ def _tuning(assessment: Assessment, budget: Budget, here: list[Trial]) -> Iterat
         return
     # Time that the decision does not need completes the table, and a number of trials is spent to the last.
     if leaves_room(assessment, budget, 1) or not any(map(assessment.is_confirmed, assessment.challengers)):
-        yield _most_gainful(assessment, budget, policy.NOTHING_TO_LEARN)
+        yield _most_gainful(assessment, budget)
     yield next_gap(assessment)
     if study.goal.trials is not None:
         yield _sampled(assessment, 0.0)
@@ -128,9 +128,7 @@ def _searches(assessment: Assessment, budget: Budget) -> Iterator[Step]:
     searches = sum(trial.purpose == "search" for trial in study.trials)
     if searches >= policy.ONCE_AFTER and leaves_room(assessment, budget, policy.ONCE_AFTER):
         yield once_values(assessment)
-    yield _most_gainful(
-        assessment, budget, policy.LITTLE_TO_LEARN if study.goal.trials is None else policy.NOTHING_TO_LEARN
-    )
+    yield _sampled(assessment, policy.LITTLE_TO_LEARN if study.goal.trials is None else policy.NOTHING_TO_LEARN)
     if study.goal.trials is not None:
         yield next_gap(assessment) or _sampled(assessment, 0.0)
 
@@ -147,11 +145,11 @@ def _disturbed(assessment: Assessment, last: Trial) -> Proposal | None:
     return None
 
 
-def _most_gainful(assessment: Assessment, budget: Budget, least_gain: float) -> Step:
+def _most_gainful(assessment: Assessment, budget: Budget) -> Step:
     """Ask for new settings, unless a second look at booted ones is expected to gain more for its cost."""
     again = second_look(assessment) if leaves_room(assessment, budget, math.ceil(policy.SECOND_LOOK_COST)) else None
-    if not again or again.gain / policy.SECOND_LOOK_COST < least_gain:
-        return _sampled(assessment, least_gain)
+    if not again or again.gain / policy.SECOND_LOOK_COST < policy.NOTHING_TO_LEARN:
+        return _sampled(assessment, policy.NOTHING_TO_LEARN)
     return _sampled(assessment, again.gain / policy.SECOND_LOOK_COST) or Proposal(again.settings, "repeat")
 
 

@@ -92,6 +92,13 @@ def test_the_recipe_is_booted_again_before_it_is_kept():
     assert study.trials[-1].purpose == "repeat"
 
 
+def test_a_change_whose_gain_is_within_the_noise_is_left_out_of_the_winner():
+    gains = [({"--fused": True}, 4), ({"keys": "q8"}, 1.008)]
+    verdict = conclude(run(small_world(gains=gains, boot_noise=0.0, suite=NO_SUITE), trials=6)).verdict
+
+    assert (verdict.kind, verdict.settings) == ("better", {"--fused": True, "keys": "f16"})
+
+
 def test_a_value_that_only_the_baseline_may_have_is_never_proposed():
     space = replace(SPACE, exclusions=(Exclusion({"keys": "f16"}, "pinned"),), exempt=BASELINE)
     study = run(World(space=space, gains=FAST), trials=10)

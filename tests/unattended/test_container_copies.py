@@ -10,7 +10,7 @@ import tarfile
 import pytest
 
 from autotune.containers.containers import find_container, open_docker
-from autotune.containers.replacement import base_images, make_replacement
+from autotune.containers.replacement import base_images, make_replacements
 from autotune.recipes import render
 from autotune.recipes.docker_options import OPTIONS, create_request, inspected_flags, set_option
 from autotune.records import LOCAL
@@ -167,7 +167,7 @@ AS_MODDED = "patched\npatched\npatched\ndrwxr-x---"
 def test_a_replacement_has_every_file_and_its_image_has_no_secret(served):
     owners = with_planted_secrets(served())
     with open_docker(LOCAL) as dockerd:
-        replacement = make_replacement(find_container(dockerd, owners.name))
+        replacement, spare = make_replacements(find_container(dockerd, owners.name))
     image = replacement.config["Image"]
     try:
         docker("start", replacement.id)
@@ -178,7 +178,7 @@ def test_a_replacement_has_every_file_and_its_image_has_no_secret(served):
         layers = layers_of(image)
         assert TOKEN.encode() not in layers and KEY.encode() not in layers
     finally:
-        docker("rm", "-f", replacement.id)
+        docker("rm", "-f", replacement.id, spare.id)
         docker("rmi", image)
 
 
