@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import re
 import time
+from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePosixPath
-from typing import TYPE_CHECKING
+from typing import Any, Protocol
 
 from docker.errors import NotFound
 
@@ -13,10 +14,11 @@ from autotune.containers.replacement import copy_key_files
 from autotune.errors import HostUnavailable
 from autotune.hosts.agent import jobs
 from autotune.hosts.channel import source_of
+from autotune.hosts.context import HostContext
 from autotune.hosts.dockerd import Dockerd
 from autotune.hosts.job import pauses
 from autotune.hosts.python_container import empty_image, python_paths
-from autotune.launch import Copy
+from autotune.launch import Copy, Launch
 from autotune.launchers import caches, shell
 from autotune.launchers.backend import (
     Attempt,
@@ -27,12 +29,24 @@ from autotune.launchers.backend import (
 from autotune.launchers.docker.layout import Layout
 from autotune.launchers.docker.steps import ContainerShell, LogFollower, mod_folder
 
-if TYPE_CHECKING:
-    from autotune.launchers.docker.backend import DockerBackend
-
 RUN_LABEL = "autotune.run"
 _GATE = "/.autotune-ready"
 _SHELL = re.compile(r"(\S*/)?(ba)?sh( -\w+)*")  # as an entrypoint it runs a script, which the launch was read from
+
+
+class ContainerMaker(Protocol):
+    """What a deployment asks of the backend, which knows the host's Docker and its images."""
+
+    context: HostContext
+    dockerd: Dockerd
+
+    def layout(self, launch: Launch) -> Layout: ...
+    def image_config(self, launch: Launch) -> dict[str, Any]: ...
+    def image_variables(self, launch: Launch) -> dict[str, str]: ...
+    def create(
+        self, name: str, run: str, image: str | None, layout: Layout, command: Sequence[str], env: Mapping[str, str]
+    ) -> None: ...
+    def start(self, name: str, layout: Layout) -> bool: ...
 
 
 def ending_of(dockerd: Dockerd, container: str) -> Ending | None:
@@ -51,7 +65,7 @@ def ending_of(dockerd: Dockerd, container: str) -> Ending | None:
 class DockerDeployment(Deployment):
     """A server's container and its watchdog; with --untrusted, its relay too."""
 
-    def __init__(self, backend: DockerBackend, attempt: Attempt) -> None:
+    def __init__(self, backend: ContainerMaker, attempt: Attempt) -> None:
         super().__init__(backend.context, attempt)
         self._backend, self._dockerd = backend, backend.dockerd
         self._shell = ContainerShell(self._dockerd, attempt.name)
@@ -138,7 +152,7 @@ class DockerDeployment(Deployment):
         self.job.remove()
 
 
-def start_relay(backend: DockerBackend, attempt: Attempt, name: str) -> None:
+def start_relay(backend: ContainerMaker, attempt: Attempt, name: str) -> None:
     """An untrusted trial joins the relay's network, which has no route. It is the host's Python in an empty image."""
     host, account, dockerd = backend.context.host, backend.context.host.account, backend.dockerd
     layout = Layout().add("--network=none", "--hostname=localhost", "--cap-drop=ALL", f"--user={account['uid']}")
