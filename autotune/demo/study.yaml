@@ -10,4 +10,4 @@ space:
   speculative_method:
     none:
     ngram: {num_speculative_tokens: 48}   # drafts copied from the prompt; llama.cpp leaves this off
-  kv_cache_dtype: [f16, q4_0]             # q4_0 saves memory, at a cost in quality
+  kv_cache_dtype: [f16, q8_0, q4_0]       # fewer bits save memory, and can cost quality
