@@ -39,7 +39,7 @@ class Gain:
     boots: float  # the variance of its error is that of so many boots, plus `sampling_variance`
     sampling_variance: float
     noise: BootNoise
-    overruled: float | None = None  # what the factors of a turn gave, where measured turns disagreed with it
+    overruled: float | None = None  # the other estimate, where a turn's factors and measured turns disagree
 
     def interval(self, tail: float = TAIL) -> Interval:
         margin = self.noise.margin(self.boots, self.sampling_variance, tail)
@@ -73,8 +73,11 @@ class Table:
 class Estimates:
     """The figures of one cell. `measured` reads an objective off a trial. See `BootNoise` for `unexplained`."""
 
-    def __init__(self, factors: Factors, measured: Callable[[Objective], Figure], unexplained: Noise) -> None:
+    def __init__(
+        self, factors: Factors, lead: Objective, measured: Callable[[Objective], Figure], unexplained: Noise
+    ) -> None:
         self.factors, self._measured, self._unexplained = factors, measured, unexplained
+        self._lead: Objective = lead if OBJECTIVES[lead].of_turn else "latency"
         self._tables: dict[Objective, Table] = {}
         self._turn_gains: dict[Measure, tuple[Floats, ...]] = {}
         self._noises: dict[Objective, BootNoise] = {}
@@ -169,7 +172,12 @@ class Estimates:
         traffic_variance = self._traffic_variance(OBJECTIVES[objective], ours[0], theirs[0], found.mean)
         found = replace(found, sampling_variance=found.sampling_variance + traffic_variance)
         sides = [[at for at in side if table.trials[at].host == hosts[0]] for side in (ours, theirs)]
-        return self._checked(OBJECTIVES[objective], found, sides, traffic_variance)
+        measured, disagrees = self._whole_turns(OBJECTIVES[objective], found, sides, traffic_variance)
+        # All figures of a turn come from the same source as the one that decides, so that they add up.
+        lead = None if objective == self._lead else self.gain(self._lead, trials, others)
+        if lead.overruled is not None if lead else disagrees:
+            return replace(found, mean=measured, overruled=found.mean)
+        return replace(found, overruled=measured) if disagrees else found
 
     def _weighted(self, objective: Objective, places: Sequence[int], design: Floats) -> Gain:
         """Estimate the first coefficient of `design`, by generalised least squares over the boots at `places`."""
@@ -193,12 +201,14 @@ class Estimates:
         seen = float(((influence(ours) - influence(theirs)) ** 2).sum())
         return seen + ((priors.GAIN_ON_TEXT / count) ** 2 + priors.GAIN_MISFIT**2) * gain**2
 
-    def _checked(self, measure: Measure, gain: Gain, sides: Sequence[Sequence[int]], traffic_variance: float) -> Gain:
-        """Let whole turns that both sides timed overrule `gain`, where they disagree by more than chance allows."""
+    def _whole_turns(
+        self, measure: Measure, gain: Gain, sides: Sequence[Sequence[int]], traffic_variance: float
+    ) -> tuple[float, bool]:
+        """Return the gain on the turns that both sides timed, and whether it differs from `gain` beyond chance."""
         factors = self.factors
         runs = [grouped((one for at in side for one in factors.timed[at]), _identity) for side in sides]
         if not (shared := runs[0].keys() & runs[1].keys()):
-            return gain
+            return gain.mean, False
         reply_tokens = dict(zip(factors.traffic.numbers, factors.traffic.reply_tokens, strict=True))
         prefill_s, decode_s = np.zeros((2, 2))
         for side, by_conversation in enumerate(runs):
@@ -210,9 +220,8 @@ class Estimates:
         measured = float(logs[0] - logs[1])
         text_variance = (np.abs(by_decode).max() * priors.DECODING_ON_TEXT.between) ** 2 / len(shared)
         variance = text_variance + traffic_variance * len(reply_tokens) / len(shared) + gain.sampling_variance
-        if abs(measured - gain.mean) <= priors.DISAGREEMENT * math.sqrt(variance + gain.boots * gain.noise.variance):
-            return gain
-        return replace(gain, mean=measured, overruled=gain.mean)
+        chance = priors.DISAGREEMENT * math.sqrt(variance + gain.boots * gain.noise.variance)
+        return measured, abs(measured - gain.mean) > chance
 
 
 def _identity(totals: Totals) -> tuple[int, int]:

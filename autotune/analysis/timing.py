@@ -94,7 +94,7 @@ class Timing:
         return self._estimates[cell]
 
     def _estimates_from(self, factors: Factors, cell: CellKey) -> Estimates:
-        return Estimates(factors, partial(self.measured, cell=cell), self.turns.boot_noise)
+        return Estimates(factors, self.lead, partial(self.measured, cell=cell), self.turns.boot_noise)
 
     def fresh_gain(self, fresh: Sequence[Trial], baseline: Sequence[Trial]) -> Gain | None:
         """Estimate a finalist's gain from its `fresh` boots, without the boots and the text that chose it."""

@@ -69,10 +69,10 @@ def test_every_estimate_agrees_with_the_boots_of_its_own_settings(space, draftin
         assert candidate.objectives["latency"].estimate == pytest.approx(measured_ms, rel=0.03)
 
 
-def test_timed_turns_overrule_counters_that_disagree_with_them():
+def misled_by_counters(prompt_tokens):
     space = Space((Knob(METHOD, ("none", "draft")),))
     truth = replace(TRUTH, space=space, baseline={METHOD: "none"}, yields=[({METHOD: "draft"}, 1.2)], turns=1)
-    study = run(replace(truth, prompt_tokens=100), trials=2)
+    study = run(replace(truth, prompt_tokens=prompt_tokens), trials=2)
     baseline, drafted = study.trials
     # These further turns are recorded as if they took a third of the steps, each three times as long.
     timed = drafted.speeds[0]
@@ -80,7 +80,21 @@ def test_timed_turns_overrule_counters_that_disagree_with_them():
     odd = [replace(sample, decode_tps=3 * sample.decode_tps) for sample in odd]
     misled = replace(drafted, further=(replace(timed, samples=tuple(odd)),))
 
-    (speedup,) = (c.speedup for c in conclude(replace(study, trials=(baseline, misled))).candidates if c.trial)
+    return sorted(conclude(replace(study, trials=(baseline, misled))).candidates, key=lambda found: found.trial)
+
+
+@pytest.mark.parametrize("prompt_tokens", [100, 10_000, 100_000])
+def test_the_turn_the_first_token_and_decode_speed_add_up_whichever_is_overruled(prompt_tokens):
+    def reply_tokens(figures):
+        return (figures["latency"].estimate - figures["ttft"].estimate) * figures["speed"].estimate
+
+    before, after = (reply_tokens(candidate.objectives) for candidate in misled_by_counters(prompt_tokens))
+
+    assert after == pytest.approx(before, rel=0.05)
+
+
+def test_timed_turns_overrule_counters_that_disagree_with_them():
+    speedup = misled_by_counters(prompt_tokens=100)[1].speedup
 
     assert speedup.estimate == pytest.approx(1.2, rel=0.03)
     assert speedup.low < 1.2 and speedup.high > 2.5
