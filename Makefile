@@ -6,7 +6,7 @@ BIN := .venv/bin
 demo: .venv/.demo
 	$(BIN)/autotune demo
 
-# The headline figures: 100 simulated owners at each of three budgets. It takes about 20 minutes of one core.
+# The headline figures: 100 simulated owners at each of three budgets. It takes about half an hour of one core.
 benchmark: .venv/.dev
 	$(BIN)/python benchmarks/score.py --tuner benchmarks/search.py:tune --first-seed 9000
 

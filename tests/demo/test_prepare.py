@@ -78,7 +78,7 @@ def test_the_demo_starts_from_llama_cpps_own_defaults(no_docker):
 
     assert study.baseline == {"speculative_method": "none", "kv_cache_dtype": "f16"}
     assert not [word for word in launch_of(demo).argv if word.endswith("cache-prompt") or word.startswith("--spec")]
-    assert len(list(study.space.all_settings())) == 4
+    assert len(list(study.space.all_settings())) == 6
 
 
 def test_with_docker_it_says_so_and_the_image_runs_the_server_and_a_shell():
