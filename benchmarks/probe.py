@@ -1,7 +1,7 @@
 """How far the probes can be trusted. Run from the repository's root, on a quiet machine:
 
     python -m benchmarks.probe scripted
-    python -m benchmarks.probe benchy --llama-benchy VENV/bin/llama-benchy
+    python -m benchmarks.probe benchy --llama-benchy VENV/bin/llama-benchy [--url URL]
     python -m benchmarks.probe steps
     python -m benchmarks.probe damage
     python -m benchmarks.probe alarms [FOLDER...]
@@ -24,15 +24,18 @@ import sysconfig
 import tempfile
 import threading
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from pathlib import Path
 from unittest import mock
+
+import httpx
 
 from autotune.cells import Cell
 from autotune.client import symptoms, text
 from autotune.client.http import Client, run, user
 from autotune.client.reply import Reply, total_rate
 from autotune.records import ProbeOptions, Workload
+from autotune.speed.timing import prefill_rate
 from autotune.trial.http_probes import HttpProbes
 from autotune.trial.sweep import sweep
 from benchmarks.agents import running_vllm
@@ -41,13 +44,21 @@ from tests.support.scripted_server import write_shims
 
 SOUND_TEXT = (".py", ".md", ".rst", ".json", ".yaml", ".toml", ".html", ".js", ".sh")
 TOKENIZER_REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
-# llama-benchy reuses connections, some of which llama.cpp has closed, and leaves those requests out in silence.
-BENCHY_WITH_FRESH_CONNECTIONS = """
-import aiohttp
-plain = aiohttp.TCPConnector
-aiohttp.TCPConnector = lambda **given: plain(**{**given, "force_close": True, "keepalive_timeout": None})
+# llama-benchy reuses connections, some of which llama.cpp has closed, and leaves those requests out in silence. So this
+# runs it on fresh connections. It also keeps what each stream brought and when, for autotune to time as well.
+TAPPED_BENCHY = """
+import aiohttp, json, time
+connector, blocks, streams = aiohttp.TCPConnector, aiohttp.StreamReader.iter_any, []
+aiohttp.TCPConnector = lambda **given: connector(**{**given, "force_close": True, "keepalive_timeout": None})
+async def tapped(reader):
+    streams.append([])
+    async for block in blocks(reader):
+        streams[-1].append((time.perf_counter(), block.decode(errors="replace")))
+        yield block
+aiohttp.StreamReader.iter_any = tapped
 from llama_benchy.__main__ import main
 main()
+json.dump(streams, open("streams.json", "w"))
 """
 
 
@@ -97,28 +108,46 @@ def loopback_book(folder):
         server.shutdown()
 
 
-def run_benchy(options, url, book, folder):
-    result = folder / "result.json"
-    command = [Path(options.llama_benchy).with_name("python"), "-c", BENCHY_WITH_FRESH_CONNECTIONS]
-    command += ["--base-url", f"{url}/v1", "--model", "smol", "--tokenizer", options.tokenizer, "--book-url", book]
+def run_benchy(options, url, model, book, folder):
+    """llama-benchy's decode and prefill rates, and then autotune's for the very same streams."""
+    command = [Path(options.llama_benchy).absolute().with_name("python"), "-c", TAPPED_BENCHY]
+    command += ["--base-url", f"{url}/v1", "--model", model, "--tokenizer", options.tokenizer, "--book-url", book]
     command += ["--pp", str(options.pp), "--tg", str(options.tg), "--exact-tg", "--runs", "3", "--no-warmup"]
     command += ["--skip-coherence", "--exit-on-first-fail", "--extra-body", "temperature=0"]
-    command += ["--format", "json", "--save-result", result]
+    command += ["--format", "json", "--save-result", "result.json"]
     env = {"PATH": os.defpath, "HOME": str(folder), "HF_HUB_OFFLINE": "1"}
-    subprocess.run(command, env=env, check=True, stdout=subprocess.DEVNULL)
-    (row,) = json.loads(result.read_text())["benchmarks"]
-    return row["tg_throughput"]["mean"], row["pp_throughput"]["mean"]
+    subprocess.run(command, cwd=folder, env=env, check=True, stdout=subprocess.DEVNULL)
+    result, streams = (json.loads((folder / name).read_text()) for name in ("result.json", "streams.json"))
+    (row,) = result["benchmarks"]
+    replies = [replayed(*pair) for pair in zip(streams, row["ttfr"]["values"], strict=True)]
+    decode = [total_rate([reply]) for reply in replies]
+    prefill = [prefill_rate([reply], reply.cached_tokens or 0, result["latency_ms"] / 1000) for reply in replies]
+    theirs = row["tg_throughput"]["mean"], row["pp_throughput"]["mean"]
+    return theirs, (statistics.fmean(decode), statistics.fmean(prefill))
 
 
-def run_arena(probes, options):
+def replayed(blocks, ttfr_ms):
+    """The reply that autotune makes of a stream which llama-benchy received."""
+    reply, rest = Reply(started=0.0), ""
+    for at, block in blocks:
+        *lines, rest = (rest + block).split("\n")
+        for line in lines:
+            if line.startswith("data: {"):
+                reply.take(json.loads(line.removeprefix("data:")), at)
+    reply.started = reply.responded - ttfr_ms / 1000
+    return reply
+
+
+def run_arena(probes, options, lengths):
     (speed,) = sweep(probes, options, say=lambda _: None)
+    lengths.update(sample.prompt_tokens for sample in speed.samples)
     # Arithmetic means, as in llama-benchy's table and in ours.
     return statistics.fmean(speed.batch_tps), statistics.fmean(speed.batch_prefill_tps)
 
 
-def against_engine(url, options, number):
-    """Our reading of one reply over the engine's own. Its count includes the first token, and its time does not."""
-    client = Client(url, api_key=None, model="smol", stall_timeout_s=120)
+def against_engine(url, model, options, number):
+    """Our reading of one reply over llama.cpp's own. Its count includes the first token, and its time does not."""
+    client = Client(url, api_key=None, model=model, stall_timeout_s=120)
     reply = run(client.chat(user(text.prose(f"timed{number}", 4 * options.pp)), options.tg, ignore_eos=True))
     prefill = reply.timings["prompt_n"] / (reply.arrivals[0].at - reply.started)
     return total_rate([reply]) / reply.timings["predicted_per_second"], prefill / reply.timings["prompt_per_second"]
@@ -129,27 +158,32 @@ def benchy(options):
         from huggingface_hub import hf_hub_download
 
         options.tokenizer = hf_hub_download(TOKENIZER_REPOSITORY, "tokenizer.json")
+    options.tokenizer = Path(options.tokenizer).absolute()
     arena = ProbeOptions(
         (Workload("arena", (1,), (0,), options.pp, options.tg, time_cap_s=120),), quick=True, temperature=0
     )
-    ratios = {"llama-benchy": [], "the engine's timings": []}
+    ratios, lengths = defaultdict(list), Counter()
     with (
         tempfile.TemporaryDirectory() as scratch,
         loopback_book(Path(scratch)) as book,
         # llama-benchy counts the template's cached opening as prefilled, which is 7% of so short a prompt.
-        running_llama("-np", "1", "--no-cache-prompt") as url,
+        contextlib.nullcontext(options.url) if options.url else running_llama("-np", "1", "--no-cache-prompt") as url,
     ):
-        probes = HttpProbes(url, arena)
+        probes, model = HttpProbes(url, arena), httpx.get(f"{url}/v1/models").json()["data"][0]["id"]
         tools = [
-            ("ours", lambda: run_arena(probes, arena)),
-            ("theirs", lambda: run_benchy(options, url, book, Path(scratch))),
+            ("ours", lambda: run_arena(probes, arena, lengths)),
+            ("theirs", lambda: run_benchy(options, url, model, book, Path(scratch))),
         ]
         for number in range(options.rounds):
             found = {name: step() for name, step in (tools if number % 2 else reversed(tools))}
-            ratios["llama-benchy"].append([a / b for a, b in zip(found["ours"], found["theirs"], strict=True)])
-            ratios["the engine's timings"].append(against_engine(url, options, number))
-            shown = {name: "decode {:.1f}, prefill {:.0f}".format(*rates) for name, rates in found.items()}
-            print(f"round {number + 1}: autotune {shown['ours']}; llama-benchy {shown['theirs']}", flush=True)
+            theirs, retimed = found["theirs"]
+            for rival, ours in (("llama-benchy", found["ours"]), ("llama-benchy on its own streams", retimed)):
+                ratios[rival].append([a / b for a, b in zip(ours, theirs, strict=True)])
+            if not options.url:
+                ratios["the engine's timings"].append(against_engine(url, model, options, number))
+            shown = ["decode {:.1f}, prefill {:.0f}".format(*rates) for rates in (found["ours"], theirs)]
+            print(f"round {number + 1}: autotune {shown[0]}; llama-benchy {shown[1]}", flush=True)
+    print(f"Of autotune's prompts of {options.pp} tokens, so many had each length: {dict(lengths)}.")
     errors = []
     for rival, rows in ratios.items():
         decode, prefill = (statistics.geometric_mean(column) - 1 for column in zip(*rows, strict=True))
@@ -245,6 +279,7 @@ def main():
     commands.add_parser("steps", help="each reply's steps in a wide batch, on real vLLM").set_defaults(run=steps)
     command = commands.add_parser("benchy", help="against llama-benchy and llama.cpp's own timings")
     command.add_argument("--llama-benchy", required=True, help="its executable, in a virtual environment of its own")
+    command.add_argument("--url", help="a server that is running, without /v1, in place of llama.cpp")
     command.add_argument("--tokenizer", help=f"tokenizer.json of {TOKENIZER_REPOSITORY}; fetched if not given")
     for name, default in (("--rounds", 20), ("--pp", 384), ("--tg", 96)):
         command.add_argument(name, type=int, default=default)

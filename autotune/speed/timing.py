@@ -165,7 +165,7 @@ def _timed(judged: Speed, batch: Batch, history: History, target: Endpoint) -> S
             sample = replace(
                 _sample(turn, arena=arena),
                 decode_tps=total_rate([reply]) if counts(turn) else None,
-                prefill_tps=_prefill_rate([reply], cached or 0, target.round_trip_s) if prefills else None,
+                prefill_tps=prefill_rate([reply], cached or 0, target.round_trip_s) if prefills else None,
                 cached_tokens=cached,
                 steps=steps,
             )
@@ -187,7 +187,7 @@ def _timed(judged: Speed, batch: Batch, history: History, target: Endpoint) -> S
         preemptions=seen.preemptions,
         cache_hit_rate=_hit_rate(samples) if any(wave.primed for wave in batch.waves) else seen.cache_hit_rate,
         batch_prefill_tps=tuple(
-            _prefill_rate(replies, sum(r.cached_tokens or 0 for r in replies), target.round_trip_s) or 0.0
+            prefill_rate(replies, sum(r.cached_tokens or 0 for r in replies), target.round_trip_s) or 0.0
             for replies in complete
         ),
         batch_peak_tps=tuple(_peak_rate(replies) or 0.0 for replies in complete),
@@ -265,7 +265,7 @@ def _shared_out(steps: int, replies: Sequence[Reply], draft_length: int) -> list
     return [steps * weight / (sum(weights) or 1) for weight in weights]
 
 
-def _prefill_rate(replies: Sequence[Reply], cached_tokens: int, round_trip_s: float) -> float | None:
+def prefill_rate(replies: Sequence[Reply], cached_tokens: int, round_trip_s: float) -> float | None:
     tokens = sum(reply.prompt_tokens or 0 for reply in replies) - cached_tokens
     waited_s = max(reply.arrivals[0].at for reply in replies) - min(reply.started for reply in replies)
     return tokens / max(waited_s - round_trip_s, waited_s / 2) if tokens > 0 else None
