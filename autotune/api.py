@@ -132,11 +132,13 @@ class Results:
         rows = (
             {"method": curve.method, "tokens": point.tokens, "measured": point.measured}
             | {"acceptance": dict(enumerate(curve.acceptance, 1)).get(point.tokens)}
+            | {"drafted_tokens": curve.drafted_tokens}
             | _spread({"speedup": point.speedup})
             for curve in self._review.sensitivity.curves
             for point in curve.points
         )
-        return _frame(rows, ["method", "tokens", "measured"], [*_with_bounds("speedup"), "acceptance"])
+        numbers = [*_with_bounds("speedup"), "acceptance", "drafted_tokens"]
+        return _frame(rows, ["method", "tokens", "measured"], numbers)
 
     @property
     def avoid(self) -> pd.DataFrame:

@@ -216,6 +216,7 @@ class TokenCurve:
     method: str
     points: tuple[TokenPoint, ...]
     acceptance: tuple[float, ...]  # by position
+    drafted_tokens: int = 0  # that the acceptance rests on
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,7 @@ regression over all trials, as an average over the settings in which the change 
 
 from __future__ import annotations
 
-import itertools
 import math
-import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -21,6 +19,7 @@ from autotune.analysis.compared import by_knobs
 from autotune.analysis.conclusions import can_conclude
 from autotune.analysis.contrasts import Change, Contrasts, independent_pairs, unshrunk
 from autotune.analysis.findings import NOTICED, Effect, Findings, Reading, Sensitivity, TokenCurve, TokenPoint
+from autotune.cells import joined
 from autotune.models import priors
 from autotune.models.figures import grouped, settings_key
 from autotune.models.fits import observations, quality_observations
@@ -247,9 +246,8 @@ class _EffectTable:
             if trials and len(counts) > 1:
                 method: Value = {**self._study.fixed, **trials[0].settings}.get(METHOD, "speculation")
                 points = tuple(self._point(knob, count, trials) for count in counts)
-                by_position = itertools.zip_longest(*(trial.speeds[0].acceptance for trial in trials))
-                acceptance = (statistics.fmean(s for s in shares if s is not None) for shares in by_position)
-                yield TokenCurve(spell(method), points, tuple(acceptance))
+                pooled = joined([trial.speeds[0] for trial in trials])
+                yield TokenCurve(spell(method), points, pooled.acceptance, pooled.drafted_tokens or 0)
 
     def _point(self, knob: Knob, count: int, trials: Sequence[Trial]) -> TokenPoint:
         baseline, knobs, lead = self._study.baseline, self._study.space.knobs, self._timing.lead

@@ -117,7 +117,7 @@ def token_curve(figure: Figure, gains: Sequence[tuple[int, Interval, bool]], acc
     speed.set_ylabel("Gain, %")
     figure.legend(loc="outside upper center", ncols=2)
     if acceptance:
-        panels[1].bar(range(1, len(acceptance) + 1), [100 * share for share in acceptance], color=GREEN, width=0.6)
+        panels[1].bar(range(1, len(acceptance) + 1), [100 * share for share in acceptance], color=BLUE, width=0.6)
         panels[1].set(ylabel="Accepted, %", ylim=(0, 100))
     panels[-1].set_xlabel("Draft tokens, or position in the draft" if acceptance else "Draft tokens")
     panels[-1].locator_params(axis="x", integer=True, min_n_ticks=1)

@@ -270,6 +270,7 @@ def _sensitivity(found: Sensitivity) -> Document:
                     for point in curve.points
                 ],
                 "acceptance": [finite(share) for share in curve.acceptance],
+                "drafted_tokens": curve.drafted_tokens,
             }
             for curve in found.curves
         ],

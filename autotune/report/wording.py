@@ -128,7 +128,7 @@ def assignments(settings: Settings) -> str:
 def untested_without(avoid: Avoid) -> str:
     """Say which other changes every failed trial had, since the values may or may not be harmless without those."""
     partners = listed([f"{name}={spell(value)}" for name, value in avoid.only_with.items()])
-    return f" Every such trial also had {partners}; it is not known to be safe without that." if partners else ""
+    return f" Each trial that showed this had {partners}; it is not known to be safe without that." if partners else ""
 
 
 def telling(study: Study, values: Settings) -> Settings:

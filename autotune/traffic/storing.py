@@ -128,7 +128,7 @@ def _stored(name: str, requests: Sequence[tuple[Exchange, bool]], storable: Stor
 def _describe(sample: Halves) -> str:
     search, kept = ([turn for window in half for turn in window] for half in (sample.search, sample.confirmation))
     if not kept:
-        return f"All of it is replayed. {summary.NONE_KEPT_BACK}"
+        return f"The search replays up to {summary.count(len(search), 'turn')}. {summary.NONE_KEPT_BACK}"
     source = "the same conversations, for lack of others" if sample.shares_conversations else "other conversations"
     return (
         f"The search replays up to {summary.count(len(search), 'turn')}, of which a cache could serve "

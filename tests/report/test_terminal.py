@@ -124,7 +124,7 @@ def test_a_probe_shows_its_figures_its_failures_and_the_arena_table():
 
     assert re.search(r"mixed\s+1\s+0\s+4\.\d\d s\s+180 ms\s+(49|50)\.\d\s+50\.0\s+4,000", text)
     for told in (
-        "by position 80%, 56%",
+        "67% of 900 drafted tokens accepted; by position 80%, 56%",
         "(2 of 2 requests)",
         "FAILED",
         "[bold red]x[/oops]",
@@ -236,3 +236,10 @@ def test_a_result_is_told_once_however_many_threads_report_it():
         list(pool.map(progress.update, stages() * 3))
 
     assert console.file.getvalue().count("measured in") == 1
+
+
+def test_acceptance_by_position_comes_with_the_drafted_tokens_of_every_boot_that_it_rests_on():
+    study = studies.finished()
+    drafting = [t for t in study.trials if t.outcome == "measured" and t.settings.get("speculative_method") == "mtp"]
+
+    assert f"(from {900 * len(drafting):,} drafted tokens)" in " ".join(shown(show_study, study).split())

@@ -276,5 +276,5 @@ def test_a_value_to_avoid_is_named_with_what_it_was_only_tried_with():
     lines = told(avoid=(avoid,))
     assert lines[-1] == (
         "Avoid: prefix_caching=true (wrong recall). "
-        "Every such trial also had speculative_method=mtp; it is not known to be safe without that."
+        "Each trial that showed this had speculative_method=mtp; it is not known to be safe without that."
     )

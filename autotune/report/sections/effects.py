@@ -110,9 +110,10 @@ def draft_charts(review: Review) -> Iterator[Chart]:
     for index, curve in enumerate(curves, 1):
         points = [(point.tokens, _gained(point.speedup), point.measured) for point in curve.points]
         caption = f"{curve.method}: {lead} at each number of draft tokens"
-        caption += ", and the share of drafts accepted up to each position." if curve.acceptance else "."
+        if curve.acceptance:
+            caption += f", and the share of drafts accepted up to each position{_drafted(curve)}"
         draw = partial(charts.token_curve, gains=points, acceptance=curve.acceptance)
-        yield Chart(f"draft-length-{index}", caption, draw, 4.2 if curve.acceptance else 3.0)
+        yield Chart(f"draft-length-{index}", f"{caption}.", draw, 4.2 if curve.acceptance else 3.0)
 
 
 def draft_length(review: Review) -> Iterator[Block]:
@@ -123,14 +124,16 @@ def draft_length(review: Review) -> Iterator[Block]:
     yield from draft_charts(review)
     yield Bullets([_curve_in_words(review, curve) for curve in curves])
     yield Text(
-        f"This is an estimate of {lead} over {wording.baseline_name(review.study)}, with nothing else changed.", "quiet"
+        f"Each is an estimate of {lead} over {wording.baseline_name(review.study)}, with its 95% interval. "
+        "Nothing else is changed.",
+        "quiet",
     )
 
 
 def _curve_in_words(review: Review, curve: TokenCurve) -> str:
     steps = []
     for point in curve.points:
-        size = amounts.TOO_NOISY if amounts.is_noise(point.speedup) else wording.percent(point.speedup.estimate)
+        size: str = amounts.gain(point.speedup)
         if holds({**review.study.fixed, **review.study.baseline}, {METHOD: curve.method, TOKENS: point.tokens}):
             size = f"({wording.baseline_name(review.study)})"
         steps.append(f"{wording.count(point.tokens, 'token')} {size}{'' if point.measured else ' (predicted)'}")
@@ -140,7 +143,11 @@ def _curve_in_words(review: Review, curve: TokenCurve) -> str:
     if not best.measured and not is_avoided and best.speedup.estimate > 1:
         text += f" It may be fastest at {wording.count(best.tokens, 'token')}, which no trial measured."
     accepted = ", ".join(map(wording.share, curve.acceptance))
-    return f"{text} Drafts accepted, by position: {accepted}." if accepted else text
+    return f"{text} Drafts accepted, by position: {accepted}{_drafted(curve)}." if accepted else text
+
+
+def _drafted(curve: TokenCurve) -> str:
+    return f" (from {curve.drafted_tokens:,} drafted tokens)" if curve.drafted_tokens else ""
 
 
 def _gained(ratio: Interval) -> Interval:

@@ -68,7 +68,7 @@ def _remarks(speed: Speed) -> Iterator[str]:
     where = wording.conditions(speed.workload, speed.concurrency, speed.depth)
     if (accepted := accepted_share([speed])) is not None:
         positions = f"; by position {', '.join(map(wording.share, speed.acceptance))}" if speed.acceptance else ""
-        yield f"{where}: {wording.share(accepted)} of drafted tokens accepted{positions}"
+        yield f"{where}: {wording.share(accepted)} of {speed.drafted_tokens:,} drafted tokens accepted{positions}"
     yield from (f"{where}: {error}" for error in describe_errors(speed))
 
 
