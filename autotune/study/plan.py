@@ -26,6 +26,7 @@ from autotune.study.setup import NewStudy, distinct_launches, launch_of, with_it
 # Assumptions for the estimate alone, from published runs on a Spark. A running study goes by its own timings.
 _BOOT_S = {"llama_cpp": 30.0}
 _USUAL_BOOT_S = 300.0
+_LEAST_BOOT_S = 90.0  # vLLM took 53 to 119 s with a 135M model on an H100
 _SPEED_S = policy.PROBE_S + policy.SEARCH_FURTHER_S / 2  # only promising trials get further conversations
 _CHECKS_S = 45.0
 _SUITE_S = 300.0  # with its items side by side
@@ -138,7 +139,8 @@ def _needs(new: NewStudy, launches: list[Launch]) -> Iterator[Needs]:
 def _estimate(study: Study, size: int) -> tuple[float, str]:
     """Estimate the study's length in seconds, and say in words what fits into it."""
     goal = study.goal
-    boot_s = _BOOT_S.get(study.engine, _USUAL_BOOT_S)
+    share = min(1.0, (study.facts.size_bytes or math.inf) / 2**30 / _USUAL_GIB)
+    boot_s = _BOOT_S.get(study.engine, round(_LEAST_BOOT_S + share * (_USUAL_BOOT_S - _LEAST_BOOT_S), -1))
     shortening = _QUICK_SHARE if study.probes.quick else 1.0
     suite_s = 0.0 if study.probes.quality == "none" else _SUITE_S
     probes_s = shortening * (_SPEED_S + _CHECKS_S + suite_s * (_RACED_SHARE if goal.racing else 1.0))
@@ -162,5 +164,5 @@ def _estimate(study: Study, size: int) -> tuple[float, str]:
     return total_s, (
         f"Up to {duration(total_s)}, for about {count(trials, 'trial')}; booting each of the {each} once would take "
         f"{duration(size * trial_s)}. {confirmation} This estimate assumes {duration(boot_s)} to boot and "
-        f"{duration(probes_s)} to measure; nothing has been measured yet."
+        f"{duration(probes_s)} to measure, as a guess for a Spark. The study itself goes by the times that it measures."
     )

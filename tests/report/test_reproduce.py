@@ -105,3 +105,11 @@ def test_a_shell_gets_the_words_of_a_command_and_fills_in_only_its_secrets():
     assert printed.splitlines() == [word.replace("${SECRET}", "a b") for word in words]
     assert max(map(len, command.splitlines())) <= 80
     assert shlex.split(commands.folded(words[:3])) == words[:3]
+
+
+@pytest.mark.parametrize(("size_bytes", "boot"), [(None, "5m"), (270e6, "1m 30s"), (100e9, "5m")])
+def test_a_plan_expects_a_small_model_to_boot_sooner(folder, size_bytes, boot):
+    new = planned(folder / "study.yaml", "recipe: model.yaml\nset: {seqs: 4}")
+    study = replace(new.study, facts=replace(new.study.facts, size_bytes=size_bytes))
+
+    assert f"assumes {boot} to boot" in make_plan(replace(new, study=study)).estimate
