@@ -130,6 +130,11 @@ class Review:
     def items(self, candidate: Candidate) -> list[Item]:
         return [item for trial in self.trials(candidate) for item in trial.items if item.score is not None]
 
+    def share_of_suite(self, candidate: Candidate) -> float:
+        """Return the share of the suite's items that these settings ran, each counted once however often it ran."""
+        suite = self.study.suite
+        return len(scores_by_item(self.items(candidate))) / len(suite.items) if suite and suite.items else 0.0
+
     def divergence(self, candidate: Candidate) -> Divergence | None:
         """Return the longest teacher-forced reading of these settings."""
         readings = [t.divergence for t in self.trials(candidate) if t.divergence and t.divergence.kl is not None]

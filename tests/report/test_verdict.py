@@ -117,6 +117,21 @@ def test_what_diagnosis_found_is_told_unless_the_winner_fixes_it_and_so_is_a_dra
     assert drafter.endswith("download of 0.9 GB. Start the study again with: --from made-up --drafter acme/d")
 
 
+def test_a_diagnosed_fix_that_was_tried_and_lost_is_not_advised():
+    finding = Finding("large_cache", "The cache is 16-bit", "Use fp8", studies.FP8)
+    study = replace(studies.finished(), findings=(finding,))
+
+    *_, also = told(replace(BETTER, kind="keep", trial=0, settings=studies.BASELINE), study)
+
+    assert re.fullmatch(r"Also: The cache is 16-bit\. Trial \d had the fix, and is not recommended\.", also)
+
+
+def test_a_scenario_that_ran_twice_counts_once_in_the_share_of_the_suite():
+    study = changed_trials(lambda trial: replace(trial, items=2 * trial.items[:40]))
+
+    assert any("on 40 of 69 tool-calling scenarios" in line for line in told(BETTER, study))
+
+
 def test_only_a_confirmed_win_leads_to_export():
     assert "study export -o tuned.yaml" in after_a_run(concluded())
     assert "export" not in after_a_run(concluded(replace(BETTER, kind="keep", trial=0, settings=studies.BASELINE)))

@@ -22,7 +22,7 @@ _MOST_LISTED = 10  # rows before a table folds
 
 def details(review: Review) -> Iterator[Block]:
     scored = [candidate for candidate in review.candidates if review.items(candidate)]
-    scored.sort(key=lambda c: (c not in review.principals, c is not review.reference, c.passes < 1))
+    scored.sort(key=lambda c: (c not in review.principals, c is not review.reference, review.share_of_suite(c) < 1))
     yield from _scorecard(review, scored)
     yield from _divergences(review)
     yield from _heatmaps(review, scored)
@@ -36,7 +36,8 @@ def details(review: Review) -> Iterator[Block]:
 def spread(review: Review, candidate: Candidate) -> dict[str, str]:
     """Return the score and its range over whole runs. The nth whole run is every item's nth result."""
     suite, scores = review.study.suite, scores_by_item(review.items(candidate))
-    runs = [suite.pool(run) for run in zip(*scores.values(), strict=False)] if suite and candidate.passes >= 1 else []
+    is_whole = review.share_of_suite(candidate) >= 1
+    runs = [suite.pool(run) for run in zip(*scores.values(), strict=False)] if suite and is_whole else []
     # The score also pools runs that stopped early, so it may lie outside the whole ones.
     known = [score for score in (*runs, figure(candidate, "quality")) if runs and score is not None]
     return {

@@ -76,8 +76,8 @@ def described(review: Review, candidate: Candidate, *, in_full: bool = False) ->
         said.insert(0, "the winner")
     elif not said and _outruns_the_winner(review, candidate):
         said.append("not confirmed")
-    if 0 < candidate.passes < 1:
-        said.append(f"ran {candidate.passes:.0%} of the quality tests")
+    if 0 < (share := review.share_of_suite(candidate)) < 1:
+        said.append(f"ran {share:.0%} of the quality tests")
     changed = "; ".join(review.transitions(candidate)) if in_full and not review.study.is_comparison else ""
     if changed and candidate.settings == review.study.plain:
         changed = f"{wording.PLAIN}, which are a 16-bit KV cache, no speculation and no prefix cache"

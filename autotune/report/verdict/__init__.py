@@ -36,7 +36,7 @@ def verdict_blocks(review: Review) -> Iterator[Block]:
     yield from (Text(f"Avoid: {avoided(found)}") for found in avoid[:_MOST_AVOIDED])
     if more := avoid[_MOST_AVOIDED:]:
         yield Text(f'And {len(more)} more, under "What to avoid".')
-    yield from _further_advice(review.study, verdict)
+    yield from _further_advice(review, verdict)
     if settling := next_steps.how_to_settle(review):
         yield Text(f"{settling.meaning}:")
         yield Code(settling.command, "sh")
@@ -129,11 +129,14 @@ def avoided(avoid: Avoid) -> str:
     return f"{wording.assignments(avoid.values)} ({harm}{cause}).{wording.untested_without(avoid)}"
 
 
-def _further_advice(study: Study, verdict: Verdict) -> Iterator[Text]:
+def _further_advice(review: Review, verdict: Verdict) -> Iterator[Text]:
     """Name what diagnosis found and the verdict's settings do not fix, and a drafter that was left out."""
+    study = review.study
     unfixed = [found for found in study.findings if not (found.set and holds(verdict.settings, found.set))]
     for found in unfixed[:_MOST_DIAGNOSED]:
-        yield Text(f"Also: {wording.sentence(found.evidence)} {wording.sentence(found.fix)}")
+        tried = [c.trial for c in review.candidates if found.set and holds(c.settings, found.set)]
+        advice = f"Trial {min(tried)} had the fix, and is not recommended" if tried else found.fix
+        yield Text(f"Also: {wording.sentence(found.evidence)} {wording.sentence(advice)}")
     for flag, size_bytes in list(study.untried_drafters.items())[:1]:
         size = f" of {wording.file_size(size_bytes)}" if size_bytes else ""
         flags = f"--from {shlex.quote(study.name)} {flag}"

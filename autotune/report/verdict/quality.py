@@ -36,7 +36,7 @@ def scores(review: Review, candidate: Candidate) -> str:
     before, after = (amounts.score(figure(side, "quality")) for side in (review.baseline, candidate))
     if not after:
         return "Quality: not scored on these settings, so it may be lower."
-    items = _items(suite, candidate.passes)
+    items = _items(suite, review.share_of_suite(candidate))
     if not before or candidate is review.baseline:
         said = f"{after} of 100 on {items}"
     elif before != after and review.standard is review.baseline and amounts.tone_of(candidate.loss, 0) != "plain":
@@ -52,14 +52,14 @@ def scores(review: Review, candidate: Candidate) -> str:
     return f"Quality: {said}{scale}. {_loss(review, candidate)}".rstrip()
 
 
-def _items(suite: Suite, passes: float) -> str:
+def _items(suite: Suite, share: float) -> str:
     size = len(suite.items)
     items = wording.count(
         size, "tool-calling scenario" if suite.name == "tools" else "text" if suite.geometric else "item"
     )
     if suite.name != "tools" and not suite.geometric:
         items += f" of {suite.name}"
-    return f"{round(passes * size)} of {items}" if 0 < passes < 1 else items
+    return f"{round(share * size)} of {items}" if 0 < share < 1 else items
 
 
 def _loss(review: Review, candidate: Candidate) -> str:
