@@ -20,7 +20,7 @@ from autotune.space import DRAFTER, METHOD, TOKENS
 
 Blame = Literal["settings", "cache", "cold", "machine", "memory"]
 
-_REFUSED_FLAG = re.compile(r"(?:unrecognized arguments:|invalid argument:|argument) \"?(--[\w-]+)")
+_REFUSED_FLAG = re.compile(r"(?:unrecognized arguments:|argument:?|option:|error:) \"?(--[\w-]+)")
 _REFUSED_KEY = re.compile(r"ValidationError: (\w+): ")
 
 

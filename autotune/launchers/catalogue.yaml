@@ -45,7 +45,7 @@ failures:
     knobs: [speculative_method, speculative.model, model, image]
     advice: This image does not know that architecture; try a newer image.
     with: {drafter: "If it is the drafter's, no token count will work."}
-  - match: Unsupported speculative method|unknown speculative (decoding )?type|does not support (EAGLE3|eagle3|DFlash|dflash)
+  - match: Unsupported speculative method|unknown speculative (decoding )?type|Unknown speculative algorithm|does not support (EAGLE3|eagle3|DFlash|dflash)
     knobs: [speculative_method, speculative.model, model, image]
     advice: This image has no such speculative method for this model, at any token count. A newer image may.
   - match: not supported for unquantized MoE
@@ -114,11 +114,15 @@ failures:
   - match: User-specified max_model_len
     knobs: [--max-model-len]
     advice: The model's context is shorter than `--max-model-len`; lower it.
+  - match: User-specified context_length .* is greater than
+    knobs: [--context-length, speculative.model]
+    advice: The model's context is shorter than `--context-length`; lower it.
+    with: {drafter: The drafter's must reach that far too.}
   - match: Value \{\{.* cannot be converted to
     advice: Doubled braces reached the server. Put the JSON in `defaults`, and use it as '{name}' in the command.
   - match: is not compatible with radix cache|extra_buffer is not compatible with
     advice: On a hybrid model SGLang's Mamba strategy must be extra_buffer with the radix cache, and no_buffer without.
-  - match: Please try to increase --mem-fraction-static
+  - match: Please try to increase --mem-fraction-static|Raise --mem-fraction-static above
     blame: cold
     advice: The weights leave no room for a KV cache at this `--mem-fraction-static`.
   - match: V cache quantization requires flash_attn|quantized V cache was requested
@@ -142,7 +146,7 @@ failures:
   - match: RPC call to \w+ timed out
     advice: The engine hung, as it can on a host that is short of memory.
     with: {speculation: Speculation with prefix caching can do this too.}
-  - match: unrecognized arguments|the argument has been removed|error. invalid argument|invalid choice
+  - match: unrecognized arguments|the argument has been removed|error. invalid argument|invalid choice|error. ambiguous option|was removed in SGLang
     knobs: [FLAG]
     advice: This build of the server does not know that flag or value; check its `--help`.
   - match: '^ValidationError: \w+: (Unexpected keyword argument|Input should be)'
@@ -159,13 +163,13 @@ failures:
 
 # An error that no entry above names is known by where it was raised: `match` is sought in its traceback.
 places:
-  - match: ^self\.(drafter|speculator)\.load_model\(
+  - match: ^self\.(drafter|speculator)\.load_model\(|^self\.draft_runner\.model\.set_embed_and_head\(
     knobs: [speculative_method, speculative.model, model, image]
     advice: The drafter's weights did not load, so no token count will work. Check that it is made for this model, or try a newer image.
 
 # An echo that tells of the engine's death, with no error before it.
 killed:
-  match: Engine core initialization failed|EngineDeadError|died unexpectedly|exited unexpectedly
+  match: 'Engine core initialization failed|EngineDeadError|died unexpectedly|exited unexpectedly|exit code:? -9\b'
   fatal: true
   advice: The kernel does that when memory runs out; `dmesg` on the host says if it did. Lower the memory share or the batch size.
 
@@ -173,6 +177,7 @@ killed:
 echoes:
   - Engine core initialization failed|See root cause above|EngineDeadError|EngineCore (failed to start|encountered)
   - WorkerProc (initialization failed|failed to start|hit an exception)|died unexpectedly|exited unexpectedly
+  - 'SIGQUIT received|^EOFError in _recv$|(crashed with |during initialization \()exit code:? -9\b'
   - Received sigquit|Scheduler hit an exception|exiting due to model loading error|AsyncLLM output_handler failed
   - Error in (chat )?completion stream generator|Exception in ASGI application|Dumping (input data|scheduler)
   - Serve process (exited immediately|failed to start)
@@ -181,6 +186,7 @@ echoes:
 # Errors that healthy servers log too.
 harmless:
   - Failed to advance FSM|Failed to import Triton kernels|Error retrieving safetensors|Unable to register cu\w+ factory
+  - ^Ignore import error when loading
   - ', in _has_module$' # a frame, which makes its whole traceback harmless
   - pip's dependency resolver|leaked (semaphore|shared_memory)|destroy_process_group
   - Manifest discovery failed|git clone failed|SSH script <- .* FAILED
@@ -188,7 +194,7 @@ harmless:
 
 # The server's real start. Errors before it are those of optional imports.
 starts:
-  - "non-default args:|server_args=ServerArgs"
+  - "non-default args:|server_args=(ServerArgs|\\{)"
 
 # A boot that logs one of these was compiling, which takes memory that the next boot will not need.
 compiling:

@@ -28,11 +28,15 @@ _PREFIX = re.compile(
     ))*\s*""",
     re.VERBOSE,
 )
-_EXCEPTION = re.compile(r"(?:\w+\.)*\w*(?:Error|Exception|Failed|Fault)(?::\s|:?$)|[\w ./-]{0,60}\berror: |what\(\):")
+_EXCEPTION = re.compile(
+    r"(?:\w+\.)*\w*(?:Error|Exception|Failed|Fault)(?::\s|:?$)|[\w ./-]{0,60}\b(?:: )?error: |what\(\):"
+)
 _RAISED = re.compile(
     r"(?:\w+\.)*[A-Z]\w*: |(?:\w+\.)+[A-Z][a-z]\w*$"
 )  # how a traceback ends, whatever the class's name
-_ALARMING = re.compile(r"\b(?:error|fatal|failed|cannot|abort(?:ed)?|assert\w*|seg(?:mentation )?fault|killed)\b", re.I)
+_ALARMING = re.compile(
+    r"\b(?:error|fatal|failed|crashed|cannot|abort(?:ed)?|assert\w*|seg(?:mentation )?fault|killed)\b", re.I
+)
 _FRAME = re.compile(r'File ".*", line \d+, in (\S+)')
 # What differs between two runs of one failure.
 _ACCIDENTS = (
@@ -44,7 +48,7 @@ _ACCIDENTS = (
 )
 # A number that stands alone is a size or a count. One inside a name or a version, or one that is a code, stays.
 _NUMBER = re.compile(
-    r"(?P<code>(?i:errno|http|status|code|error|signal|xid|capability|version|cuda):? \d[\d.]*)"
+    r"(?P<code>(?i:errno|http|status|code|error|signal|xid|capability|version|cuda|sglang):? \d[\d.]*)"
     r"|(?<![\w.])(?<!\w-)\d+(?:,\d{3})*(?:\.\d+)?(?!\w|[.-]\w)"
 )
 
