@@ -6,11 +6,11 @@ A decode step holds streams x (drafts + 1) tokens, and is padded to the next cap
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from autotune.diagnosis.evidence import Evidence
 from autotune.engines.named import first
-from autotune.engines.values import json_object
+from autotune.engines.values import flat, json_object
 from autotune.records import Finding
 from autotune.space import TOKENS, Settings, Value, spell
 
@@ -21,7 +21,11 @@ _SWITCHES: dict[str, tuple[tuple[str, str, Value], ...]] = {
         ("--compilation-config.cudagraph_mode", "none|0", None),
         ("--optimization-level", "0", None),
     ),
-    "sglang": (("--disable-cuda-graph", "true", False),),
+    "sglang": (
+        ("--disable-cuda-graph", "true", False),
+        ("--disable-decode-cuda-graph", "true", False),
+        ("--cuda-graph-backend-decode", "disabled", None),
+    ),
     "llama_cpp": (("env.GGML_CUDA_DISABLE_GRAPHS", ".*", None),),
 }
 _SIZES = ("--cudagraph-capture-sizes", "--compilation-config.cudagraph_capture_sizes")
@@ -34,22 +38,34 @@ _FEW_SEATS, _USUAL_STREAMS = 64, 8  # an owner who sets so few seats means to fi
 def eager(evidence: Evidence) -> Finding | None:
     """Source: the engines' own switches, and the configuration that vLLM logs and SGLang serves."""
     effect = "No CUDA graphs are captured, so each step starts its kernels one by one"
-    for knob, off, on in _SWITCHES.get(evidence.engine.name, ()):
-        value = evidence.flag(knob)
-        if value is not None and re.fullmatch(off, spell(value), re.IGNORECASE):
-            words = knob if value is True else f"{knob.removeprefix('env.')}={value}"
-            return Finding("eager", f"{effect}: it runs with {words}.", f"Remove {words}.", {knob: on})
-    page = evidence.pages.get("/server_info") or evidence.pages.get("/get_server_info") or ""
-    stated = json_object(page) or {}
-    in_vllm = "enforce_eager=True" in evidence.log + page
-    if in_vllm or (stated.get("disable_cuda_graph") is True and stated.get("device") != "cpu"):
-        knob = "--enforce-eager" if in_vllm else "--disable-cuda-graph"
-        text = f"{effect}: the server says that {knob} is on."
-        return Finding("eager", text, f"Remove {knob} from its command or its config file.", {knob: False})
+    if switch := _switched_off(evidence, evidence.flag):
+        words, knobs = switch
+        return Finding("eager", f"{effect}: it runs with {words}.", f"Remove {words}.", knobs)
+    if switch := _switched_off(evidence, _said_by_the_server(evidence).get):
+        words, knobs = switch
+        text = f"{effect}: the server says that {words} is on."
+        return Finding("eager", text, f"Remove {words} from its command or its config file.", knobs)
     if re.search(r"device_config=cuda.*'cudagraph_mode': <CUDAGraphMode\.NONE", evidence.log):
         fix = "Look for the warning in the log that says why; the attention backend is a common reason."
         return Finding("eager", f"{effect}: the log gives cudagraph_mode as NONE.", fix)
     return None
+
+
+def _switched_off(evidence: Evidence, value_of: Callable[[str], Value]) -> tuple[str, Settings] | None:
+    """Return the words that turn graphs off, and the knob that turns them on again."""
+    for knob, off, on in _SWITCHES.get(evidence.engine.name, ()):
+        value = value_of(knob)
+        if value is not None and re.fullmatch(off, spell(value), re.IGNORECASE):
+            return knob if value is True else f"{knob.removeprefix('env.')}={value}", {knob: on}
+    return None
+
+
+def _said_by_the_server(evidence: Evidence) -> Settings:
+    page = evidence.pages.get("/server_info") or evidence.pages.get("/get_server_info") or ""
+    stated = json_object(page) or {}
+    flags = {f"--{key.replace('_', '-')}": flat(value) for key, value in stated.items()}
+    in_vllm = {"--enforce-eager": "enforce_eager=True" in evidence.log + page}
+    return in_vllm if stated.get("device") == "cpu" else {**flags, **in_vllm}
 
 
 def graph_sizes(evidence: Evidence) -> Finding | None:
@@ -87,8 +103,10 @@ def _covering(evidence: Evidence) -> Settings:
     steps = {step for step, _ in _steps(evidence)}
     if evidence.engine.name != "vllm":
         if listed := _numbers(evidence.flag("--cuda-graph-bs")):
-            return {"--cuda-graph-bs": " ".join(map(str, sorted({*listed, *_streams(evidence)})))}
-        return {"--cuda-graph-max-bs": max(_streams(evidence))}
+            return {
+                _as_written(evidence, "--cuda-graph-bs"): " ".join(map(str, sorted({*listed, *_streams(evidence)})))
+            }
+        return {_as_written(evidence, "--cuda-graph-max-bs"): max(_streams(evidence))}
     knob = next(filter(evidence.flag, _SIZES), _SIZES[0])
     # Other steps, such as those that read a prompt, keep the recipe's own sizes, or else get the powers of two.
     largest = max(_stated_sizes(evidence), default=_DEFAULT_LARGEST)
@@ -97,6 +115,11 @@ def _covering(evidence: Evidence) -> Settings:
     value = " ".join(map(str, sizes)) if knob == _SIZES[0] else str(sizes).replace(" ", "")
     # vLLM refuses a largest size that is not the last in the list.
     return {knob: value, **dict.fromkeys(filter(evidence.flag, _LARGEST))}
+
+
+def _as_written(evidence: Evidence, flag: str) -> str:
+    """Return the launch's own spelling of a flag, since SGLang 1.0 refuses the earlier ones."""
+    return (evidence.launch and evidence.engine.arguments(evidence.launch).spelling(flag)) or flag
 
 
 def _steps(evidence: Evidence) -> set[tuple[int, int]]:

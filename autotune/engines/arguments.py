@@ -71,14 +71,14 @@ class Syntax:
         return Flag(name, key) if key else self._switch(name, negated=False)
 
     def _switch(self, name: str, *, negated: bool) -> Flag:
-        if self.pairs_disable and name.startswith(_DISABLE) and name not in self._known:
+        if self.pairs_disable and name.startswith(_DISABLE) and name not in self.known:
             return Flag(name.replace(_DISABLE, "--enable-", 1), negated=not negated)
         return Flag(name, negated=negated)
 
     def opposite(self, spelling: str) -> str:
         """The spelling that undoes a switch."""
         flag = self.resolve(spelling)
-        if self.pairs_disable and "disable-" in spelling and flag.name not in self._known:
+        if self.pairs_disable and "disable-" in spelling and flag.name not in self.known:
             # This may be the flag's first name, which older versions only undo by `--no-`.
             return f"--{spelling[5:]}" if spelling.startswith("--no-") else f"--no-{spelling[2:]}"
         return flag.name if flag.negated else f"--no-{flag.name.lstrip('-')}"
@@ -87,12 +87,13 @@ class Syntax:
         return (self.negates_all and name not in self.never_negated) or bool(self.switches.get(name))
 
     @cached_property
-    def _known(self) -> frozenset[str]:
+    def known(self) -> frozenset[str]:
+        """The spellings that are flags in their own right, and so never the start of a longer one."""
         return frozenset((*self.single, *self.several, *self.switches, *self.aliases))
 
     def _in_full(self, name: str) -> str:
-        if self.prefixes and name.startswith("--") and name not in self._known:
-            longer = {self.aliases.get(flag, flag) for flag in self._known if flag.startswith(name)}
+        if self.prefixes and name.startswith("--") and name not in self.known:
+            longer = {self.aliases.get(flag, flag) for flag in self.known if flag.startswith(name)}
             if len(longer) == 1:
                 return longer.pop()
         return self.aliases.get(name, name)

@@ -67,8 +67,9 @@ class Dialect:
             names.append(self._syntax.resolve(name).name)
         if self._syntax.pairs_disable and name.startswith(("--no-enable-", "--no-disable-")):  # taken, but not shown
             names.append(name.replace("--no-", "--", 1))
-        if self._syntax.prefixes and name.startswith("--"):
-            names += [flag for flag in self.usage.flags if flag.startswith(name)]
+        if self._syntax.prefixes and name.startswith("--") and name not in self._syntax.known:
+            longer = [flag for flag in self.usage.flags if flag.startswith(name)]
+            names += longer if len(set(map(self._syntax.resolve, longer))) == 1 else []
         return next((flag for flag in names if flag in self.usage.flags), None)
 
 

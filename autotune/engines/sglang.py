@@ -47,12 +47,12 @@ _SINGLE = """
     --speculative-accept-threshold-acc --speculative-accept-threshold-single
 """
 _SWITCHES = """
-    --disable-cuda-graph --disable-overlap-schedule --disable-radix-cache --enable-cache-report --enable-metrics
-    --enable-mixed-chunk --enable-torch-compile --is-embedding --trust-remote-code
+    --disable-cuda-graph --disable-decode-cuda-graph --disable-overlap-schedule --disable-radix-cache --is-embedding
+    --enable-cache-report --enable-metrics --enable-mixed-chunk --enable-torch-compile --trust-remote-code
 """
 _PHASES = {
     "weights": r"Load weight end\. elapsed=SECONDS s",
-    "graphs": r"(?i)cuda graph end\.? (?:time )?elapsed[:=] ?SECONDS s",
+    "graphs": r"(?i)cuda graph end\.? (?:bs=\[.*\], |time )?elapsed[:=] ?SECONDS s",
 }
 
 
@@ -85,6 +85,8 @@ class Sglang(TorchEngine):
             "--tensor-parallel-size": "--tp-size",
             "--pipeline-parallel-size": "--pp-size",
             "--data-parallel-size": "--dp-size",
+            "--cuda-graph-max-bs-decode": "--cuda-graph-max-bs",
+            "--cuda-graph-bs-decode": "--cuda-graph-bs",
             _OLD_STRATEGY: _STRATEGY,
         },
         prefixes=True,

@@ -43,6 +43,8 @@ FAULTY = [
     ("eager", seen(log=CONFIG.format(True)), {"--enforce-eager": False}),
     ("eager", seen(log=CONFIG.format(False) + "{'cudagraph_mode': <CUDAGraphMode.NONE: 0>}"), None),
     ("eager", seen(f"{SGLANG} --disable-cuda-graph"), {"--disable-cuda-graph": False}),
+    ("eager", seen(f"{SGLANG} --disable-decode-cuda-graph"), {"--disable-decode-cuda-graph": False}),
+    ("eager", seen(f"{SGLANG} --cuda-graph-backend-decode disabled"), {"--cuda-graph-backend-decode": None}),
     ("eager", seen(LLAMA, env={"GGML_CUDA_DISABLE_GRAPHS": "1"}), {"env.GGML_CUDA_DISABLE_GRAPHS": None}),
     # Of 3, 6, 9 and 18, vLLM keeps what 4 seats can fill, so their 12 tokens have no graph.
     (
@@ -52,6 +54,7 @@ FAULTY = [
     ),
     ("graph_sizes", seen(f"{VLLM} --cudagraph-capture-sizes 64"), {"--cudagraph-capture-sizes": "1 64"}),
     ("graph_sizes", seen(f"{SGLANG} --cuda-graph-max-bs 2", load=load(6)), {"--cuda-graph-max-bs": 6}),
+    ("graph_sizes", seen(f"{SGLANG} --cuda-graph-max-bs-decode 2", load=load(6)), {"--cuda-graph-max-bs-decode": 6}),
     ("prefix_caching_off", seen(f"{LLAMA} --no-cache-prompt"), {"prefix_caching": True}),
     ("no_cache_hits", seen(probed=probed(repeat=Repeat(9000, 0, 4, 4, True))), None),
     ("no_cache_hits", at_a_url(probed=probed(repeat=Repeat(9000, None, 4, 3.9, True))), None),
