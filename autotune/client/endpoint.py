@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import re
 import time
+from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -76,6 +77,8 @@ class Endpoint:
         names = [model["id"] for model in models]
         if names and self.client.model is None:
             self.client.model = names[0]
+        if any(model.get("owned_by") == "sglang" for model in models):  # its counters give no drafts by position
+            self.client.own_fields = {"return_spec_tokens_details": True}
         self._context = self._context or _context_in(models, self.client.model)
         began = time.perf_counter()
         await self.client.fetch("/v1/models")
@@ -176,6 +179,10 @@ def counted(before: Counters, after: Counters, replies: Sequence[Reply]) -> Coun
     accepted = gain("accepted_tokens", "draft_n_accepted")
     earlier = dict(enumerate(before.accepted_by_position or ()))
     by_position = [count - earlier.get(at, 0) for at, count in enumerate(after.accepted_by_position or ())]
+    if verified := sum((reply.drafts[1] for reply in replies), Counter[int]()):
+        drafts, drafted = verified.total(), sum(reply.drafts[0] for reply in replies)
+        accepted, longest = sum(verified.elements()), max(*verified, round(drafted / drafts))
+        by_position = [sum(times for length, times in verified.items() if length > at) for at in range(longest)]
     queries, hits = gain("cache_queries"), gain("cache_hits")
     if not queries and any(reply.cached_tokens is not None for reply in replies):
         queries, hits = sum(r.prompt_tokens or 0 for r in replies), sum(r.cached_tokens or 0 for r in replies)
@@ -186,7 +193,7 @@ def counted(before: Counters, after: Counters, replies: Sequence[Reply]) -> Coun
         accept_rate=accepted / drafted if drafted and accepted is not None else after.accept_rate,
         cache_hits=hits,
         preemptions=gain("preemptions"),
-        cache_hit_rate=hits / queries if queries and hits is not None else after.cache_hit_rate,
+        cache_hit_rate=hits / queries if queries and hits is not None else None,
     )
 
 

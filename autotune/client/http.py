@@ -95,6 +95,7 @@ class Client:
     def __init__(self, url: str, *, api_key: str | None, model: str | None, stall_timeout_s: float) -> None:
         self.url, self.model, self.stall_timeout_s = url, model, stall_timeout_s
         self.salt: str | None = None
+        self.own_fields: Json = {}  # of this engine alone, for every streamed chat request
         self.on_streams: Callable[[int], None] = lambda _: None  # told how many run, as each one starts
         self._headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
         self._refused: set[str] = set()
@@ -162,7 +163,8 @@ class Client:
         options = {"include_usage": True, "continuous_usage_stats": True}
         while True:
             sent = self._payload(
-                {"cache_salt": self.salt, **body, "stream": True, "stream_options": options}, greedy=greedy
+                {"cache_salt": self.salt, **self.own_fields, **body, "stream": True, "stream_options": options},
+                greedy=greedy,
             )
             reply = await self._watched(_Call(CHAT, sent, body["max_tokens"], on_chunk=on_chunk))
             if not self._drop_refused(reply.status, reply.error or "", sent):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -37,6 +38,7 @@ class Reply:
     usage: Mapping[str, Any] = field(default_factory=dict)
     timings: Mapping[str, Any] = field(default_factory=dict)  # llama.cpp's own
     speculation: Mapping[str, Any] = field(default_factory=dict)  # vLLM's own, under --per-request-spec-decode-metrics
+    drafting: Mapping[str, Any] = field(default_factory=dict)  # SGLang's own, under `return_spec_tokens_details`
     token_chunks: int = 0  # chunks that brought tokens, also those whose text a parser held back
     error: str | None = None
     status: int = 200  # 0 if no answer came
@@ -46,6 +48,7 @@ class Reply:
         tokens_before = self.completion_tokens or 0
         self.usage = event.get("usage") or self.usage
         self.speculation = (event.get("metrics") or {}).get("speculative_decoding") or self.speculation
+        self.drafting = (event.get("sglext") or {}).get("spec_tokens_details") or self.drafting
         self.timings = event.get("timings") or self.timings
         if not event.get("choices"):
             return False
@@ -126,10 +129,19 @@ class Reply:
         tokens = self.completion_tokens or 0
         if "predicted_n" in self.timings:
             return tokens - (_count(self.timings.get("draft_n_accepted")) or 0)
+        if verifications := _count(self.drafting.get("spec_verify_ct")):
+            return 1 + verifications  # the prefill writes the first token
         if (accepted := _count(self.speculation.get("num_accepted_draft_tokens"))) is None:
             return None
         # Each is a lower bound: vLLM counts drafts that are accepted past the reply's end, and may merge two chunks.
         return max(tokens - accepted, self.token_chunks)
+
+    @property
+    def drafts(self) -> tuple[int, Counter[int]]:
+        """The tokens that SGLang drafted for it, and its verifications by the number of tokens that each accepted."""
+        histogram = self.drafting.get("spec_correct_drafts_histogram") or ()
+        drafted = _count(self.drafting.get("spec_num_proposed_drafts")) or 0
+        return drafted, Counter({accepted: _count(times) or 0 for accepted, times in enumerate(histogram)})
 
     def token_times(self) -> list[tuple[float, float]]:
         """Return when each chunk came, and the tokens up to it. Empty without a count from the server."""

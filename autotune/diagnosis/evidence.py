@@ -38,7 +38,7 @@ class Drafts:
     """What speculation did while the probes' replies were written."""
 
     reply_tokens: int
-    drafted_tokens: int | None  # SGLang does not count them
+    drafted_tokens: int | None  # older SGLang does not count them
     accepted_tokens: int
     first_position: float | None = None  # the share of drafts whose first token was accepted
 

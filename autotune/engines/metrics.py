@@ -10,6 +10,8 @@ from dataclasses import dataclass
 _SAMPLE = re.compile(r'([A-Za-z_:][\w:]*)(?:\{((?:[^"}]|"(?:[^"\\]|\\.)*")*)\})?[ \t]+(\S+)')
 _LABEL = re.compile(r'(\w+)="((?:[^"\\]|\\.)*)"')
 
+_SGLANG_COUNTERS = ("prompt_tokens", "cached_tokens", "num_retracted_requests")
+
 
 @dataclass(frozen=True)
 class Counters:
@@ -33,7 +35,6 @@ class Counters:
     # SGLang's cover a recent window.
     accept_length: float | None = None
     accept_rate: float | None = None
-    cache_hit_rate: float | None = None
 
 
 class Metrics:
@@ -76,11 +77,10 @@ def read_counters(metrics_text: str) -> Counters:
     """Read the figures on speculation, the prefix cache and the queue from the `/metrics` page of any engine."""
     page = Metrics(metrics_text)
     queries, hits = page.total("prefix_cache_queries"), page.total("prefix_cache_hits")
-    if queries is None and page.total("cached_tokens") is not None:
-        queries, hits = page.total("prompt_tokens"), page.total("cached_tokens")
-    preemptions = page.total("num_preemptions", "num_retracted_requests")
-    if preemptions is None and page.total("num_running_reqs") is not None:
-        preemptions = 0  # SGLang lists that counter only after its first retraction
+    preemptions = page.total("num_preemptions")
+    if page.gauge("max_total_num_tokens", "num_running_reqs") is not None:  # SGLang lists no counter that is still 0
+        queries, hits, preemptions = (page.total(name) or 0 for name in _SGLANG_COUNTERS)
+    accept_length = page.gauge("spec_accept_length") or None  # 0 for the first 40 steps, and without speculation
     return Counters(
         drafts=page.total("spec_decode_num_drafts"),
         drafted_tokens=page.total("spec_decode_num_draft_tokens"),
@@ -96,9 +96,8 @@ def read_counters(metrics_text: str) -> Counters:
         running=page.total("num_requests_running", "num_running_reqs", "requests_processing"),
         waiting=page.total("num_requests_waiting", "num_queue_reqs", "requests_deferred"),
         kv_usage=page.gauge("kv_cache_usage_perc", "token_usage"),
-        accept_length=page.gauge("spec_accept_length"),
-        accept_rate=page.gauge("spec_accept_rate"),
-        cache_hit_rate=page.gauge("cache_hit_rate"),
+        accept_length=accept_length,
+        accept_rate=accept_length and page.gauge("spec_accept_rate"),
     )
 
 

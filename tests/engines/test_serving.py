@@ -67,8 +67,8 @@ def test_the_key_and_memory_share_are_read_in_any_spelling():
 
 def test_counters_sum_over_engines_and_leave_out_what_is_not_given():
     assert read_counters(VLLM_METRICS) == Counters(100, 200, 130, (80, 50), cache_queries=900)
-    sglang = 'sglang:prompt_tokens_total 50\nsglang:cached_tokens_total 20\nsglang:spec_accept_length{a="b"} 2.5'
-    assert read_counters(sglang) == Counters(cache_queries=50, cache_hits=20, accept_length=2.5)
+    sglang = "sglang:prompt_tokens_total 50\nsglang:cached_tokens_total 20\nsglang:max_total_num_tokens 99"
+    assert read_counters(sglang) == Counters(cache_queries=50, cache_hits=20, preemptions=0)
     assert read_counters("<html>404 not found</html>") == Counters()
 
 
@@ -195,6 +195,11 @@ def test_the_models_commit_reaches_its_mtp_head_and_no_other_repository(command,
         for revisions in ({}, {"acme/tiny": "abc"})
     )
     assert pinned == (*unpinned, *added.split())
+
+
+def test_sglangs_graph_captures_are_timed_in_every_form_of_their_line():
+    endings = ("Time elapsed: 1.00 s.", "elapsed=2.00 s, mem usage=1 GB", "bs=[1, 2], elapsed=4.00 s, mem usage=1 GB")
+    assert boot(SGLANG, "".join(f"Capture CUDA graph end. {end}\n" for end in endings)).phases_s == {"graphs": 7}
 
 
 def test_sglang_reports_a_radix_cache_that_it_turned_off():
