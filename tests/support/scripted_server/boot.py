@@ -52,7 +52,7 @@ def _misbehave(behaviour):
 def _log(engine, line):
     stamp = time.strftime("%m-%d %H:%M:%S")
     if engine == "sglang":
-        prefix = f"[{stamp}]"
+        prefix = f"[{time.strftime('%Y')}-{stamp} PID{os.getpid()}]"
     elif line.startswith("Application"):  # uvicorn's own line
         prefix = f"(APIServer pid={os.getpid()}) INFO:    "
     else:
@@ -94,10 +94,11 @@ def _attention_line(flags, knobs):
 
 def _sglang_log(flags, knobs, behaviour):
     return [
-        f"server_args=ServerArgs(model_path='{flags.get('--model')}', kv_cache_dtype='{knobs['kv_cache_dtype']}')",
+        f"server_args={flags.server_args}",
         "Load weight begin. avail mem=110.00 GB",
         "Load weight end. elapsed=0.12 s, type=FakeForCausalLM, avail mem=108.80 GB, mem usage=1.20 GB.",
-        f"KV Cache is allocated. #tokens: {behaviour.kv_tokens}, K size: 20.00 GB, V size: 20.00 GB",
-        "Capture CUDA graph end. Time elapsed: 0.10 s.",
-        f"max_total_num_tokens={behaviour.kv_tokens}, context_len={behaviour.context_tokens}",
+        f"KV Cache is allocated. dtype: torch.bfloat16, #tokens: {behaviour.kv_tokens}, K size: 20.00 GB",
+        "Capture target decode CUDA graph end. bs=[1, 2, 4], elapsed=0.10 s, mem usage=0.10 GB, avail mem=68.70 GB.",
+        f"max_total_num_tokens={behaviour.kv_tokens}, chunked_prefill_size=4096, max_prefill_tokens=16384, "
+        f"max_running_requests={flags.get('--max-running-requests', 48)}, context_len={behaviour.context_tokens}",
     ]

@@ -31,6 +31,8 @@ class Generation:
         self.acceptance = [*self.behaviour.acceptance, *[0] * 64][: self.server.knobs["num_speculative_tokens"]]
         self.fault = self.behaviour.fault if handler.number % self.behaviour.fault_every == 0 else None
         self.cached = self.sent = 0
+        self.is_sglang = self.server.flags.engine == "sglang"
+        self.verified = []  # the drafts that each step accepted
         self.spoilt = None  # decided when another request first runs beside this one
 
     def _has(self, trait):
@@ -67,6 +69,8 @@ class Generation:
         context, needed = self.behaviour.context_tokens, len(self.prompt_tokens) + (self.limit or 1)
         if unknown := [name for name in self.behaviour.rejects if name in self.request]:
             return 400, f"Unrecognized request argument supplied: {unknown[0]}"
+        if self.is_sglang and self.request.get("return_token_ids") and self.request.get("stream"):
+            return 400, "return_token_ids is not supported with streaming on /v1/chat/completions."
         if self.request.get("model", self.server.flags.model) not in (self.server.flags.model, *self.behaviour.models):
             return 404, f"The model `{self.request['model']}` does not exist."
         if needed > context:
@@ -107,6 +111,8 @@ class Generation:
 
     def _paced(self, pieces):
         behaviour, pieces = self.behaviour, iter(pieces)
+        if self.is_sglang and self.acceptance and not behaviour.step_ms:  # it tells of its steps, so they must be real
+            behaviour = self.behaviour = replace(behaviour, step_ms=1000 / behaviour.decode_tps)
         for size, token_s, step_s in self._steps() if behaviour.step_ms else self._chunks():
             chunk = list(itertools.islice(pieces, size))
             if not chunk:
@@ -121,12 +127,18 @@ class Generation:
             if behaviour.step_ms and self.sent:
                 self.server.count_step(len(self.acceptance), accepted=len(chunk) - 1)
             is_first = not self.sent
+            if self.server.knobs["num_speculative_tokens"] and not is_first:
+                self.verified.append(len(chunk) - 1)
             self.sent += len(chunk)
             yield self._spoilt_by_overlap(chunk)
             if is_first:  # a late start is not made up for, or a busy machine would send the whole reply at once
                 self.due = max(self.due, time.monotonic())
         if not behaviour.step_ms:
             self.server.count_drafts(self.sent, self.acceptance)
+        with self.server.lock:
+            self.server.counts.update(
+                ended=1, prompted=len(self.prompt_tokens), written=self.sent, verified=len(self.verified)
+            )
 
     def _chunks(self):
         """The tokens of each chunk, the seconds of a token, and the seconds of the chunk on top."""
@@ -208,7 +220,7 @@ class Generation:
             return {}
         prompt, flags = len(self.prompt_tokens), self.server.flags
         usage = {"prompt_tokens": prompt, "completion_tokens": self.sent, "total_tokens": prompt + self.sent}
-        if self.cached and (flags.get("--enable-prompt-tokens-details") or flags.get("--enable-cache-report")):
+        if (self.cached and flags.get("--enable-prompt-tokens-details")) or flags.get("--enable-cache-report"):
             usage["prompt_tokens_details"] = {"cached_tokens": self.cached}
         return {"usage": usage}
 
@@ -248,9 +260,18 @@ class Generation:
             self._event({"error": {"message": "EngineCore encountered an issue.", "type": "Error", "code": 500}})
         else:
             self._event({"choices": [{"index": 0, "delta": {}, "finish_reason": finish}]})
+        if self.is_sglang and self.verified and self.request.get("return_spec_tokens_details"):
+            self._event({"choices": [], "usage": None, "sglext": {"spec_tokens_details": self._sglang_drafts()}})
         if options.get("include_usage") and self._usage():
             self._event({"choices": [], **self._usage()})
         handler.wfile.write(b"data: [DONE]\n\n")
+
+    def _sglang_drafts(self):
+        return {
+            "spec_verify_ct": len(self.verified),
+            "spec_num_proposed_drafts": len(self.verified) * len(self.acceptance),
+            "spec_correct_drafts_histogram": [self.verified.count(n) for n in range(max(self.verified) + 1)],
+        }
 
     def _keep_alive(self):
         if self.behaviour.keepalive:

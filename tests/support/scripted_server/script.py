@@ -122,6 +122,13 @@ class Flags:
         return self.get("--served-model-name") or self.get("--model", "fake/model")
 
     @property
+    def server_args(self):
+        """As SGLang logs and serves them."""
+        given = {name.lstrip("-").replace("-", "_"): value for name, value in self.values.items()}
+        defaults = {"dtype": "auto", "kv_cache_dtype": "auto", "disable_radix_cache": False}
+        return {"model_path": given.pop("model", None), **defaults, "speculative_algorithm": None, **given}
+
+    @property
     def knobs(self):
         """The five named knobs, and the token count."""
         method, tokens = self._sglang_speculation() if self.engine == "sglang" else self._vllm_speculation()

@@ -88,12 +88,7 @@ class Server(ThreadingHTTPServer):
     def metrics(self):
         counts, knobs, k = self.counts, self.knobs, self.knobs["num_speculative_tokens"]
         if self.flags.engine == "sglang":
-            series = {"sglang:prompt_tokens_total": counts["queries"], "sglang:cached_tokens_total": counts["hits"]}
-            series["sglang:max_total_num_tokens"] = self.behaviour.kv_tokens
-            if k and counts["drafts"]:
-                series["sglang:spec_accept_length"] = 1 + counts["accepted"] / counts["drafts"]
-                series["sglang:spec_accept_rate"] = counts["accepted"] / counts["drafted"]
-            return "".join(f'{name}{{model_name="m"}} {value}\n' for name, value in series.items())
+            return self._sglang_metrics()
         config = (
             f',block_size="{self.behaviour.block_tokens}",cache_dtype="{knobs["kv_cache_dtype"]}"'
             f',enable_prefix_caching="{knobs["prefix_caching"]}"'
@@ -108,6 +103,25 @@ class Server(ThreadingHTTPServer):
             rows += [(f"spec_decode_num_{name}_total", "", counts[key]) for name, key in names.items()]
             rows += [("spec_decode_num_accepted_tokens_per_pos_total", f',position="{i}"', counts[i]) for i in range(k)]
         return "".join(f'vllm:{name}{{engine="0",model_name="m"{more}}} {round(n)}.0\n' for name, more, n in rows)
+
+    def _sglang_metrics(self):
+        counts = self.counts
+        has_reported = counts["drafted"] and counts["drafts"] >= 40  # it sets these gauges every 40 steps
+        gauges = {
+            "max_total_num_tokens": self.behaviour.kv_tokens,
+            "num_running_reqs": self.streams,
+            "spec_accept_length": 1 + counts["accepted"] / counts["drafts"] if has_reported else 0,
+            "spec_accept_rate": counts["accepted"] / counts["drafted"] if has_reported else 0,
+        }
+        totals = {
+            "prompt_tokens": counts["prompted"],
+            "cached_tokens": counts["hits"],
+            "generation_tokens": counts["written"],
+            "num_requests": counts["ended"],
+            "spec_verify_calls": counts["verified"],
+        }
+        series = gauges | {f"{name}_total": count for name, count in totals.items() if count}  # none is listed at 0
+        return "".join(f'sglang:{name}{{model_name="m"}} {float(value)}\n' for name, value in series.items())
 
     def handle_error(self, request, client_address):
         if not isinstance(sys.exception(), ConnectionError):
@@ -129,7 +143,8 @@ class Handler(BaseHTTPRequestHandler):
         self.wfile.write(data)
 
     def refuse(self, status, message):
-        self.send(status, {"error": {"message": message, "type": "Error", "param": None, "code": status}})
+        error = {"message": message, "type": "Error", "param": None, "code": status}
+        self.send(status, {"object": "error", **error} if self.server.flags.engine == "sglang" else {"error": error})
 
     def _admitted(self):
         key = self.server.api_key
@@ -146,11 +161,12 @@ class Handler(BaseHTTPRequestHandler):
         if not self._admitted():
             return
         context = {"max_model_len": behaviour.context_tokens} if behaviour.lists_context else {}
-        models = [{"id": name, "object": "model", **context} for name in (server.flags.model, *behaviour.models)]
+        card = {"object": "model", "owned_by": server.flags.engine, **context}
+        models = [{"id": name, **card} for name in (server.flags.model, *behaviour.models)]
         pages = {"/health": "", "/v1/models": {"object": "list", "data": models}, "/metrics": server.metrics()}
         if server.flags.engine == "sglang":
-            given = {name.lstrip("-").replace("-", "_"): value for name, value in server.flags.values.items()}
-            pages["/server_info"] = {**given, "version": "0.5.12", "max_total_num_tokens": behaviour.kv_tokens}
+            found = {"version": "1.0.1", "max_total_num_tokens": behaviour.kv_tokens}
+            pages["/server_info"] = server.flags.server_args | found
             if not server.flags.get("--enable-metrics"):
                 del pages["/metrics"]
         else:
