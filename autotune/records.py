@@ -145,6 +145,11 @@ class LaunchOptions:
     pause: tuple[str, ...] = ()  # the owner's containers, stopped for the study and started again at its end
     on_end: str | None = None  # a shell command of the owner's
 
+    @property
+    def heads(self) -> tuple[str, ...]:
+        """The hosts that each run trials of their own. Under sparkrun the others are the first one's workers."""
+        return self.hosts[:1] if self.launcher == "sparkrun" else self.hosts
+
 
 @dataclass(frozen=True)
 class Target:

@@ -18,10 +18,12 @@ from autotune.containers.processes import (
     ancestors,
     from_program,
     list_processes,
+    ray_words,
     server_words,
     surroundings,
 )
 from autotune.errors import InputError
+from autotune.hosts.agent.guard import RAY_NOTE
 from autotune.hosts.dockerd import Dockerd
 from autotune.hosts.host import open_host
 from autotune.recipes.programs import engine_of
@@ -93,6 +95,10 @@ class OwnersContainer:
         found = [process for process in self.processes if server_words(process.argv)]
         return [process for process in found if not set(ancestors(process, self.processes)) & set(found)]
 
+    @cached_property
+    def ray(self) -> ContainerProcess | None:
+        return next((process for process in self.processes if ray_words(process.argv)), None)
+
     def starts_with_container(self, process: ContainerProcess) -> bool:
         """`docker exec` gives each command a session of its own, and a start-up script keeps to the container's."""
         is_typed = any(one.is_prompt for one in ancestors(process, self.processes))
@@ -110,7 +116,10 @@ class OwnersContainer:
             return ServerProcess(self.command, env, self.config["WorkingDir"], self.config["User"], True)
         if not self.servers:
             return self.restart_note()
-        process = self.servers[0]
+        return self.as_started(self.servers[0])
+
+    def as_started(self, process: ContainerProcess) -> ServerProcess:
+        """Return what it takes to start this process again, which is a server or Ray."""
         found = surroundings(self.dockerd, self.id, process)
         if found is None:
             raise InputError(
@@ -118,12 +127,12 @@ class OwnersContainer:
                 "If it is still running, give the file that starts it instead."
             )
         user = self.config["User"] if process.user == self.processes[0].user else process.user
-        argv = server_words(process.argv) or ()
+        argv = server_words(process.argv) or ray_words(process.argv) or ()
         return ServerProcess(argv, found[1], found[0], user, self.starts_with_container(process))
 
-    def leave_restart_note(self, server: ServerProcess) -> None:
+    def leave_restart_note(self, server: ServerProcess, path: str = RESTART_NOTE) -> None:
         data, packed = json.dumps(asdict(server)).encode(), io.BytesIO()
-        entry = tarfile.TarInfo(RESTART_NOTE.lstrip("/"))
+        entry = tarfile.TarInfo(path.lstrip("/"))
         entry.size, entry.mode = len(data), 0o600
         with tarfile.open(fileobj=packed, mode="w") as archive:
             archive.addfile(entry, io.BytesIO(data))
@@ -131,18 +140,18 @@ class OwnersContainer:
             client.api.put_archive(self.id, "/", packed.getvalue())
 
     def remove_restart_note(self) -> None:
-        if self.restart_note():
+        if notes := [path for path in (RESTART_NOTE, RAY_NOTE) if self.restart_note(path)]:
             with self.dockerd.client() as client:
-                client.api.exec_start(client.api.exec_create(self.id, ["rm", "-f", RESTART_NOTE], user="0")["Id"])
+                client.api.exec_start(client.api.exec_create(self.id, ["rm", "-f", *notes], user="0")["Id"])
 
-    def restart_note(self) -> ServerProcess | None:
+    def restart_note(self, path: str = RESTART_NOTE) -> ServerProcess | None:
         with self.dockerd.client() as client:
             try:
-                chunks, _ = client.api.get_archive(self.id, RESTART_NOTE)
+                chunks, _ = client.api.get_archive(self.id, path)
             except NotFound:
                 return None
             with tarfile.open(fileobj=io.BytesIO(b"".join(chunks))) as archive:
-                fields = json.load(archive.extractfile(RESTART_NOTE.lstrip("/")) or io.BytesIO())
+                fields = json.load(archive.extractfile(path.lstrip("/")) or io.BytesIO())
         return ServerProcess(**{**fields, "argv": tuple(fields["argv"])})
 
 

@@ -54,7 +54,7 @@ def obstacle_to_restoring(container: OwnersContainer) -> str | None:
     added = [server for server in container.servers if not container.starts_with_container(server)]
     if added and len(container.servers) > 1:
         return f"it runs {len(container.servers)} servers, which would not all come back"
-    if added and container.host_config.get("ReadonlyRootfs"):
+    if (added or container.ray) and container.host_config.get("ReadonlyRootfs"):
         return "its server was started by `docker exec`, and its read-only disk cannot hold how to start it again"
     if strangers := _strangers(container):
         time.sleep(_SECOND_LOOK_S)
@@ -72,8 +72,13 @@ def _unseen_commands(container: OwnersContainer) -> str | None:
 
 
 def _strangers(container: OwnersContainer) -> list[ContainerProcess]:
-    """Return processes that neither the container nor its server would start again."""
-    return [process for process in _other_programs(container) if not container.starts_with_container(process)]
+    """Return processes that neither the container nor its server would start again, nor its Ray."""
+    ray, others = container.ray, _other_programs(container)
+    if ray:
+        others = [
+            one for one in others if one.session != ray.session and ray not in ancestors(one, container.processes)
+        ]
+    return [process for process in others if not container.starts_with_container(process)]
 
 
 def companions(container: OwnersContainer) -> list[ContainerProcess]:
@@ -112,6 +117,9 @@ def prepare(container: OwnersContainer) -> Pause:
     if server and server.argv != container.command and not container.host_config.get("ReadonlyRootfs"):
         for holder in replacements or [container]:
             holder.leave_restart_note(server)
+    if container.ray:
+        for holder in replacements or [container]:
+            holder.leave_restart_note(container.as_started(container.ray), guard.RAY_NOTE)
     with dockerd.client() as client:
         commands = {one["Id"]: one["Command"] for one in client.api.containers()}
     grace_s = container.config.get("StopTimeout")
@@ -188,7 +196,8 @@ def _has_ended(container: OwnersContainer, pause: Pause, exec_id: str | None) ->
         return True
     if exec_id:
         return exec_has_ended(container.dockerd, exec_id)
-    return pause["needs_exec"] and container.id in (pause["id"], *pause["replacements"]) and not container.servers
+    is_starting = any(from_program(process.argv) for process in container.processes)  # or still waits for Ray
+    return pause["needs_exec"] and container.id in (pause["id"], *pause["replacements"]) and not is_starting
 
 
 def exec_has_ended(dockerd: Dockerd, exec_id: str) -> bool:

@@ -59,6 +59,12 @@ def server_words(argv: Sequence[str]) -> tuple[str, ...] | None:
     return tuple(argv) if from_program(argv) else None
 
 
+def ray_words(argv: Sequence[str]) -> tuple[str, ...] | None:
+    """Return the command, if this process is the `ray start --block` that keeps a node in a Ray cluster."""
+    words = tuple(argv[1:] if argv and _PYTHON.fullmatch(argv[0]) else argv)
+    return words if words[1:2] == ("start",) and words[0].rpartition("/")[2] == "ray" and "--block" in words else None
+
+
 def from_program(argv: Sequence[str]) -> tuple[str, ...]:
     """Return the words from the server's own name on; none if they name no server."""
     return next((tuple(argv[at:]) for at in range(len(argv)) if engine_of(argv[at:])), ())

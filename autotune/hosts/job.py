@@ -22,22 +22,22 @@ class Job:
 
     def __init__(self, context: HostContext, name: str) -> None:
         self.name = name
-        self._context, self._host = context, context.host
+        self._context, self.host = context, context.host
         self._offset = 0
         self._reading = threading.Lock()
 
     def start(self, spec: jobs.Spec) -> None:
-        self._host.leased_jobs.add(self.name)
-        self._host.call(jobs.start, self.name, self._context.owner, {**spec, "client": self._host.own_pids}, LEASE_S)
+        self.host.leased_jobs.add(self.name)
+        self.host.call(jobs.start, self.name, self._context.owner, {**spec, "client": self.host.own_pids}, LEASE_S)
 
     def state(self) -> jobs.State:
-        return self._host.call(jobs.state, self.name)
+        return self.host.call(jobs.state, self.name)
 
     def copy_output(self, sink: Callable[[bytes], None], *, to_the_end: bool = False) -> None:
         with self._reading:
             first_end = None  # a server that still floods its log would move the end for ever
             while True:
-                text, start, end = self._host.call(jobs.output, self.name, self._offset)
+                text, start, end = self.host.call(jobs.output, self.name, self._offset)
                 first_end = first_end or end
                 if start > self._offset:  # what is left of the first line could be the end of a secret
                     sink(b"\n[autotune] output came too fast, and some was dropped\n")
@@ -59,8 +59,8 @@ class Job:
         return state["status"]
 
     def remove(self, grace_s: float = 0.0) -> None:
-        self._host.leased_jobs.discard(self.name)
-        self._host.call(jobs.remove, self.name, grace_s)
+        self.host.leased_jobs.discard(self.name)
+        self.host.call(jobs.remove, self.name, grace_s)
 
 
 @contextmanager

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from autotune.engines import engine_for
@@ -86,7 +86,12 @@ class Deployment(ABC):
         return Floor(gib=floor_gib, sized_gib=min(floor_gib, margin_gib / 2) if margin_gib else floor_gib)
 
     def jobs(self) -> list[Job]:
+        """Return each node's watchdog, the head's first."""
         return [self.job]
+
+    def endings(self) -> list[Ending | None]:
+        """Return the ending on each node, in the same order."""
+        return [self.ending()]
 
 
 class Backend(ABC):
@@ -113,9 +118,13 @@ class Backend(ABC):
     def keeps_offline(self, launch: Launch) -> bool:
         """Whether the server takes its models from the cache, and never asks the hub."""
 
-    def contexts(self) -> Sequence[HostContext]:
-        """Every host that a trial uses."""
-        return (self.context,)
+    def nodes(self) -> Sequence[Backend]:
+        """Every host that a trial may use, the head first. A launch takes as many as it needs."""
+        return (self,)
+
+    def differences(self, launch: Launch) -> Iterable[str]:
+        """Say, with the fix, in what another node is unfit to serve this together with the head."""
+        return ()
 
     def address(self, launch: Launch) -> str:
         """What the server is told to listen on."""

@@ -67,6 +67,8 @@ class Catalogue:
     places: tuple[KnownFailure, ...]
     killed: KnownFailure
     echoes: re.Pattern[str]
+    lost_peer: re.Pattern[str]
+    waited_for_peer: re.Pattern[str]
     harmless: re.Pattern[str]
     starts: re.Pattern[str]
     milestones: re.Pattern[str]
@@ -82,7 +84,7 @@ class Catalogue:
 @functools.cache
 def catalogue() -> Catalogue:
     data = yaml.safe_load(files(__package__).joinpath("catalogue.yaml").read_text(encoding="utf-8"))
-    lists = ("echoes", "harmless", "starts", "milestones", "compiling")
+    lists = ("echoes", "lost_peer", "waited_for_peer", "harmless", "starts", "milestones", "compiling")
     patterns = {name: re.compile("|".join(data[name])) for name in lists}
     failures, places = (tuple(map(_known, data[name])) for name in ("failures", "places"))
     return Catalogue(failures, places, _known(data["killed"]), **patterns)

@@ -183,6 +183,15 @@ echoes:
   - Serve process (exited immediately|failed to start)
   - Traceback \(most recent|During handling of the above|The above exception was|CancelledError|KeyboardInterrupt
 
+# What a node of a cluster says when another has gone, and when another has stopped answering. Any other error in the
+# cluster comes before these. If no node says more than the first kind, the network is at fault.
+lost_peer:
+  - Connection (closed|reset) by (remote )?peer|Broken pipe|No route to host|Network is unreachable|Connection timed out
+  - DistNetworkError|Failed to recv, got|TCPStore|ncclRemoteError|remote process exited or there was a network error
+waited_for_peer:
+  - RPC call to \w+ timed out|Watchdog caught collective operation timeout|Timed out (waiting|after)|DistStoreError
+  - ActorDiedError|RayChannelTimeoutError|ActorUnavailableError
+
 # Errors that healthy servers log too.
 harmless:
   - Failed to advance FSM|Failed to import Triton kernels|Error retrieving safetensors|Unable to register cu\w+ factory

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from enum import IntEnum
 
 from autotune.launchers.catalogue import KnownFailure, catalogue
+from autotune.launchers.log import WORKER_LINE
 
 _LONGEST_CAUSE = 240
 _LONGEST_LINE = 600
@@ -18,7 +19,7 @@ _LINES_READ = 5000  # at each end of the log
 _KILLED = "the engine's process was killed, with no error of its own"
 _PREFIX = re.compile(
     r"""(?:\s*(?:
-        \([\w:. -]*pid=\d+[^)]*\) | \[rank\d+\]:                               # the process
+        \([\w:. -]*pid=\d+[^)]*\) | \[rank\d+\]: | \[worker\ \d+\]             # the process
       | \[?\d{4}-\d\d-\d\d[T\ ][\d:.,]+Z?(?:\ [A-Z]+\d+)*\]? | \d\d-\d\d\ \d\d:\d\d:\d\d | \[\d\d:\d\d:\d\d[.\d]*\]
       | \[\d\d-\d\d\ \d\d:\d\d:\d\d\]
       | \[[\w./-]+\.py:\d+\]
@@ -69,6 +70,7 @@ class Diagnosis:
     cause: str | None  # None if the log shows no error
     lines: tuple[str, ...]
     known: KnownFailure | None = None
+    is_certain: bool = False  # an exception or a known failure, and not just a line that sounds like one
 
 
 @dataclass(frozen=True)
@@ -93,6 +95,13 @@ def alike(message: str) -> str:
     return message if len(message) <= _LONGEST_CAUSE else message[:_LONGEST_CAUSE].rsplit(" ", 1)[0] + " ..."
 
 
+def diagnose_nodes(log: str, nodes: int) -> list[Diagnosis]:
+    """Return what each node's own lines of a trial's log say, the head's first."""
+    marked = WORKER_LINE.findall(log)
+    workers = ("".join(line for whose, line in marked if int(whose) == rank) for rank in range(1, nodes))
+    return list(map(diagnose, (WORKER_LINE.sub("", log), *workers)))
+
+
 def diagnose(log: str) -> Diagnosis:
     lines = [line[:_LONGEST_LINE] for line in log.splitlines() if line.strip() and not line.startswith("[autotune]")]
     if len(lines) > 2 * _LINES_READ:
@@ -103,10 +112,11 @@ def diagnose(log: str) -> Diagnosis:
         # A full disk or a taken port explains whatever else went wrong; otherwise the first error does.
         first = min(causes, key=lambda error: (error.rank, not (error.known and error.known.blame == "machine")))
         counted = _NUMBER.sub(lambda match: match["code"] or "N", first.message)
-        return Diagnosis(alike(counted), _telling_lines(lines, errors, first), first.known or first.place)
+        shown = _telling_lines(lines, errors, first)
+        return Diagnosis(alike(counted), shown, first.known or first.place, first.rank == _Rank.EXCEPTION)
     killed = catalogue().killed
     if echo := next((error for error in errors if killed.pattern.search(error.message)), None):
-        return Diagnosis(_KILLED, _telling_lines(lines, errors, echo), killed)
+        return Diagnosis(_KILLED, _telling_lines(lines, errors, echo), killed, is_certain=True)
     return Diagnosis(None, tuple(lines[-_MOST_LINES:]))
 
 

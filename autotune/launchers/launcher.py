@@ -17,7 +17,7 @@ from autotune.hosts.disturbance import UsualLoad
 from autotune.hosts.host import Host
 from autotune.hosts.job import new_name
 from autotune.hosts.locking import host_lock
-from autotune.hosts.memory import MemoryRecovery, rival
+from autotune.hosts.memory import MemoryRecovery, peak_gib, rival
 from autotune.launch import Launch
 from autotune.launchers.backend import Backend
 from autotune.launchers.caches import CompileCaches
@@ -37,13 +37,13 @@ class Launcher:
     def __init__(self, backend: Backend) -> None:
         self._backend, self._context = backend, backend.context
         self._preparation = Preparation(backend)
-        self._recoveries = [MemoryRecovery(context) for context in backend.contexts()]
+        self._recoveries = [MemoryRecovery(node.context) for node in backend.nodes()]
         self._aborted = threading.Event()
         self._served: Served | None = None
-        self._checkpoints: set[str] = set()
+        self._checkpoints: list[set[str]] = [set() for _ in backend.nodes()]
         self._booted: list[Launch] = []
         self._caches = CompileCaches(self._context.state_dir)
-        self._usual = UsualLoad()
+        self._usual = [UsualLoad() for _ in backend.nodes()]
         self._memory_faults: Counter[tuple[str, ...]] = Counter()
 
     def clean_up(self) -> None:
@@ -60,10 +60,10 @@ class Launcher:
         self.clean_up()
         self._caches.note_baseline(launches[0])
         share = _memory_share(launches[0])
-        for context in self._backend.contexts():
+        for node in self._backend.nodes()[: launches[0].nodes]:
             # A server that is to be paused still runs now. Each boot looks again.
-            if not context.options.pause and (holder := rival(context.host, share)):
-                raise InputError(context.secrets.scrub(holder))
+            if not self._context.options.pause and (holder := rival(node.context.host, share)):
+                raise InputError(self._context.secrets.scrub(holder))
         return self._preparation.pin(launches, pins)
 
     def abort(self) -> None:
@@ -96,10 +96,12 @@ class Launcher:
     def _forget_server(self) -> None:
         """Keep what the next boot needs to know of the last."""
         served, self._served = self._served, None
-        if served:
-            for recovery in self._recoveries:
-                recovery.last_peak_gib = served.readings().peak_memory_gib or 0.0
-            self._usual = self._usual.after(served.extremes)
+        for rank, (extremes, node) in enumerate(
+            zip(served.extremes if served else (), self._backend.nodes(), strict=False)
+        ):
+            if extremes:
+                self._recoveries[rank].last_peak_gib = peak_gib(extremes, node.context.host) or 0.0
+                self._usual[rank] = self._usual[rank].after(extremes)
 
     def _boot_or_retry(self, stack: ExitStack, launch: Launch, trial: int, log: Log) -> Served:
         """A failure that the state of the caches may have caused gets one more boot."""
@@ -125,10 +127,10 @@ class Launcher:
         self._raise_if_aborted()
         self.clean_up()  # the last trial's server may have outlived a lost link
         pinned = self._preparation.pinned(launch)
-        self._checkpoints |= {location.host_path for location in self._backend.locations(pinned) if location.host_path}
-        host.call(weights.drop_pages, sorted(self._checkpoints))
-        for recovery in self._recoveries:
-            recovery.wait(engine.memory_share(launch), self._raise_if_aborted)
+        for rank, node in enumerate(self._backend.nodes()[: launch.nodes]):
+            self._checkpoints[rank] |= {found.host_path for found in node.locations(pinned) if found.host_path}
+            node.context.host.call(weights.drop_pages, sorted(self._checkpoints[rank]))
+            self._recoveries[rank].wait(engine.memory_share(launch), self._raise_if_aborted)
         revisions = self._preparation.revisions(launch)
         address = self._backend.address(pinned)
         edited = engine.for_trial(pinned, host=address, port=host.call(machine.free_port), revisions=revisions)
@@ -189,8 +191,8 @@ def open_launcher(
     """Holds the host's lock, and with sparkrun that of each node."""
     with ExitStack() as stack:
         backend = stack.enter_context(open_backend(HostContext(host, options, secrets, study_uid, state_dir, say)))
-        for context in backend.contexts():
-            stack.enter_context(host_lock(context, study_name or study_uid))
+        for node in backend.nodes():
+            stack.enter_context(host_lock(node.context, study_name or study_uid))
         enter_first_folder(host, state_dir, or_else_record=True)
         launcher = Launcher(backend)
         stack.callback(launcher.abort)  # a second Ctrl-C leaves the block before a trial's own thread has tidied up

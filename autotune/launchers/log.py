@@ -16,6 +16,7 @@ from autotune.errors import HostUnavailable
 HEAD_CHARACTERS = 2_000_000
 TAIL_CHARACTERS = 1_000_000
 _LONGEST_LINE = 16_000
+WORKER_LINE = re.compile(r"^\[worker (\d+)\] (.*\n?)", re.MULTILINE)
 _CONTROLS = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")
 
 
@@ -46,6 +47,12 @@ class Log:
                 clean = self._scrub(self._pending)
                 self._pending = clean[-_LONGEST_LINE:]
                 self._keep(clean[:-_LONGEST_LINE] + "\n")
+
+    def feed_from_worker(self, rank: int, data: bytes) -> None:
+        """Whole lines from another node of the cluster, each of which is marked with its rank."""
+        with self._turn:
+            lines = self._scrub(data.decode(errors="replace")).splitlines()
+            self._keep("".join(f"[worker {rank}] {line[:_LONGEST_LINE]}\n" for line in lines))
 
     def hide(self, masks: Mapping[str, str]) -> None:
         """Secrets that only the host knew of, such as those in an --env-file."""

@@ -31,7 +31,7 @@ def open_backend(context: HostContext) -> Iterator[Backend]:
     if context.options.launcher == "process":
         from autotune.launchers.process import ProcessBackend as kind
     elif context.options.launcher == "sparkrun":
-        from autotune.launchers.sparkrun import SparkrunBackend as kind
+        from autotune.launchers.sparkrun.backend import SparkrunBackend as kind
     else:
         from autotune.launchers.docker.backend import DockerBackend as kind
     with closing(kind(context)) as backend:
@@ -65,7 +65,7 @@ class Preparation:
             needs.faults += self._refusals(launch)
             try:
                 own = self._backend.needs(launch)
-                needs.faults += own.faults
+                needs.faults += own.faults or self._backend.differences(launch)
                 needs.fetches += own.fetches
                 needs.fetches += self._absent_weights(launch)
             except InputError as error:
@@ -89,6 +89,8 @@ class Preparation:
         self._pin_contents(launches)
         for launch in launches:
             self._settle(launch)
+        if differences := [text for launch in launches for text in self._backend.differences(launch)]:
+            raise InputError(" ".join(dict.fromkeys(differences)))  # from what has just been fetched
         account, gpu = self._context.host.account, self._context.host.gpu
         facts = {"hostname": account["hostname"], "architecture": account["architecture"]}
         facts |= {"gpu": gpu["name"], "driver": gpu["driver"]} if gpu else {}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 
 import httpx
@@ -13,7 +13,7 @@ from autotune.clock import Stopwatch
 from autotune.engines import engine_for
 from autotune.errors import HostUnavailable, ServerFault
 from autotune.hosts.agent import jobs
-from autotune.hosts.agent.watchdog import Extremes
+from autotune.hosts.agent.watchdog import Extremes, merge_gpu
 from autotune.hosts.disturbance import UsualLoad
 from autotune.hosts.job import pauses, running
 from autotune.hosts.memory import peak_gib
@@ -21,10 +21,10 @@ from autotune.launch import Launch
 from autotune.launchers import shell
 from autotune.launchers.backend import GRACE_S, Attempt, Backend, Ending, HookFailed
 from autotune.launchers.boot_deadline import BootDeadline
-from autotune.launchers.failures import diagnose
+from autotune.launchers.failures import diagnose_nodes
 from autotune.launchers.interrupts import uninterrupted
 from autotune.launchers.log import Log
-from autotune.launchers.post_mortem import GaveUp, PostMortem
+from autotune.launchers.post_mortem import GaveUp, NodeState, PostMortem
 from autotune.records import Boot, HostReadings
 
 _COPY_LOG_EVERY_S = 1.0
@@ -39,17 +39,25 @@ class Served:
     """One server under watch, from its start to its removal."""
 
     def __init__(
-        self, backend: Backend, launch: Launch, *, name: str, cache_folder: str | None, log: Log, usual: UsualLoad
+        self,
+        backend: Backend,
+        launch: Launch,
+        *,
+        name: str,
+        cache_folder: str | None,
+        log: Log,
+        usual: Sequence[UsualLoad],
     ) -> None:
         self.url = ""
         self.aborted = threading.Event()
-        self.extremes: Extremes = {}
         self._context, self._launch, self._log, self._usual = backend.context, launch, log, usual
         self._engine = engine_for(launch.engine)
         key = self._engine.api_key(launch)
         self.api_key = (shell.reveal(self._context, key) or None) if key else None
         self._port = self._engine.port_of(launch)
         self._deployment = backend.deployment(Attempt(name, launch, self._port, cache_folder, log, self._check))
+        self._watchdogs = self._deployment.jobs()
+        self.extremes: list[Extremes] = [{} for _ in self._watchdogs]  # of each node
         self._ended = threading.Event()
         self._starting = threading.RLock()
         self._clock = Stopwatch()
@@ -59,7 +67,7 @@ class Served:
         self._boot_log = ""
         self._pages: dict[str, str] = {}
         self._reported_status: int | None = None
-        self._connections = 0  # the host's count when the server entered service
+        self._connections: list[int] = []  # each node's count when the server entered service
         self._streams = 0
 
     def boot(self) -> Boot:
@@ -70,20 +78,24 @@ class Served:
         return self._engine.read_boot(self._launch, seconds=self._boot_s or 0.0, log=log, pages=self._pages)
 
     def readings(self) -> HostReadings:
-        """The host's extremes so far; the last known, once the server or the link is gone."""
-        host = self._context.host
-        if not self._ended.is_set() and host.is_connected:
-            with suppress(HostUnavailable):
-                self.extremes = host.call(jobs.extremes, self._deployment.job.name)
-        if not self.extremes:
-            return HostReadings()
-        disturbance = self._usual.disturbance(self.extremes)
+        """The extremes so far, over all nodes; the last known, once the server or the link is gone."""
+        worst: Extremes = {}
+        peaks, disturbances = [], []
+        for rank, job in enumerate(self._watchdogs):
+            if not self._ended.is_set() and job.host.is_connected:
+                with suppress(HostUnavailable):
+                    self.extremes[rank] = job.host.call(jobs.extremes, job.name)
+            if extremes := self.extremes[rank]:
+                merge_gpu(worst, extremes)
+                peaks.append(peak_gib(extremes, job.host) or 0.0)
+                if disturbance := self._usual[rank].disturbance(extremes):
+                    disturbances.append(f"Worker {rank}: {disturbance}" if rank else disturbance)
         return HostReadings(
-            peak_memory_gib=peak_gib(self.extremes, host),
-            max_temperature_c=self.extremes.get("temperature_c"),
-            min_clock_mhz=self.extremes.get("clock_mhz"),
-            throttled=self.extremes.get("throttled", False),
-            disturbance=disturbance and self._context.secrets.scrub(disturbance),
+            peak_memory_gib=max(peaks, default=None) or None,
+            max_temperature_c=worst.get("temperature_c"),
+            min_clock_mhz=worst.get("clock_mhz"),
+            throttled=worst.get("throttled", False),
+            disturbance=self._context.secrets.scrub(" ".join(disturbances)) or None,
         )
 
     def note_streams(self, streams: int) -> None:
@@ -193,9 +205,10 @@ class Served:
 
     def _enter_service(self) -> None:
         self._deployment.copy_log()
-        self._context.host.call(jobs.mark_ready, self._deployment.job.name)
+        for job in self._watchdogs:
+            job.host.call(jobs.mark_ready, job.name)
         self._boot_log, self._since = self._log.text(self._since), self._log.mark()
-        self._connections = self._context.host.connections
+        self._connections = [job.host.connections for job in self._watchdogs]
         threading.Thread(target=self._keep_copying_log, daemon=True).start()
 
     def _keep_copying_log(self) -> None:
@@ -208,28 +221,34 @@ class Served:
         with suppress(HostUnavailable):
             self._deployment.copy_log(to_the_end=True)
         self._log.end_line()
-        known = diagnose(self._log.text(self._since)).known
-        if known and known.fatal:
+        found = diagnose_nodes(self._log.text(self._since), len(self._watchdogs))
+        if any(one.known and one.known.fatal for one in found):
             raise ServerFault("the server ran out of memory")
 
     def _post_mortem(self, fault: Exception) -> PostMortem:
         """Raises HostUnavailable if the host cannot be asked."""
         self._raise_if_aborted()
         is_healthy = isinstance(fault, ServerFault) and self._outlives_its_fault()
-        ending = self._ending()
+        endings = self._deployment.endings()
+        if self._reported_status is not None:
+            endings[0] = Ending(self._reported_status)
         self._deployment.copy_log(to_the_end=True)
         self._log.end_line()
         in_service = bool(self._connections)
+        nodes = [
+            NodeState(
+                job.host, endings[rank], job.state(), in_service and job.host.connections != self._connections[rank]
+            )
+            for rank, job in enumerate(self._watchdogs)
+        ]
         return PostMortem(
             context=self._context,
             launch=self._launch,
             fault=fault,
             phase="probe" if in_service else "boot",
             log=self._log.text(self._since),
-            ending=ending,
             is_healthy=is_healthy,
-            watchdogs=[job.state() for job in self._deployment.jobs()],
-            link_dropped=in_service and self._context.host.connections != self._connections,
+            nodes=nodes,
             streams=self._streams,
         )
 
@@ -250,7 +269,7 @@ class Served:
     def _remove(self, grace_s: float) -> None:
         try:
             with suppress(HostUnavailable):
-                if self._context.host.is_connected and not self.aborted.is_set():
+                if all(job.host.is_connected for job in self._watchdogs) and not self.aborted.is_set():
                     self.readings()
                     self._deployment.copy_log(to_the_end=True)
         finally:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -18,6 +19,13 @@ PARALLEL = {
 # These divide the same GPUs again.
 _SUBDIVISIONS = ("--ep", "--ep-size", "--expert-parallel-size", "-dcp", "--decode-context-parallel-size")
 _BACKEND = "--distributed-executor-backend"
+# What a launcher gives each node for itself: its place in the cluster, and its own address and interfaces.
+_RANK = "--node-rank"
+_PLACE = ("--nnodes", _RANK, "--master-addr", "--master-port", "--dist-init-addr", "--nccl-init-addr")
+_OWN_ADDRESS = re.compile(r"(VLLM_HOST|SGLANG_HOST|HOST|NODE)_IP|RAY_(OVERRIDE_)?NODE_IP_ADDRESS|RAY_ADDRESS")
+_OWN_INTERFACE = re.compile(
+    r"\w+_SOCKET_IFNAME|MN_IF_NAME|UCX_NET_DEVICES|NCCL_IB_(HCA|GID_INDEX)|OMPI_MCA_\w+_if_include"
+)
 
 
 def count(value: object) -> int:
@@ -42,9 +50,25 @@ def settle(launch: Launch, *, cluster: bool, stated_gpus: int = 1) -> Launch:
         notes += (f"The recipe defaults to {needed} nodes. It runs on one here, with each parallel size set to 1.",)
     # eugr's --solo always drops the backend; sparkrun leaves it to a recipe that was written for one node.
     if flag_value(argv, (_BACKEND,)) == "ray" and (needed > 1 or launch.style == "eugr"):
-        argv = _without_backend(argv)
+        argv = _without(argv, (_BACKEND,))
         notes += (f"{_BACKEND} ray is left out, since one node needs no Ray.",)
     return replace(launch, argv=argv, notes=notes)
+
+
+def spanned(argv: Sequence[str], *, has_ray: bool) -> int:
+    """Return the number of nodes on which a running server is. With Ray its own flags only count the GPUs."""
+    return count(flag_value(argv, ("--nnodes",))) if flag_value(argv, ("--nnodes",)) or not has_ray else gpus(argv)
+
+
+def for_any_node(launch: Launch, *, is_one_nodes: bool = False) -> Launch:
+    """Return `launch` without what differs between nodes. Interfaces stay in a recipe that was written for all."""
+    is_one_nodes = is_one_nodes or flag_value(launch.argv, (_RANK,)) is not None
+    env = {
+        name: value
+        for name, value in launch.env.items()
+        if not _OWN_ADDRESS.fullmatch(name) and not (is_one_nodes and _OWN_INTERFACE.fullmatch(name))
+    }
+    return replace(launch, argv=_without([word for word in launch.argv if word != "--headless"], _PLACE), env=env)
 
 
 def _sizes_of_one(argv: Sequence[str]) -> tuple[str, ...]:
@@ -58,9 +82,10 @@ def _sizes_of_one(argv: Sequence[str]) -> tuple[str, ...]:
     return tuple(words)
 
 
-def _without_backend(argv: Sequence[str]) -> tuple[str, ...]:
+def _without(argv: Sequence[str], flags: Sequence[str]) -> tuple[str, ...]:
+    """Return `argv` without these flags, each of which has one value."""
     return tuple(
         word
         for previous, word in zip(("", *argv), argv, strict=False)
-        if _BACKEND not in (flag_name(word), previous.replace("_", "-"))
+        if flag_name(word) not in flags and previous.replace("_", "-") not in flags
     )

@@ -161,7 +161,7 @@ def time_left(study: Study, now: float, since_s: float = 0.0) -> tuple[float, bo
     if goal.trials and done:
         usual_s = statistics.fmean(trial.ended_at - trial.started_at for trial in done)
         flown_s = sum(trial.ended_at - trial.started_at + since_s for trial in study.trials if trial.outcome is None)
-        limits.append(((usual_s * (goal.trials - len(done)) - flown_s) / len(study.launch.hosts), True))
+        limits.append(((usual_s * (goal.trials - len(done)) - flown_s) / len(study.launch.heads), True))
     return min(limits, default=None)
 
 
@@ -177,7 +177,7 @@ def ending(study: Study, now: float, since_s: float = 0.0) -> str:
 
 
 def _name(study: Study, trial: Trial) -> str:
-    host = f" on {trial.host}" if len(study.launch.hosts) > 1 else ""
+    host = f" on {trial.host}" if len(study.launch.heads) > 1 else ""
     return f"trial {trial.number}{host} ({_PURPOSES.get(trial.purpose, '')}{wording.label(study, trial.settings)})"
 
 

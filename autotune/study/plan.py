@@ -123,7 +123,7 @@ def shell_of(launch: Launch) -> Iterator[str]:
 
 def _needs(new: NewStudy, launches: list[Launch]) -> Iterator[Needs]:
     options = new.study.launch
-    for name in options.hosts:
+    for name in options.heads:
         try:
             with open_host(name) as host:
                 yield missing(host, launches, options, new.secrets)
@@ -145,7 +145,7 @@ def _estimate(study: Study, size: int) -> tuple[float, str]:
     suite_s = 0.0 if study.probes.quality == "none" else _SUITE_S
     probes_s = shortening * (_SPEED_S + _CHECKS_S + suite_s * (_RACED_SHARE if goal.racing else 1.0))
     finals_s = shortening * (_FINAL_PROBES_S + suite_s)
-    side_by_side = 1 if study.launch.launcher == "sparkrun" else len(study.launch.hosts)
+    side_by_side = len(study.launch.heads)
     trial_s = (boot_s + probes_s) / side_by_side
 
     time_s = min(goal.budget_s or math.inf, max(1.0, goal.until - time.time()) if goal.until else math.inf)

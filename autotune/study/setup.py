@@ -34,6 +34,7 @@ from autotune.spaces.relatives import Relative, find_relatives, named_relatives
 from autotune.spaces.secret_values import lift_secrets as lift_secrets
 from autotune.spaces.widen import Prospects, prospects_of
 from autotune.study.boot_costs import compile_knobs, has_fast_loader
+from autotune.study.cluster import on_sparkruns_cluster
 from autotune.study.confounders import confounders
 from autotune.study.fixes import is_diagnosed, with_fixes
 from autotune.study.machine import this_machine
@@ -122,7 +123,7 @@ def _each_value_once(study: Study) -> Iterator[Settings]:
 
 
 def set_up_study(request: StudyRequest) -> NewStudy:
-    options = request.options
+    options = on_sparkruns_cluster(request.options, request.recipes)
     sets, lifted = lift_secrets(options.set)
     sources: dict[str, Source] = {}
     knobs: Settings = {}
@@ -132,6 +133,10 @@ def set_up_study(request: StudyRequest) -> NewStudy:
         source, knobs = apply_sets(source, sets)
         sources[label] = with_its_launch(source)
         lifted = {**found, **lifted}
+    if options.launcher is None and not options.untrusted:
+        launches = (_with_its_model(source, knobs, LaunchOptions()) for source in sources.values())
+        if any(launch.nodes > 1 for launch in launches):  # which no other launcher can start
+            return set_up_study(replace(request, options=replace(options, launcher="sparkrun")))
     tracking_uri = options.tracking_uri or os.environ.get("MLFLOW_TRACKING_URI")
     named_after = request.recipes[0] if request.origin == COMMAND_LINE else request.origin
     study = Study(

@@ -107,7 +107,7 @@ def open_testbeds(study: Study, secrets: Secrets, say: Callable[[str], None]) ->
     options = study.launch
     with ExitStack() as stack:
         testbeds = []
-        for name in options.hosts[:1] if options.launcher == "sparkrun" else options.hosts:
+        for name in options.heads:
             host = stack.enter_context(open_host(name))
             launcher = open_launcher(
                 host,

@@ -1,6 +1,5 @@
 """The sparkrun launcher, with the real sparkrun on localhost."""
 
-import os
 import shutil
 import subprocess
 
@@ -11,30 +10,14 @@ import yaml
 from autotune.errors import InputError, ServerDied
 from autotune.hosts.agent import containers, machine
 from autotune.launch import Mod
-from autotune.launchers.sparkrun import trial_recipe
+from autotune.launchers.sparkrun.recipe import trial_recipe
+from tests.support.cluster import MODEST_DOCKER, NVIDIA_SMI, sparkrun_program
 from tests.support.images import need_docker
-from tests.support.needs import need
-
-# Enough of a GPU for sparkrun to place a job on.
-NVIDIA_SMI = """case "$*" in
-  *query-gpu=name,driver_version,memory.total*) echo "NVIDIA GB10, 580.95, [N/A]";;
-  *compute-apps*) ;;
-  *) echo "NVIDIA GB10";;
-esac"""
-# Takes the GPU and the raised limits out of `docker run`, so that any engine can start the container.
-MODEST_DOCKER = """words=()
-while (($#)); do
-  case "$1" in --gpus | --ulimit) shift;; --gpus=* | --ulimit=*) ;; *) words+=("$1");; esac
-  shift
-done
-exec %s "${words[@]}"
-"""
 
 
 @pytest.fixture
 def sparkrun(bench):
-    program = os.environ.get("AUTOTUNE_TEST_SPARKRUN") or shutil.which("sparkrun")
-    need(program, "sparkrun")
+    program = sparkrun_program()
     bench.program("sparkrun", f'echo "$@" >> {bench.folder}/calls; exec {program} "$@"')
     for name in ("git", "ssh", "sudo"):  # it would clone its registries, and drop the page cache
         bench.program(name, "exit 1")

@@ -13,7 +13,7 @@ import json
 import os
 import shutil
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Literal, TypedDict
@@ -21,12 +21,15 @@ from typing import Any, Literal, TypedDict
 from autotune.hosts.agent import containers, lease, machine
 
 READY = "Watching"  # the guard's first output, once it has reached Docker
+RAY_NOTE = "/.autotune-restart-ray.json"  # in a container that is a node of a Ray cluster: how Ray was started
 _LOOK_S = 1.0
 _RELEASE_S = 20.0  # for a trial to end, and again for its memory to come back; what is not back is another program's
 _SLACK_GIB = 2.0
 _ATTEMPTS, _RETRY_S = 60, 10.0  # after a reboot, the GPU's driver or a disk may be ready later than Docker
 # Nobody is attached to a server that is started again, so its output goes to `docker logs` where it may.
 _TO_THE_LOG = 'if [ -w "$0" ]; then exec "$@" >>"$0" 2>&1; fi; exec "$@" >/dev/null 2>&1'
+# A server that finds no Ray would start one of its own, with no other node. $0 is Ray's program.
+_AFTER_RAY = 'n=0; until "$0" status >/dev/null 2>&1 || [ $((n += 1)) -gt 60 ]; do sleep 2; done; exec "$@"'
 
 Status = Literal["held", "expired", "restarted"]
 
@@ -131,7 +134,7 @@ def put_in_service(container: str, name: str, restart_policy: dict[str, Any], no
     """Start a container under this name, and the server that `note` describes. Return the id of its `docker exec`."""
     _configure(container, name, restart_policy)
     containers.request("POST", f"/containers/{container}/start", timeout_s=60)
-    return _start_server(container, note) if note else None
+    return _start_noted(container, _read_note(container, note)) if note else None
 
 
 def swap_in(pause: Pause, kept_as: str, restart_policy: dict[str, Any], note: str | None) -> str | None:
@@ -198,7 +201,7 @@ def _try_to_restore(pause: Pause) -> bool:
         print(error, flush=True)
         return False
     with suppress(OSError):  # the note may hold secrets
-        _exec(pause["name"], {"Cmd": ["rm", "-f", pause["note"]], "User": "0"})
+        _exec(pause["name"], {"Cmd": ["rm", "-f", pause["note"], RAY_NOTE], "User": "0"})
     return True
 
 
@@ -211,8 +214,13 @@ def _restore(pause: Pause) -> str | None:
         _wait(lambda: not containers.inspect(pause["id"]))
     container = _successor(pause) or _start(pause)
     discard_replacements(pause, keep=container)
-    is_the_same = container in (pause["id"], *pause["replacements"])
-    return _start_server(container, pause["note"]) if pause["needs_exec"] and is_the_same else None
+    if container not in (pause["id"], *pause["replacements"]):
+        return None
+    ray = _read_note(container, RAY_NOTE)
+    if ray and not ray["starts_with_container"]:
+        _start_noted(container, ray)
+    before = ["sh", "-c", _AFTER_RAY, ray["argv"][0]] if ray else []
+    return _start_noted(container, _read_note(container, pause["note"]), before) if pause["needs_exec"] else None
 
 
 def _is_first_run(pause: Pause) -> bool:
@@ -253,20 +261,26 @@ def _start(pause: Pause) -> str:
     return str(container["Id"])
 
 
-def _start_server(container: str, note: str) -> str | None:
+def _read_note(container: str, note: str) -> dict[str, Any] | None:
     import tarfile  # here, since it would slow every agent's start
 
     packed = containers.request("GET", f"/containers/{container}/archive?path={note}")
     if not packed:
         return None
     with tarfile.open(fileobj=io.BytesIO(packed)) as archive:
-        server = json.load(archive.extractfile(Path(note).name) or io.BytesIO())
+        return dict(json.load(archive.extractfile(Path(note).name) or io.BytesIO()))
+
+
+def _start_noted(container: str, server: dict[str, Any] | None, before: Sequence[str] = ()) -> str | None:
+    """Start the process that a note describes, behind the words `before`, unless it runs already."""
+    if not server:
+        return None
     first_words = " ".join(" ".join(server["argv"]).split()[:3])
     processes = containers.get(f"/containers/{container}/top?ps_args=-ww%20-o%20pid,args") or {}
     if any(first_words in row[-1] for row in processes.get("Processes") or ()):
         return None
     shares_processes = (containers.inspect(container) or {}).get("HostConfig", {}).get("PidMode")
-    command = ["sh", "-c", _TO_THE_LOG, "/dev/null" if shares_processes else "/proc/1/fd/1", *server["argv"]]
+    command = ["sh", "-c", _TO_THE_LOG, "/dev/null" if shares_processes else "/proc/1/fd/1", *before, *server["argv"]]
     variables = [f"{name}={value}" for name, value in server["env"].items()]
     return _exec(container, {"Cmd": command, "User": server["user"], "Env": variables, "WorkingDir": server["folder"]})
 

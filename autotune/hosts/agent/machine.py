@@ -158,6 +158,13 @@ def python_of(script: str) -> str | None:
     return which(named[1]) if named else None
 
 
+def resolves(name: str) -> bool:
+    try:
+        return bool(socket.getaddrinfo(name, None))
+    except (OSError, UnicodeError):
+        return False
+
+
 def free_port() -> int:
     for port in random.SystemRandom().sample(_PORTS, len(_PORTS)):
         with socket.socket() as probe, suppress(OSError):

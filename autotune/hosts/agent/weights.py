@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 import os
 from contextlib import suppress
@@ -12,6 +13,7 @@ from autotune.hosts.agent import machine
 
 SUFFIXES = (".safetensors", ".gguf", ".bin", ".pt", ".pth")
 _MOST_FILES = 5000
+_SAMPLES, _SAMPLE_BYTES = 8, 1 << 14
 
 
 class WeightFiles(TypedDict):
@@ -59,6 +61,19 @@ def whole_cache(hub: str) -> dict[str, WeightFiles]:
         if found and found["complete"]:
             models[repository.name[len("models--") :].replace("--", "/")] = found
     return models
+
+
+def digests(path: str) -> dict[str, str]:
+    """Return a digest of each file of weights, and of the config. It reads a few samples from all along each file."""
+    folder = Path(path) if Path(path).is_dir() else Path(path).parent
+    found = {}
+    for name in _files(folder, deep=True) if Path(path).is_dir() else [Path(path).name]:
+        if name.endswith(SUFFIXES) or name == "config.json":
+            with suppress(OSError), (folder / name).open("rb") as file:
+                size = os.fstat(file.fileno()).st_size
+                samples = [os.pread(file.fileno(), _SAMPLE_BYTES, size * at // _SAMPLES) for at in range(_SAMPLES)]
+                found[name] = f"{size} {hashlib.sha256(b''.join(samples)).hexdigest()}"
+    return found
 
 
 def drop_pages(paths: list[str]) -> None:

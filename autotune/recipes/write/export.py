@@ -109,6 +109,8 @@ def _form_asked_for(source: Source, launch: Launch, format: Format | None) -> st
         return source.form
     if format is not None:
         return "recipe" if format == "recipe" else "script"
+    if source.form == "container" and launch.nodes > 1:  # no one `docker run` starts a cluster
+        return "recipe"
     return "script" if _gains_an_image(source, launch) else source.form
 
 

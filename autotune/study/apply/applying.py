@@ -13,6 +13,7 @@ from autotune.analysis.conclusions import conclude
 from autotune.analysis.evidence import failed_checks
 from autotune.analysis.findings import Findings
 from autotune.containers import pausing, swap
+from autotune.containers.clusters import nodes_of
 from autotune.containers.containers import OwnersContainer, find_container, no_such_container, open_docker
 from autotune.containers.managers import dependants, manager_of
 from autotune.containers.replacement import copy_key_files
@@ -139,6 +140,12 @@ def _replaceable(dockerd: Dockerd, name: str, study: Study, trial: Trial) -> Own
         raise Managed(
             f"{manager.name} manages {container}, and would undo a change that it did not make, so nothing was "
             f"changed. Make the changes at the head of this export in {manager.file}{then}",
+            export_study(study, trial=trial.number).text,
+        )
+    if launch_as_tried(study, trial).nodes > 1 or nodes_of(container) > 1:
+        raise Managed(
+            f"{container} is one node of a cluster, and only its own launcher can start them all, so nothing was "
+            "changed. Make the changes at the head of this export in your recipe or script, and launch it again.",
             export_study(study, trial=trial.number).text,
         )
     if not container.is_running:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 
 from autotune.errors import AutotuneError
 from autotune.store import StoredStudy
 from autotune.study.unattended import on_end
 from autotune.study.unattended.on_end import remember as remember_on_end
-from autotune.study.unattended.pause import check, keep_time_for_hand_back, unpaused_servers
-from autotune.study.unattended.paused_host import PausedHost, paused_hosts
+from autotune.study.unattended.pause import check, keep_time_for_hand_back, paused_names, unpaused_servers
+from autotune.study.unattended.paused_host import PausedHost, paused_hosts, restore
 
 __all__ = [
     "StillPaused",
@@ -36,12 +37,14 @@ def borrowed(stored: StoredStudy, hosts: Sequence[str], say: Callable[[str], Non
             on_end.promise(stored)
             try:
                 with ExitStack() as pauses:
-                    for host in borrowed_hosts:
-                        pauses.enter_context(host.paused(stored.header.launch.pause))
+                    names = paused_names(replace(stored.header.launch, hosts=tuple(hosts)))
+                    # All are guarded before any stops, since one node of a cluster takes the others with it.
+                    for stop in [pauses.enter_context(host.guarded(names)) for host in borrowed_hosts]:
+                        stop()
                     yield
             finally:
                 is_due = on_end.claim(stored)
-                left_down = [name for host in borrowed_hosts for name in host.restore()]
+                left_down = restore(borrowed_hosts)
     finally:
         if is_due:
             on_end.run(stored, say)
@@ -53,13 +56,11 @@ def settle(stored: StoredStudy, say: Callable[[str], None], *, repeats_report: b
 
     With `repeats_report` it says what that run said of them, which a detached run said to a file.
     """
-    left_down: list[str] = []
-    is_in_use = False
-    for host in paused_hosts(stored, say):
-        with host.taken_over(repeats_report=repeats_report) as is_free:
-            is_in_use |= not is_free
-            left_down += host.restore() if is_free else ()
-    if not is_in_use and on_end.claim(stored):
+    hosts = paused_hosts(stored, say)
+    with ExitStack() as locks:
+        free = [host for host in hosts if locks.enter_context(host.taken_over(repeats_report=repeats_report))]
+        left_down = restore(free)
+    if free == hosts and on_end.claim(stored):
         on_end.run(stored, say)
     _raise(left_down)
 

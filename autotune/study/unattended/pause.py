@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
+from autotune.containers.clusters import nodes_of, with_peers
 from autotune.containers.containers import find_container, no_such_container, open_docker, running_servers
 from autotune.containers.pausing import refuse_unless_restorable
 from autotune.errors import HostUnavailable, InputError
@@ -17,12 +18,17 @@ _BOOTS_KEPT_FREE = 1.5
 _RESTART_S = 20.0  # to remove the last trial's server, start the owner's container and see that it answers
 
 
+def paused_names(options: LaunchOptions) -> tuple[str, ...]:
+    return with_peers(options.pause, len(options.hosts))
+
+
 def check(options: LaunchOptions, say: Callable[[str], None], *, is_new: bool = True) -> None:
     """Refuse a --pause that could not be undone. A study that is not new may have paused its containers already."""
     unknown = dict.fromkeys(options.pause, "")
+    sizes: dict[str, int] = {}  # of the clusters that the containers belong to
     for host in options.hosts if options.pause else ():
         with open_docker(host) as dockerd:
-            for name in options.pause:
+            for name in paused_names(options):
                 container = find_container(dockerd, name)
                 if container is None and name in unknown:
                     unknown[name] = no_such_container(dockerd, name)
@@ -30,8 +36,16 @@ def check(options: LaunchOptions, say: Callable[[str], None], *, is_new: bool = 
                     unknown.pop(name, None)
                     if container.is_running:
                         refuse_unless_restorable(container)
+                        if (nodes := nodes_of(container)) > 1:
+                            sizes[str(container)] = nodes
     if unknown and is_new:
         raise InputError(f"--pause: {next(iter(unknown.values()))}")
+    if len(sizes) < max(sizes.values(), default=0):
+        raise InputError(
+            f"--pause: {next(iter(sizes))} is part of a server on {max(sizes.values())} nodes, which would not come "
+            "back unless all of them were paused. Nothing was stopped. Add --launcher sparkrun, which takes the hosts "
+            "of sparkrun's default cluster, or a --host for each node; and a --pause for each other container name."
+        )
     for sentence in unpaused_servers(options):
         say(sentence)
 
@@ -41,7 +55,7 @@ def unpaused_servers(options: LaunchOptions) -> list[str]:
     sentences = []
     for host in options.hosts:
         with suppress(HostUnavailable), open_docker(host) as dockerd:
-            named = filter(None, (find_container(dockerd, name) for name in options.pause))
+            named = filter(None, (find_container(dockerd, name) for name in paused_names(options)))
             paused = {container.name for container in named}
             sentences += [
                 f"A server is running in the container {server.container} on {dockerd.host}, and would take memory "

@@ -92,10 +92,10 @@ class PausedHost:
         return []
 
     @contextmanager
-    def paused(self, names: Sequence[str]) -> Iterator[None]:
-        """Stop the containers, and keep their guards waiting. The block is interrupted if a pause does not hold."""
+    def guarded(self, names: Sequence[str]) -> Iterator[Callable[[], None]]:
+        """Keep the containers' guards waiting, and yield what stops them. A pause that fails interrupts the block."""
         if not names:
-            yield
+            yield lambda: None
             return
         held: dict[str, Pause] = {}
         with (
@@ -104,9 +104,12 @@ class PausedHost:
             interrupted_by(lambda: self._renew(dockerd, tuple(held.values()), afterwards)),
         ):
             self._guard_all(dockerd, names, held)
-            for pause in tuple(held.values()):
-                pausing.stop(dockerd, pause)
-            yield
+
+            def stop() -> None:
+                for pause in tuple(held.values()):
+                    pausing.stop(dockerd, pause)
+
+            yield stop
 
     def _guard_all(self, dockerd: Dockerd, names: Sequence[str], held: dict[str, Pause]) -> None:
         """Make each container ready to come back, and start its guard. Its lease is renewed once it is in `held`."""
@@ -186,19 +189,21 @@ class PausedHost:
                     )
         return None
 
-    def restore(self) -> list[str]:
-        """Start the containers and wait until they answer. Return the names of those that did not come back."""
+    @contextmanager
+    def restoring(self, left_down: list[str]) -> Iterator[None]:
+        """Start the containers, and after the block wait until they answer. Those that do not go to `left_down`."""
         if not (entries := self._read()):
-            return []
+            yield
+            return
         with suppress(OSError):  # a full disk must not keep the owner's server down
             self._report.touch()
         began = time.monotonic()
         with open_docker(self._host) as dockerd:
             started: list[tuple[Pause, str | None]] = []
-            with uninterrupted():  # it takes seconds, and is what whoever presses Ctrl-C wants too
-                for entry in entries.values():
-                    with self._reporting(entry.pause):
-                        started += self._start(dockerd, entry)
+            for entry in entries.values():
+                with self._reporting(entry.pause):
+                    started += self._start(dockerd, entry)
+            yield
             for pause, exec_id in started:
                 with self._reporting(pause):
                     address = pausing.wait_for_answer(dockerd, pause, exec_id)
@@ -208,7 +213,7 @@ class PausedHost:
                     else:
                         self._announce(f"{called} is running again. It answered at no port before the pause.")
                     self._forget(dockerd, pause)
-        return list(self._read())
+        left_down += self._read()
 
     def _is_due(self, dockerd: Dockerd, entry: _Entry) -> bool:
         """Say whether it is for this study to start it. One that has run since may have been stopped on purpose."""
@@ -269,6 +274,19 @@ class PausedHost:
             write_text(self._list, json.dumps({name: asdict(entry) for name, entry in entries.items()}))
         else:
             self._list.unlink(missing_ok=True)
+
+
+def restore(paused: Sequence[PausedHost]) -> list[str]:
+    """Start the containers of all hosts before any is waited for, since a cluster's head answers only with its workers.
+
+    Return the names of those that did not come back.
+    """
+    left_down: list[str] = []
+    # Starting takes seconds, and is what whoever presses Ctrl-C wants too. The waiting can be interrupted.
+    with ExitStack() as waits, uninterrupted():
+        for host in paused:
+            waits.enter_context(host.restoring(left_down))
+    return left_down
 
 
 def _own_name(dockerd: Dockerd, name_or_id: str) -> str:
