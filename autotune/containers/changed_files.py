@@ -14,6 +14,7 @@ from typing import IO
 import docker
 
 from autotune.containers.containers import RESTART_NOTE, OwnersContainer, ServerProcess
+from autotune.hosts.agent.guard import RAY_NOTE
 from autotune.hosts.dockerd import Dockerd
 
 Entry = tuple[tarfile.TarInfo, IO[bytes] | None]  # named by its absolute path; a regular file has its content
@@ -40,7 +41,7 @@ _CHUNK_BYTES = 1 << 20
 def changed_files(container: OwnersContainer) -> list[str]:
     """Return the files that were added, changed or deleted since it was made. Of a new folder, its contents count."""
     changes = _diff(container)
-    places = [container.config["WorkingDir"], RESTART_NOTE, *_mount_points(container)]
+    places = [container.config["WorkingDir"], RESTART_NOTE, RAY_NOTE, *_mount_points(container)]
     not_files = {*places, *_parents([*places, *changes]), "/tmp", "/root", "/var/tmp"}
     return sorted(path for path in changes.keys() - not_files if not (_INJECTED.match(path) or _REMADE.match(path)))
 
@@ -48,7 +49,7 @@ def changed_files(container: OwnersContainer) -> list[str]:
 def changes_of(container: OwnersContainer) -> dict[str, int]:
     """Return the kind of each change that a copy of the container needs, by its path. Folders count too."""
     changes = _diff(container)
-    skipped = {RESTART_NOTE, *_mount_points(container), *filter(_REMADE.match, changes)}
+    skipped = {RESTART_NOTE, RAY_NOTE, *_mount_points(container), *filter(_REMADE.match, changes)}
     folders = _parents(changes)
     holding_changes = _parents(changes.keys() - skipped - folders)
     # Python leaves compiled files in hundreds of its own folders, and each folder would cost a request.

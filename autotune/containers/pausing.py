@@ -54,7 +54,8 @@ def obstacle_to_restoring(container: OwnersContainer) -> str | None:
     added = [server for server in container.servers if not container.starts_with_container(server)]
     if added and len(container.servers) > 1:
         return f"it runs {len(container.servers)} servers, which would not all come back"
-    if (added or container.ray) and container.host_config.get("ReadonlyRootfs"):
+    is_ray_added = container.ray and not container.starts_with_container(container.ray)
+    if (added or is_ray_added) and container.host_config.get("ReadonlyRootfs"):
         return "its server was started by `docker exec`, and its read-only disk cannot hold how to start it again"
     if strangers := _strangers(container):
         time.sleep(_SECOND_LOOK_S)
@@ -73,11 +74,9 @@ def _unseen_commands(container: OwnersContainer) -> str | None:
 
 def _strangers(container: OwnersContainer) -> list[ContainerProcess]:
     """Return processes that neither the container nor its server would start again, nor its Ray."""
-    ray, others = container.ray, _other_programs(container)
-    if ray:
-        others = [
-            one for one in others if one.session != ray.session and ray not in ancestors(one, container.processes)
-        ]
+    processes, others = container.processes, _other_programs(container)
+    if ray := container.ray:
+        others = [one for one in others if one.session != ray.session and ray not in ancestors(one, processes)]
     return [process for process in others if not container.starts_with_container(process)]
 
 
@@ -117,7 +116,7 @@ def prepare(container: OwnersContainer) -> Pause:
     if server and server.argv != container.command and not container.host_config.get("ReadonlyRootfs"):
         for holder in replacements or [container]:
             holder.leave_restart_note(server)
-    if container.ray:
+    if container.ray and not container.host_config.get("ReadonlyRootfs"):
         for holder in replacements or [container]:
             holder.leave_restart_note(container.as_started(container.ray), guard.RAY_NOTE)
     with dockerd.client() as client:

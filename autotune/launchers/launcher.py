@@ -96,11 +96,10 @@ class Launcher:
     def _forget_server(self) -> None:
         """Keep what the next boot needs to know of the last."""
         served, self._served = self._served, None
-        for rank, (extremes, node) in enumerate(
-            zip(served.extremes if served else (), self._backend.nodes(), strict=False)
-        ):
+        for rank, extremes in enumerate(served.extremes if served else ()):
             if extremes:
-                self._recoveries[rank].last_peak_gib = peak_gib(extremes, node.context.host) or 0.0
+                host = self._backend.nodes()[rank].context.host
+                self._recoveries[rank].last_peak_gib = peak_gib(extremes, host) or 0.0
                 self._usual[rank] = self._usual[rank].after(extremes)
 
     def _boot_or_retry(self, stack: ExitStack, launch: Launch, trial: int, log: Log) -> Served:

@@ -235,12 +235,11 @@ class Served:
         self._deployment.copy_log(to_the_end=True)
         self._log.end_line()
         in_service = bool(self._connections)
-        nodes = [
-            NodeState(
-                job.host, endings[rank], job.state(), in_service and job.host.connections != self._connections[rank]
-            )
-            for rank, job in enumerate(self._watchdogs)
-        ]
+        nodes = []
+        for rank, job in enumerate(self._watchdogs):
+            watchdog = job.state()  # which also brings back a dropped link
+            link_dropped = in_service and job.host.connections != self._connections[rank]
+            nodes.append(NodeState(job.host, endings[rank], watchdog, link_dropped))
         return PostMortem(
             context=self._context,
             launch=self._launch,

@@ -23,9 +23,7 @@ _BACKEND = "--distributed-executor-backend"
 _RANK = "--node-rank"
 _PLACE = ("--nnodes", _RANK, "--master-addr", "--master-port", "--dist-init-addr", "--nccl-init-addr")
 _OWN_ADDRESS = re.compile(r"(VLLM_HOST|SGLANG_HOST|HOST|NODE)_IP|RAY_(OVERRIDE_)?NODE_IP_ADDRESS|RAY_ADDRESS")
-_OWN_INTERFACE = re.compile(
-    r"\w+_SOCKET_IFNAME|MN_IF_NAME|UCX_NET_DEVICES|NCCL_IB_(HCA|GID_INDEX)|OMPI_MCA_\w+_if_include"
-)
+_OWN_INTERFACE = re.compile(r"\w+_SOCKET_IFNAME|MN_IF_NAME|UCX_NET_DEVICES|NCCL_IB_(HCA|GID_INDEX)|\w+_if_include")
 
 
 def count(value: object) -> int:

@@ -1,7 +1,7 @@
 """Two nodes on this machine. Each has its own address, host name, processes, home folder, /tmp, sshd and Docker engine.
 
 A node is a set of namespaces. The switch that joins them is in the head's, so the machine gains only one interface,
-which goes with the head. They share the kernel, and so the memory and the CPU. Nothing leads from a node to the outside.
+which goes with the head. They share the kernel, and so the memory and the CPU. No route leads to the outside.
 """
 
 import json
@@ -33,7 +33,7 @@ while (($#)); do
 done
 exec %s "${words[@]}"
 """
-# The first process of a node. A new /sys shows the node's own interfaces, and Docker needs the old one's control groups.
+# The first process of a node. A new /sys shows the node's own interfaces, and keeps the control groups.
 _INIT = """set -e
 mount --bind "$1" /mnt
 mount --rbind /sys/fs/cgroup /mnt/cgroup && mount -t sysfs sysfs /sys && mount --move /mnt/cgroup /sys/fs/cgroup
@@ -162,9 +162,8 @@ class Cluster:
         subprocess.run(["bash", "-ec", ip], check=True)
         head.run("ip link add eth0 type bridge && for end in uplink worker; do ip link set $end master eth0 up; done")
         for node in self.nodes:
-            node.run(
-                f"ip address add {node.address}/24 dev eth0 && ip link set eth0 up && ip route add default dev eth0"
-            )
+            node.run(f"ip address add {node.address}/24 dev eth0 && ip link set eth0 up")
+            node.run("ip route add default dev eth0")  # by which sparkrun finds the interface
 
     @contextmanager
     def worker_unplugged(self):

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from autotune.hosts.agent import weights as disk
+from autotune.hosts.host import Host
 from autotune.launch import Launch
-from autotune.launchers.checkpoints import WeightsLocation
 from autotune.launchers.docker.backend import DockerBackend
 
 
@@ -35,27 +35,20 @@ def other_weights(head: DockerBackend, worker: DockerBackend, launch: Launch) ->
         here, there = ours.find(first), theirs.find(second)
         if here and not there and not ours.repository:
             yield f"The weights {theirs.host_path} are on {first} and not on {second}. Copy them there."
-        elif here and there and (reason := _difference(ours, head, here, worker, there)):
+        elif here and there and (reason := _difference(first, here, second, there)):
             yield (
                 f"The weights {name} on {second} are not those on {first}: {reason}. Copy {ours.host_path} from the "
                 "node that has the right ones."
             )
 
 
-def _difference(
-    location: WeightsLocation,
-    head: DockerBackend,
-    here: disk.WeightFiles,
-    worker: DockerBackend,
-    there: disk.WeightFiles,
-) -> str | None:
+def _difference(head: Host, here: disk.WeightFiles, worker: Host, there: disk.WeightFiles) -> str | None:
     if here["revision"] != there["revision"]:
         return f"they are at commit {str(there['revision'])[:12]}, and not {str(here['revision'])[:12]}"
-    ours, theirs = (
-        head.context.host.call(disk.digests, here["path"]),
-        worker.context.host.call(disk.digests, there["path"]),
-    )
+    ours, theirs = head.call(disk.digests, here["path"]), worker.call(disk.digests, there["path"])
     for file, digest in ours.items():
-        if theirs.get(file, digest if location.repository else None) != digest:
-            return f"{file} {'differs' if file in theirs else 'is missing'}"
+        if file not in theirs and not here["revision"]:
+            return f"{file} is missing"
+        if theirs.get(file, digest) != digest:
+            return f"{file} differs"
     return None

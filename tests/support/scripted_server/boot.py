@@ -7,6 +7,7 @@ import sys
 import time
 from pathlib import Path
 
+from . import nodes
 from .script import Flags, behaviour_for, load_script
 from .web import VERSION, Server
 
@@ -33,6 +34,8 @@ def main(argv):
         time.sleep(behaviour.boot_s / len(lines))
         if number == 1:
             _misbehave(behaviour)
+            peers = nodes.meet(flags)
+    nodes.depend_on(peers, is_headless=flags.get("--headless"))
     address = (flags.get("--host", "127.0.0.1"), int(flags.get("--port", 30000 if engine == "sglang" else 8000)))
     server = Server(address, flags, behaviour, exits=True)
     _log(engine, "The server is fired up and ready to roll!" if engine == "sglang" else "Application startup complete.")
