@@ -132,7 +132,7 @@ def _with_protocol(port: str) -> str:
     return port if "/" in port else f"{port}/tcp"
 
 
-def _spell_mount(mount: Mapping[str, Any]) -> str:
+def spell_mount(mount: Mapping[str, Any]) -> str:
     bind, volume, tmpfs = (mount.get(key) or {} for key in ("BindOptions", "VolumeOptions", "TmpfsOptions"))
     driver = volume.get("DriverConfig") or {}
     fields = {
@@ -178,6 +178,6 @@ RESTART = Kind(_read_restart, _write_restart)
 PORTS = Kind(_read_ports, _write_port, repeats=True)
 EXPOSED = _listed(lambda port: port.removesuffix("/tcp"), _with_protocol)
 GPUS = Kind(_read_gpus, _not_for_the_engine)
-MOUNTS = Kind(lambda mounts: map(_spell_mount, mounts), _not_for_the_engine, repeats=True)
+MOUNTS = Kind(lambda mounts: map(spell_mount, mounts), _not_for_the_engine, repeats=True)
 HEALTH_COMMAND = Kind(_read_health_command, lambda _, text: ["CMD-SHELL", text])
 NO_HEALTH_COMMAND = Kind(lambda test: [None] if test == ["NONE"] else [], lambda *_: ["NONE"], takes_value=False)

@@ -16,6 +16,7 @@ from autotune.hosts.host import open_host
 from autotune.launch import Copy, Mod
 from autotune.launchers import missing
 from autotune.launchers.checkpoints import trusted_layout
+from autotune.recipes import read_source, render
 from autotune.records import LOCAL, LaunchOptions
 from autotune.secrets import Secrets
 from tests.support.images import need_docker, scripted_image
@@ -42,6 +43,24 @@ def write_mod(folder, script):
     (folder / "run.sh").write_text(f"#!/bin/bash\n{script}\n")
     (folder / "template.jinja").write_text("from the mod\n")
     return Mod(f"mods/{folder.name}", str(folder))
+
+
+def test_a_compose_volume_that_docker_lacks_is_made_with_its_driver_opts(bench):
+    (bench.folder / "models").mkdir()
+    (bench.folder / "models/note").write_text("from the volume\n")
+    (bench.folder / ".env").write_text("MODELS=./models\n")
+    name, command = f"weights-{bench.uid}", "cat /m/note; vllm serve org/model"
+    compose = {
+        "services": {"llm": {"image": scripted_image(), "command": ["bash", "-c", command], "volumes": ["w:/m:ro"]}},
+        "volumes": {"w": {"name": name, "driver_opts": {"type": "none", "o": "bind,ro", "device": "${MODELS}"}}},
+    }
+    (bench.folder / "compose.yaml").write_text(json.dumps(compose))
+    try:
+        with bench.serve(bench.open("docker"), render(read_source(str(bench.folder / "compose.yaml"))[0])):
+            pass
+    finally:
+        need_docker().api.remove_volume(name, force=True)
+    assert "\nfrom the volume\n" in bench.log.read_text()
 
 
 def test_mods_and_hooks_run_in_order_around_the_server(bench):

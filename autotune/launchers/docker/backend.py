@@ -195,6 +195,8 @@ class DockerBackend(Backend):
         request = create_request(options | {"--gpus": requests, "--label": {**self.context.owner, RUN_LABEL: run}})
         request |= {"Image": image, "Entrypoint": list(command), "Env": [f"{key}={text}" for key, text in env.items()]}
         with self.dockerd.client() as client, blaming_the_recipe(self.context.secrets.scrub), _seen_through():
+            for volume, (driver, settings) in layout.volumes.items():
+                client.api.create_volume(volume, driver, settings)  # which leaves one that exists as it is
             client.api.create_container_from_config(request, name)  # type: ignore[no-untyped-call]
 
     def start(self, name: str, layout: Layout) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import csv
 import posixpath
 import re
 from collections.abc import Iterable
@@ -35,6 +36,8 @@ def _apply(layout: Layout, flag: str, value: str, host: Host) -> None:
         layout.gpus = layout.gpus or "all"
     elif flag in ("--volume", "--mount"):
         _mount(layout, Mount.of(flag, value), host, is_tmpfs="type=tmpfs" in value.split(","))
+        if flag == "--mount":
+            _note_driver(layout, value, host)
     elif flag == "--env-file":
         _env_file(layout, value, host)
     elif flag == "--security-opt":
@@ -43,10 +46,10 @@ def _apply(layout: Layout, flag: str, value: str, host: Host) -> None:
         named = f"{flag} {value}" if flag in OPTIONS else flag
         layout.notes.append(f"The docker flag {named} is not applied to trials; an export keeps it.")
     elif use_of(flag) in ("trial", "untrusted"):
-        set_option(layout.options, flag, _expanded(value, host))
+        set_option(layout.options, flag, expanded(value, host))
 
 
-def _expanded(text: str, host: Host) -> str:
+def expanded(text: str, host: Host) -> str:
     """As the host's shell would have expanded it."""
     account = host.account
     known = {
@@ -80,7 +83,7 @@ def _expanded(text: str, host: Host) -> str:
 
 def _host_path(text: str, host: Host) -> str:
     """An absolute path on the host. A bare name is a volume, and stays as it is."""
-    text = re.sub(r"^~(?=/|$)", lambda _: host.account["home"], _expanded(text, host))
+    text = re.sub(r"^~(?=/|$)", lambda _: host.account["home"], expanded(text, host))
     is_path = text.startswith(".") or "/" in text
     return posixpath.normpath(posixpath.join(host.account["cwd"], text)) if is_path else text
 
@@ -93,6 +96,15 @@ def _mount(layout: Layout, mount: Mount, host: Host, *, is_tmpfs: bool) -> None:
         set_option(layout.options, "--tmpfs", mount.target)
     elif mount.source:
         layout.mount(_host_path(mount.source, host), _host_path(mount.target, host), mount.mode)
+
+
+def _note_driver(layout: Layout, value: str, host: Host) -> None:
+    """Keep how a volume is to be made, if that is not as an empty folder."""
+    fields = [expanded(field, host).partition("=")[::2] for field in next(csv.reader([value]))]
+    options = dict(text.partition("=")[::2] for key, text in fields if key == "volume-opt")
+    driver, name = dict(fields).get("volume-driver"), expanded(Mount.of("--mount", value).source, host)
+    if name and (options or driver):
+        layout.volumes[name] = (driver, options)
 
 
 def _env_file(layout: Layout, value: str, host: Host) -> None:

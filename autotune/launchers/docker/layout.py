@@ -20,6 +20,7 @@ class Layout:
 
     options: dict[str, Any] = field(default_factory=dict)  # by flag, each in the form that the engine takes
     mounts: dict[str, Mount] = field(default_factory=dict)  # by target
+    volumes: dict[str, tuple[str | None, dict[str, str]]] = field(default_factory=dict)  # name -> driver, its options
     env: dict[str, str] = field(default_factory=dict)  # the launch's own variables go over these
     gpus: str | None = None
     folders: list[str] = field(default_factory=list)  # to make on the host

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
@@ -10,19 +11,26 @@ from functools import cached_property
 
 from autotune.hosts.agent import machine
 from autotune.hosts.context import HostContext
-from autotune.hosts.host import open_host
+from autotune.hosts.host import Host, open_host
 from autotune.hosts.job import remove_orphaned_jobs, running
 from autotune.launch import Launch
 from autotune.launchers.backend import Attempt, Backend, Deployment, Needs, Sink
 from autotune.launchers.checkpoints import WeightsLocation
 from autotune.launchers.docker.backend import DockerBackend
 from autotune.launchers.docker.container import RUN_LABEL
+from autotune.launchers.docker.flags import expanded
 from autotune.launchers.sparkrun.clusters import Cluster, cluster_with
 from autotune.launchers.sparkrun.deployment import SparkrunDeployment, cluster_id
 from autotune.launchers.sparkrun.differences import is_same_image, other_image, other_weights
+from autotune.recipes.docker_options import use_of
 from autotune.records import LOCAL
 
 _PINNED = "localhost/autotune-pinned"
+
+
+def _as_on(host: Host, flag: str, value: str) -> str:
+    """Return a docker flag's value as the host's shell would hand it on. sparkrun quotes it."""
+    return expanded(re.sub(r"^~(?=[/:])", "${HOME}", value), host) if use_of(flag) == "trial" else value
 
 
 class _NodeBackend(DockerBackend):
@@ -113,9 +121,11 @@ class SparkrunBackend(_NodeBackend):
         options = self._place(launch.nodes)
         if all(location.is_whole(location.find(host)) for location in self.locations(launch)):
             options.append("--offline")  # or it would fetch a newer commit than the study's, for this trial alone
-        tagged = replace(attempt, launch=replace(launch, image=self._tags.get(launch.image or "", launch.image)))
+        flags = tuple((flag, value and _as_on(host, flag, value)) for flag, value in launch.docker_flags)
+        launch = replace(launch, image=self._tags.get(launch.image or "", launch.image), docker_flags=flags)
+        attempt = replace(attempt, launch=launch)
         nodes = self._nodes[: launch.nodes]
-        return SparkrunDeployment(tagged, nodes, self._here, options, lambda: self._stop(attempt.name, launch.nodes))
+        return SparkrunDeployment(attempt, nodes, self._here, options, lambda: self._stop(attempt.name, launch.nodes))
 
     def _stop(self, run: str, count: int | None = None) -> None:
         """By id only: by recipe, or with --all, sparkrun would stop the owner's servers too."""

@@ -19,7 +19,7 @@ from autotune.launchers.docker.backend import DockerBackend
 from autotune.launchers.docker.container import RUN_LABEL
 from autotune.launchers.docker.steps import ContainerShell
 from autotune.launchers.sparkrun.node import Node
-from autotune.launchers.sparkrun.recipe import trial_recipe
+from autotune.launchers.sparkrun.recipe import docker_arguments, trial_recipe
 
 # The file holds the secrets. It is private, and lies in the job's folder so that it goes with the job.
 _RUN = 'f="/tmp/autotune-$UID/$AUTOTUNE_JOB/trial.yaml"; printf %s "$RECIPE" > "$f"; unset RECIPE; '
@@ -91,6 +91,7 @@ class SparkrunDeployment(Deployment):
         recipe = yaml.safe_dump(trial_recipe(launch, name=attempt.name, port=attempt.port, env=env), sort_keys=False)
         argv = ["bash", "-c", _RUN, "sparkrun", *self._options, *_OPTIONS, "--container-name", cluster_id(attempt.name)]
         argv += [f"--label={key}={value}" for key, value in self.context.owner.items()] + [f"--label={self._label}"]
+        argv += docker_arguments(launch)
         argv += [] if launch.style == "sparkrun" else ["--rootful"]
         self._sparkrun.start({"argv": argv, "env": {"RECIPE": recipe}, "hidden": shell.hidden_values(self._here, env)})
 

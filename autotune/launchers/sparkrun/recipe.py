@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import shlex
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -11,11 +12,21 @@ from typing import Any
 from autotune.engines import engine_for
 from autotune.launch import Copy, Launch
 from autotune.launchers import shell
+from autotune.recipes.docker_options import use_of
 from autotune.recipes.nodes import PARALLEL, count, for_any_node
 from autotune.recipes.read.docker_flags import to_executor_config
 from autotune.recipes.read.server import flag_value
 
 _NAME_FLAGS = {"vllm": "--served-model-name", "sglang": "--served-model-name", "llama_cpp": "--alias"}
+
+
+def docker_arguments(launch: Launch) -> list[str]:
+    """Return the options that hand on the docker flags for which a recipe has no key."""
+    _, left = to_executor_config(launch.docker_flags)
+    # sparkrun asks for the GPU, joins the host's network and sets the seccomp profile itself.
+    own = ("--runtime", "--network", "--security-opt")
+    passed = [flag for flag in left if use_of(flag[0]) in ("trial", "untrusted") and flag[0] not in own]
+    return [f"--executor-args={shlex.join(filter(None, flag))}" for flag in passed]
 
 
 def trial_recipe(launch: Launch, *, name: str, port: int, env: Mapping[str, str]) -> dict[str, Any]:

@@ -140,7 +140,11 @@ class Compose(Form):
             if (value := passed_on if value is None else value) is not None:
                 env[variable] = value
         project = self._project(data)
-        volumes = {key: _volume_name(key, volume or {}, project) for key, volume in (data.get("volumes") or {}).items()}
+        volumes = {}
+        for key, volume in (data.get("volumes") or {}).items():
+            if key in json.dumps(service.get("volumes")):  # another service's may use variables that this one does not
+                filled = self._variables.filled(volume or {})
+                volumes[key] = filled | {"name": _volume_name(key, filled, project)}
         return {
             "image": service.get("image") or (f"{project}-{name}" if "build" in written else ""),
             "entrypoint": self._words(service.get("entrypoint")),

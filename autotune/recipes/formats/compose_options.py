@@ -9,13 +9,14 @@ from typing import Any
 
 from autotune.launch import Flag
 from autotune.recipes.docker_options import OPTIONS, value_at
+from autotune.recipes.docker_values import spell_mount
 from autotune.recipes.formats.compose_keys import names_a_service
 from autotune.recipes.read.document import listed
 from autotune.recipes.read.generated import is_true
 
 
-def docker_options(service: Mapping[str, Any], volumes: Mapping[str, str], folder: str) -> Iterator[Flag]:
-    """`volumes` has Docker's name for each of the project's. Its networks are left out: a trial runs by itself."""
+def docker_options(service: Mapping[str, Any], volumes: Mapping[str, Any], folder: str) -> Iterator[Flag]:
+    """`volumes` are the project's, each with Docker's name. Its networks are left out: a trial runs by itself."""
     for row in OPTIONS.values():
         for key in row.compose:
             value = value_at(service, key)
@@ -47,7 +48,7 @@ def _spec(item: object) -> str:
     return ":".join(str(part) for part in parts if part) + protocol
 
 
-def _mount(volume: Any, volumes: Mapping[str, str], folder: str) -> Flag:
+def _mount(volume: Any, volumes: Mapping[str, Any], folder: str) -> Flag:
     if not isinstance(volume, dict):
         source, *rest = str(volume).split(":")
     elif volume.get("type") == "tmpfs":
@@ -62,10 +63,23 @@ def _mount(volume: Any, volumes: Mapping[str, str], folder: str) -> Flag:
         return "--volume", source or rest[0]
     if source.startswith("."):
         source = posixpath.normpath(posixpath.join(folder, source))
+    declared = volumes.get(source, {})
+    if declared.get("driver_opts") or declared.get("driver", "local") != "local":
+        return "--mount", _with_its_driver(declared, rest[0], ",".join(rest[1:]).split(","), folder)
     # Under `~`, a cache is found on a remote host too.
     home = f"{Path.home()}/"
-    source = f"~/{source.removeprefix(home)}" if source.startswith(f"{home}.cache") else volumes.get(source, source)
+    source = f"~/{source.removeprefix(home)}" if source.startswith(f"{home}.cache") else declared.get("name", source)
     return "--volume", ":".join([source, *(part for part in rest if part != "rw")])
+
+
+def _with_its_driver(volume: Mapping[str, Any], target: str, modes: list[str], folder: str) -> str:
+    """A volume that is more than an empty folder, such as a share, with what Docker needs to make it."""
+    options = {key: str(value) for key, value in (volume.get("driver_opts") or {}).items()}
+    if "bind" in options.get("o", "") and options.get("device", "").startswith("."):
+        options["device"] = posixpath.normpath(posixpath.join(folder, options["device"]))
+    made = {"NoCopy": "nocopy" in modes, "DriverConfig": {"Name": volume.get("driver"), "Options": options}}
+    mount = {"Type": "volume", "Source": volume["name"], "Target": target, "ReadOnly": "ro" in modes}
+    return spell_mount(mount | {"VolumeOptions": made})
 
 
 def _gpus(service: Mapping[str, Any]) -> Iterator[Flag]:
