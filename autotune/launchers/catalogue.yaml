@@ -204,6 +204,7 @@ harmless:
 # The server's real start. Errors before it are those of optional imports.
 starts:
   - "non-default args:|server_args=(ServerArgs|\\{)"
+  - Nothing above blocks the launch # sparkrun, after its remarks on the recipe
 
 # A boot that logs one of these was compiling, which takes memory that the next boot will not need.
 compiling:

@@ -5,10 +5,10 @@ from __future__ import annotations
 import hashlib
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import PurePosixPath
 
-from autotune.launch import Launch
+from autotune.launch import Launch, Mount
 
 OWN_USER = "$(id -u):$(id -g)"  # as the value of --user: whoever runs the launcher
 HF_HOME = "~/.cache/huggingface"
@@ -70,6 +70,23 @@ def conventions_of(launch: Launch) -> Conventions:
     if launch.style == "sparkrun":
         return _sparkrun(launch)
     return Conventions(kernel_caches=caches)  # so that no trial of a pasted command compiles from nothing
+
+
+def as_sparkrun_recipe(launch: Launch) -> Launch:
+    """Return a container that sparkrun made without what sparkrun gave it, and would refuse from a recipe."""
+    bare = replace(launch, style="sparkrun", docker_flags=())
+    own = _sparkrun(bare)
+    targets = {"/etc/passwd", "/etc/group", own.hf_home, *own.kernel_caches}
+    targets |= {own.tuned_kernels.target} if own.tuned_kernels else set()
+    is_own_user = any(mount.target == "/etc/passwd" for mount in launch.mounts)  # or else it was run --rootful
+    flags = [
+        (flag, value)
+        for flag, value in launch.docker_flags
+        if not (flag == "--volume" and Mount.of(flag, value or "").target in targets)
+        and not (flag == "--user" and is_own_user)
+    ]
+    env = {name: value for name, value in launch.env.items() if own.env.get(name) != value}
+    return replace(bare if is_own_user else launch, docker_flags=tuple(flags), env=env)
 
 
 def cache_variables(root: str) -> dict[str, str]:

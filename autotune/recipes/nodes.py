@@ -36,6 +36,11 @@ def gpus(argv: Sequence[str]) -> int:
     return math.prod((tensor, pipeline, 1 if "--enable-dp-attention" in argv else data))
 
 
+def sizes(argv: Sequence[str]) -> dict[str, int]:
+    """Return the defaults of a recipe that tell sparkrun how one model is split."""
+    return {key: count(flag_value(argv, PARALLEL[key])) for key in ("tensor_parallel", "pipeline_parallel")}
+
+
 def settle(launch: Launch, *, cluster: bool, stated_gpus: int = 1) -> Launch:
     """`launch` with its node count, made to run on one node unless it needs more or `cluster` allows more."""
     needed = max(gpus(launch.argv), stated_gpus)

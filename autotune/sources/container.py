@@ -22,6 +22,7 @@ from autotune.errors import InputError
 from autotune.hosts.dockerd import Dockerd
 from autotune.launch import ContainerCommand, Flag, Launch, OwnFiles
 from autotune.recipes.container_command import container_launch
+from autotune.recipes.conventions import as_sparkrun_recipe
 from autotune.recipes.nodes import for_any_node, spanned
 from autotune.recipes.read.secret_references import SecretRemover
 from autotune.recipes.text.shell import ShellError
@@ -94,6 +95,7 @@ def _launch(container: OwnersContainer, server: ServerProcess, remover: SecretRe
     launch = container_launch(files.snapshot or files.image, command, flags)
     if (nodes := spanned(launch.argv, has_ray=bool(container.ray))) > 1:
         launch = replace(for_any_node(launch, is_one_nodes=True), nodes=nodes)
+        launch = as_sparkrun_recipe(launch) if "sparkrun.cluster_id" in (container.config["Labels"] or ()) else launch
     # A trial has a log of its own, so it must not write to the file to which the owner's shell sends the server's.
     return replace(launch, shell_after="", own_files=files, notes=tuple(_notes(container, files, needed, keys)))
 

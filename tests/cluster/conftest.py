@@ -23,20 +23,20 @@ def pytest_collection_modifyitems(config, items):
 
 
 @pytest.fixture(scope="session")
-def _nodes(tmp_path_factory):
+def two_nodes(tmp_path_factory):
     with running_cluster(tmp_path_factory.mktemp("nodes")) as cluster:
         yield cluster
 
 
 @pytest.fixture
-def cluster(_nodes):
+def cluster(two_nodes):
     """Both nodes have the scripted server's image and the model acme/tiny, and nothing runs."""
-    _nodes.load(scripted_image())
-    for node in _nodes.nodes:
+    two_nodes.load(scripted_image())
+    for node in two_nodes.nodes:
         shutil.rmtree(node.home / REPOSITORY, ignore_errors=True)
         cache_model(node)
-    yield _nodes
-    for node in _nodes.nodes:
+    yield two_nodes
+    for node in two_nodes.nodes:
         node.empty()
 
 

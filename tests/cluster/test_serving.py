@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import uuid
 from pathlib import Path
 
 import pytest
@@ -73,10 +74,10 @@ def with_ray(cluster):
     ray, prefix = Path(__file__).parents[2] / ".venv-ray", vllm_prefix()
     need(ray.exists(), "Ray (run `make .venv-ray`)")
     for node in cluster.nodes:
-        write_shims(node.home / "shims", python=prefix / "bin/python")
+        write_shims(node.home / "shims", python=prefix / "bin/python", support=f"{FOLDER.parent}:{ray}")
     env = {"PATH": f"{HOME}/shims:{ray}/bin:{prefix}/bin:/usr/bin:/bin", "PYTHONPATH": str(ray)}
-    env |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_num_prestart_python_workers": "0"}
-    env |= {"RAY_DEFAULT_OBJECT_STORE_MAX_MEMORY_BYTES": str(100 << 20)}
+    env |= {"LD_LIBRARY_PATH": f"{prefix}/lib", "RAY_USAGE_STATS_ENABLED": "0", "RAY_num_prestart_python_workers": "0"}
+    env |= {"RAY_DEFAULT_OBJECT_STORE_MAX_MEMORY_BYTES": str(100 << 20), "RAY_AUTH_TOKEN": uuid.uuid4().hex}
     mounts = [f"{folder}:{folder}:ro" for folder in (ray, prefix, FOLDER, f"{HOME}/shims")]
     return cluster.load(vllm_image(for_a_cluster=True)), env, mounts
 
@@ -97,7 +98,7 @@ def test_a_ray_cluster_started_by_hand_comes_back_after_a_study_and_after_a_kill
         (cluster.head, "vllm serve acme/tiny -tp 2 --max-model-len 4096 --distributed-executor-backend ray"),
     ]
     serve_by_hand(cluster, image, " ".join(options), scripts)
-    wait_until(lambda: ray_nodes(cluster) == b"2")
+    wait_until(lambda: ray_nodes(cluster) == b"2", within_s=90)
 
     owner.run(*tune("vllm_node"))
 

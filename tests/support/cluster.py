@@ -143,7 +143,9 @@ class Cluster:
         (node.folder / "tmp").chmod(0o1777)
         for file in (key, key.with_suffix(".pub")):
             shutil.copy(file, node.folder)
-        hardware = {"nvidia-smi": NVIDIA_SMI, "docker": MODEST_DOCKER % shutil.which("docker")}
+        # sparkrun's Ray workers need NODE_IP, which it sets only where it finds an RDMA card.
+        own_address = f'[ "$1" != run ] || set -- run -e NODE_IP={node.address} "${{@:2}}"\n'
+        hardware = {"nvidia-smi": NVIDIA_SMI, "docker": own_address + MODEST_DOCKER % shutil.which("docker")}
         self._give_programs(node.folder, "/mnt", hardware)
         names = "".join(f"{one.address} {one.name}\n" for one in self.nodes)
         (node.folder / "hosts").write_text(f"127.0.0.1 localhost\n{names}")

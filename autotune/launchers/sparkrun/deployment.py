@@ -14,7 +14,7 @@ from autotune.errors import HostUnavailable
 from autotune.hosts.context import HostContext
 from autotune.hosts.job import Job
 from autotune.launchers import caches, shell
-from autotune.launchers.backend import Attempt, Deployment, Ending, HookFailed
+from autotune.launchers.backend import Attempt, Deployment, Ending, HookFailed, Sink
 from autotune.launchers.docker.backend import DockerBackend
 from autotune.launchers.docker.container import RUN_LABEL
 from autotune.launchers.docker.steps import ContainerShell
@@ -57,7 +57,8 @@ class SparkrunDeployment(Deployment):
         self._hosts, self._here, self._options, self._stop = hosts, here, options, stop
         self._label = f"{RUN_LABEL}={attempt.name}"
         self._sparkrun = Job(here, f"{attempt.name}-sparkrun")
-        sinks = [attempt.log.feed, *(partial(attempt.log.feed_from_worker, rank) for rank in range(1, len(hosts)))]
+        sinks: list[Sink] = [attempt.log.feed]
+        sinks += [partial(attempt.log.feed_from_worker, rank) for rank in range(1, len(hosts))]
         self._nodes = [Node(host.dockerd, self._label, sink) for host, sink in zip(hosts, sinks, strict=True)]
         self._failed = False
 

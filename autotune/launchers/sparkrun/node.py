@@ -23,16 +23,16 @@ _KILLED, _TERMINATED = 137, 143
 
 
 class Node:
-    """The container only sleeps, and outlives its server, which runs under `docker exec` and writes to a file.
+    """The container sleeps or runs Ray. It outlives its server, which runs under `docker exec` and writes to a file.
 
-    A Ray worker is the exception: Ray is its container's own command, and it has no server.
+    With Ray, only the head has a server.
     """
 
     def __init__(self, dockerd: Dockerd, label: str, sink: Sink) -> None:
         self.container: str | None = None
         self._dockerd, self._label, self._sink = dockerd, label, sink
         self._server: str | None = None  # the id of its `docker exec`
-        self._ray_log: LogFollower | None = None
+        self._own_log: LogFollower | None = None  # the container's, which is Ray's
         self._offset = 0
         self._reading = threading.Lock()
 
@@ -40,9 +40,8 @@ class Node:
         """Note as much as sparkrun has started here so far."""
         for found in () if self.container else self._dockerd.labelled(self._label):
             self.container = found["Id"]
-            if found["Names"][0].endswith("_worker"):
-                self._ray_log = LogFollower(self._dockerd, found["Id"], self._sink)
-        if self.container and not self._server and not self._ray_log:
+            self._own_log = LogFollower(self._dockerd, found["Id"], self._sink)
+        if self.container and not self._server:
             with self._dockerd.client() as client, suppress(NotFound):
                 for step in client.api.inspect_container(self.container)["ExecIDs"] or ():
                     if f"> {_SERVER_LOG}" in " ".join(client.api.exec_inspect(step)["ProcessConfig"]["arguments"]):
@@ -76,17 +75,18 @@ class Node:
         return replace(container, lost="something else stopped its container") if is_stopped else container
 
     def copy_log(self, *, to_the_end: bool) -> None:
-        if self._ray_log and to_the_end:
-            self._ray_log.finish(ended=self.ending() is not None)
-        elif self._ray_log:
-            self._ray_log.keep_following()
-        elif self.container:
-            with self._reading:
-                data = self._unread(self.container, to_the_end)
-                if not to_the_end and len(data) < _READ_BYTES:  # whole lines, since the nodes share one log
-                    data = data[: max(data.rfind(b"\n"), data.rfind(b"\r")) + 1]
-                self._offset += len(data)
-                self._sink(data)
+        if not self.container or not self._own_log:
+            return
+        if to_the_end:
+            self._own_log.finish(ended=ending_of(self._dockerd, self.container) is not None)
+        else:
+            self._own_log.keep_following()
+        with self._reading:
+            data = self._unread(self.container, to_the_end)
+            if not to_the_end and len(data) < _READ_BYTES:  # whole lines, since the nodes share one log
+                data = data[: max(data.rfind(b"\n"), data.rfind(b"\r")) + 1]
+            self._offset += len(data)
+            self._sink(data)
 
     def _unread(self, container: str, to_the_end: bool) -> bytes:
         with self._dockerd.client() as client, suppress(NotFound):

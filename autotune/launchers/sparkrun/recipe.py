@@ -13,9 +13,8 @@ from autotune.engines import engine_for
 from autotune.launch import Copy, Launch
 from autotune.launchers import shell
 from autotune.recipes.docker_options import use_of
-from autotune.recipes.nodes import PARALLEL, count, for_any_node
+from autotune.recipes.nodes import for_any_node, sizes
 from autotune.recipes.read.docker_flags import to_executor_config
-from autotune.recipes.read.server import flag_value
 
 _NAME_FLAGS = {"vllm": "--served-model-name", "sglang": "--served-model-name", "llama_cpp": "--alias"}
 
@@ -39,10 +38,12 @@ def trial_recipe(launch: Launch, *, name: str, port: int, env: Mapping[str, str]
     if flag := _NAME_FLAGS.get(launch.engine):
         arguments.set(flag, name)
     defaults: dict[str, Any] = {"host": "127.0.0.1", "port": port, "served_model_name": name}
-    defaults |= {key: count(flag_value(launch.argv, PARALLEL[key])) for key in ("tensor_parallel", "pipeline_parallel")}
+    defaults |= sizes(launch.argv)
     if drafter := next((one.name for one in engine.weights(launch) if one.is_drafter), None):
         defaults["speculative_config"] = json.dumps({"model": drafter})  # where sparkrun looks for what to fetch
     config, _ = to_executor_config(f for f in launch.docker_flags if f[0] not in ("--restart", "--rm", "--network"))
+    if launch.style == "docker" or launch.container_command:  # whose command has the entrypoint's words in it
+        config.pop("entrypoint", None)
     steps = [{"copy": step.source, "dest": step.dest} if isinstance(step, Copy) else step for step in launch.pre_exec]
     mods: list[object] = []
     for mod in launch.mods:

@@ -181,7 +181,8 @@ def new_recipe(launch: Launch, origin: str) -> tuple[str, list[str]]:
         flags = [flag for flag in flags if not _USUAL_MOUNT.fullmatch(str(flag[1]))]
     config, left = to_executor_config(flags)
     # A docker command's paths and caches are those of the image's own user, and its entrypoint is now in `command`.
-    config = {"entrypoint": "", "user": "root", **config}
+    was_sparkruns = launch.container_command and launch.style == "sparkrun"  # which ran it as the owner
+    config = {"entrypoint": "", **({} if was_sparkruns else {"user": "root"}), **config}
     warnings = []
     if (volumes := config.get("volumes")) and volumes != (absolute := [_absolute(volume) for volume in volumes]):
         config["volumes"] = absolute
@@ -189,6 +190,8 @@ def new_recipe(launch: Launch, origin: str) -> tuple[str, list[str]]:
     data: dict[str, object] = {"recipe_version": "2", "name": Path(origin).stem or "tuned"}
     data |= {"model": launch.model or "unknown", "runtime": launch.engine.replace("_", "-")}
     data |= {"container": launch.image, "min_nodes" if launch.nodes > 1 else "max_nodes": launch.nodes}
+    if launch.nodes > 1:  # sparkrun counts the ranks by these, and not by the command
+        data["defaults"] = nodes.sizes(launch.argv)
     data |= {"executor_config": config, "command": "serve"}
     if launch.image is None:  # with no runtime that sparkrun has an image for, it stays a command for the host
         data = {key: data[key] for key in ("name", "model", "command")} | {"recipe_version": "1"}
