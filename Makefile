@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo benchmark test lint lock
+.PHONY: demo benchmark test test-cluster lint lock
 
 demo: .venv/.demo
 	$(BIN)/autotune demo
@@ -13,6 +13,13 @@ benchmark: .venv/.dev
 test: .venv/.dev
 	$(BIN)/python -m compileall -q autotune tests/support
 	$(BIN)/pytest -n 2
+
+# Two nodes on this machine, with real sparkrun, Ray and vLLM. It needs root and what .ci/run installs, and takes an hour.
+test-cluster: .venv/.dev .venv-ray
+	AUTOTUNE_TEST_SPARKRUN=$(CURDIR)/.venv-sparkrun/bin/sparkrun $(BIN)/pytest tests/cluster -m slow_cluster
+
+.venv-ray:
+	.venv-vllm/bin/uv pip install --quiet --python .venv-vllm/bin/python --compile-bytecode --target $@ ray==2.61.0
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

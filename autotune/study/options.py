@@ -183,13 +183,13 @@ class Options:
     launcher: LauncherName | None = _option(
         read.one_of(LauncherName),
         "NAME",
-        "docker (the default), process or sparkrun.",
+        "docker (the default), process or sparkrun (the default for several nodes).",
         into=(LaunchOptions, "launcher"),
     )
     hosts: tuple[str, ...] | None = _option(
         read.each(read.host),
         "HOST",
-        "An ssh destination to run trials on. Default: this machine.",
+        "An ssh destination to run trials on. Default: this machine, or sparkrun's cluster.",
         also=(*_RUN, "doctor", "render"),
         into=(LaunchOptions, "hosts"),
         repeatable=True,
