@@ -101,6 +101,11 @@ def answers(node, port=8000):
     return subprocess.run(node.command(f'python3 -S -c "{probe}"'), capture_output=True).returncode == 0
 
 
+def in_service(cluster):
+    """Whether a trial has booted, as each node's watchdog has been told."""
+    return all(any(node.folder.glob("tmp/autotune-0/*/ready")) for node in cluster.nodes)
+
+
 def is_clear(cluster):
     return not any(node.containers() or node.jobs() for node in cluster.nodes)
 

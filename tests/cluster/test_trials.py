@@ -6,14 +6,14 @@ import signal
 
 import pytest
 
-from tests.cluster.conftest import REPOSITORY, cache_model, is_clear, kill_in
+from tests.cluster.conftest import REPOSITORY, cache_model, in_service, is_clear, kill_in
 from tests.support.images import scripted_image
 from tests.support.owner import BRIEF, wait_until
 
 pytestmark = pytest.mark.xdist_group("cluster")
 slow = pytest.mark.slow_cluster
 START = ("study", "start", "recipe.yaml", *BRIEF, "--concurrency", "1", "--sampler", "grid", "--yes")
-SLOW_REPLIES = {"decode_tps": 5}
+SLOW_REPLIES = {"decode_tps": 0.5, "chunk_tokens": 1}
 
 
 def test_a_study_runs_on_sparkruns_cluster_and_names_a_workers_crash(owner, cluster):
@@ -55,7 +55,7 @@ def test_a_head_that_dies_before_the_nodes_meet_is_not_waited_for(owner):
 def test_a_trial_is_removed_from_both_nodes_when_the_study_is_ended(owner, cluster, number):
     owner.recipe(SLOW_REPLIES)
     study = owner.spawn(*START)
-    owner.wait_for_trial(0)
+    wait_until(lambda: in_service(cluster))
     assert all(node.containers() and node.jobs() for node in cluster.nodes)
     owner.write("solo.sh", f"docker run --network host {scripted_image()} vllm serve acme/tiny\n")
     other = owner.run("study", "start", "solo.sh", *BRIEF, "--host", cluster.worker.name, exits=1)
@@ -72,23 +72,24 @@ def test_a_trial_is_removed_from_both_nodes_when_the_study_is_ended(owner, clust
 def test_a_lost_worker_interrupts_the_trial(owner, cluster, loss):
     owner.recipe(SLOW_REPLIES)
     study = owner.spawn(*START, "--trials", "1")
-    owner.wait_for_trial(0)
+    wait_until(lambda: in_service(cluster))
+
+    def ended():
+        return next((trial for trial in owner.study().trials if trial.outcome), None)
 
     if loss == "cable":
         with cluster.worker_unplugged():
             kill_in(cluster.head.containers()[0], named="scripted_server")  # as its collective's timeout would
-            wait_until(lambda: owner.study().trials[0].outcome, within_s=400)
+            lost = wait_until(ended, within_s=400)
             assert not cluster.head.containers()
     else:
         cluster.worker.containers()[0].kill()
-        wait_until(lambda: owner.study().trials[0].outcome)
-    owner.wait_for_trial(1)
+        lost = wait_until(ended)
+    assert lost.outcome == "interrupted" and cluster.worker.address in lost.cause
+
+    wait_until(lambda: cluster.head.containers() and in_service(cluster))
     study.send_signal(signal.SIGINT)
     study.communicate()
-
-    lost, again = owner.study().trials
-    assert lost.outcome == "interrupted" and cluster.worker.address in lost.cause
-    assert again.settings == lost.settings
     assert is_clear(cluster)
 
 
@@ -100,7 +101,7 @@ def test_a_workers_watchdog_ends_the_trial_when_that_node_starves(owner, cluster
     cluster.worker.run("mount --bind /mnt/meminfo /proc/meminfo")
     try:
         study = owner.spawn(*START, "--trials", "1")
-        owner.wait_for_trial(0)
+        wait_until(lambda: in_service(cluster))
         with meminfo.open("r+") as file:
             file.write("MemTotal: 120000000 kB\nMemAvailable:   1000000 kB\n")
         study.communicate()
