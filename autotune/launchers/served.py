@@ -135,6 +135,8 @@ class Served:
                 yield
                 self._raise_if_aborted()
                 self._raise_if_it_ran_out_of_memory()
+                if len(self._watchdogs) > 1 and any(self._deployment.endings()[1:]):
+                    raise ServerFault("a worker ended")  # the head may fail requests then, which looks like damage
                 grace_s = GRACE_S
             except (ServerFault, HookFailed, GaveUp) as fault:
                 raise self._post_mortem(fault).error() from None
