@@ -27,6 +27,11 @@ def same(one: Value, other: Value) -> bool:
     return one == other and isinstance(one, bool) == isinstance(other, bool)
 
 
+def looks_up(method: str) -> bool:
+    """Whether a speculative method copies its drafts from earlier text, and so needs no weights."""
+    return all(part.startswith(("ngram", "suffix")) for part in method.split(","))
+
+
 def key_of(settings: Settings) -> str:
     """An identity for `settings` that does not depend on the order of its knobs."""
     return json.dumps(dict(settings), sort_keys=True)

@@ -15,7 +15,7 @@ from autotune.engines.values import truth
 from autotune.errors import InputError
 from autotune.launch import Launch
 from autotune.records import Boot, ModelFacts
-from autotune.space import DRAFTER, METHOD, NO_SPECULATION, PREFIX_CACHING, TOKENS, Settings, Value, spell
+from autotune.space import DRAFTER, METHOD, NO_SPECULATION, PREFIX_CACHING, TOKENS, Settings, Value, looks_up, spell
 
 DTYPE, KV_DTYPE = "dtype", "kv_cache_dtype"
 NEEDS_DRAFTER = frozenset({"eagle", "eagle3", "dflash", "draft_model", "medusa", "mlp_speculator"})
@@ -49,10 +49,6 @@ def method_in_name(drafter: str) -> str | None:
     if not (match := _METHOD_IN_NAME.search(name)):
         return None
     return "mtp" if match[0] == "assistant" else match[0].replace("-", "")
-
-
-def drafts_with_weights(method: str) -> bool:
-    return not all(part.startswith(("ngram", "suffix")) for part in method.split(","))
 
 
 def first(pattern: str, text: str) -> str | None:
@@ -200,4 +196,4 @@ class KnownEngine(Engine, ABC):
 
 def speculating(method: Value, tokens: int | None, drafter: str | None) -> Speculation | None:
     name = method_name(method)
-    return None if name == NO_SPECULATION else Speculation(name, tokens, drafter, drafts_with_weights(name))
+    return None if name == NO_SPECULATION else Speculation(name, tokens, drafter, not looks_up(name))

@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterator
 
 from autotune.engines.base import ENV, SPECULATIVE, Conflict, Engine
 from autotune.engines.checkpoint import Checkpoint
-from autotune.engines.named import KV_DTYPE, drafts_with_weights, method_name
+from autotune.engines.named import KV_DTYPE, method_name
 from autotune.engines.values import truth, whole
 from autotune.launch import Launch
 from autotune.records import ModelFacts
-from autotune.space import METHOD, NO_SPECULATION, PREFIX_CACHING, TOKENS, Settings, Value
+from autotune.space import METHOD, NO_SPECULATION, PREFIX_CACHING, TOKENS, Settings, Value, looks_up
 
 BATCH_TOKENS, SEQUENCES = "--max-num-batched-tokens", "--max-num-seqs"
 _BACKENDS = ("--attention-backend", "--attention-config.backend", f"{ENV}VLLM_ATTENTION_BACKEND")
@@ -85,7 +85,7 @@ def _of_methods(engine: Engine, launch: Launch) -> Iterator[Conflict]:
         yield Conflict({METHOD: _speculates}, "a diffusion model already writes a block at a time")
     yield Conflict(
         {
-            METHOD: lambda method: _speculates(method) and drafts_with_weights(method_name(method)),
+            METHOD: lambda method: _speculates(method) and not looks_up(method_name(method)),
             "--pipeline-parallel-size": lambda stages: (whole(stages) or 1) > 1,
         },
         "up to 0.27 at least, a drafter cannot be split into pipeline stages",

@@ -9,10 +9,10 @@ from typing import Any
 
 from autotune.engines.base import SPECULATIVE
 from autotune.engines.checkpoint import Checkpoint, dtype_name
-from autotune.engines.named import KV_DTYPE, NEEDS_DRAFTER, drafts_with_weights, method_name
+from autotune.engines.named import KV_DTYPE, NEEDS_DRAFTER, method_name
 from autotune.errors import InputError
 from autotune.records import ModelFacts, Source, Usage
-from autotune.space import DRAFTER, METHOD, NO_SPECULATION, TOKENS, Settings, Space, Value
+from autotune.space import DRAFTER, METHOD, NO_SPECULATION, TOKENS, Settings, Space, Value, looks_up
 from autotune.spaces.builder import SpaceBuilder
 from autotune.spaces.file import Choices, SpaceFile, read_space
 from autotune.spaces.rules import avoid, drop_refused, new_refusals
@@ -131,7 +131,7 @@ def _details(
     for knob, value in builder.sets.items():
         if (knob == TOKENS and has_count) or (_is_detail(knob) and method == builder.baseline[METHOD]):
             yield knob, Choices((value,))
-    with_weights = [other for other in map(method_name, methods) if drafts_with_weights(other)]
+    with_weights = [other for other in map(method_name, methods) if not looks_up(other)]
     takes_drafter = name in with_weights and (name != "mtp" or len(with_weights) == 1)
     for knob, choices in asked.knobs.items():
         if _is_detail(knob) and {DRAFTER: takes_drafter, TOKENS: has_count}.get(knob, True):

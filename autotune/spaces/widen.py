@@ -7,10 +7,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from autotune.engines.checkpoint import Checkpoint
-from autotune.engines.named import DTYPE, KV_DTYPE, drafts_with_weights, method_name
+from autotune.engines.named import DTYPE, KV_DTYPE, method_name
 from autotune.errors import InputError
 from autotune.records import Goal, ProbeOptions, Workload
-from autotune.space import DRAFTER, METHOD, NO_SPECULATION, TOKENS, Value
+from autotune.space import DRAFTER, METHOD, NO_SPECULATION, TOKENS, looks_up
 from autotune.spaces.builder import SpaceBuilder
 from autotune.spaces.file import Choices, SpaceFile
 from autotune.spaces.relatives import Relative
@@ -94,7 +94,7 @@ def _with_speculation(asked: SpaceFile, builder: SpaceBuilder, prospects: Prospe
         if TOKENS in details:
             own_count = own.tokens if own and own.method == method else None
             asked = _with_details(asked, method, {TOKENS: _extensible(method, details[TOKENS], own_count)})
-        if sampling and drafts_with_weights(method):
+        if sampling and not looks_up(method):
             # Left out, the knob is greedy; where the recipe states that, its own value joins instead.
             states_greedy = builder.own(sampling, method) not in (None, _SAMPLED)
             asked = _with_details(
@@ -172,6 +172,8 @@ def _batching(builder: SpaceBuilder, prospects: Prospects) -> dict[str, Choices]
         knobs[batching.tokens_flag] = Choices(batching.tokens, beyond=batching.more_tokens)
     if batching.sequences_flag and not builder.is_set(batching.sequences_flag):
         enough = max(_FEWEST_SEQUENCES, 2 ** math.ceil(math.log2(prospects.streams)))
-        values: tuple[Value, ...] = (enough, 2 * enough)
-        knobs[batching.sequences_flag] = Choices(values)
+        # Fewer seats than the recipe's would queue requests that it serves today. An engine's default has plenty.
+        own = builder.own(batching.sequences_flag)
+        if more := tuple(seats for seats in (enough, 2 * enough) if isinstance(own, int) and seats > own):
+            knobs[batching.sequences_flag] = Choices(more)
     return knobs

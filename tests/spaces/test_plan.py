@@ -59,7 +59,7 @@ def test_the_plan_fits_80_columns_and_its_command_still_pastes(owner):
     owner.write("recipe.yaml", f"{RECIPE.rstrip()} --hf-overrides '{json.dumps(LONG_JSON)}' --sizes {'1024 ' * 30}\n")
     text = plan(owner, "recipe.yaml", "--target", "ttft_p90<2s", "--set", "kv_cache_dtype=fp8").stdout
     assert max(map(len, text.splitlines())) <= 80
-    for expected in ("plain settings", "p90 ttft under 2 s", "--max-num-seqs: unset*, 32, 64", "fast loader"):
+    for expected in ("plain settings", "p90 ttft under 2 s", "--max-num-batched-tokens: unset*", "fast loader"):
         assert expected in " ".join(text.split())
     assert not {"baseline", "reference"} & set(text.lower().split())
     recipe = next(section for section in text.split("\n\n") if section.startswith("Your recipe runs"))

@@ -60,6 +60,13 @@ def test_batching_joins_the_default_for_several_streams_or_long_prompts(demand, 
     assert (found[SEQUENCES].values if BATCH in found else None) == sequences
 
 
+@pytest.mark.parametrize("own", ["", f"{SEQUENCES} 16"])
+def test_the_default_space_never_takes_seats_away(own):
+    found = knobs(f"{VLLM} {own}", streams=6)
+    assert BATCH in found
+    assert SEQUENCES not in found
+
+
 def test_the_drafts_sampling_joins_above_temperature_0_for_methods_with_weights():
     sampled = [name for name in knobs(VLLM, samples=True) if "sample" in name]
     assert sampled == ["speculative.draft_sample_method[mtp]"]
