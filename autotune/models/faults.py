@@ -2,37 +2,53 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import heapq
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
 from autotune.models import priors
 from autotune.models.causes import Causes
 from autotune.models.encoding import Encoding
-from autotune.models.memo import Floats, Ints
+from autotune.models.memo import Bools, Floats, Ints
 from autotune.models.priors import FaultPrior
 from autotune.records import Trial
 from autotune.space import Settings
 
 _NEGLIGIBLE = 1e-4  # a chance that is not worth the time to count
 _SUSPECT = 0.3  # of the likeliest cause's chance, for a rival to be named beside it
+_MOST_GROUPINGS = 8  # of the failures into families, that are kept
 
 
-@dataclass
+@dataclass(frozen=True, eq=False)
 class _Family:
     """Failures with one cause: what their logs said, and the odds of each cause that they all have."""
 
     words: str | None
     odds: Floats
     unexplained: float
-    weight: float = 1.0  # the chance that these failures do have one cause
 
-    @property
+    @cached_property
     def shares(self) -> Floats:
         """The chance that each cause is theirs."""
-        shares: Floats = self.weight * self.odds / (self.odds.sum() + self.unexplained)
+        shares: Floats = self.odds / (self.odds.sum() + self.unexplained or 1.0)
         return shares
+
+
+_Grouping = tuple[float, list[_Family]]  # its chance, and its families
+
+
+def _with_failure(grouping: _Grouping, own: _Family, has: Bools, same_words: float) -> Iterator[_Grouping]:
+    """Yield the ways to explain one more failure: by a family whose log said the same, or else by its `own` cause."""
+    chance, families = grouping[0], list(grouping[1])
+    for at, family in enumerate(grouping[1]):
+        if family.words == own.words and (explains := float(family.shares @ has)):
+            narrowed = replace(family, odds=family.odds * has, unexplained=0.0)
+            yield chance * explains, [*families[:at], narrowed, *families[at + 1 :]]
+            chance, families[at] = chance * (1 - explains), replace(family, odds=family.odds * ~has)
+    yield chance * min(1.0, same_words * (own.odds.sum() + own.unexplained)), [*families, own]
 
 
 class Faults:
@@ -56,34 +72,33 @@ class Faults:
         self._escaped: Floats = prior.escape**survived
         odds = odds * self._escaped
         self._unseen = odds / (1 + odds)
-        shares = [family.shares for family in self._families(odds, prior)]
-        self._shares = np.array(shares).reshape(len(shares), len(odds))
+        groupings = self._groupings(odds, prior)
+        families = list(dict.fromkeys(family for _, members in groupings for family in members))
+        self._shares = np.array([family.shares for family in families]).reshape(len(families), len(odds))
+        self._weights = np.array([chance for chance, _ in groupings])
+        self._members = np.array([[family in members for family in families] for _, members in groupings], dtype=float)
 
-    def _families(self, odds: Floats, prior: FaultPrior) -> list[_Family]:
-        """Group the failures. Each joins a family whose log said the same, as far as that explains it better."""
-        families: list[_Family] = []
+    def _groupings(self, odds: Floats, prior: FaultPrior) -> list[_Grouping]:
+        """Return the likeliest ways to group the failures by their cause."""
+        groupings: list[_Grouping] = [(1.0, [])]
         for trial, has in zip(self._failed, self._held, strict=True):
             blames = trial.settings.keys() & (trial.failure.blames if trial.failure else ())
             fits = has * (self._causes.scaled(dict.fromkeys(blames, 1.0), priors.UNBLAMED) if blames else 1.0)
-            own = _Family(
-                trial.cause, odds * fits, priors.UNEXPLAINED * prior.odds * (priors.UNBLAMED if blames else 1.0)
-            )
-            alike = [family for family in families if family.words == trial.cause]
-            best = max(alike, key=lambda family: family.shares @ has, default=own)
-            if best is not own and (together := float(best.shares @ has)):
-                apart = (1 - together) * min(1.0, prior.same_words * (own.odds.sum() + own.unexplained))
-                own.weight = apart / (together + apart)
-                families.append(replace(best, odds=best.odds * has, unexplained=0.0, weight=1 - own.weight))
-                best.weight *= own.weight
-            families.append(own)
-        return families
+            unexplained = priors.UNEXPLAINED * prior.odds * (priors.UNBLAMED if blames else 1.0)
+            own = _Family(trial.cause, odds * fits, unexplained)
+            ways = (way for grouping in groupings for way in _with_failure(grouping, own, has, prior.same_words))
+            kept = heapq.nlargest(_MOST_GROUPINGS, ways, key=lambda way: way[0])
+            total = sum(chance for chance, _ in kept)
+            groupings = [(chance / total, families) for chance, families in kept if chance > _NEGLIGIBLE * total]
+        return groupings
 
     def chance(self, codes: Ints) -> Floats:
         """Return the chance that each row fails in this way."""
         live = np.flatnonzero((self._unseen > _NEGLIGIBLE) | (self._shares > _NEGLIGIBLE).any(axis=0))
         held = self._causes.held(codes, live).astype(float)
         escapes_unseen = np.exp(held @ np.log1p(-self._unseen[live]))
-        escapes_families = (1 - held @ self._shares[:, live].T).clip(0, 1).prod(axis=1)
+        log_escapes = np.log((1 - held @ self._shares[:, live].T).clip(_NEGLIGIBLE, 1))
+        escapes_families = np.exp(log_escapes @ self._members.T) @ self._weights
         chance: Floats = 1 - escapes_unseen * escapes_families
         return chance
 
@@ -91,7 +106,7 @@ class Faults:
         """Return values to avoid, with the failures that show it. Inseparable values are named together."""
         found: list[tuple[Settings, list[Trial]]] = []
         open_rows = np.ones(len(self._failed), dtype=bool)
-        uncleared = (self._unseen + self._shares.sum(axis=0)) * (self._escaped == 1)
+        uncleared = (self._unseen + self._weights @ self._members @ self._shares) * (self._escaped == 1)
         for row, trial in enumerate(self._failed):
             if not open_rows[row]:
                 continue
