@@ -19,7 +19,6 @@ from autotune.models.figures import CellKey
 from autotune.models.interval import Z95, Interval
 from autotune.models.memo import Floats, Ints
 from autotune.records import Objective, Study, Trial
-from autotune.space import changes
 
 
 class Assessment:
@@ -44,7 +43,8 @@ class Assessment:
         encoding, baseline = self.evidence.encoding, self.evidence.baseline_row
         both = np.maximum(codes, baseline) < encoding.absent
         changed = (codes != baseline) & (codes != encoding.encode([self.study.as_resolved])) & both
-        price: Floats = criteria.CHANGE_PRICE * changed.sum(axis=1)
+        noise = self.timing.estimates().noise(self.timing.lead).variance
+        price: Floats = (criteria.CHANGE_PRICE + criteria.NOISE_PRICE * noise) * changed.sum(axis=1)
         return price
 
     @cached_property
@@ -229,21 +229,11 @@ class Assessment:
         rivals = [candidate for candidate in self.contenders if candidate is not self.evidence.baseline]
         if not self.needs_repair:
             rivals = [candidate for candidate in rivals if self._is_credible(candidate) or self.is_faster(candidate)]
-        needed = [candidate for candidate in rivals if self.is_faster(candidate) or self._outdoes(candidate, rivals)]
-        return sorted(needed, key=self.net_gain, reverse=True)
+        return sorted(rivals, key=self.net_gain, reverse=True)
 
     def _is_credible(self, candidate: Candidate) -> bool:
         least_gain = criteria.CREDIBLE_GAIN * self.gain_error(candidate)
         return self.net_gain(candidate) > 0 and self.gain(candidate) > least_gain
-
-    def _outdoes(self, candidate: Candidate, rivals: list[Candidate]) -> bool:
-        """Tell whether it credibly leads each rival that makes only some of its changes, so that all are needed."""
-        baseline = self.evidence.baseline.settings
-        own = changes(baseline, candidate.settings).items()
-        if not (simpler := [rival for rival in rivals if changes(baseline, rival.settings).items() < own]):
-            return True
-        theirs = self.timing.predict(self.evidence.rows(simpler), self._rows[self._places[candidate.key]])
-        return bool((-theirs.mean > criteria.NEEDED_GAIN * theirs.error).all())
 
 
 _latest: list[Assessment] = []

@@ -4,11 +4,13 @@
 
 # What each change must earn, so that among ties the fewest changes win. It is about the noise of a steady boot.
 CHANGE_PRICE = 0.005
+# On a noisy host some useless change always leads, so the price grows by this times the variance between boots:
+# to 0.7% where boots differ by 2.5%, and to 7% where they differ by 15%.
+NOISE_PRICE = 3.0
 CREDIBLE_GAIN = 0.6  # standard deviations by which a rival must lead to be worth a fresh boot: about three to one
-NEEDED_GAIN = 1.0  # likewise, over a rival with only some of its changes: five to one, since several may try
 # A finalist is tested after each fresh boot. This is Pocock's boundary for so many looks: the one-sided error rate of
 # each at which all together err in 2.5% of studies, as one 95% interval does, whenever the study stops.
-MOST_LOOKS, TAIL_AT_EACH_LOOK = 10, 0.005
+MOST_LOOKS, TAIL_AT_EACH_LOOK = 20, 0.0037
 NOTICED_GAIN = 0.03  # an owner would notice this much, so the recipe is not called the one to keep
 LARGE_GAIN = 0.08  # nor is it while a rival's interval allows this much
 CLEARLY_WORSE = 0.95  # a figure that falls to this, with an interval that excludes no change, is pointed out

@@ -22,7 +22,7 @@ from autotune.analysis.findings import (
 )
 from autotune.analysis.unverified import unverified
 from autotune.models.factors import measurements
-from autotune.models.interval import Interval
+from autotune.models.interval import Z95, Interval
 from autotune.objectives import ladder, streams_held
 from autotune.records import LongContext, Objective, Trial
 from autotune.space import changes
@@ -82,7 +82,7 @@ def _decision(assessment: Assessment) -> tuple[Kind, Candidate, str]:
         return "unconfirmed", leader, _what_is_missing(assessment, leader)
     if faster := _unscorable_above(assessment, baseline):
         return "unconfirmed", faster, f"It passed the checks, but {_UNSCORABLE}"
-    if any(_looks_faster(assessment, rival) for rival in rivals):
+    if any(_looks_faster(assessment, rival) and not _is_likely_sound(assessment, rival) for rival in rivals):
         return "unconfirmed", baseline, "Faster settings were found, but their quality is not known yet."
     if rivals:
         return "unconfirmed", baseline, "The boots were too noisy to tell the best rival from your recipe."
@@ -97,8 +97,13 @@ def _open_rivals(assessment: Assessment) -> list[Candidate]:
 
 def _may_lead(assessment: Assessment, candidate: Candidate) -> bool:
     """Tell whether an owner who acts on an unconfirmed verdict is likely to be no worse off."""
-    is_likely_sound = assessment.is_acceptable(candidate) or assessment.risk(candidate) < criteria.SAFE_RISK
-    return is_likely_sound and _looks_faster(assessment, candidate)
+    least_gain = assessment.gain(candidate) - Z95 * assessment.gain_error(candidate)
+    is_likely_as_fast = assessment.needs_repair or least_gain > -criteria.NOTICED_GAIN
+    return _is_likely_sound(assessment, candidate) and is_likely_as_fast and _looks_faster(assessment, candidate)
+
+
+def _is_likely_sound(assessment: Assessment, candidate: Candidate) -> bool:
+    return assessment.is_acceptable(candidate) or assessment.risk(candidate) < criteria.SAFE_RISK
 
 
 def _looks_faster(assessment: Assessment, candidate: Candidate) -> bool:

@@ -17,7 +17,7 @@ from autotune.models.encoding import DRAFTER_PREFIX, Encoding
 from autotune.models.memo import Floats, Ints
 from autotune.models.mixed import Group, fit_terms, ratio_deviations
 from autotune.models.regression import Shape
-from autotune.space import TOKENS, Settings
+from autotune.space import TOKENS, Settings, looks_up
 
 # The model is of the log of the accepted tokens per step. This is added first, so that none at all has a logarithm.
 FLOOR = 0.1
@@ -87,7 +87,7 @@ class Acceptance:
         """Set the method's expected yield at each count, and return the prior spreads of its terms."""
         every = np.arange(1, self.drafting.longest + 1)
         if not observed:
-            is_lookup = "ngram" in self.drafting.names[method]
+            is_lookup = looks_up(self.drafting.names[method])
             first = priors.LOOKUP_FIRST_ACCEPTANCE if is_lookup else priors.FIRST_ACCEPTANCE
             self._yields[method, 1:] = (first * priors.ACCEPTANCE_DECAY ** (every - 1)).cumsum()
             self._slopes[method, 1:] = np.log(every / USUAL_COUNT)

@@ -21,7 +21,7 @@ from autotune.models import priors
 from autotune.models.acceptance import Drafts
 from autotune.models.figures import CellKey, grouped, settings_key, speed_in
 from autotune.models.memo import Floats, per_record
-from autotune.models.mixed import Group, Posterior, fit_levels, ratio_deviations
+from autotune.models.mixed import Group, Posterior, fit_free_terms, fit_levels, ratio_deviations
 from autotune.records import Sample, Speed, Trial
 
 _REQUEST_TOKENS = 32  # a request's own overhead, as prompt tokens, so that a whole cache hit still takes some time
@@ -194,49 +194,41 @@ class Factors:
         ignored = self._ignored.get(settings_key(trial), ())
         return [totals for totals in boot if totals.number not in ignored] or boot
 
+    def _drafts_in(self, *, timed: bool, wide: bool) -> dict[str, Drafts]:
+        """Return the drafting of each settings, by its key, in its timed turns, its wide batches or both."""
+        found = {}
+        places = range(len(self.trials)) if self.counts_steps else ()
+        for key, own in grouped(places, lambda at: settings_key(self.trials[at])).items():
+            first, sides = self.trials[own[0]], [measurements(self.trials[at], self._cell) for at in own]
+            speeds = [speed for side in sides for speed in timed * side[0] + wide * side[1]]
+            counted = [totals for speed in speeds for totals in totals_of(speed) if totals.steps]
+            # A second boot tends to write the same replies, so a conversation counts once however often it ran.
+            if once := list({totals.number: totals for totals in self._not_ignored(first, counted)}.values()):
+                found[key] = Drafts(
+                    first.settings,
+                    np.array([totals.number for totals in once]),
+                    np.array([totals.tokens for totals in once], dtype=float),
+                    np.array([totals.steps for totals in once], dtype=float),
+                    max(speeds, key=lambda speed: len(speed.samples) * bool(speed.acceptance)).acceptance,
+                )
+        return found
+
     @cached_property
     def wide_batches_agree(self) -> bool:
-        """Whether wide batches show the tokens per step of timed turns, as far as the two samples of text can tell."""
-        differences, timed_texts, wide_texts = [], set[int](), set[int]()
-        for timed, wide in zip(self.timed, self._wide, strict=True):
-            if not self.counts_steps or not wide or not all(totals.steps for totals in wide):
-                continue
-            own, other = _tokens_per_step(timed), _tokens_per_step(wide)
-            if max(own, other) > 1:
-                differences.append(math.log(own / other))
-                timed_texts.update(totals.number for totals in timed)
-                wide_texts.update(totals.number for totals in wide)
-        if not differences:
+        """Whether wide batches show the tokens per step of timed turns, as far as the samples of text can tell."""
+        timed, wide = self._drafts_in(timed=True, wide=False), self._drafts_in(timed=False, wide=True)
+        keys = [key for key in timed if timed[key].accepted_per_step or (key in wide and wide[key].accepted_per_step)]
+        rows = [(key, side) for side in (timed, wide) for key in keys if key in side]
+        design = np.array([[*(key == other for other in keys), side is wide] for key, side in rows])
+        if len(rows) == len(keys):
             return True
-        error = priors.DECODING_ON_TEXT.between * math.sqrt(1 / len(timed_texts) + 1 / len(wide_texts))
-        return bool(abs(np.mean(differences)) < priors.DISAGREEMENT * error)
+        fit = fit_free_terms(design, [side[key].as_group() for key, side in rows], priors.ACCEPTANCE_ON_TEXT)
+        return bool(abs(fit.mean[-1]) < priors.DISAGREEMENT * math.sqrt(fit.covariance[-1, -1]))
 
     @cached_property
     def drafts(self) -> dict[str, Drafts]:
         """The drafting of each settings over all its boots, by its key; empty if steps were not counted."""
-        found = {}
-        places = range(len(self.trials)) if self.counts_steps else ()
-        for key, own in grouped(places, lambda at: settings_key(self.trials[at])).items():
-            first = self.trials[own[0]]
-            counted = [totals for at in own for totals in self.timed[at]]
-            speeds = [speed for at in own for speed in measurements(self.trials[at], self._cell)[0]]
-            if self.wide_batches_agree:
-                counted += [totals for at in own for totals in self._wide[at] if totals.steps]
-                speeds += [speed for at in own for speed in measurements(self.trials[at], self._cell)[1]]
-            # A second boot tends to write the same replies, so a conversation counts once however often it ran.
-            once = list({totals.number: totals for totals in self._not_ignored(first, counted)}.values())
-            found[key] = Drafts(
-                first.settings,
-                np.array([totals.number for totals in once]),
-                np.array([totals.tokens for totals in once], dtype=float),
-                np.array([totals.steps for totals in once], dtype=float),
-                max(speeds, key=lambda speed: len(speed.samples) * bool(speed.acceptance)).acceptance,
-            )
-        return found
-
-
-def _tokens_per_step(conversations: Sequence[Totals]) -> float:
-    return sum(totals.tokens for totals in conversations) / sum(totals.steps or 0.0 for totals in conversations)
+        return self._drafts_in(timed=True, wide=self.wide_batches_agree)
 
 
 def _unit_times(boots: Sequence[Sequence[tuple[int, float, float]]], prior: priors.TextPrior) -> Posterior:

@@ -49,9 +49,14 @@ class Posterior:
 
 def fit_terms(design: Floats, groups: Sequence[Group], prior: TextPrior) -> Posterior:
     """Fit terms that have standard normal priors, by generalised least squares. `design` has a row for each group."""
+    mean, covariance = np.zeros(design.shape[1]), np.eye(design.shape[1])
+    if len(used := np.flatnonzero(design.any(axis=0))):  # a term that no group has keeps its prior
+        mean[used], covariance[np.ix_(used, used)] = _fitted(design[:, used], groups, prior)
+    return Posterior(mean, covariance)
+
+
+def _fitted(design: Floats, groups: Sequence[Group], prior: TextPrior) -> tuple[Floats, Floats]:
     size = design.shape[1]
-    if not groups:
-        return Posterior(np.zeros(size), np.eye(size))
     owners = np.repeat(np.arange(len(groups)), [len(group.values) for group in groups])
     _, texts = np.unique(np.concatenate([group.conversations for group in groups]), return_inverse=True)
     values = np.concatenate([group.values for group in groups])
@@ -79,12 +84,17 @@ def fit_terms(design: Floats, groups: Sequence[Group], prior: TextPrior) -> Post
         residuals = values - levels[owners] - effects[texts]
         between = _pooled(effects @ effects, effect_freedom, prior.between)
         residual = _pooled(weights @ residuals**2, residual_freedom, prior.residual)
-    return Posterior(mean, covariance)
+    return mean, covariance
 
 
 def fit_levels(groups: Sequence[Group], prior: TextPrior) -> Posterior:
     """Fit a free level for each group: its figure on the average conversation."""
-    scaled = fit_terms(_FREE_LEVEL * np.eye(len(groups)), groups, prior)
+    return fit_free_terms(np.eye(len(groups)), groups, prior)
+
+
+def fit_free_terms(design: Floats, groups: Sequence[Group], prior: TextPrior) -> Posterior:
+    """Fit terms that are left to the data."""
+    scaled = fit_terms(_FREE_LEVEL * design, groups, prior)
     # The variances are themselves estimates, which widens the errors much as Student's t does.
     freedom = len({number for group in groups for number in group.conversations.tolist()}) + priors.TEXT_PRIOR_WEIGHT
     return Posterior(_FREE_LEVEL * scaled.mean, _FREE_LEVEL**2 * scaled.covariance * (1 + 3 / freedom))

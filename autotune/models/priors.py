@@ -62,6 +62,7 @@ LEAST_QUALITY_UNIT, QUALITY_NOISE_SHARE = 0.1, 0.1
 VARIANCE_WEIGHT = 1.5  # observations that a prior variance is worth: few, so that one large effect is believed
 PAIR_SHARE = 0.12  # an interaction's variance over its two knobs': about a third of their size
 REMAINDER_SHARE = 1 / 6  # of `effect`, for what belongs to one settings alone
+SURPRISE = 3.0  # a factor on the error of a prediction, where the models have the wrong shape
 SCALE_REACH = 0.35  # of a numeric knob's range, over which its values behave alike
 METHOD_LIKENESS = 0.7  # the correlation of two speculative methods, which both differ from none
 
@@ -78,6 +79,7 @@ STEP_ON_TEXT, PREFILL_ON_TEXT = TextPrior(0.03, 0.01), TextPrior(0.1, 0.02)
 ACCEPTANCE_ON_TEXT, DECODING_ON_TEXT = TextPrior(0.25, 0.18), TextPrior(0.15, 0.1)
 GAIN_ON_TEXT = 0.2  # of a log gain itself, between conversations of different shapes, until several show it; a guess
 GAIN_MISFIT = 0.025  # of a log gain, for what a turn costs beyond its factors; a guess
+DRAFTS_OF_A_BOOT = 0.04  # the error in tokens per step that a search trial's dozen or so turns leave
 USUAL_REPLY_TOKENS = 200  # for which the residual of acceptance is given
 TEXT_PRIOR_WEIGHT = 3.0  # conversations that each of these priors is worth
 DISAGREEMENT = 3.0  # standard errors by which measured turns must differ from an estimate to overrule it

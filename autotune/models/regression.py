@@ -57,7 +57,7 @@ class Fit:
         self._pairs = self._prior_pairs()
         self._learn()
 
-    @property
+    @cached_property
     def boot_noise(self) -> Noise:
         """The variance between boots that the knobs do not explain, and how many boots' worth of evidence it has."""
         variance = float(self._rest[1])

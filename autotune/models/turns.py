@@ -129,11 +129,12 @@ class TurnModel:
         """Predict each row's log gain over the one row `anchor`, with its cache hits and without them."""
         rows, traffic = np.vstack([anchor, codes]), self._traffic
         prefill, prefill_error = self._prefill.against(rows, anchor)
-        token, token_error = self._step.against(rows, anchor)
+        token, step_error = self._step.against(rows, anchor)
+        drafts_error = np.zeros(len(rows))
         token = token + self._step.level(anchor)
         if self._counts_steps:
             token = token - self.acceptance.mean(rows)
-            token_error = np.hypot(token_error, self.acceptance.against(rows, anchor)[1])
+            drafts_error = self.acceptance.against(rows, anchor)[1]
         prompt_token_s = np.exp(self._prefill.level(anchor) + prefill)
         decode_s = traffic.mean_reply_tokens * np.exp(token)
 
@@ -144,5 +145,9 @@ class TurnModel:
         )
         at_anchor = miss[0] * cold[0, 0] + (1 - miss[0]) * warm[0, 0]
         gains, by_prefill, by_decode = np.stack([warm, cold], axis=1)[..., 1:]
-        errors = np.hypot(by_prefill * prefill_error[1:], by_decode * token_error[1:])
-        return Prediction(np.array([1 - miss[1:], miss[1:]]), gains - at_anchor, np.maximum(errors, 1e-6))
+        variances = np.array([prefill_error, step_error, drafts_error])[:, None, 1:] ** 2
+        parts = np.array([by_prefill, by_decode, by_decode]) ** 2 * variances
+        noises = [self._prefill.boot_noise.variance, self._step.boot_noise.variance, priors.DRAFTS_OF_A_BOOT**2]
+        resolved = variances / (variances + np.array(noises)[:, None, None])
+        errors, resolvable = (np.sqrt((parts * share).sum(axis=0)).clip(1e-6) for share in (1.0, resolved))
+        return Prediction(np.array([1 - miss[1:], miss[1:]]), gains - at_anchor, errors, resolvable)

@@ -9,6 +9,11 @@ from autotune.records import Study
 from autotune.search import policy
 
 
+def relative_cost(streams: int) -> float:
+    """Return the time of a batch of so many conversations, in that of one."""
+    return 1 + policy.STREAM_COST * (streams - 1)
+
+
 class Budget:
     """The nearest of a study's limits: its time, its number of trials and the wall clock."""
 

@@ -19,6 +19,21 @@ def suite_s(assessment: Assessment, budget: Budget, candidate: Candidate) -> flo
     return share * len(scoring.items) * budget.costs.item_s(candidate.measured[-1].speed)
 
 
+def should_run_suite_early(*, risk: float, remaining_s: float, suite_s: float) -> bool:
+    """Tell whether a leader's suite is expected to save more search time than it costs."""
+    expected_waste_s = policy.WASTED_SHARE * risk * remaining_s
+    return expected_waste_s > suite_s
+
+
+def early_pass(assessment: Assessment, budget: Budget) -> Proposal | None:
+    """Return a boot for the suite, where a pass has left the leader in such doubt that the search cannot go on well."""
+    for leader in filter(assessment.scoring.has_passed, assessment.challengers[:1]):
+        cost_s = budget.costs.trial_s + suite_s(assessment, budget, assessment.scoring.standard)
+        if should_run_suite_early(risk=assessment.risk(leader), remaining_s=budget.left_s, suite_s=cost_s):
+            return _for_quality(assessment, budget, leader)
+    return None
+
+
 def leaves_room(assessment: Assessment, budget: Budget, searches: int) -> bool:
     """Tell whether confirmation would still fit after so many more search trials, which may find a new finalist."""
     fresh = budget.planned_fresh
@@ -39,7 +54,8 @@ def next_confirmation(assessment: Assessment, budget: Budget) -> Proposal | None
 
     # Changing the finalist costs a suite and a soak, which a tie is not worth.
     def priority(rival: Candidate) -> float:
-        return assessment.net_gain(rival) + policy.TIE * bool(assessment.fresh_boots(rival))
+        is_under_way = assessment.scoring.has_passed(rival) + bool(assessment.fresh_boots(rival))
+        return assessment.net_gain(rival) + policy.TIE * is_under_way
 
     for finalist in sorted(assessment.challengers, key=priority, reverse=True):
         if assessment.fresh_boots(finalist):

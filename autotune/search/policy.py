@@ -22,10 +22,9 @@ POSITIONS, QUICK_POSITIONS = 4000, 1000  # the error of fp8 KV's divergence was 
 # Streams of a wide batch. Beyond the second, a step slows nearly in proportion, and a conversation gets no cheaper.
 WIDTHS = (4, 8)
 STREAM_COST = 0.4  # of one conversation's time, for each further stream of a batch
-SEARCH_FURTHER_S = 40.0  # for a search trial that drafts and may be the best
-FRESH_SHARE = 0.025  # for a fresh boot; the baseline's first boot gets half of that
+FRESH_SHARE = 0.025  # for a fresh boot. The baseline's first gets half of that, and a promising search a fifth
 # Conversations for a fresh boot. With drafts, one is worth an error of about 14%. Without, they show the mean turn.
-FRESH_DRAFTED, FRESH_UNDRAFTED, FEWEST_FRESH = 64, 12, 4
+FRESH_DRAFTED, FRESH_UNDRAFTED, FEWEST_FRESH = 96, 12, 4
 
 # ---- Load
 
@@ -47,9 +46,12 @@ TIE = 0.01  # in log speed, within which two settings both lead
 # ---- The search
 
 SHORTLIST_CLIMBS, MUTANTS, RANDOM_STARTS = 2, 80, 60  # how widely a proposal looks; more changed nothing but its cost
-RULED_OUT = 0.3  # a chance of surviving under which settings are never booted; at 0.1 one crash came four times
+RULED_OUT = 0.15  # a chance of surviving under which settings are never booted, whatever they might gain
 # Expected improvements, in log speed, under which confirmation comes first, and under which no boot is worth its time.
 LITTLE_TO_LEARN, NOTHING_TO_LEARN = 1.5e-3, 2e-4
+# The weight that the search gives to being wrong about the shape of the effects grows by this with each trial. A short
+# study does better to trust its models, and a long one to test them.
+DOUBT, MOST_DOUBT = 0.003, 0.2
 SECOND_LOOK_COST = 2.0  # in search trials, of booting settings again with the suite
 TRADE_OFF_TURN = 3  # every third search trial serves another objective or cell, if there are any
 NEAR_COPY = 0.6  # of what a trial in flight will show, that settings one change away would show again
@@ -64,7 +66,7 @@ ASKS, POPULATION = 12, 12  # for Optuna's own samplers: tries for new settings, 
 TRIALS_FOR_FRESH, TIMED_TRIALS_FOR_FRESH = (5, 6, 10, 16), (4, 28, 44, 70)
 SMALL_GAINS = (0.2, 0.1)  # in log speed: one more is kept back for each that the leader is below
 WANTED_MARGIN = 1.03  # spare time buys fresh boots until the interval is this narrow
-SPARE_FRESH = 4  # the most in a study for precision alone, or for a gain that nobody would notice
+SPARE_FRESH = 5  # the most in a study for precision alone, or for a gain that nobody would notice
 MOST_RESERVED = 0.5  # for confirmation
 BASELINE_FAILURES = 2  # after which the baseline is not booted again
 COMPARISON_ROUNDS = 3  # one to introduce the recipes, and two to confirm

@@ -19,19 +19,13 @@ from autotune.models.quality import Scores, paired
 from autotune.records import Item, Study, Trial
 from autotune.search import policy
 from autotune.search.budget import Budget
-from autotune.search.confirmation import suite_s
+from autotune.search.confirmation import should_run_suite_early, suite_s
 from autotune.space import holds
 
 
 def shuffled(study: Study, names: Sequence[str]) -> list[str]:
     """Put items in the study's one order, so that any part of a pass is a fair sample and is paired with others."""
     return random.Random(study.goal.seed).sample(sorted(names), len(names))
-
-
-def should_run_suite_early(*, risk: float, remaining_s: float, suite_s: float) -> bool:
-    """Tell whether a leader's suite is expected to save more search time than it costs."""
-    expected_waste_s = policy.WASTED_SHARE * risk * remaining_s
-    return expected_waste_s > suite_s
 
 
 class Race:
@@ -80,18 +74,20 @@ class Race:
     @property
     def is_finalist(self) -> bool:
         """Whether this boot should be soaked and swept, if its settings have not been."""
-        if self._trial.purpose == "search" or self._candidate is self._evidence.baseline or not self._is_sound:
+        assessment, candidate = self.assessment, self._candidate
+        if candidate is self._evidence.baseline or not self._is_sound:
             return False
-        assessment = self.assessment
-        is_suspect = self._trial.purpose == "repeat" and assessment.endurance(self._candidate) < 1 / 2
-        return self._runs_everything or is_suspect or self._candidate in assessment.challengers
+        # Settings whose relatives failed under load are of use only once they have stood it themselves.
+        is_suspect = assessment.endurance(candidate) < 1 / 2
+        if self._trial.purpose == "search":
+            return is_suspect and all(assessment.gain(candidate) >= assessment.gain(c) for c in assessment.contenders)
+        return self._runs_everything or is_suspect or candidate in assessment.challengers
 
     # ---- The suite
 
     @property
-    def suite_s(self) -> float:
-        """The time that this boot is expected to need for the suite."""
-        return suite_s(self.assessment, self.budget, self._candidate) if self.next_items() else 0.0
+    def lacks_a_pass(self) -> bool:
+        return not self._scoring.has_passed(self._candidate)
 
     def next_items(self) -> list[str]:
         """Return the items to run before deciding again, or none when this boot has run enough."""

@@ -15,7 +15,7 @@ from autotune.records import PROBE_REVISION, Study, Trial
 from autotune.search import policy
 from autotune.search.acquisition import second_look
 from autotune.search.budget import Budget
-from autotune.search.confirmation import leaves_room, next_confirmation
+from autotune.search.confirmation import early_pass, leaves_room, next_confirmation
 from autotune.search.earlier import favourites
 from autotune.search.proposal import Ask, Proposal, Wait
 from autotune.search.samplers import has_proposal
@@ -97,6 +97,7 @@ def _tuning(assessment: Assessment, budget: Budget, here: list[Trial]) -> Iterat
     if here[-1].purpose == "confirmation" and not flying:
         yield next_confirmation(assessment, budget)
     if leaves_room(assessment, budget, 1):
+        yield None if flying else early_pass(assessment, budget)
         yield from _searches(assessment, budget)
     # The finalist is chosen once every trial is in, and each of its boots decides whether it needs another.
     if flying:
@@ -148,9 +149,8 @@ def _disturbed(assessment: Assessment, last: Trial) -> Proposal | None:
 def _most_gainful(assessment: Assessment, budget: Budget) -> Step:
     """Ask for new settings, unless a second look at booted ones is expected to gain more for its cost."""
     again = second_look(assessment) if leaves_room(assessment, budget, math.ceil(policy.SECOND_LOOK_COST)) else None
-    if not again or again.gain / policy.SECOND_LOOK_COST < policy.NOTHING_TO_LEARN:
-        return _sampled(assessment, policy.NOTHING_TO_LEARN)
-    return _sampled(assessment, again.gain / policy.SECOND_LOOK_COST) or Proposal(again.settings, "repeat")
+    step, gain = again if again and again[1] > policy.NOTHING_TO_LEARN else (None, policy.NOTHING_TO_LEARN)
+    return _sampled(assessment, gain) or step
 
 
 def _sampled(assessment: Assessment, least_gain: float) -> Ask | None:

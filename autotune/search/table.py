@@ -40,8 +40,9 @@ def next_gap(assessment: Assessment) -> Proposal | None:
                 return step
         elif having and all(_lacks_quality(assessment, candidate, knob, value) for candidate in having):
             fresh = [candidate for candidate in having if all(trial.purpose != "repeat" for trial in candidate.boots)]
-            if len(fresh) == len(having):
-                return Proposal(max(fresh, key=assessment.net_gain).settings, "repeat")
+            best = max(having, key=assessment.net_gain)
+            if len(fresh) == len(having) and assessment.endurance(best) >= 1 / 2:
+                return Proposal(best.settings, "repeat")
     return None
 
 

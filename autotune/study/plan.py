@@ -27,7 +27,7 @@ from autotune.study.setup import NewStudy, distinct_launches, launch_of, with_it
 _BOOT_S = {"llama_cpp": 30.0}
 _USUAL_BOOT_S = 300.0
 _LEAST_BOOT_S = 90.0  # vLLM took 53 to 119 s with a 135M model on an H100
-_SPEED_S = policy.PROBE_S + policy.SEARCH_FURTHER_S / 2  # only promising trials get further conversations
+_SPEED_S = 2 * policy.PROBE_S  # only promising trials get further conversations
 _CHECKS_S = 45.0
 _SUITE_S = 300.0  # with its items side by side
 _FINAL_PROBES_S = 420.0  # a finalist's new conversations, long contexts, other loads and soak

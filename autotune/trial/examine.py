@@ -72,17 +72,15 @@ class _Examination:
         if self._trial.purpose == "confirmation" and not self._running.is_baseline:
             examine_long_context(self._running)
         race = self._running.race()
+        if self._trial.purpose == "confirmation" and not self._running.is_baseline and race.lacks_a_pass:
+            race = self._suite(race, most_rounds=1)  # a pass is of no use in part, while what follows can be cut short
         send_further(self._running, race)
         if self._trial.further:
             self._running.note_disturbance()
             race = self._running.race()
         if failure := self._corruption() or self._under_load(race):
             return failure
-        suite = self._study.suite
-        while suite and (names := race.next_items()):
-            if not run_items(self._running, suite, names, should_stop=race.is_lost):
-                break
-            race = self._running.race()
+        self._suite(race)
         if self._trial.purpose == "baseline" or self._trial.soaked:
             self._sweep()
         return self._corruption()
@@ -138,13 +136,13 @@ class _Examination:
         running = self._running
         if any(trial.soaked for trial in self._earlier):
             return None
-        if running.left_s < self._costs.checks_s + policy.SHORTEST_BATCH_S:
+        if running.left_s < running.shortest_soak_s:
             return None
         is_finalist = race.is_finalist
         if is_finalist:
             # Wide batches have overlapped too, but only the soak has long prompts that share a prefix.
             missing = policy.SOAK_REPLIES - flaws.overlapping_replies([self._trial])
-            self._load(max(missing, policy.REFERENCE_REPLIES), kept_s=race.suite_s)
+            self._load(max(missing, policy.REFERENCE_REPLIES))
         if self._may_fail and not self._corruption() and flaws.is_suspect([self._trial], self._references()):
             self._load(policy.SOAK_REPLIES)
         if (failure := self._corruption()) or not is_finalist:
@@ -152,10 +150,10 @@ class _Examination:
         running.note(soaked=True)
         return self._checks(after_soak=True)
 
-    def _load(self, replies: int, *, kept_s: float = 0.0) -> None:
+    def _load(self, replies: int) -> None:
         aim_s = self._running.budget.soak_s * min(1.0, 2 * replies / policy.SOAK_REPLIES)
         with self._running.phase("soak"):
-            self._speeds.load(replies, min(aim_s, self._running.left_s - kept_s))
+            self._speeds.load(replies, aim_s)
 
     # ---- Checks and quality
 
@@ -168,6 +166,15 @@ class _Examination:
         names = ", ".join(check.name for check in failed)
         cause = f"failed the {names} check{'s' * (len(failed) > 1)}{' after the soak' * after_soak}"
         return Failure(cause, "probe", lines=tuple(f"{check.name}: {check.detail}" for check in failed if check.detail))
+
+    def _suite(self, race: Race, most_rounds: float = math.inf) -> Race:
+        """Run the items that racing asks for, and return the race as it then stands."""
+        suite, rounds = self._study.suite, 0
+        while suite and rounds < most_rounds and (names := race.next_items()):
+            if not run_items(self._running, suite, names, should_stop=race.is_lost):
+                break
+            race, rounds = self._running.race(), rounds + 1
+        return race
 
     def _divergence(self) -> None:
         """Read the divergence once for each settings, since a second boot reads the same."""

@@ -14,7 +14,9 @@ from autotune.models.figures import grouped
 from autotune.objectives import OBJECTIVES
 from autotune.records import Speed
 from autotune.search import conversations, policy
+from autotune.search.budget import relative_cost
 from autotune.search.racing import Race
+from autotune.space import METHOD, looks_up
 from autotune.trial.running_trial import RunningTrial
 from autotune.trial.speeds import batch_limit_s
 
@@ -29,13 +31,13 @@ def send_further(running: RunningTrial, race: Race) -> None:
     width = _width(running, race, common_s, aim_s)
     widths = itertools.chain([cell.concurrency] * (trial.purpose == "confirmation"), itertools.repeat(width))
     numbers = conversations.further(running.study, trial, cell)
-    kept_s = 2 * running.budget.costs.checks_s + (race.suite_s if race.is_finalist else 0.0)
+    kept_s = running.budget.costs.checks_s + (running.shortest_soak_s if race.is_finalist else 0.0)
 
     batches: list[Speed] = []
     started, sent = running.now(), 0
     with running.phase("speed", "further"):
         for streams in widths:
-            batch_s = common_s * _relative_cost(streams) / _relative_cost(cell.concurrency)
+            batch_s = common_s * relative_cost(streams) / relative_cost(cell.concurrency)
             is_enough = sent >= wanted or (sent >= policy.FEWEST_FRESH and running.now() - started + batch_s > aim_s)
             chosen = [] if is_enough else list(itertools.islice(numbers, streams))
             # A batch of the deciding width is timed, so it must be full. A wide one need only differ from that.
@@ -59,9 +61,9 @@ def _allowance(running: RunningTrial, race: Race) -> tuple[int, float]:
     if trial.purpose == "confirmation":
         return policy.FRESH_DRAFTED if varies_with_text else policy.FRESH_UNDRAFTED, budget.fresh_s
     if varies_with_text and trial.purpose in ("baseline", "try"):
-        return policy.FRESH_DRAFTED // 2, race.budget.fresh_s / 2
+        return policy.FRESH_DRAFTED // 3, race.budget.fresh_s / 2
     if varies_with_text and trial.purpose == "search" and race.may_be_best:
-        return policy.WIDTHS[-1], policy.QUICK_PROBE_S if running.study.probes.quick else policy.SEARCH_FURTHER_S
+        return policy.FRESH_DRAFTED // 6, policy.QUICK_PROBE_S if running.study.probes.quick else budget.fresh_s / 5
     return 0, 0.0
 
 
@@ -70,14 +72,11 @@ def _width(running: RunningTrial, race: Race, common_s: float, aim_s: float) -> 
     speed, boot, factors = running.trial.speeds[0], running.trial.boot, race.assessment.timing.factors()
     if not boot or not boot.seats or boot.drafts_by_batch_size or not factors.counts_steps:
         return speed.concurrency
-    if not factors.wide_batches_agree:
+    # A look-up drafts in some steps only, so its step time varies with the text too, and has to be timed on it.
+    if looks_up(str(running.trial.settings.get(METHOD))) or not factors.wide_batches_agree:
         return speed.concurrency
     narrow, wide = policy.WIDTHS
-    fits_in_time = common_s * _relative_cost(wide) / _relative_cost(speed.concurrency) < aim_s
+    fits_in_time = common_s * relative_cost(wide) / relative_cost(speed.concurrency) < aim_s
     longest = max((sample.prompt_tokens or 0) + (sample.completion_tokens or 0) for sample in speed.samples)
     in_pool = boot.kv_capacity_tokens // (2 * longest) if boot.kv_capacity_tokens and longest else wide
     return max(speed.concurrency, min(wide if fits_in_time else narrow, boot.seats, in_pool))
-
-
-def _relative_cost(streams: int) -> float:
-    return 1 + policy.STREAM_COST * (streams - 1)

@@ -11,7 +11,8 @@ from typing import Any
 from autotune.analysis.revisions import at_revision
 from autotune.models.figures import settings_key
 from autotune.records import HostReadings, Study, Trial
-from autotune.search.budget import Budget
+from autotune.search import policy
+from autotune.search.budget import Budget, relative_cost
 from autotune.search.racing import Race
 from autotune.space import key_of
 from autotune.trial.seams import Clock, Server
@@ -40,6 +41,12 @@ class RunningTrial:
     @property
     def left_s(self) -> float:
         return self._deadline - self.now()
+
+    @property
+    def shortest_soak_s(self) -> float:
+        """The time for one batch of the soak, and for the checks after it."""
+        batch_s = relative_cost(policy.SOAK_STREAMS) * self.trial.spent_s.get("speed", 0.0)
+        return self.budget.costs.checks_s + max(policy.SHORTEST_BATCH_S, min(batch_s, self.budget.soak_s))
 
     def note(self, **measured: Any) -> None:
         """Set these fields of the trial, without saving it."""

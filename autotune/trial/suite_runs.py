@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from autotune.models.figures import grouped, settings_key
 from autotune.records import Item, Suite
 from autotune.search import policy
+from autotune.search.budget import relative_cost
 from autotune.search.conversations import in_batches
 from autotune.trial.running_trial import RunningTrial
 
@@ -35,16 +36,16 @@ def run_items(
     by_variant = grouped(names, lambda name: 0 if suite.geometric else runs[name])
     width, done = suite_width(running), list[Item]()
     batches = [(variant, batch) for variant, alike in by_variant.items() for batch in in_batches(alike, width)]
-    batch_s = min(width, len(names)) * running.budget.costs.item_s(running.trial.speed)
+    full_batch_s = width * running.budget.costs.item_s(running.trial.speed)
     stop_at = running.now() + min(within_s, running.left_s)
     with running.phase("suite"):
         for variant, batch in batches:
-            started = running.now()
-            if started + _MARGIN * batch_s >= stop_at or (done and should_stop(done)):
+            started, share = running.now(), relative_cost(len(batch)) / relative_cost(width)
+            if started + _MARGIN * share * full_batch_s >= stop_at or (done and should_stop(done)):
                 break
-            took_before_s = batch_s if done else 0.0
+            took_before_s = full_batch_s if done else 0.0
             done += running.probes.items(suite, batch, variant)
-            batch_s = max(took_before_s, running.now() - started)
+            full_batch_s = max(took_before_s, (running.now() - started) / share)
             running.progress(len(done), len(names))
         running.note(items=(*running.trial.items, *done))
     return bool(done)

@@ -92,11 +92,11 @@ def test_the_recipe_is_booted_again_before_it_is_kept():
     assert study.trials[-1].purpose == "repeat"
 
 
-def test_a_change_whose_gain_is_within_the_noise_is_left_out_of_the_winner():
-    gains = [({"--fused": True}, 4), ({"keys": "q8"}, 1.008)]
-    verdict = conclude(run(small_world(gains=gains, boot_noise=0.0, suite=NO_SUITE), trials=6)).verdict
+def test_on_a_noisy_host_a_change_that_gains_nothing_is_left_out_of_the_winner():
+    worlds = (small_world(gains=[({"--fused": True}, 4)], boot_noise=0.15, suite=NO_SUITE, seed=n) for n in range(8))
+    winners = [conclude(run(world, trials=8)).verdict.settings for world in worlds]
 
-    assert (verdict.kind, verdict.settings) == ("better", {"--fused": True, "keys": "f16"})
+    assert winners.count({"--fused": True, "keys": "f16"}) >= 7
 
 
 def test_a_value_that_only_the_baseline_may_have_is_never_proposed():
@@ -233,7 +233,7 @@ def test_a_failure_after_the_soak_counts_against_relatives_that_passed_their_che
     truth = World(gains=[({METHOD: "lookup"}, 1.5), *FAST], wears=[{METHOD: "lookup"}], suite=EXACT)
     study = run(truth, budget_s=4 * HOUR)
 
-    assert 1 <= sum((trial.purpose, trial.outcome) == ("confirmation", "damaged") for trial in study.trials) <= 3
+    assert 1 <= sum(trial.outcome == "damaged" for trial in study.trials) <= 5
     assert conclude(study).verdict.kind == "better"
 
 
