@@ -19,7 +19,7 @@ from autotune.recipes.programs import PYTHON_MODULE, Program
 from autotune.records import Boot, ModelFacts
 from autotune.space import METHOD, NO_SPECULATION, PREFIX_CACHING, TOKENS, Settings, Value
 
-_NO_CACHE = "--disable-radix-cache"
+_NO_CACHE, _NO_OVERLAP = "--disable-radix-cache", "--disable-overlap-schedule"
 _ALGORITHM = "--speculative-algorithm"
 _DRAFTER = "--speculative-draft-model-path"
 _STEPS, _TOPK, _DRAFT_TOKENS = "--speculative-num-steps", "--speculative-eagle-topk", "--speculative-num-draft-tokens"
@@ -132,6 +132,8 @@ class Sglang(TorchEngine):
                 arguments.set(_STRATEGY, "no_buffer")
         elif self.speculation(edited) and must_choose and not buffered:
             arguments.set(_OLD_STRATEGY, "extra_buffer")
+        elif strategy == "no_buffer" and not (self._has_old_strategy(launch) or arguments.switch(_NO_OVERLAP)):
+            arguments.remove(_STRATEGY)  # with the cache, it is refused beside the overlap scheduler
         return arguments.launch()
 
     def _has_old_strategy(self, launch: Launch) -> bool:

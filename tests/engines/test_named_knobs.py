@@ -90,6 +90,12 @@ def test_an_alias_of_the_recipes_own_value_leaves_its_words_untouched(command, s
             {METHOD: "ngram", TOKENS: 3, "prefix_caching": True},
             "--mamba-radix-cache-strategy extra_buffer --speculative-algorithm NGRAM --speculative-num-draft-tokens 4",
         ),
+        (
+            SGLANG,
+            "--disable-radix-cache --mamba-radix-cache-strategy no_buffer --tp 1",
+            {"prefix_caching": True},
+            "--tp 1",
+        ),
         (LLAMA, "--cache-type-k q4_0", {"kv_cache_dtype": "q8_0"}, "--cache-type-k q8_0 -ctv q8_0"),
         (LLAMA, "", {"kv_cache_dtype": "q8_0/q4_0", "prefix_caching": False}, "-ctk q8_0 -ctv q4_0 --no-cache-prompt"),
         (LLAMA, "-md d.gguf --draft-max 8 -ngld 9", {METHOD: "none"}, ""),
