@@ -27,6 +27,12 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# A study on SGLang for the CPU. It needs Docker, micromamba and 4 GB of disk.
+.PHONY: test-sglang
+test-sglang: .venv/.dev
+	.ci/install-sglang $(CURDIR)/.venv-sglang
+	AUTOTUNE_TEST_SGLANG=$(CURDIR)/.venv-sglang $(BIN)/pytest tests/sglang
+
 # Needs uv.
 lock:
 	uv pip compile --quiet --universal --python-version 3.11 --extra dev --no-header --no-annotate \

@@ -128,7 +128,7 @@ failures:
   - match: V cache quantization requires flash_attn|quantized V cache was requested
     knobs: [kv_cache_dtype, --flash-attn]
     advice: A quantised V cache needs flash attention; set `--flash-attn on`, or keep the KV cache at f16.
-  - match: "Ninja build failed|ninja: build stopped"
+  - match: "Ninja build failed|Failed to build JIT module|ninja: build stopped"
     blame: cold
     advice: A kernel build failed, most often for lack of memory. Lower MAX_JOBS in the recipe's env.
   - match: CUDA out of memory|CUDA error. out of memory|NV_ERR_NO_MEMORY|NVRM. Out of memory|cudaMalloc failed

@@ -56,6 +56,7 @@ def test_a_boot_is_read_from_its_pages_or_from_its_log_alone(has_pages):
 @pytest.mark.parametrize(
     ("name", "cause", "knobs"),
     [
+        ("compile", "Failed to build JIT module", ()),
         ("killed-booting", KILLED, ()),
         ("killed-serving", KILLED, ()),
         ("long-context", "User-specified context_length", ("--context-length",)),
