@@ -37,6 +37,7 @@ _INCIDENTAL = {"HOSTNAME", "PWD", "OLDPWD", "SHLVL", "_", "TERM", "LS_COLORS", "
 _SET_BY_CDI = ("NVIDIA_VISIBLE_DEVICES", "NVIDIA_CTK_LIBCUDA_DIR")
 _ENGINE_SETTING = re.compile(r"(VLLM|SGLANG|LLAMA)_")
 _NAMED_FILES = 3
+_EUGRS_SCRIPT = "/workspace/exec-script.sh"  # it only starts the server, whose own command is read instead
 
 
 def read_container(name: str, host: str) -> tuple[Source, dict[str, str]]:
@@ -82,6 +83,9 @@ def _launch(container: OwnersContainer, server: ServerProcess, remover: SecretRe
     named_keys = tuple(path for path in named_key_files(server) if path in changed)
     keys = [path for path in changed if path in named_keys or is_key_file(path)]
     needed = [path for path in that_matter(changed, server) if path not in keys]
+    nodes = spanned(server.argv, has_ray=bool(container.ray))
+    if nodes > 1 and needed == [_EUGRS_SCRIPT]:  # which is no reason to copy a whole image to each worker
+        needed = []
     files = OwnFiles(
         container.name, image_name(container), new_image_name(container.name) if needed else None, named_keys
     )
@@ -93,7 +97,7 @@ def _launch(container: OwnersContainer, server: ServerProcess, remover: SecretRe
         command = _without_secrets(command, remover)
         flags = [(flag, value and _option_without_secrets(flag, value, remover)) for flag, value in flags]
     launch = container_launch(files.snapshot or files.image, command, flags)
-    if (nodes := spanned(launch.argv, has_ray=bool(container.ray))) > 1:
+    if nodes > 1:
         launch = replace(for_any_node(launch, is_one_nodes=True), nodes=nodes)
         launch = as_sparkrun_recipe(launch) if "sparkrun.cluster_id" in (container.config["Labels"] or ()) else launch
     # A trial has a log of its own, so it must not write to the file to which the owner's shell sends the server's.

@@ -43,8 +43,9 @@ def check(options: LaunchOptions, say: Callable[[str], None], *, is_new: bool = 
     if len(sizes) < max(sizes.values(), default=0):
         raise InputError(
             f"--pause: {next(iter(sizes))} is part of a server on {max(sizes.values())} nodes, which would not come "
-            "back unless all of them were paused. Nothing was stopped. Add --launcher sparkrun, which takes the hosts "
-            "of sparkrun's default cluster, or a --host for each node; and a --pause for each other container name."
+            "back unless all of them were paused. Nothing was stopped. The study's hosts must include each node: give "
+            "--launcher sparkrun for sparkrun's default cluster, or a --host for each. If the containers' names "
+            "differ, give each a --pause."
         )
     for sentence in unpaused_servers(options):
         say(sentence)
