@@ -10,7 +10,8 @@ import yaml
 from autotune.errors import InputError, ServerDied
 from autotune.hosts.agent import containers, machine
 from autotune.launch import Mod
-from autotune.launchers.sparkrun.recipe import trial_recipe
+from autotune.launchers.sparkrun.clusters import saved_clusters
+from autotune.launchers.sparkrun.recipe import docker_arguments, trial_recipe
 from tests.support.cluster import MODEST_DOCKER, NVIDIA_SMI, sparkrun_program
 from tests.support.images import need_docker
 
@@ -39,6 +40,30 @@ def test_a_trial_never_has_the_identity_of_the_owners_server(bench, sparkrun):
     assert dry_run("live", 8000) != dry_run("autotune-1-ab", 41234)
 
 
+def test_one_nodes_docker_command_becomes_a_recipe_for_all(bench, sparkrun):
+    own = ("-tp", "2", "--nnodes=2", "--node-rank", "1", "--master-addr", "192.0.2.1", "--headless")
+    env = {"VLLM_HOST_IP": "192.0.2.2", "NCCL_SOCKET_IFNAME": "eth1", "NCCL_DEBUG": "INFO"}
+    flags = (("--entrypoint", "vllm"), ("--mount", "type=bind,src=/my models,dst=/m"), ("--name", "mine"))
+    launch = bench.launch(
+        *own, image="org/image:1", style="docker", nodes=2, docker_flags=flags, shell_after=" | tee x"
+    )
+
+    recipe = trial_recipe(launch, name="trial", port=8000, env=env)
+
+    assert recipe["command"].endswith("--port 8000 -tp 2 --served-model-name trial")
+    assert (recipe["env"], recipe["executor_config"]) == ({"NCCL_DEBUG": "INFO"}, {"entrypoint": ""})
+    assert docker_arguments(launch) == ["--executor-args=--mount 'type=bind,src=/my models,dst=/m'"]
+
+
+def test_a_saved_cluster_names_this_machine_and_its_user(bench, sparkrun):
+    for words in (
+        ("one", "--hosts", "192.0.2.9", "--user", "me"),
+        ("two", "--hosts", "127.0.0.1,192.0.2.9", "--default"),
+    ):
+        subprocess.run(["sparkrun", "cluster", "create", *words], check=True, capture_output=True)
+    assert [list(cluster.hosts) for cluster in saved_clusters()] == [["local", "192.0.2.9"], ["me@192.0.2.9"]]
+
+
 def test_too_few_hosts_are_refused(bench, sparkrun):
     with pytest.raises(InputError, match="needs 2 nodes, not 1"):
         bench.open("sparkrun").prepare([bench.boxed(nodes=2)], None)
@@ -58,10 +83,13 @@ def test_sparkrun_serves_a_trial_and_it_is_stopped_by_id(bench, launcher):
     (bench.folder / "fix/run.sh").write_text("#!/bin/bash\necho patched > /tmp/by-mod\n")
     mod = Mod("mods/fix", str(bench.folder / "fix"))
     fields = {"style": "sparkrun", "mods": (mod,), "shell_before": "cat /tmp/by-mod; ls $VLLM_CACHE_ROOT; "}
+    fields["docker_flags"] = (("--mount", f"type=bind,src={bench.folder}/fix,dst=/my mods"), ("--volume", "~:/own"))
     launcher.prepare([bench.boxed(**fields)], None)
     with bench.serve(launcher, bench.boxed("--spec-method", "mtp", "--spec-tokens", "2", **fields)) as served:
         assert httpx.get(f"{served.url}/v1/models").json()["data"][0]["id"].startswith("autotune-1-")
         (container,) = need_docker().containers.list(filters={"label": f"autotune.study={bench.uid}"})
+        mounts = {mount["Destination"]: mount["Source"] for mount in container.attrs["Mounts"]}
+        assert (mounts["/my mods"], mounts["/own"]) == (f"{bench.folder}/fix", str(bench.home))
         watched = machine.family(containers.leader(container.id))
         assert any("scripted_server" in (machine.read(f"/proc/{one.pid}/cmdline") or "") for one in watched)
     assert "\npatched\n" in bench.log.read_text()
