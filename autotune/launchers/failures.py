@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from enum import IntEnum
 
 from autotune.launchers.catalogue import KnownFailure, catalogue
-from autotune.launchers.log import WORKER_LINE
+from autotune.launchers.log import WORKER_LINE, of_the_head
 
 _LONGEST_CAUSE = 240
 _LONGEST_LINE = 600
@@ -99,7 +99,7 @@ def diagnose_nodes(log: str, nodes: int) -> list[Diagnosis]:
     """Return what each node's own lines of a trial's log say, the head's first."""
     marked = WORKER_LINE.findall(log)
     workers = ("".join(line for whose, line in marked if int(whose) == rank) for rank in range(1, nodes))
-    return list(map(diagnose, (WORKER_LINE.sub("", log), *workers)))
+    return list(map(diagnose, (of_the_head(log), *workers)))
 
 
 def diagnose(log: str) -> Diagnosis:

@@ -20,6 +20,11 @@ WORKER_LINE = re.compile(r"^\[worker (\d+)\] (.*\n?)", re.MULTILINE)
 _CONTROLS = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")
 
 
+def of_the_head(log: str) -> str:
+    """Return a trial's log without the workers' lines."""
+    return WORKER_LINE.sub("", log)
+
+
 class Log:
     """A trial's log file. Safe to share between threads. The head is on disk at once, and the tail on `close`."""
 

@@ -23,7 +23,7 @@ from autotune.launchers.backend import GRACE_S, Attempt, Backend, Ending, HookFa
 from autotune.launchers.boot_deadline import BootDeadline
 from autotune.launchers.failures import diagnose_nodes
 from autotune.launchers.interrupts import uninterrupted
-from autotune.launchers.log import Log
+from autotune.launchers.log import Log, of_the_head
 from autotune.launchers.post_mortem import GaveUp, NodeState, PostMortem
 from autotune.records import Boot, HostReadings
 
@@ -74,7 +74,7 @@ class Served:
         """What the server has said of itself so far."""
         if not self._ended.is_set():
             self._deployment.copy_log()
-        log = self._boot_log + self._log.text(self._since)
+        log = of_the_head(self._boot_log + self._log.text(self._since))  # or each node's times would be added up
         return self._engine.read_boot(self._launch, seconds=self._boot_s or 0.0, log=log, pages=self._pages)
 
     def readings(self) -> HostReadings:

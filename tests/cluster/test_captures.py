@@ -5,11 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from autotune.engines import engine_for
 from autotune.errors import HostUnavailable, ServerFault
 from autotune.hosts.context import HostContext
 from autotune.launchers.backend import Ending
-from autotune.launchers.log import Log
+from autotune.launchers.log import Log, of_the_head
 from autotune.launchers.post_mortem import NodeState, PostMortem
 from autotune.records import LaunchOptions
 from autotune.secrets import Secrets
@@ -53,9 +52,6 @@ def test_a_lost_connection_that_no_node_explains_is_not_held_against_the_setting
     assert isinstance(error, HostUnavailable) and "The nodes lost each other" in str(error)
 
 
-def test_a_workers_lines_leave_the_figures_of_a_boot_as_they_are(tmp_path):
-    def read(worker):
-        log = trial_log(tmp_path, "killed-head", worker)
-        return engine_for("vllm").read_boot(launch(VLLM), seconds=1.0, log=log, pages={})
-
-    assert read("killed-worker") == read(None) and read(None).kv_tokens
+def test_the_heads_log_is_found_again_among_the_workers_lines(tmp_path):
+    log = trial_log(tmp_path, "killed-head", "killed-worker")
+    assert of_the_head(log) == (CAPTURES / "killed-head.log").read_text() != log

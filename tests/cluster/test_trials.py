@@ -29,6 +29,7 @@ def test_a_study_runs_on_sparkruns_cluster_and_names_a_workers_crash(owner, clus
         ("crashed", "ValueError: no kernel (on worker 1)"),  # while the head still waits for it
     ]
     assert "[worker 1] (EngineCore" in owner.log(0)
+    assert study.trials[0].boot.phases_s["weights"] == 0.12  # the head's, to which the worker's is not added
     assert is_clear(cluster)
     for node in cluster.nodes:
         assert list(node.home.glob(".cache/sparkrun/runtime-cache/vllm/*/vllm/autotune/mtp-2-*/modelinfos"))
