@@ -8,7 +8,7 @@ demo: .venv/.demo
 
 # The headline figures: 100 simulated owners at each of three budgets. It takes about half an hour of one core.
 benchmark: .venv/.dev
-	$(BIN)/python benchmarks/score.py --tuner benchmarks/search.py:tune --first-seed 9000
+	$(BIN)/python benchmarks/score.py --tuner benchmarks/search.py:tune --first-seed 10000
 
 test: .venv/.dev
 	$(BIN)/python -m compileall -q autotune tests/support

@@ -133,6 +133,14 @@ def test_a_fresh_boot_counts_drafts_in_wide_batches_of_conversations_that_the_se
     assert conclude(study).verdict.fresh_turns >= 32
 
 
+def test_a_drafter_that_looks_its_drafts_up_is_timed_on_all_its_conversations():
+    space = Space((Knob(METHOD, ("none", "ngram")), Knob(TOKENS, (4,), (METHOD, "ngram"))))
+    study = run(world(space=space, baseline={METHOD: "none"}, **drafting(0.8, 0.05)), trials=6)
+
+    further = [speed for trial in study.trials if trial.settings[METHOD] == "ngram" for speed in trial.further]
+    assert {speed.concurrency for speed in further} == {1}
+
+
 def test_no_two_cells_of_a_boot_share_a_conversation():
     (baseline,) = run(world(workload=Workload("chat", (1, 4, 16))), trials=1).trials
 
