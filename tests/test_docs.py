@@ -22,7 +22,7 @@ PAGES = [ROOT / "README.md", ROOT / "experiments/README.md", *sorted(ROOT.glob("
 PROMPTS = '{"prompt": "Name a colour."}\n'
 # These would reach another machine, or run for minutes. Other tests run their like; here they are only parsed.
 NOT_RUN = {"probe", "record", "ui", "demo", "compare", "doctor", "resume", "try", "apply"}
-NOT_RUN |= {"--host", "--storage", "--pause", "--on-end", "--from"}
+NOT_RUN |= {"--host", "--storage", "--pause", "--on-end", "--from", "two-sparks.yaml"}
 ONLY_READ = {"status", "logs", "stop", "show", "report", "export", "list"}
 PROMPT_FILES = ("my-traffic.jsonl", "day.jsonl")
 

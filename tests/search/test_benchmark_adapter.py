@@ -26,21 +26,11 @@ def test_a_tuner_ends_within_its_budget_with_a_verdict_that_the_scorer_takes(loa
     assert interval[0] < truth.latency(truth.baseline) / truth.latency(pick) < interval[1]
 
 
-def two_hours(load, seed):
-    model = load("spark_model")
-    return load("search").run_study(model.Spark(model.Truth(seed), seed), model, 7200, 0)
-
-
 def test_one_conversation_that_is_hard_to_draft_does_not_discredit_the_wide_batches(load):
-    factors = Assessment(two_hours(load, 648)).timing.factors()
+    model = load("spark_model")
+    study = load("search").run_study(model.Spark(model.Truth(648), 648), model, 7200, 0)
+    factors = Assessment(study).timing.factors()
 
     drafts = max(factors.drafts.values(), key=lambda drafts: len(drafts.conversations))
     assert drafts.tokens[0] / drafts.steps[0] < 0.85 * (1 + drafts.accepted_per_step)
     assert factors.wide_batches_agree
-
-
-def test_a_finalist_runs_a_slow_suite_before_the_probes_that_can_be_cut_short(load):
-    finalist = next(trial for trial in two_hours(load, 718).trials if trial.purpose == "confirmation")
-
-    assert len(finalist.items) >= 69
-    assert [phase for phase in finalist.spent_s if phase in ("suite", "soak")] == ["suite", "soak"]

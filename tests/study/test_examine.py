@@ -38,10 +38,10 @@ def test_a_finalist_is_saved_before_each_phase_and_checked_again_after_its_soak(
     assert [so_far.phase for so_far in saved[:-1] if not so_far.progress] == [
         "speed",
         "checks",
+        "suite",
         "speed",
         "soak",
         "checks",
-        "suite",
         "sweep",
     ]
     assert {so_far.progress[1] for so_far in saved if so_far.phase == "suite" and so_far.progress} == {len(EXACT.items)}

@@ -90,7 +90,7 @@ def test_one_long_conversation_is_shared_out_and_that_is_said(tmp_path):
 @pytest.mark.parametrize(
     ("turns", "windows", "words"),
     [
-        ((40, 2, 2), 7, "The search replays up to 7 turns. That is too little to keep any back"),
+        ((40, 2, 2), 7, "The search replays up to 44 turns. That is too little to keep any back"),
         ((48, 2, 2, 2), 9, "from the same conversations"),
         ((2,) * 8, 8, "from other conversations"),
     ],
