@@ -6,7 +6,9 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from autotune.records import ProbeOptions, Problem, Speed, Workload
+from autotune.records import ProbeOptions, Problem, Speed, Trial, Workload
+
+CellKey = tuple[str, int, int]  # workload, concurrency, depth
 
 ARENA, SPARK_ARENA = "arena", "spark-arena"
 # Streams and depths. The second is Spark Arena's own profile, spark-arena-v2.
@@ -61,6 +63,19 @@ def _usual_grid(workload: Workload, *, quick: bool) -> tuple[tuple[int, ...], tu
 def _streams(workload: Workload) -> tuple[int, ...]:
     """Return what the user named, or else what a recording usually had."""
     return workload.concurrency or ((workload.usual_concurrency,) if workload.usual_concurrency else ())
+
+
+def speed_in(trial: Trial, cell: CellKey) -> Speed | None:
+    return next((s for s in trial.speeds if (s.workload, s.concurrency, s.depth) == cell), None)
+
+
+def measurements(trial: Trial, cell: CellKey) -> tuple[list[Speed], list[Speed]]:
+    """Return what a trial timed in `cell`, and its wide batches of the same workload."""
+    if not (first := speed_in(trial, cell)):
+        return [], []
+    further = trial.further if first is trial.speeds[0] else ()
+    timed = [speed for speed in further if speed.concurrency == first.concurrency]
+    return [first, *timed], [speed for speed in further if speed.concurrency != first.concurrency]
 
 
 def joined(batches: Sequence[Speed]) -> Speed:

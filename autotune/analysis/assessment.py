@@ -15,7 +15,7 @@ from autotune.analysis.findings import Candidate
 from autotune.analysis.scoring import Scoring, is_hopeless
 from autotune.analysis.shortfalls import awaits_long_context
 from autotune.analysis.timing import Timing
-from autotune.models.figures import CellKey
+from autotune.cells import CellKey
 from autotune.models.interval import Z95, Interval
 from autotune.models.memo import Floats, Ints
 from autotune.records import Objective, Study, Trial

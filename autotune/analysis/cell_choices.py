@@ -8,8 +8,7 @@ from collections.abc import Iterator
 from autotune.analysis import criteria
 from autotune.analysis.assessment import Assessment
 from autotune.analysis.findings import Candidate, CellChoice, Verdict, WorkloadWinner
-from autotune.cells import named_cells
-from autotune.models.figures import CellKey, speed_in
+from autotune.cells import CellKey, named_cells, speed_in
 from autotune.models.interval import Interval
 from autotune.space import key_of
 

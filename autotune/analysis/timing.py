@@ -10,9 +10,10 @@ from functools import cached_property, partial
 from autotune.analysis import criteria
 from autotune.analysis.estimates import Estimates, Gain
 from autotune.analysis.evidence import Evidence
+from autotune.cells import CellKey, speed_in
 from autotune.models import priors
 from autotune.models.factors import Factors
-from autotune.models.figures import CellKey, Figure, grouped, settings_key, speed_in
+from autotune.models.figures import Figure, grouped, settings_key
 from autotune.models.fits import observations
 from autotune.models.memo import Ints
 from autotune.models.prediction import Prediction

@@ -21,7 +21,7 @@ from autotune.analysis.findings import (
     Verdict,
 )
 from autotune.analysis.unverified import unverified
-from autotune.models.factors import measurements
+from autotune.cells import measurements
 from autotune.models.interval import Z95, Interval
 from autotune.objectives import ladder, streams_held
 from autotune.records import LongContext, Objective, Trial

@@ -17,9 +17,10 @@ from functools import cached_property
 
 import numpy as np
 
+from autotune.cells import CellKey, measurements
 from autotune.models import priors
 from autotune.models.acceptance import Drafts
-from autotune.models.figures import CellKey, grouped, settings_key, speed_in
+from autotune.models.figures import grouped, settings_key
 from autotune.models.memo import Floats, per_record
 from autotune.models.mixed import Group, Posterior, fit_free_terms, fit_levels, ratio_deviations
 from autotune.records import Sample, Speed, Trial
@@ -63,15 +64,6 @@ def totals_of(speed: Speed) -> list[Totals]:
         )
         found.append(totals)
     return found
-
-
-def measurements(trial: Trial, cell: CellKey) -> tuple[list[Speed], list[Speed]]:
-    """Return what a trial timed in `cell`, and its wide batches of the same workload."""
-    if not (first := speed_in(trial, cell)):
-        return [], []
-    further = trial.further if first is trial.speeds[0] else ()
-    timed = [speed for speed in further if speed.concurrency == first.concurrency]
-    return [first, *timed], [speed for speed in further if speed.concurrency != first.concurrency]
 
 
 @dataclass(frozen=True)

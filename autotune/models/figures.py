@@ -10,13 +10,12 @@ from typing import TypeVar
 from scipy.special import stdtrit
 
 from autotune.models.memo import per_record
-from autotune.records import Speed, Trial
+from autotune.records import Trial
 from autotune.space import key_of
 
 Member = TypeVar("Member")
 Key = TypeVar("Key", bound=Hashable)
 Figure = Callable[[Trial], float | None]
-CellKey = tuple[str, int, int]  # workload, concurrency, depth
 
 
 @per_record
@@ -29,10 +28,6 @@ def grouped(members: Iterable[Member], key: Callable[[Member], Key]) -> dict[Key
     for member in members:
         groups[key(member)].append(member)
     return dict(groups)
-
-
-def speed_in(trial: Trial, cell: CellKey) -> Speed | None:
-    return next((s for s in trial.speeds if (s.workload, s.concurrency, s.depth) == cell), None)
 
 
 def t95(freedom: float) -> float:

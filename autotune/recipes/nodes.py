@@ -50,7 +50,10 @@ def settle(launch: Launch, *, cluster: bool, stated_gpus: int = 1) -> Launch:
     argv, notes = launch.argv, launch.notes
     if needed > 1:
         argv = _sizes_of_one(argv)
-        notes += (f"The recipe defaults to {needed} nodes. It runs on one here, with each parallel size set to 1.",)
+        notes += (
+            f"The recipe defaults to {needed} nodes. It runs on one here, with each parallel size set to 1. "
+            "A study keeps them all with `--launcher sparkrun`, and a --host for each or a default cluster.",
+        )
     # eugr's --solo always drops the backend; sparkrun leaves it to a recipe that was written for one node.
     if flag_value(argv, (_BACKEND,)) == "ray" and (needed > 1 or launch.style == "eugr"):
         argv = _without(argv, (_BACKEND,))

@@ -10,8 +10,7 @@ from autotune.analysis import criteria
 from autotune.analysis.assessment import Assessment
 from autotune.analysis.costs import Costs
 from autotune.analysis.timing import Predictor
-from autotune.cells import named_cells
-from autotune.models.figures import CellKey
+from autotune.cells import CellKey, named_cells
 from autotune.models.memo import Floats, Ints
 from autotune.models.prediction import Prediction
 from autotune.records import Objective

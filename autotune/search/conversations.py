@@ -9,8 +9,8 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeVar
 
-from autotune.cells import FEWEST_TO_SPLIT, Cell, all_cells
-from autotune.models.figures import settings_key, speed_in
+from autotune.cells import FEWEST_TO_SPLIT, Cell, all_cells, speed_in
+from autotune.models.figures import settings_key
 from autotune.records import Speed, Study, Trial
 from autotune.search import policy
 from autotune.space import METHOD

@@ -12,8 +12,8 @@ from autotune.analysis.assessment import Assessment
 from autotune.analysis.cell_choices import speedup_in
 from autotune.analysis.findings import Candidate
 from autotune.analysis.scoring import is_hopeless
-from autotune.cells import named_cells
-from autotune.models.figures import CellKey, settings_key
+from autotune.cells import CellKey, named_cells
+from autotune.models.figures import settings_key
 from autotune.models.interval import Z95
 from autotune.models.quality import Scores, paired
 from autotune.records import Item, Study, Trial

@@ -7,8 +7,8 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import replace
 
-from autotune.cells import SOAK, Cell, all_cells, joined, named_cells
-from autotune.models.figures import grouped, speed_in
+from autotune.cells import SOAK, Cell, all_cells, joined, named_cells, speed_in
+from autotune.models.figures import grouped
 from autotune.objectives import ladder, strain, streams_held
 from autotune.records import Speed
 from autotune.search import conversations, policy

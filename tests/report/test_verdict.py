@@ -9,11 +9,11 @@ from autotune.analysis.findings import Avoid, Capacity, Repair, TurnFigures, Ver
 from autotune.models.interval import Interval
 from autotune.records import Conversation, Divergence, Finding, Goal, ProbeOptions, Target, Workload
 from autotune.report import amounts, markdown, wording
-from autotune.report.blocks import Readings
+from autotune.report.blocks import Readings, Table
 from autotune.report.next_steps import after_a_run
 from autotune.report.post import post
 from autotune.report.review import Review
-from autotune.report.sections import ranking
+from autotune.report.sections import ranking, speed
 from autotune.report.verdict import export_comment, verdict_blocks
 from autotune.study.limits import extended
 from autotune.study.options import read_options
@@ -42,7 +42,7 @@ def test_a_win_is_told_in_real_units_with_its_changes_its_crossover_and_what_to_
         f"cache hits 88% (was 88%); {amounts.name('kv_capacity')} 910,000 -> 760,000 tokens",
         "Estimated for mixed at 1 stream from 68 timed turns in 4 boots of trial 4, and 45 timed turns in 2 boots of "
         "your recipe, without --quick. 200 more turns ran side by side, for token counts only. "
-        "Trial 4 had 3 fresh boots after the search, with 60 new turns.",
+        "Trial 4 had 3 fresh boots after the search, with 60 new turns, timed or side by side.",
         "Quality: 89.6 on 69 tool-calling scenarios, and 90 for your recipe. "
         "A loss under 4 points would not have shown.",
         "Trial 4 is the one to use at 1 to 4 streams.",
@@ -80,12 +80,13 @@ def test_a_large_change_whose_interval_does_not_exclude_none_has_no_colour_and_n
 
 def test_the_verdict_the_post_and_the_export_say_what_they_rest_on_and_what_was_not_verified(monkeypatch):
     study = replace(studies.finished(), probes=ProbeOptions(quick=True))
-    review = concluded(replace(BETTER, unverified=("The tool_call check was ignored.",)), study)
+    review = concluded(replace(BETTER, unverified=("The tool_call check was ignored.",), worse=("ttft",)), study)
     monkeypatch.setattr("autotune.report.verdict.Review", lambda _: review)
 
     for text in (markdown.render(verdict_blocks(review)), post(review, None), export_comment(study, 4)):
         assert re.search("68 timed turns in 4 boots .* 45 timed turns in 2 boots .* with --quick", text)
         assert "Not verified: The tool_call check was ignored." in text
+        assert "Clearly worse: the first token takes" in text
 
 
 @pytest.mark.parametrize(
@@ -229,6 +230,28 @@ def test_an_unconfirmed_leader_is_never_made_to_look_surer_than_it_is(speedup, w
 )
 def test_the_loss_that_could_have_been_missed_is_always_told(loss, words):
     assert told(replace(BETTER, loss=loss))[4].endswith(words)
+
+
+@pytest.mark.parametrize(
+    ("own_kl", "words"), [(0.002, "two readings of your recipe differ about as much."), (0.0005, "is real, but within")]
+)
+def test_a_loss_of_fidelity_is_set_beside_the_references_own_noise(own_kl, words):
+    def read(trial):
+        suite = trial.suite and replace(trial.suite, geometric=True)
+        return replace(trial, suite=suite, divergence=Divergence(0.003 if trial.number else own_kl, 99 - trial.number))
+
+    assert words in told(replace(BETTER, loss=Interval(0.3, 0.1, 0.5)), changed_trials(read))[4]
+
+
+def test_the_table_of_boots_counts_the_further_turns_that_were_timed():
+    def turns(study):
+        table = next(block for block in speed.workloads(Review(study)) if isinstance(block, Table))
+        return int(table.rows[0]["Turns"])
+
+    wide = [replace(studies.finished().trials[0].speeds[0], concurrency=64)]
+    longer = changed_trials(lambda trial: replace(trial, further=(*trial.speeds[:1], *wide)))
+
+    assert turns(longer) == 2 * turns(changed_trials(lambda trial: replace(trial, further=())))
 
 
 def test_a_change_in_the_numerics_is_told_in_words():

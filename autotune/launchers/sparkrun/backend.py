@@ -79,7 +79,7 @@ class SparkrunBackend(_NodeBackend):
         if launch.nodes > len(self._nodes):
             needs.faults.append(
                 f"The recipe needs {launch.nodes} nodes, not {len(self._nodes)}. Give a --host for each, or none "
-                "to use sparkrun's default cluster (`sparkrun cluster set-default`)."
+                "to use sparkrun's default cluster, which `sparkrun cluster create lab --hosts A,B --default` makes."
             )
         names = list(map(self._name_of, self._nodes))
         if len({name.rpartition("@")[0] for name in names}) > 1 or any("://" in name for name in names):

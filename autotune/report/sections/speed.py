@@ -7,6 +7,7 @@ from functools import partial
 from typing import NamedTuple
 
 from autotune.analysis.findings import Candidate
+from autotune.cells import joined, measurements
 from autotune.objectives import OBJECTIVES, figures_of
 from autotune.records import Objective, Speed
 from autotune.report import amounts, charts, wording
@@ -36,7 +37,7 @@ def workloads(review: Review) -> Iterator[Block]:
     keys.sort(key=lambda key: (names.index(key[0]), key[2], key[1]))
     has_depth = any(depth for _, _, depth in keys)
     yield Text(
-        f"Each row is one boot's speed probe: the one that timed the most turns there. {wording.WHY_ESTIMATES_DIFFER}",
+        f"Each row is one boot: the one that timed the most turns there. {wording.WHY_ESTIMATES_DIFFER}",
         "quiet",
     )
     yield from concurrency_charts(review, review.name, amounts.IN_CELL)
@@ -144,8 +145,8 @@ def _by_cell(review: Review, candidate: Candidate) -> _ByCell:
     """Return, for each cell, the boot that timed the most turns there. Of equals, that is the latest."""
     found: _ByCell = {}
     for trial in review.trials(candidate):
-        for speed in trial.speeds:
-            key = speed.workload, speed.concurrency, speed.depth
+        for key in ((speed.workload, speed.concurrency, speed.depth) for speed in trial.speeds):
+            speed = joined(measurements(trial, key)[0])
             if len(speed.samples) >= (len(found[key].speed.samples) if key in found else 1):
                 found[key] = _Measured(trial.number, speed)
     return found

@@ -63,7 +63,7 @@ def findings(review: Review, verdict: Verdict) -> Iterator[Text | Readings]:
     if faster and not review.is_avoided(faster.settings):
         yield Text(wording.sentence(f"Not recommended: {review.name(faster)} was faster, but it {faster.shortfall}"))
     if verdict.unverified:
-        yield Text(_not_verified(verdict), "caution")
+        yield Text(f"Not verified: {' '.join(map(wording.sentence, verdict.unverified))}", "caution")
     yield from map(Text, cells.sentences(review, verdict))
 
 
@@ -118,8 +118,8 @@ def export_comment(study: Study, trial_number: int) -> str:
     lines = [_joined(opening, result), speed.basis(review, verdict, candidate)]
     if candidate.loss:
         lines.append(quality.scores(review, candidate))
-    if is_chosen and verdict.unverified:
-        lines.append(_not_verified(verdict))
+    if is_chosen:
+        lines += [said.text for said in findings(review, verdict) if isinstance(said, Text) and said.tone == "caution"]
     return "\n".join(map(wording.one_line, lines))
 
 
@@ -141,10 +141,6 @@ def _further_advice(review: Review, verdict: Verdict) -> Iterator[Text]:
         size = f" of {wording.file_size(size_bytes)}" if size_bytes else ""
         flags = f"--from {shlex.quote(study.name)} {flag}"
         yield Text(f"A drafter was not tried, since it needs a download{size}. Start the study again with: {flags}")
-
-
-def _not_verified(verdict: Verdict) -> str:
-    return f"Not verified: {' '.join(map(wording.sentence, verdict.unverified))}"
 
 
 def _only_here(review: Review) -> str:

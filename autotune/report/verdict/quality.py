@@ -72,7 +72,10 @@ def _loss(review: Review, candidate: Candidate) -> str:
     if span is None:
         return "That is too few to show a loss."
     if span[0] > 0 and round(loss.estimate, 2):
-        return f"The loss of {amounts.points(loss.estimate)} is real, but within the limit of {limit:g}."
+        opening, within = f"The loss of {amounts.points(loss.estimate)} is", f"within the limit of {limit:g}"
+        if _is_like_a_second_reading(review, candidate):
+            return f"{opening} {within}, and two readings of {reference_name(review)} differ about as much."
+        return f"{opening} real, but {within}."
     if span[1] <= 0:
         return ""
     # Rounded up, so that the claim stays true.
@@ -80,6 +83,14 @@ def _loss(review: Review, candidate: Candidate) -> str:
     is_narrow = review.study.suite is not None and review.study.suite.geometric
     opening = "In token probabilities alone, a loss" if is_narrow else "A loss"
     return f"{opening} under {amounts.points(unseen)} would not have shown."
+
+
+def _is_like_a_second_reading(review: Review, candidate: Candidate) -> bool:
+    """Tell whether a score on token probabilities moved by at most twice the reference's own noise."""
+    if not (review.study.suite and review.study.suite.geometric and review.reference):
+        return False
+    shift, noise = (reading and reading.kl for reading in map(review.divergence, (candidate, review.reference)))
+    return bool(shift and noise and shift <= 2 * noise)
 
 
 def safety(review: Review, candidate: Candidate) -> Iterator[Text]:

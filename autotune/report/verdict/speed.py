@@ -76,7 +76,8 @@ def basis(review: Review, verdict: Verdict, candidate: Candidate) -> str:
     if verdict.fresh_boots and candidate is review.chosen is not review.baseline:
         fresh = f"{review.name(candidate)} had {wording.count(verdict.fresh_boots, 'fresh boot')} after the search"
         unseen = f", with {wording.count(verdict.fresh_turns, 'new turn')}" if verdict.fresh_turns else ""
-        sentences.append(wording.capitalised(f"{fresh}{unseen}."))
+        how = ", timed or side by side" if unseen and verdict.after_sample.drafted_turns else ""
+        sentences.append(wording.capitalised(f"{fresh}{unseen}{how}."))
     return " ".join(sentences)
 
 
