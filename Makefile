@@ -6,15 +6,15 @@ BIN := .venv/bin
 demo: .venv/.demo
 	$(BIN)/autotune demo
 
-# The headline figures: 100 simulated owners at each of three budgets. It takes about half an hour of one core.
+# The headline figures: 100 simulated owners at each of three budgets. It takes about a quarter of an hour of one core.
 benchmark: .venv/.dev
-	$(BIN)/python benchmarks/score.py --tuner benchmarks/search.py:tune --first-seed 10000
+	$(BIN)/python benchmarks/score.py --tuner benchmarks/search.py:tune --first-seed 11000
 
 test: .venv/.dev
 	$(BIN)/python -m compileall -q autotune tests/support
 	$(BIN)/pytest -n 2
 
-# Two nodes on this machine, with real sparkrun, Ray and vLLM. It needs root and what .ci/run installs, and takes an hour.
+# Two nodes on this machine, with real sparkrun, Ray and vLLM. It needs root and what .ci/run installs, and takes about half an hour.
 test-cluster: .venv/.dev .venv-ray
 	AUTOTUNE_TEST_SPARKRUN=$(CURDIR)/.venv-sparkrun/bin/sparkrun $(BIN)/pytest tests/cluster -m slow_cluster
 

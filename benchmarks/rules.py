@@ -27,11 +27,7 @@ RULES: dict[str, tuple[str, Any]] = {
     "compile-cost": ("analysis.costs.Costs.trials_s", lambda _, many: [1.0] * len(many)),
     "doubt": ("search.policy.DOUBT", 0.0),
     "noise-price": ("analysis.criteria.NOISE_PRICE", 0.0),
-    "second-look": ("search.policy.SECOND_LOOK_COST", 1e6),
-    "small-gains": ("search.policy.SMALL_GAINS", ()),
-    "shared-noise": ("models.priors.SHARED_NOISE", 1e-6),
     "search-drafts": ("search.racing.Race.may_be_best", False),
-    "early-suite": ("search.policy.WASTED_SHARE", 0.0),
     "divergence": ("analysis.scoring.Scoring.divergences", None),
     "interactions": ("models.priors.PAIR_SHARE", 1e-9),
 }

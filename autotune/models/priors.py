@@ -69,7 +69,6 @@ METHOD_LIKENESS = 0.7  # the correlation of two speculative methods, which both 
 # ---- Noise
 
 BOOT_NOISE = LogNormal(0.013, 0.8)  # spans the owners' range
-SHARED_NOISE = 0.03  # the most that prefill and step time are expected to share of it
 LEAST_NOISE = 0.003  # no two boots are known to agree more closely, however alike a few happen to be
 SLOW_HOST = 0.1  # added for a throttled or disturbed trial; a slow mode cost one owner 10%
 # A longer context slows a step a little, and a short prompt is read less efficiently. Guesses.

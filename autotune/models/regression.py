@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -157,21 +157,6 @@ class Fit:
         one, other = (sum(s.factors[side[..., s.column]] for s in self._shapes) for side in (left, right))
         kernel: Floats = np.einsum("...f,...f->...", one, other)
         return kernel
-
-
-def without_shared_noise(one: Fit, other: Fit) -> tuple[Observations, Observations]:
-    """Correct two figures of the same boots for each other's noise, as a control variate does.
-
-    A slow boot is slow at everything. What one regression leaves unexplained thus predicts part of the other's noise,
-    as far as their residuals are seen to agree. Their covariance comes from one step of Fisher scoring.
-    """
-    information = float((one.precision * other.precision).sum()) + priors.SHARED_NOISE**-4
-    most = min(fit.boot_noise.variance for fit in (one, other))
-    covariance = min(max(float(one.weights @ other.weights) / information, 0.0), most)
-    return (
-        replace(one.seen, values=one.seen.values - covariance * other.weights),
-        replace(other.seen, values=other.seen.values - covariance * one.weights),
-    )
 
 
 def _prior_effect(knob: Knob, prior: Prior) -> float:

@@ -19,7 +19,7 @@ from autotune.models.fits import host_variance, observations
 from autotune.models.memo import Floats, Ints
 from autotune.models.mixed import Posterior
 from autotune.models.prediction import Prediction
-from autotune.models.regression import Fit, Observations, Shape, without_shared_noise
+from autotune.models.regression import Fit, Observations, Shape
 from autotune.objectives import Measure
 from autotune.space import PREFIX_CACHING
 
@@ -75,10 +75,9 @@ class TurnModel:
                 prefill_prior, knobs={**prefill_prior.knobs, PREFIX_CACHING: priors.UNCOUNTED_CACHE}
             )
 
-        step = Fit(encoding, steps, step_prior, shapes)
-        self.boot_noise = step.boot_noise  # the variance between boots that the knobs do not explain
-        steps, prefills = without_shared_noise(step, Fit(encoding, self._observed(factors.prefill), prefill_prior))
-        self._step, self._prefill = Fit(encoding, steps, step_prior, shapes), Fit(encoding, prefills, prefill_prior)
+        self._step = Fit(encoding, steps, step_prior, shapes)
+        self._prefill = Fit(encoding, self._observed(factors.prefill), prefill_prior)
+        self.boot_noise = self._step.boot_noise  # the variance between boots that the knobs do not explain
         self._hit_shares = factors.hit_shares[self._places]
         self._lost_hits = self._fit_lost_hits()
 

@@ -17,7 +17,6 @@ from autotune.records import Objective
 from autotune.search import policy
 from autotune.search.earlier import Earlier
 from autotune.search.pool import Pool, distinct
-from autotune.search.proposal import Proposal
 from autotune.search.reach import searched_space
 from autotune.space import Settings
 
@@ -55,32 +54,6 @@ def _other_aims(assessment: Assessment) -> list[tuple[Objective, CellKey | None]
 def survival(assessment: Assessment, rows: Ints) -> Floats:
     """Return the chance that each row would be measured and could be scored."""
     return assessment.evidence.survival(rows) * (1 - assessment.scoring.unscorable.chance(rows))
-
-
-def second_look(assessment: Assessment) -> tuple[Proposal, float] | None:
-    """Choose booted settings for another boot, and give their expected improvement for the cost of a search trial.
-
-    Their one boot may have been slow. Or they are held back by what their relatives did, and need the suite or a soak.
-    """
-    evidence, scoring = assessment.evidence, assessment.scoring
-    rivals = [
-        candidate
-        for candidate in evidence.sound
-        if len(candidate.boots) == 1 and candidate not in (evidence.baseline, evidence.reference)
-        if not candidate.boots[0].readings.disturbance  # those are timed again once the host is calm
-        if candidate.key not in evidence.shortfalls and not scoring.safety_regressions(candidate)
-        if assessment.endurance(candidate) >= policy.RULED_OUT
-    ]
-    rows, incumbent = evidence.rows(rivals), _best_rows(assessment, assessment.timing.predict)[0]
-    bars = assessment.price(rows) - assessment.price(incumbent[None])
-    gains = assessment.timing.predict(rows, incumbent).expected_improvement(bars)
-    gains *= [assessment.endurance(rival) * (1 - assessment.risk(rival)) for rival in rivals]
-    gains *= 1 - scoring.unscorable.chance(rows)
-    gains /= [1.0 if rival in assessment.contenders else policy.SECOND_LOOK_COST for rival in rivals]
-    if not rivals:
-        return None
-    best = rivals[int(gains.argmax())]
-    return Proposal(best.settings, "search" if best in assessment.contenders else "repeat"), float(gains.max())
 
 
 def _best_rows(assessment: Assessment, predict: Predictor) -> Ints:
@@ -132,8 +105,7 @@ class _Acquisition:
             survives = survives * self._earlier.survival(rows)
         doubt = min(policy.DOUBT * len(self._known), policy.MOST_DOUBT)
         gains = predicted.expected_improvement(assessment.price(rows) - assessment.price(incumbent[None]), doubt)
-        # Settings that are likely harmful are of use only after a second boot, for the suite.
         risks = assessment.scoring.risks(rows)
-        gains *= survives * (1 - risks) / np.where(risks > criteria.HOPELESS_RISK, 1 + policy.SECOND_LOOK_COST, 1.0)
+        gains *= survives * (1 - risks) / np.where(risks > criteria.HOPELESS_RISK, policy.HARMFUL_COST, 1.0)
         gains *= np.prod(1 - policy.NEAR_COPY ** (rows[:, None] != self._flying).sum(axis=-1), axis=1)
         return np.where(is_ruled_out, -1.0, gains)

@@ -19,21 +19,6 @@ def suite_s(assessment: Assessment, budget: Budget, candidate: Candidate) -> flo
     return share * len(scoring.items) * budget.costs.item_s(candidate.measured[-1].speed)
 
 
-def should_run_suite_early(*, risk: float, remaining_s: float, suite_s: float) -> bool:
-    """Tell whether a leader's suite is expected to save more search time than it costs."""
-    expected_waste_s = policy.WASTED_SHARE * risk * remaining_s
-    return expected_waste_s > suite_s
-
-
-def early_pass(assessment: Assessment, budget: Budget) -> Proposal | None:
-    """Return a boot for the suite, where a pass has left the leader in such doubt that the search cannot go on well."""
-    for leader in filter(assessment.scoring.has_passed, assessment.challengers[:1]):
-        cost_s = budget.costs.trial_s + suite_s(assessment, budget, assessment.scoring.standard)
-        if should_run_suite_early(risk=assessment.risk(leader), remaining_s=budget.left_s, suite_s=cost_s):
-            return _for_quality(assessment, budget, leader)
-    return None
-
-
 def leaves_room(assessment: Assessment, budget: Budget, searches: int) -> bool:
     """Tell whether confirmation would still fit after so many more search trials, which may find a new finalist."""
     fresh = budget.planned_fresh
@@ -43,9 +28,6 @@ def leaves_room(assessment: Assessment, budget: Budget, searches: int) -> bool:
     pass_s = len(assessment.scoring.items) * budget.costs.item_s(leader.measured[-1].speed)
     # A long study keeps the time for a second finalist, in case the first fails.
     finals_s = math.ceil(fresh / 2) * (budget.costs.finals_s + pass_s)
-    if assessment.challengers and assessment.study.goal.trials is None and not assessment.needs_repair:
-        # A small gain takes more boots to show.
-        fresh += sum(criteria.NOTICED_GAIN / 2 < assessment.gain(leader) < gain for gain in policy.SMALL_GAINS)
     return budget.fits(searches, fresh, min(finals_s, policy.MOST_RESERVED * budget.total_s))
 
 

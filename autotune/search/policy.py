@@ -39,7 +39,6 @@ SUITE_WIDTH = 16  # the most items at once
 CHEAP_SUITE = 0.35  # of a trial's other costs: such a suite runs wherever it could change the front
 STANDARD_SHARE = 0.14  # the most for the reference's pass
 BASELINE_SHARE = 0.04  # the most for the baseline's pass, where plain settings are the reference
-WASTED_SHARE = 0.7  # of the remaining search, that is spent near a leader which fails the suite later
 MOST_REPEATS = 2  # boots of one settings only to run more items, or to be timed on a calm host
 TIE = 0.01  # in log speed, within which two settings both lead
 
@@ -52,7 +51,7 @@ LITTLE_TO_LEARN, NOTHING_TO_LEARN = 1.5e-3, 2e-4
 # The weight that the search gives to being wrong about the shape of the effects grows by this with each trial. A short
 # study does better to trust its models, and a long one to test them.
 DOUBT, MOST_DOUBT = 0.003, 0.2
-SECOND_LOOK_COST = 2.0  # in search trials, of booting settings again with the suite
+HARMFUL_COST = 3.0  # in search trials, of settings that are of use only after a second boot with the suite
 TRADE_OFF_TURN = 3  # every third search trial serves another objective or cell, if there are any
 NEAR_COPY = 0.6  # of what a trial in flight will show, that settings one change away would show again
 ONCE_AFTER = 4  # search trials, both made and still affordable, before a value is booted only for its effect
@@ -64,7 +63,6 @@ ASKS, POPULATION = 12, 12  # for Optuna's own samplers: tries for new settings, 
 # Trials that a study must afford before it keeps back each further fresh boot. Under a time budget a boot is better
 # spent on the search, and the time that is left over buys more.
 TRIALS_FOR_FRESH, TIMED_TRIALS_FOR_FRESH = (5, 6, 10, 16), (4, 28, 44, 70)
-SMALL_GAINS = (0.2, 0.1)  # in log speed: one more is kept back for each that the leader is below
 WANTED_MARGIN = 1.03  # spare time buys fresh boots until the interval is this narrow
 SPARE_FRESH = 5  # the most in a study for precision alone, or for a gain that nobody would notice
 MOST_RESERVED = 0.5  # for confirmation

@@ -19,7 +19,7 @@ from autotune.models.quality import Scores, paired
 from autotune.records import Item, Study, Trial
 from autotune.search import policy
 from autotune.search.budget import Budget
-from autotune.search.confirmation import should_run_suite_early, suite_s
+from autotune.search.confirmation import suite_s
 from autotune.space import holds
 
 
@@ -139,9 +139,7 @@ class Race:
         """Tell whether a search trial should run the suite. With a cheap one the whole front is worth knowing."""
         if math.isinf(self.budget.total_s) or pass_s <= policy.CHEAP_SUITE * self.budget.costs.trial_s:
             return not self._is_dominated()
-        risk = self.assessment.risk(self._candidate)
-        is_urgent = should_run_suite_early(risk=risk, remaining_s=self._left_s, suite_s=pass_s) and self._leads
-        return is_urgent or self._wins_another_cell
+        return self._wins_another_cell
 
     @property
     def _wins_another_cell(self) -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 
 from autotune.analysis.assessment import Assessment, assess
@@ -13,9 +12,8 @@ from autotune.models.figures import grouped, settings_key
 from autotune.models.threads import on_one_thread
 from autotune.records import PROBE_REVISION, Study, Trial
 from autotune.search import policy
-from autotune.search.acquisition import second_look
 from autotune.search.budget import Budget
-from autotune.search.confirmation import early_pass, leaves_room, next_confirmation
+from autotune.search.confirmation import leaves_room, next_confirmation
 from autotune.search.earlier import favourites
 from autotune.search.proposal import Ask, Proposal, Wait
 from autotune.search.samplers import has_proposal
@@ -97,7 +95,6 @@ def _tuning(assessment: Assessment, budget: Budget, here: list[Trial]) -> Iterat
     if here[-1].purpose == "confirmation" and not flying:
         yield next_confirmation(assessment, budget)
     if leaves_room(assessment, budget, 1):
-        yield None if flying else early_pass(assessment, budget)
         yield from _searches(assessment, budget)
     # The finalist is chosen once every trial is in, and each of its boots decides whether it needs another.
     if flying:
@@ -107,7 +104,7 @@ def _tuning(assessment: Assessment, budget: Budget, here: list[Trial]) -> Iterat
         return
     # Time that the decision does not need completes the table, and a number of trials is spent to the last.
     if leaves_room(assessment, budget, 1) or not any(map(assessment.is_confirmed, assessment.challengers)):
-        yield _most_gainful(assessment, budget)
+        yield _sampled(assessment, policy.NOTHING_TO_LEARN)
     yield next_gap(assessment)
     if study.goal.trials is not None:
         yield _sampled(assessment, 0.0)
@@ -144,13 +141,6 @@ def _disturbed(assessment: Assessment, last: Trial) -> Proposal | None:
         if len(own) <= policy.MOST_REPEATS and all(trial.readings.disturbance for trial in own):
             return Proposal(candidate.settings, "repeat")
     return None
-
-
-def _most_gainful(assessment: Assessment, budget: Budget) -> Step:
-    """Ask for new settings, unless a second look at booted ones is expected to gain more for its cost."""
-    again = second_look(assessment) if leaves_room(assessment, budget, math.ceil(policy.SECOND_LOOK_COST)) else None
-    step, gain = again if again and again[1] > policy.NOTHING_TO_LEARN else (None, policy.NOTHING_TO_LEARN)
-    return _sampled(assessment, gain) or step
 
 
 def _sampled(assessment: Assessment, least_gain: float) -> Ask | None:
