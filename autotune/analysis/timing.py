@@ -28,20 +28,19 @@ Predictor = Callable[[Ints, Ints], Prediction]
 
 
 def replaced_timings(trials: Sequence[Trial]) -> set[int]:
-    """Return the trials that a busy host disturbed, where a calm boot of the same kind can take their place."""
+    """Return the trials that a busy host slowed, where a calm boot of the same kind can take their place.
 
-    def kind(trial: Trial) -> tuple[str, str]:
-        return trial.host, settings_key(trial)
+    A busy host can only slow a boot. So one that beat every calm boot stays, and shows how much boots differ.
+    """
+
+    def takes_the_place(calm: Trial, trial: Trial) -> bool:
+        is_alike = calm.host == trial.host and settings_key(calm) == settings_key(trial)
+        is_as_fresh = calm.purpose == "confirmation" or trial.purpose != "confirmation"
+        return is_alike and is_as_fresh and (calm.speed or 0.0) >= (trial.speed or 0.0)
 
     calm = [trial for trial in trials if not trial.readings.disturbance]
-    any_calm = set(map(kind, calm))
-    calm_and_fresh = {kind(trial) for trial in calm if trial.purpose == "confirmation"}
-    return {
-        trial.number
-        for trial in trials
-        if trial.readings.disturbance
-        and kind(trial) in (calm_and_fresh if trial.purpose == "confirmation" else any_calm)
-    }
+    disturbed = [trial for trial in trials if trial.readings.disturbance]
+    return {trial.number for trial in disturbed if any(takes_the_place(other, trial) for other in calm)}
 
 
 class Timing:

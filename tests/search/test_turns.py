@@ -7,7 +7,8 @@ import pytest
 from autotune.analysis.assessment import Assessment
 from autotune.analysis.conclusions import conclude
 from autotune.analysis.sensitivity import sensitivity
-from autotune.records import Conversation, Target, Workload
+from autotune.analysis.timing import replaced_timings
+from autotune.records import Conversation, HostReadings, Sample, Speed, Target, Trial, Workload
 from autotune.report.review import Review
 from autotune.report.verdict.cells import sentences
 from autotune.space import METHOD, RECIPE, TOKENS, Knob, Space, holds
@@ -259,6 +260,16 @@ def test_a_baseline_that_was_only_timed_on_a_slow_host_gets_another_boot_once_it
 
     assert (study.trials[4].purpose, study.trials[4].settings) == ("repeat", PLAIN)
     assert (verdict.kind, verdict.settings["--fused"]) == ("better", True)
+
+
+@pytest.mark.parametrize(("busy_tps", "replaced"), [(10.0, {0}), (30.0, set())])
+def test_a_boot_on_a_busy_host_is_set_aside_only_if_a_calm_one_was_as_fast(busy_tps, replaced):
+    def boot(number, decode_tps, disturbance=None):
+        speeds = (Speed("chat", 1, 0, (Sample("a", decode_tps, ttft_ms=100.0),)),)
+        readings = HostReadings(disturbance=disturbance)
+        return Trial(number, PLAIN, "repeat", outcome="measured", speeds=speeds, readings=readings)
+
+    assert replaced_timings([boot(0, busy_tps, "Another program ran."), boot(1, 20.0)]) == replaced
 
 
 def test_a_host_that_is_always_slow_costs_few_boots():
