@@ -44,7 +44,8 @@ class Assessment:
         both = np.maximum(codes, baseline) < encoding.absent
         changed = (codes != baseline) & (codes != encoding.encode([self.study.as_resolved])) & both
         noise = self.timing.estimates().noise(self.timing.lead).variance
-        price: Floats = (criteria.CHANGE_PRICE + criteria.NOISE_PRICE * noise) * changed.sum(axis=1)
+        each = min(criteria.CHANGE_PRICE + criteria.NOISE_PRICE * noise, criteria.LARGE_GAIN)
+        price: Floats = each * changed.sum(axis=1)
         return price
 
     @cached_property
@@ -233,7 +234,9 @@ class Assessment:
 
     def _is_credible(self, candidate: Candidate) -> bool:
         least_gain = criteria.CREDIBLE_GAIN * self.gain_error(candidate)
-        return self.net_gain(candidate) > 0 and self.gain(candidate) > least_gain
+        # A noisy host raises the price of changes, which must not hide a gain that the owner would notice.
+        is_worthwhile = self.net_gain(candidate) > 0 or self.may_be_noticed(candidate)
+        return is_worthwhile and self.gain(candidate) > least_gain
 
 
 _latest: list[Assessment] = []

@@ -5,7 +5,7 @@
 # What each change must earn, so that among ties the fewest changes win. It is about the noise of a steady boot.
 CHANGE_PRICE = 0.005
 # On a noisy host some useless change always leads, so the price grows by this times the variance between boots:
-# to 0.7% where boots differ by 2.5%, and to 7% where they differ by 15%.
+# to 0.7% where boots differ by 2.5%, and to 7% where they differ by 15%. It stops at LARGE_GAIN.
 NOISE_PRICE = 3.0
 CREDIBLE_GAIN = 0.6  # standard deviations by which a rival must lead to be worth a fresh boot: about three to one
 # A finalist is tested after each fresh boot. This is Pocock's boundary for so many looks: the one-sided error rate of
