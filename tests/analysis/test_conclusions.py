@@ -1,6 +1,7 @@
 """What is concluded from whole simulated studies."""
 
 import math
+import shutil
 from dataclasses import replace
 
 import pytest
@@ -8,6 +9,8 @@ import pytest
 from autotune.analysis.conclusions import conclude
 from autotune.records import Boot, HostReadings
 from autotune.space import METHOD, Exclusion, Knob, Space, holds
+from autotune.store import find_study
+from tests.store.old_studies import FIXTURES
 from tests.support.simulator import EXACT, GRADED, NO_SUITE, World, carry_on, random_world, run
 
 HOUR = 3600
@@ -272,3 +275,12 @@ def test_every_stage_of_a_study_can_be_concluded():
         findings = conclude(replace(study, trials=study.trials[:count]))
         assert findings.front
         assert all(math.isfinite(i.estimate) for c in findings.candidates for i in c.objectives.values())
+
+
+def test_a_very_noisy_host_is_no_reason_to_keep_the_recipe(tmp_path):
+    """A real demo in format 2. Two boots of its recipe decoded 36 and 19 tokens a second, and one rival 75."""
+    study = find_study("demo", shutil.copy(FIXTURES / "noisy-2.db", tmp_path)).load()
+    verdict = conclude(study).verdict
+
+    assert [trial.outcome for trial in study.trials] == ["measured"] * 7
+    assert (verdict.kind, verdict.trial) == ("unconfirmed", 4)

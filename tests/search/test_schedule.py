@@ -93,10 +93,10 @@ def test_the_recipe_is_booted_again_before_it_is_kept():
 
 
 def test_on_a_noisy_host_a_change_that_gains_nothing_is_left_out_of_the_winner():
-    worlds = (small_world(gains=[({"--fused": True}, 4)], boot_noise=0.15, suite=NO_SUITE, seed=n) for n in range(8))
+    worlds = (small_world(gains=[({"--fused": True}, 4)], boot_noise=0.15, suite=NO_SUITE, seed=n) for n in range(16))
     winners = [conclude(run(world, trials=8)).verdict.settings for world in worlds]
 
-    assert winners.count({"--fused": True, "keys": "f16"}) >= 7
+    assert winners.count({"--fused": True, "keys": "f16"}) >= 11  # with no price for noise, 5 are
 
 
 def test_a_value_that_only_the_baseline_may_have_is_never_proposed():
