@@ -1,6 +1,6 @@
 # The study that `autotune demo` runs. To change it, edit a copy and give that to `autotune study start`.
 recipe: smollm2.yaml
-trials: 10
+trials: 20   # at most; a noisy machine needs more fresh boots to confirm a gain
 quick: true
 quality: fidelity
 temperature: 0   # as a tool that applies edits would ask
