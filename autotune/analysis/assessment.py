@@ -233,6 +233,9 @@ class Assessment:
         return sorted(rivals, key=self.net_gain, reverse=True)
 
     def _is_credible(self, candidate: Candidate) -> bool:
+        own = self.speedup(candidate)
+        if own and own.estimate > 1 + criteria.NOTICED_GAIN and (own.high or 0.0) > criteria.OPEN_SPEEDUP:
+            return True
         least_gain = criteria.CREDIBLE_GAIN * self.gain_error(candidate)
         # A noisy host raises the price of changes, which must not hide a gain that the owner would notice.
         is_worthwhile = self.net_gain(candidate) > 0 or self.may_be_noticed(candidate)

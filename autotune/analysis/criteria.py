@@ -13,6 +13,9 @@ CREDIBLE_GAIN = 0.6  # standard deviations by which a rival must lead to be wort
 MOST_LOOKS, TAIL_AT_EACH_LOOK = 20, 0.0037
 NOTICED_GAIN = 0.03  # an owner would notice this much, so the recipe is not called the one to keep
 LARGE_GAIN = 0.08  # nor is it while a rival's interval allows this much
+# On a noisy host the models expect little of any change. A rival that leads by its own boots, and whose interval
+# reaches this, is tested all the same.
+OPEN_SPEEDUP = 1.25
 CLEARLY_WORSE = 0.95  # a figure that falls to this, with an interval that excludes no change, is pointed out
 CLEAR_LEAD = 1.02  # for other settings to be named in a cell, besides half the interval's margin
 MOST_TRIALS = 100  # that the search's regressions take, the best and the latest, so that their cost stays flat

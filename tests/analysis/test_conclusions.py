@@ -277,6 +277,15 @@ def test_every_stage_of_a_study_can_be_concluded():
         assert all(math.isfinite(i.estimate) for c in findings.candidates for i in c.objectives.values())
 
 
+def test_the_recipe_is_not_kept_while_a_noisy_host_leaves_a_large_gain_open():
+    studies = (run(world(gains=[(FUSED, 1.2)], boot_noise=0.25, seed=seed), trials=6) for seed in range(12))
+    kept = [findings for findings in map(conclude, studies) if findings.verdict.kind == "keep"]
+
+    leads = [rival.speedup for findings in kept for rival in findings.candidates if rival.trial and rival.speedup]
+    assert len(kept) < 6
+    assert not [lead for lead in leads if lead.estimate > 1.03 and lead.high > 1.3]
+
+
 def test_a_very_noisy_host_is_no_reason_to_keep_the_recipe(tmp_path):
     """A real demo in format 2. Two boots of its recipe decoded 36 and 19 tokens a second, and one rival 75."""
     study = find_study("demo", shutil.copy(FIXTURES / "noisy-2.db", tmp_path)).load()
