@@ -66,6 +66,10 @@ class Assessment:
         """Return its gain less the price of its changes."""
         return self.gain(candidate) - float(self._predictions[2][self._places[candidate.key]])
 
+    def is_suspect_under_load(self, candidate: Candidate) -> bool:
+        """Tell whether it is more likely than not to fail under load."""
+        return self.endurance(candidate) < 1 / 2
+
     def may_be_noticed(self, candidate: Candidate) -> bool:
         """Tell whether its gain is one that an owner would notice, or may be a large one."""
         gain, error = self.gain(candidate), self.gain_error(candidate)

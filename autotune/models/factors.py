@@ -211,9 +211,9 @@ class Factors:
         timed, wide = self._drafts_in(timed=True, wide=False), self._drafts_in(timed=False, wide=True)
         keys = [key for key in timed if timed[key].accepted_per_step or (key in wide and wide[key].accepted_per_step)]
         rows = [(key, side) for side in (timed, wide) for key in keys if key in side]
-        design = np.array([[*(key == other for other in keys), side is wide] for key, side in rows])
         if len(rows) == len(keys):
             return True
+        design = np.array([[*(key == other for other in keys), side is wide] for key, side in rows])
         fit = fit_free_terms(design, [side[key].as_group() for key, side in rows], priors.ACCEPTANCE_ON_TEXT)
         return bool(abs(fit.mean[-1]) < priors.DISAGREEMENT * math.sqrt(fit.covariance[-1, -1]))
 

@@ -78,7 +78,7 @@ class Race:
         if candidate is self._evidence.baseline or not self._is_sound:
             return False
         # Settings whose relatives failed under load are of use only once they have stood it themselves.
-        is_suspect = assessment.endurance(candidate) < 1 / 2
+        is_suspect = assessment.is_suspect_under_load(candidate)
         if self._trial.purpose == "search":
             return is_suspect and all(assessment.gain(candidate) >= assessment.gain(c) for c in assessment.contenders)
         return self._runs_everything or is_suspect or candidate in assessment.challengers

@@ -41,7 +41,7 @@ def next_gap(assessment: Assessment) -> Proposal | None:
         elif having and all(_lacks_quality(assessment, candidate, knob, value) for candidate in having):
             fresh = [candidate for candidate in having if all(trial.purpose != "repeat" for trial in candidate.boots)]
             best = max(having, key=assessment.net_gain)
-            if len(fresh) == len(having) and assessment.endurance(best) >= 1 / 2:
+            if len(fresh) == len(having) and not assessment.is_suspect_under_load(best):
                 return Proposal(best.settings, "repeat")
     return None
 
