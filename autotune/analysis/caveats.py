@@ -35,6 +35,16 @@ def drift(assessment: Assessment) -> Interval | None:
     return replace(gain, noise=BootNoise((), Noise(0.0, 0))).interval()
 
 
+def unsteadiness(drifted: Interval | None) -> str | None:
+    """Word a drift that is clear and large enough to matter."""
+    if not (drifted and drifted.low and drifted.high) or drifted.low <= 1 <= drifted.high:
+        return None
+    if 1 / criteria.CLEAR_LEAD < drifted.estimate < criteria.CLEAR_LEAD:
+        return None
+    change = f"{abs(drifted.estimate - 1):.0%} {'faster' if drifted.estimate > 1 else 'slower'}"
+    return f"Your recipe itself ran {change} late in the study than early, so the machine was not steady."
+
+
 def alarm(assessment: Assessment) -> str | None:
     scoring = assessment.scoring
     scored = assessment.evidence.baseline if scoring.is_scored(assessment.evidence.baseline) else scoring.standard
@@ -48,7 +58,7 @@ def alarm(assessment: Assessment) -> str | None:
     return f"{who} scores only {quality:.0f} of 100 on the quality tests. {advice}"
 
 
-def warnings(assessment: Assessment, drifted: Interval | None) -> Iterator[str]:
+def warnings(assessment: Assessment) -> Iterator[str]:
     evidence = assessment.evidence
     if throttled := [trial for trial in evidence.measured if trial.readings.throttled]:
         yield f"The GPU was throttled during {_named(throttled)}, which may understate the speed."
@@ -60,10 +70,6 @@ def warnings(assessment: Assessment, drifted: Interval | None) -> Iterator[str]:
     if len(known := {length: trials for length, trials in lengths.items() if length}) > 1:
         each = "; ".join(f"{length} tokens in {_named(trials)}" for length, trials in known.items())
         yield f"The context lengths differ, which confounds speed, memory and KV capacity: {each}."
-    if drifted and drifted.low and drifted.high and not drifted.low <= 1 <= drifted.high:
-        change = f"{abs(drifted.estimate - 1):.0%} {'faster' if drifted.estimate > 1 else 'slower'}"
-        if not 1 / criteria.CLEAR_LEAD < drifted.estimate < criteria.CLEAR_LEAD:
-            yield f"Your recipe itself ran {change} late in the study than early, so the machine was not steady."
     yield from _gaps(assessment)
     yield from _replay(assessment)
 

@@ -60,7 +60,8 @@ def conclude(study: Study) -> Findings:
         winners,
         drift,
         blind_checks(assessment.evidence.reference_trial),
-        tuple(caveats.warnings(assessment, drift)),
+        tuple(caveats.warnings(assessment)),
         cells,
         caveats.alarm(assessment),
+        caveats.unsteadiness(drift),
     )

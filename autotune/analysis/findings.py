@@ -179,6 +179,7 @@ class Findings:
     warnings: tuple[str, ...] = ()
     cells: tuple[CellChoice, ...] = ()  # the first is the one that decides
     alarm: str | None = None  # the baseline fails most of the suite; said before the verdict
+    unsteadiness: str | None = None  # the drift in words, where it matters; said with the verdict
 
 
 Reading = Literal["raises", "lowers", "no measurable effect", "not tested"]

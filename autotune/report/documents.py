@@ -74,7 +74,7 @@ def study_document(study: Study) -> Document:
         "untried_drafters": dict(study.untried_drafters),
         "drift": _interval(findings.drift),
         "blind_checks": list(findings.blind_checks),
-        "notes": [*findings.warnings, *study.notes],
+        "notes": list(filter(None, (findings.unsteadiness, *findings.warnings, *study.notes))),
     }
 
 

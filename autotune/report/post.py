@@ -118,7 +118,7 @@ class _Post:
         if (trial := self._review.served(chosen)).argv:
             lines += [f"# The server of {wording.one_line(self._name(chosen))}", commands.server(trial, width)]
         if study.sources:  # a simulated study has no recipe
-            lines += ["# The study", commands.folded(study_file.command_words(study, is_public=True), width)]
+            lines += ["# The study", *study_file.public_commands(study, width)]
         if lines:
             yield Code("\n".join(lines), "sh")
 

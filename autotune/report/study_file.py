@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import math
+import shlex
+from collections.abc import Collection
 from pathlib import PurePath
 from typing import Any
 
@@ -9,8 +12,10 @@ import yaml
 
 from autotune.errors import InputError
 from autotune.records import LaunchOptions, ProbeOptions, Source, Study, Target, Workload
+from autotune.report import commands
 from autotune.space import Knob, Settings, Space, changes, spell
 
+STUDY_FILE = "study.yaml"
 _SUFFIXES = (".sh", ".bash", ".txt", ".md", ".ini", ".service", ".yml")
 
 
@@ -28,6 +33,42 @@ def origin(source: Source) -> str:
 
 
 def text(study: Study) -> str:
+    return _as_yaml(_document(study), default_flow_style=None)
+
+
+def public_commands(study: Study, width: int) -> list[str]:
+    """Return the shell commands that ask for the study without naming a host.
+
+    What no flag can say, such as a space of the study's own, goes into a study file of one line.
+    """
+    options = _options(study) | {"hosts": None}
+    document = {} if study.is_comparison else _document(study)
+    in_file = {key: document[key] for key in document.keys() - options.keys() - {"recipe", "from"}}
+    if isinstance(in_file.get("space"), str):
+        del in_file["space"]
+    workloads = study.probes.workloads
+    if document and any(_needs_a_file(workload, workloads[0]) for workload in workloads):
+        in_file["workloads"] = options["workloads"]
+    if not in_file:
+        return [commands.folded(command_words(study, without={"hosts"}), width)]
+    line = _as_yaml({"recipe": document["recipe"], **dict(sorted(in_file.items()))}, default_flow_style=True)
+    words = command_words(study, without={"hosts", *in_file}, file=STUDY_FILE)
+    return [f"printf '%s\\n' {shlex.quote(line)} > {STUDY_FILE}", commands.folded(words, width)]
+
+
+def _needs_a_file(workload: Workload, first: Workload) -> bool:
+    sizes = (workload.depth, workload.prompt_tokens, workload.max_tokens, workload.time_cap_s)
+    return any(sizes) or workload.concurrency != first.concurrency
+
+
+def _as_yaml(document: dict[str, Any], *, default_flow_style: bool | None) -> str:
+    width = math.inf if default_flow_style else None
+    return yaml.safe_dump(
+        document, default_flow_style=default_flow_style, width=width, sort_keys=False, allow_unicode=True
+    ).rstrip()
+
+
+def _document(study: Study) -> dict[str, Any]:
     source = study.source_of(study.baseline)
     document = {
         "recipe": origin(source),
@@ -39,22 +80,20 @@ def text(study: Study) -> str:
         **study.asked,
         "space": study.asked.get("space") or space_mapping(study.space),
     }
-    given = {key: value for key, value in document.items() if value is not None}
-    return yaml.safe_dump(given, default_flow_style=None, sort_keys=False, allow_unicode=True).rstrip()
+    return {key: value for key, value in document.items() if value is not None}
 
 
-def command_words(study: Study, *, is_public: bool = False) -> list[str]:
-    """Return the command that asks for the study, as far as flags can. A public one names no host."""
+def command_words(study: Study, *, without: Collection[str] = (), file: str | None = None) -> list[str]:
+    """Return the command that asks for the study, as far as flags can. `file` holds the keys that it is `without`."""
     options = _options(study)
     workloads = study.probes.workloads
     options["workloads"] = [_prompts_file(workload) if workload.prompts else workload.name for workload in workloads]
     options["concurrency"] = ",".join(map(str, workloads[0].concurrency)) or None
     options["set"] = [f"{name}={value}" for name, value in (options["set"] or {}).items()]
     options["space"] = space if isinstance(space := study.asked.get("space"), str) else None
-    if is_public:
-        del options["hosts"]
+    options |= dict.fromkeys([*without, *["concurrency"] * ("workloads" in without)])
     command = ["compare"] if study.is_comparison else ["study", "start"]
-    words = ["autotune", *command, *map(origin, study.sources.values())]
+    words = ["autotune", *command, *([file] if file else map(origin, study.sources.values()))]
     for key, value in options.items():
         flag = f"--{key.replace('_', '-')}"
         if isinstance(value, list):

@@ -52,12 +52,16 @@ def send_further(running: RunningTrial, race: Race) -> None:
         running.note(further=tuple(map(joined, grouped(batches, lambda batch: batch.concurrency).values())))
 
 
+def _varies_with_text(speed: Speed) -> bool:
+    return any(one.steps is None or one.steps < one.tokens for one in totals_of(speed))
+
+
 def _allowance(running: RunningTrial, race: Race) -> tuple[int, float]:
     """Return the most conversations that the trial should get, and the seconds that they should take."""
     trial, budget, timing = running.trial, running.budget, race.assessment.timing
     if not OBJECTIVES[timing.lead].of_turn:  # other objectives are read from the common conversations alone
         return 0, 0.0
-    varies_with_text = any(one.steps is None or one.steps < one.tokens for one in totals_of(trial.speeds[0]))
+    varies_with_text = _varies_with_text(trial.speeds[0])
     if trial.purpose == "confirmation":
         return policy.FRESH_DRAFTED if varies_with_text else policy.FRESH_UNDRAFTED, budget.fresh_s
     if varies_with_text and trial.purpose in ("baseline", "try"):
@@ -71,6 +75,8 @@ def _width(running: RunningTrial, race: Race, common_s: float, aim_s: float) -> 
     """Return the streams of a further batch, which are the deciding ones wherever a wide batch would mislead."""
     speed, boot, factors = running.trial.speeds[0], running.trial.boot, race.assessment.timing.factors()
     if not boot or not boot.seats or boot.drafts_by_batch_size or not factors.counts_steps:
+        return speed.concurrency
+    if not _varies_with_text(speed):  # there are no drafts to count, and only a timed turn adds to its figures
         return speed.concurrency
     # A look-up drafts in some steps only, so its step time varies with the text too, and has to be timed on it.
     if looks_up(str(running.trial.settings.get(METHOD))) or not factors.wide_batches_agree:

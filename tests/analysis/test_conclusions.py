@@ -249,7 +249,7 @@ def test_drift_is_reported():
     findings = concluded(world(drift_per_hour=-0.1, boot_s=600))
 
     assert findings.drift.high < 1
-    assert any("slower late in the study" in warning for warning in findings.warnings)
+    assert "slower late in the study" in findings.unsteadiness
 
 
 def test_unreliable_trials_are_warned_of():

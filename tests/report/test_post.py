@@ -9,8 +9,10 @@ from autotune.report.export_report import write_report
 from autotune.report.post import post
 from autotune.report.review import Review
 from autotune.report.sections import ranking
+from autotune.report.verdict import export_comment
 from autotune.space import METHOD
 from tests.report import studies
+from tests.support.simulator import World, run
 
 
 def posted(review):
@@ -76,6 +78,14 @@ def test_a_post_with_much_to_say_still_fits_and_names_rows_for_trials():
 
     assert_fits_a_forum(text)
     assert all(words in text for words in ("--knob-29", "--flag-199", "use row B", "The original recipe fails"))
+
+
+def test_the_post_and_the_export_say_that_the_machine_was_not_steady():
+    study = run(World(gains=[({"--fused": True}, 2)], drift_per_hour=-0.1, boot_s=600), trials=12)
+    review = Review(study)
+
+    assert "so the machine was not steady" in posted(review)
+    assert "so the machine was not steady" in export_comment(study, review.verdict.trial)
 
 
 def test_tries_make_a_table_of_combinations_and_are_all_in_the_post():

@@ -82,18 +82,30 @@ def test_the_study_file_plans_the_same_study(folder, asked):
     assert str(folder) not in text
 
 
+@pytest.mark.parametrize("asked", ASKED.values(), ids=ASKED)
+def test_the_commands_of_a_post_plan_the_same_study(folder, asked):
+    first = planned(folder / "first.yaml", yaml.safe_dump({"recipe": "model.yaml", **asked}, sort_keys=False)).study
+    script = "\n".join(['autotune() { printf "%s\\n" "$@"; }', *study_file.public_commands(first, commands.WIDTH)])
+
+    _, _, file, *words = subprocess.check_output(["sh", "-c", script], text=True).splitlines()
+
+    assert_same(set_up_study(read_request(file, options_of(words))).study, first)
+
+
+def options_of(words):
+    flags, rest = {}, iter(words)
+    for flag in rest:
+        flags.setdefault(flag.removeprefix("--"), []).append(flag == "--quick" or next(rest))
+    return read_options({flag: values if len(values) > 1 else values[0] for flag, values in flags.items()})
+
+
 def test_a_comparison_is_a_command_with_the_same_options():
     given = {"set": ["seqs=4"], "workloads": ["chat", "day.jsonl"], "concurrency": "2,8", "budget": "2h", "quick": True}
     first = set_up_study(StudyRequest(("model.yaml", "other.yaml"), read_options(given))).study
 
     _, _, one, other, *words = study_file.command_words(first)
 
-    flags = {}
-    for phrase in " ".join(words).removeprefix("--").split(" --"):
-        flag, _, value = phrase.partition(" ")
-        flags.setdefault(flag, []).append(value or True)
-    options = read_options({flag: values if len(values) > 1 else values[0] for flag, values in flags.items()})
-    assert_same(set_up_study(StudyRequest((one, other), options)).study, first)
+    assert_same(set_up_study(StudyRequest((one, other), options_of(words))).study, first)
 
 
 def test_a_shell_gets_the_words_of_a_command_and_fills_in_only_its_secrets():

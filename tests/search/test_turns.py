@@ -10,6 +10,7 @@ from autotune.analysis.sensitivity import sensitivity
 from autotune.analysis.timing import replaced_timings
 from autotune.records import Conversation, HostReadings, Sample, Speed, Target, Trial, Workload
 from autotune.report.review import Review
+from autotune.report.sections.effects import knobs
 from autotune.report.verdict.cells import sentences
 from autotune.space import METHOD, RECIPE, TOKENS, Knob, Space, holds
 from tests.support.simulator import EXACT, NO_SUITE, World, run
@@ -142,6 +143,14 @@ def test_a_drafter_that_looks_its_drafts_up_is_timed_on_all_its_conversations():
     assert {speed.concurrency for speed in further} == {1}
 
 
+def test_a_fresh_boot_that_does_not_draft_times_all_its_conversations():
+    study = run(world(gains=[(FUSED, 1.3)], counters=True, suite=NO_SUITE), trials=10)
+    fresh = [trial for trial in study.trials if trial.purpose == "confirmation" and trial.settings == study.baseline]
+
+    assert {speed.concurrency for trial in fresh for speed in trial.further} == {1}
+    assert conclude(study).verdict.before_sample.timed_turns > 12
+
+
 def test_no_two_cells_of_a_boot_share_a_conversation():
     (baseline,) = run(world(workload=Workload("chat", (1, 4, 16))), trials=1).trials
 
@@ -165,6 +174,7 @@ def test_prefix_caching_is_priced_by_cache_salts_without_a_boot():
 
     assert effect.speedup.estimate == pytest.approx(truth.latency(truth.baseline) / truth.latency(PLAIN), rel=0.02)
     assert "kv_capacity" not in effect.gains
+    assert any("No server was booted without" in getattr(block, "text", "") for block in knobs(Review(study)))
 
 
 @pytest.mark.parametrize(("prompts", "is_fresh"), [(2, False), (40, True)])

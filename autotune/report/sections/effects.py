@@ -12,7 +12,7 @@ from autotune.records import Objective
 from autotune.report import amounts, charts, wording
 from autotune.report.blocks import Block, Bullets, Chart, Table, Text, Toned
 from autotune.report.review import Review
-from autotune.space import METHOD, TOKENS, holds
+from autotune.space import METHOD, PREFIX_CACHING, TOKENS, holds
 
 _COLOURS = {"good": charts.GREEN, "bad": charts.RED, "plain": charts.GREY}
 _MOST_DRAWN = 20  # lines of a chart that fit one screen
@@ -38,6 +38,8 @@ def knobs(review: Review) -> Iterator[Block]:
     )
     if untested := [wording.brief(effect.values) for effect in found.effects if effect not in tested]:
         legend += f" Not measured by itself: {'; '.join(untested)}."
+    if any(PREFIX_CACHING in effect.values and not effect.trials for effect in tested):
+        legend += " No server was booted without prefix caching: its figures are from turns sent with new cache salts."
     yield Text(legend, "quiet")
     if shifts := [f"{change(review, e)}: {amounts.shift(e.divergence.estimate)}" for e in tested if e.divergence]:
         yield Bullets(shifts)

@@ -11,8 +11,6 @@ from autotune.report.privacy import has_own_text
 from autotune.report.review import Review
 from autotune.space import RECIPE, changes, describe, spell
 
-_STUDY_FILE = "study.yaml"
-
 
 def reproduce(review: Review) -> Iterator[Block]:
     study = review.study
@@ -51,9 +49,9 @@ def _study(review: Review) -> Iterator[Block]:
         yield Code(commands.folded(study_file.command_words(study)), "sh")
         return
     earlier = f" Leave `from` out where the study {study.lessons.study} is not at hand." if study.lessons else ""
-    yield Text(f"Save this as {_STUDY_FILE} beside the recipe.{own}{earlier}")
+    yield Text(f"Save this as {study_file.STUDY_FILE} beside the recipe.{own}{earlier}")
     yield Code(study_file.text(study), "yaml")
-    lines = [commands.folded(["autotune", "study", "start", _STUDY_FILE])]
+    lines = [commands.folded(["autotune", "study", "start", study_file.STUDY_FILE])]
     for settings in review.tries:
         sets = (f"{name}={spell(value)}" for name, value in changes(study.baseline, settings).items())
         lines.append(commands.folded(["autotune", "study", "try", *(word for one in sets for word in ("--set", one))]))

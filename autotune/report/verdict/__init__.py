@@ -55,6 +55,8 @@ def findings(review: Review, verdict: Verdict) -> Iterator[Text | Readings]:
     yield from speed.before_and_after(review, verdict)
     if review.chosen:
         yield Text(speed.basis(review, verdict, review.chosen))
+        if review.findings.unsteadiness:
+            yield Text(review.findings.unsteadiness, "caution")
         yield from speed.capacity(review, verdict)
         yield Text(quality.in_words(review, review.chosen))
         yield from quality.safety(review, review.chosen)
