@@ -35,6 +35,7 @@ from tests.traffic.support import Recorder, agent_turns, load, word, write
 MOST_DELAY_MS, MOST_MEMORY_MB, MOST_POINTS = 5, 300, 5
 # The server of `delay` costs next to nothing itself: 50 ms to the first token, then 40 tokens/s, as on a Spark.
 FIRST_TOKEN_S, TOKEN_S, REPLY_TOKENS = 0.05, 0.025, 40
+DEMO_FLAGS = ("--cache-ram", "256")
 LOAD_AND_REPORT = """
 import pathlib, re, sys, time
 began = time.perf_counter()
@@ -143,19 +144,24 @@ def sharegpt(folder):
     return loading(path) < MOST_MEMORY_MB
 
 
-def replay(folder):
+def record_session(path):
+    """Record nine conversations of three turns with real llama.cpp, and return the session."""
     from tests.traffic.session import Session
 
-    flags = ("--cache-ram", "256")  # as in the demo's recipe
-    with running_llama(*flags) as url, Recorder(url, folder / "day.jsonl") as recorder:
+    with running_llama(*DEMO_FLAGS) as url, Recorder(url, path) as recorder:
         session = Session(recorder.url, system=text.prose("system", 1500), turns=3, reply_tokens=32)
         for number, converse in enumerate((session.chat, session.responses, session.messages) * 3):  # enough to split
             converse(number)
         print(recorder.ctrl_c()[0])
+    return session
+
+
+def replay(folder):
+    session = record_session(folder / "day.jsonl")
     workload = load(folder / "day.jsonl")
     middle, met = len(workload.prompts) // 2, True
     for half, numbers in (("search", range(middle)), ("confirmation", range(middle, len(workload.prompts)))):
-        with running_llama(*flags) as url, HttpProbes(url, ProbeOptions((workload,))) as probes:
+        with running_llama(*DEMO_FLAGS) as url, HttpProbes(url, ProbeOptions((workload,))) as probes:
             speed = joined([probes.converse(Cell(workload, 1), [number], within_s=600) for number in numbers])
         print(f"Cache hits: {session.hit_rate:.1%} in the session, {speed.cache_hit_rate:.1%} in the {half} half")
         met = met and abs(speed.cache_hit_rate - session.hit_rate) * 100 < MOST_POINTS
