@@ -234,7 +234,12 @@ class Assessment:
         rivals = [candidate for candidate in self.contenders if candidate is not self.evidence.baseline]
         if not self.needs_repair:
             rivals = [candidate for candidate in rivals if self._is_credible(candidate) or self.is_faster(candidate)]
-        return sorted(rivals, key=self.net_gain, reverse=True)
+        return sorted(rivals, key=self._standing, reverse=True)
+
+    def _standing(self, candidate: Candidate) -> float:
+        """Return its net gain, raised so that it wins a tie against settings that have been tested less."""
+        tests = self.scoring.has_passed(candidate) + bool(self.fresh_boots(candidate))
+        return self.net_gain(candidate) + criteria.TIE * tests
 
     def _is_credible(self, candidate: Candidate) -> bool:
         own = self.speedup(candidate)

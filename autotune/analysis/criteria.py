@@ -7,6 +7,7 @@ CHANGE_PRICE = 0.005
 # On a noisy host some useless change always leads, so the price grows by this times the variance between boots:
 # to 0.7% where boots differ by 2.5%, and to 7% where they differ by 15%. It stops at LARGE_GAIN.
 NOISE_PRICE = 3.0
+TIE = 0.01  # within which two settings both lead
 CREDIBLE_GAIN = 0.6  # standard deviations by which a rival must lead to be worth a fresh boot: about three to one
 # A finalist is tested after each fresh boot. This is Pocock's boundary for so many looks: the one-sided error rate of
 # each at which all together err in 2.5% of studies, as one 95% interval does, whenever the study stops.

@@ -28,18 +28,26 @@ def leaves_room(assessment: Assessment, budget: Budget, searches: int) -> bool:
     pass_s = len(assessment.scoring.items) * budget.costs.item_s(leader.measured[-1].speed)
     # A long study keeps the time for a second finalist, in case the first fails.
     finals_s = math.ceil(fresh / 2) * (budget.costs.finals_s + pass_s)
+    if assessment.challengers and assessment.may_be_noticed(leader) and not assessment.has_shown_its_gain(leader):
+        fresh = max(fresh, _boots_to_show(assessment, budget, leader))
     return budget.fits(searches, fresh, min(finals_s, policy.MOST_RESERVED * budget.total_s))
+
+
+def _boots_to_show(assessment: Assessment, budget: Budget, leader: Candidate) -> int:
+    """Return the fresh boots that should show the leader's gain, as far as the study can spare them.
+
+    The test compares pairs of boots, and trial 0 already is one of the baseline's.
+    """
+    timing = assessment.timing
+    pair_variance = 2 * (timing.estimates().noise(timing.lead).variance + policy.FRESH_TEXT_ERROR**2)
+    pairs = policy.SHOWN_AT**2 * pair_variance / max(assessment.gain(leader), criteria.NOTICED_GAIN) ** 2
+    boots = min(budget.total_s / (budget.costs.reboot_s + budget.fresh_s), assessment.study.goal.trials or math.inf)
+    return math.ceil(min(2 * pairs - 1, policy.SHOWING_SHARE * boots))
 
 
 def next_confirmation(assessment: Assessment, budget: Budget) -> Proposal | None:
     """Return the next boot that the best challenger's case needs, if one fits."""
-
-    # Changing the finalist costs a suite and a soak, which a tie is not worth.
-    def priority(rival: Candidate) -> float:
-        is_under_way = assessment.scoring.has_passed(rival) + bool(assessment.fresh_boots(rival))
-        return assessment.net_gain(rival) + policy.TIE * is_under_way
-
-    for finalist in sorted(assessment.challengers, key=priority, reverse=True):
+    for finalist in assessment.challengers:
         if assessment.fresh_boots(finalist):
             return _for_quality(assessment, budget, finalist) or _for_speed(assessment, budget, finalist)
         first_pass_s = 0.0 if assessment.scoring.has_passed(finalist) else suite_s(assessment, budget, finalist)

@@ -47,7 +47,7 @@ class Race:
         assessment, challengers = self.assessment, self.assessment.challengers
         if self._candidate not in challengers:
             return False
-        return assessment.net_gain(self._candidate) > assessment.net_gain(challengers[0]) - policy.TIE
+        return assessment.net_gain(self._candidate) > assessment.net_gain(challengers[0]) - criteria.TIE
 
     # ---- Conversations
 
@@ -170,4 +170,4 @@ class Race:
             return False
         others = set(self._study.goal.objectives) - {"quality", self.assessment.timing.lead}
         leads = (self.assessment.speedup(self._candidate, rival, objective) for objective in others)
-        return all(lead is not None and math.log(lead.estimate) <= policy.TIE for lead in leads)
+        return all(lead is not None and math.log(lead.estimate) <= criteria.TIE for lead in leads)

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 
+from autotune.analysis.assessment import assess
 from autotune.analysis.conclusions import conclude
 from autotune.records import Boot, HostReadings
 from autotune.space import METHOD, Exclusion, Knob, Space, holds
@@ -293,3 +294,14 @@ def test_a_very_noisy_host_is_no_reason_to_keep_the_recipe(tmp_path):
 
     assert [trial.outcome for trial in study.trials] == ["measured"] * 7
     assert (verdict.kind, verdict.trial) == ("unconfirmed", 4)
+
+
+def test_a_finalist_with_a_fresh_boot_is_named_before_an_untested_rival_that_ties_with_it():
+    space = Space((Knob("--fused", (False, True)), Knob("keys", ("f16", "q8"))))
+    gains = [(FUSED, 1.04), ({"keys": "q8"}, 1.005)]
+    study = run(World(space, {"--fused": False, "keys": "f16"}, gains, suite=NO_SUITE), trials=10)
+    early = replace(study, trials=study.trials[:5])
+    assessment, verdict = assess(early), conclude(early).verdict
+
+    assert max(assessment.challengers, key=assessment.net_gain).settings == {"--fused": True, "keys": "f16"}
+    assert (verdict.kind, verdict.settings, verdict.fresh_boots) == ("unconfirmed", {"--fused": True, "keys": "q8"}, 1)

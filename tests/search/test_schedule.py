@@ -242,3 +242,13 @@ def test_a_leader_is_never_named_untested_beside_harmful_relatives():
     verdict = conclude(run(truth, budget_s=2 * 3600)).verdict
 
     assert truth.losses and verdict.trial and truth.loss(verdict.settings) == 0
+
+
+def test_the_search_leaves_more_fresh_boots_for_a_small_gain_than_for_a_large_one():
+    def ended(gain, seed):
+        world = World(gains=[({"--fused": True}, gain)], suite=NO_SUITE, boot_noise=0.01, request_noise=0.02, seed=seed)
+        study = run(world, budget_s=HOUR)
+        return conclude(study).verdict.kind, sum(trial.purpose == "confirmation" for trial in study.trials)
+
+    assert ended(1.4, seed=1) == ("better", 1)
+    assert [ended(1.05, seed) for seed in (1, 2)] == [("better", 3)] * 2
