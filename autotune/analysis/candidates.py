@@ -49,13 +49,17 @@ def ranked(assessment: Assessment) -> tuple[Candidate, ...]:
 
 
 def front(assessment: Assessment, pooled: Sequence[Candidate]) -> tuple[int, ...]:
-    """Return the trials that no other beats on every objective. A member has a figure for every one."""
+    """Return the trials that no other beats on every objective. A member has a figure for every one.
+
+    Quality is compared in tenths of a point, as it is shown, so that a last digit keeps no slow settings on the front.
+    """
     measured = [candidate for candidate in pooled if candidate.outcome == "measured"]
     wanted = assessment.study.goal.objectives
     objectives = [name for name in wanted if any(name in c.objectives for c in measured)] or [assessment.timing.lead]
     whole = [candidate for candidate in measured if all(name in candidate.objectives for name in objectives)]
     signs = [-1 if OBJECTIVES[name].minimised else 1 for name in objectives]
     points = np.array([[candidate.objectives[name].estimate for name in objectives] for candidate in whole]) * signs
+    points = np.where([name == "quality" for name in objectives], points.round(1), points)
     beaten = [((points >= point).all(axis=1) & (points > point).any(axis=1)).any() for point in points]
     return tuple(candidate.trial for candidate, lost in zip(whole, beaten, strict=True) if not lost)
 

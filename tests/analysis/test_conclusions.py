@@ -159,6 +159,12 @@ def test_the_front_shows_the_trade_between_speed_and_quality():
     assert {c.settings["keys"] for c in findings.candidates if c.trial in findings.front} == {"f16", "q8", "q4"}
 
 
+def test_slower_settings_are_not_on_the_front_for_a_difference_in_quality_too_small_to_show():
+    findings = concluded(world(losses=[(Q4, 9), (Q8, 0.5), (FUSED, 0.001)]), trials=16)
+
+    assert [c.settings["--fused"] for c in findings.candidates if c.trial in findings.front] == [True] * 3
+
+
 def test_the_front_covers_a_further_objective():
     slim = {"env.IDLE": 1}
     truth = world(gains=[*GAINS, (slim, 0.8)], memory=[(slim, 0.5)])
