@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any
 
+from autotune.cells import joined, measurements
 from autotune.records import Goal, Objective, Speed, Target, Trial
 
 Reader = Callable[[Trial, Goal], float | None]
@@ -84,6 +85,14 @@ def _throughput(trial: Trial, _: Goal) -> float | None:
     return ladder(trial.speeds)[-1].total_tps if trial.speeds else None
 
 
+def _prefill(trial: Trial, _: Goal) -> float | None:
+    """Only a cold prompt shows the rate, and a conversation has at most one, so further timed turns count too."""
+    if not trial.speeds:
+        return None
+    first = trial.speeds[0]
+    return joined(measurements(trial, (first.workload, first.concurrency, first.depth))[0]).prefill_tps
+
+
 def _kv_capacity(trial: Trial, _: Goal) -> float | None:
     return trial.boot.kv_capacity_tokens if trial.boot else None
 
@@ -97,7 +106,7 @@ OBJECTIVES: Mapping[Objective, Measure] = {
     "quality": Measure("Quality", "points", False, lambda *_: None),
     "throughput": Measure("Throughput", "tok/s", False, _throughput, attrgetter("total_tps"), follows_decode=True),
     "ttft": _of_first_cell("First token", "ms", True, "ttft_ms", lambda prefill_s, *_: 1000 * prefill_s),
-    "prefill": _of_first_cell("Prefill", "tok/s", False, "prefill_tps"),
+    "prefill": Measure("Prefill", "tok/s", False, _prefill, attrgetter("prefill_tps")),
     "capacity": Measure("Capacity", "streams", False, _capacity, follows_decode=True),
     "kv_capacity": Measure("KV pool", "tokens", False, _kv_capacity),
     "memory": Measure("Memory", "GiB", True, lambda trial, _: trial.readings.peak_memory_gib),

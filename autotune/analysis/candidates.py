@@ -9,9 +9,10 @@ from dataclasses import replace
 import numpy as np
 
 from autotune.analysis.assessment import Assessment
-from autotune.analysis.findings import Candidate
+from autotune.analysis.findings import Candidate, SampleSize
 from autotune.analysis.scoring import Scoring
 from autotune.analysis.shortfalls import side_effects
+from autotune.cells import measurements
 from autotune.models.figures import t95
 from autotune.models.interval import Interval
 from autotune.objectives import OBJECTIVES
@@ -90,11 +91,18 @@ def _with_figures(assessment: Assessment, candidate: Candidate, levels: dict[Obj
         objectives=objectives,
         speedup=assessment.speedup(candidate),
         loss=loss,
+        sample=_sample_size(assessment, candidate),
         passes=scoring.scores(candidate).passes,
         safety_regressions=scoring.safety_regressions(candidate),
         shortfall=shortfall.sentence if shortfall else None,
         side_effects=side_effects(assessment.study, boots[0], evidence.baseline.measured[0]),
     )
+
+
+def _sample_size(assessment: Assessment, candidate: Candidate) -> SampleSize:
+    boots = [measurements(trial, assessment.timing.cell) for trial in assessment.boots(candidate)]
+    timed, wide = (sum(len(speed.samples) for boot in boots for speed in boot[side]) for side in (0, 1))
+    return SampleSize(len(boots), timed, wide)
 
 
 def _quality(scoring: Scoring, candidate: Candidate, loss: Interval) -> Interval | None:

@@ -15,6 +15,15 @@ NOTICED: tuple[Objective, ...] = ("latency", "ttft", "speed", "kv_capacity")  # 
 
 
 @dataclass(frozen=True)
+class SampleSize:
+    """How much measurement stands behind the estimates of one settings, on the workload and concurrency that decide."""
+
+    boots: int = 0
+    timed_turns: int = 0
+    drafted_turns: int = 0  # further turns, sent in wide batches only to count accepted drafts
+
+
+@dataclass(frozen=True)
 class Candidate:
     """One settings, its repeats pooled."""
 
@@ -31,6 +40,7 @@ class Candidate:
     shortfall: str | None = None  # what it gives up against the baseline, for which it is not recommended
     # Knobs that the server set by itself: the value that was expected, and the one that it runs.
     side_effects: Mapping[str, tuple[Value, Value]] = field(default_factory=dict)
+    sample: SampleSize = SampleSize()
     rank: int | None = None  # 1 is best; settings that cannot be told apart share a rank
     boots: tuple[Trial, ...] = field(default=(), compare=False, repr=False)  # the records of `trials`
 
@@ -76,15 +86,6 @@ class LongContextFigures:
     before_ms: float | None = None
     after_ms: float | None = None
     baseline_failure: Recall | None = None  # the first step at which the baseline itself broke or lost facts
-
-
-@dataclass(frozen=True)
-class SampleSize:
-    """How much measurement stands behind one side of the verdict, on the workload and concurrency that decide."""
-
-    boots: int = 0
-    timed_turns: int = 0
-    drafted_turns: int = 0  # further turns, sent in wide batches only to count accepted drafts
 
 
 @dataclass(frozen=True)

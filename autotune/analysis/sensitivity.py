@@ -19,6 +19,7 @@ from autotune.analysis.compared import by_knobs
 from autotune.analysis.conclusions import can_conclude
 from autotune.analysis.contrasts import Change, Contrasts, independent_pairs, unshrunk
 from autotune.analysis.findings import NOTICED, Effect, Findings, Reading, Sensitivity, TokenCurve, TokenPoint
+from autotune.analysis.unverified import beyond_probabilities
 from autotune.cells import joined
 from autotune.models import priors
 from autotune.models.figures import grouped, settings_key
@@ -193,7 +194,17 @@ class _EffectTable:
         groups = _inseparable(untimed, self._regressions["speed"], contexts)
         groups += _inseparable(unscored, self._quality, contexts)
         joint = (self._effect(group, contexts, start) for group in {key_of(g.values): g for g in groups}.values())
-        return (*effects, *(effect for effect in joint if effect.speed or effect.quality))
+        found = (*effects, *(effect for effect in joint if effect.speed or effect.quality))
+        return tuple(map(self._without_blind_figures, found))
+
+    def _without_blind_figures(self, effect: Effect) -> Effect:
+        """Leave out token probabilities that show nothing, where they could not have shown what the change does."""
+        if not all(map(beyond_probabilities, effect.values)):
+            return effect
+        if _reading(effect.divergence, 0) != "raises":
+            effect = replace(effect, divergence=None)
+        is_blind = self._assessment.scoring.suite.geometric and effect.quality_reading == "no measurable effect"
+        return replace(effect, quality=None, quality_reading="not tested") if is_blind else effect
 
     def _effect(self, change: Change, contexts: Contexts, start: Settings | None) -> Effect:
         gains, quality = self._regressed(lambda contrasts: contrasts.effect(change, contexts(contrasts, change)))

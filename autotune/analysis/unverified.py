@@ -14,14 +14,18 @@ from autotune.space import METHOD, PREFIX_CACHING, TOKENS, changes
 _NEAR = 0.85  # of a recording's longest prompt
 
 
+def beyond_probabilities(knob: str) -> str | None:
+    """Name what a knob changes, if a comparison of token probabilities over given texts does not exercise that."""
+    if knob in (METHOD, TOKENS) or knob.startswith(DRAFTER_PREFIX):
+        return "speculation"
+    return "cache hits" if knob == PREFIX_CACHING else None
+
+
 def unverified(assessment: Assessment, chosen: Candidate) -> Iterator[str]:
     evidence, scoring = assessment.evidence, assessment.scoring
     changed = changes(assessment.study.as_resolved, chosen.settings)
-    unseen = []
-    if any(name in (METHOD, TOKENS) or name.startswith(DRAFTER_PREFIX) for name in changed):
-        unseen.append("speculation")
-    if changed.get(PREFIX_CACHING):
-        unseen.append("cache hits")
+    kinds = {beyond_probabilities(name) for name, value in changed.items() if value or name != PREFIX_CACHING}
+    unseen = sorted(filter(None, kinds), reverse=True)
 
     if not scoring.judges:
         yield "No answers were scored, so only the checks looked for damage."
@@ -33,6 +37,8 @@ def unverified(assessment: Assessment, chosen: Candidate) -> Iterator[str]:
         checks = f"{', '.join(ignored)} check{'s' * (len(ignored) > 1)}"
         whose = "your recipe does" if evidence.reference is evidence.baseline else "plain settings do"
         yield f"The {checks} could show nothing, since {whose} not pass reliably either."
+    if refused := [c.name for c in evidence.reference_trial.checks if c.passed is None and c.intact is False]:
+        yield f"The server refuses the requests of the {', '.join(refused)} check{'s' * (len(refused) > 1)}."
     if any(check.name == "thinking" and check.passed is None for check in chosen.measured[-1].checks):
         yield "The checks with thinking on could show nothing, since the model was still thinking at their token limit."
     tested, recorded = long_context_of(chosen.measured), longest_recorded_prompt(assessment.study)

@@ -16,12 +16,10 @@ from autotune.analysis.findings import (
     Capacity,
     LongContextFigures,
     Repair,
-    SampleSize,
     TurnFigures,
     Verdict,
 )
 from autotune.analysis.unverified import unverified
-from autotune.cells import measurements
 from autotune.models.interval import Z95, Interval
 from autotune.objectives import ladder, streams_held
 from autotune.records import LongContext, Objective, Trial
@@ -55,8 +53,8 @@ def verdict(assessment: Assessment, ranked: Sequence[Candidate]) -> Verdict:
         fresh_turns=0 if chosen is baseline else _fresh_turns(assessment, chosen),
         capacity=_capacity(assessment, chosen),
         gains={name: gain for name, gain in gains.items() if gain},
-        before_sample=_sample_size(assessment, baseline),
-        after_sample=_sample_size(assessment, chosen),
+        before_sample=before.sample,
+        after_sample=after.sample,
         unverified=() if chosen is baseline else tuple(unverified(assessment, chosen)),
         passed_over=_passed_over(assessment, chosen),
         long_context=_long_context(chosen, baseline),
@@ -220,13 +218,6 @@ def _long_context(chosen: Candidate, baseline: Candidate) -> LongContextFigures 
 
     failure = next((step for step in theirs.steps if step.broken or step.missed >= shortfalls.LOST_FACTS), None)
     return LongContextFigures(ours.tokens if ours else None, mean_ms(theirs), mean_ms(ours), failure)
-
-
-def _sample_size(assessment: Assessment, candidate: Candidate) -> SampleSize:
-    boots = assessment.boots(candidate)
-    sides = zip(*(measurements(trial, assessment.timing.cell) for trial in boots), strict=True)
-    timed, wide = (sum(len(speed.samples) for speeds in side for speed in speeds) for side in sides)
-    return SampleSize(len(boots), timed, wide)
 
 
 def _fresh_turns(assessment: Assessment, chosen: Candidate) -> int:

@@ -66,9 +66,11 @@ def _words(block: Text | Readings) -> str:
 
 
 def _workload(review: Review) -> str:
-    """Describe the timed requests of the deciding cell by their sizes, since the reader may not have the prompts."""
-    speeds = [trial.speeds[0] for side in review.principals for trial in review.trials(side) if trial.speeds]
-    samples = [sample for speed in speeds for sample in speed.samples]
+    """Give the sizes of the mean turn that the estimates are for, since the reader may not have the prompts."""
+    trials = [trial for trial in review.finished if trial.outcome == "measured" and trial.speeds]
+    speeds = [speed for trial in trials for speed in (trial.speeds[0], *trial.further)]
+    # A prompt counts once, as the first boot to send it had it.
+    samples = {sample.prompt: sample for speed in reversed(speeds) for sample in speed.samples}.values()
     if not samples:
         return ""
     first = speeds[0]
@@ -77,8 +79,8 @@ def _workload(review: Review) -> str:
     sizes = {"prompts": [s.prompt_tokens for s in samples], "replies": [s.completion_tokens for s in samples]}
     for what, counts in sizes.items():
         if known := sorted(filter(None, counts)):
-            spread = f" (median; {known[0]:,} to {known[-1]:,})" if known[0] < known[-1] else ""
-            parts.append(f"{what} of {statistics.median_low(known):,} tokens{spread}")
+            spread = f" (mean; {known[0]:,} to {known[-1]:,})" if known[0] < known[-1] else ""
+            parts.append(f"{what} of {statistics.fmean(known):,.0f} tokens{spread}")
     return "; ".join(parts)
 
 

@@ -119,6 +119,22 @@ class Review:
     def is_avoided(self, settings: Settings) -> bool:
         return any(holds(settings, avoid.values) for avoid in self.findings.avoid)
 
+    def is_lossy(self, candidate: Candidate) -> bool:
+        return candidate.loss is not None and candidate.loss.estimate > self.study.max_loss
+
+    def objections(self, candidate: Candidate) -> list[str]:
+        """List what speaks against using these settings."""
+        objections = {
+            "broken replies": candidate.outcome == "damaged",
+            "crashed": candidate.outcome == "crashed",
+            "fails a safety scenario": bool(candidate.safety_regressions),
+            "loses too much quality": self.is_lossy(candidate),
+            str(candidate.shortfall): bool(candidate.shortfall),
+        }
+        said = [objection for objection, applies in objections.items() if applies]
+        is_suspect = candidate is not self.baseline and self.is_avoided(candidate.settings)
+        return said or (["has a value to avoid"] if is_suspect else [])
+
     def trials(self, candidate: Candidate) -> list[Trial]:
         """Return the boots of these settings whose probes ran to their end."""
         return [trial for trial in candidate.boots if trial.outcome in ("measured", "damaged")]

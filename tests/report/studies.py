@@ -217,7 +217,8 @@ def concluded(verdict=BETTER, study=None, goal=None, **findings):
         figures = {name: Interval(value) for name, value in estimates.items() if value}
         figures["quality"] = Interval(90 - (loss.estimate if loss else 0))
         boot = study.trials[number]
-        return Candidate(number, (number,), boot.settings, "measured", figures, speedup, loss, 1.0, boots=(boot,))
+        found = Candidate(number, (number,), boot.settings, "measured", figures, speedup, loss, 1.0, boots=(boot,))
+        return replace(found, sample=verdict.after_sample if number else verdict.before_sample)
 
     review = Review(study)
     candidates = (

@@ -12,7 +12,7 @@ from autotune.records import Objective
 from autotune.report import amounts, charts, wording
 from autotune.report.blocks import Block, Bullets, Chart, Table, Text, Toned
 from autotune.report.review import Review
-from autotune.space import METHOD, PREFIX_CACHING, TOKENS, holds
+from autotune.space import METHOD, PREFIX_CACHING, TOKENS, Settings, changes, holds
 
 _COLOURS = {"good": charts.GREEN, "bad": charts.RED, "plain": charts.GREY}
 _MOST_DRAWN = 20  # lines of a chart that fit one screen
@@ -36,13 +36,31 @@ def knobs(review: Review) -> Iterator[Block]:
         "Each figure is an estimated gain with its 95% interval. Plus is better: a shorter time, a higher rate, a "
         "larger pool. Quality is in points."
     )
-    if untested := [wording.brief(effect.values) for effect in found.effects if effect not in tested]:
-        legend += f" Not measured by itself: {'; '.join(untested)}."
+    untested = [effect for effect in found.effects if effect not in tested]
+    for opening, has_run in (("Not measured by itself", True), ("Not measured at all", False)):
+        if values := [wording.brief(effect.values) for effect in untested if bool(effect.trials) == has_run]:
+            legend += f" {opening}: {'; '.join(values)}."
     if any(PREFIX_CACHING in effect.values and not effect.trials for effect in tested):
         legend += " No server was booted without prefix caching: its figures are from turns sent with new cache salts."
     yield Text(legend, "quiet")
-    if shifts := [f"{change(review, e)}: {amounts.shift(e.divergence.estimate)}" for e in tested if e.divergence]:
-        yield Bullets(shifts)
+    if remarks := [f"{change(review, e)}: {'; '.join(said)}" for e in tested if (said := list(_remarks(review, e)))]:
+        yield Bullets(remarks)
+
+
+def _remarks(review: Review, effect: Effect) -> Iterator[str]:
+    if partners := _ran_only_with(review, effect.values):
+        yield f"it ran only with {partners}, and may do otherwise without that"
+    if effect.divergence:
+        yield f"it adds {amounts.shift(effect.divergence.estimate)}"
+
+
+def _ran_only_with(review: Review, values: Settings) -> str:
+    """Name the other changes from the baseline that every trial with these values had."""
+    ran = [t.settings for t in review.finished if t.outcome in ("measured", "damaged") and holds(t.settings, values)]
+    own = {*values, *(knob.name for knob in review.study.space.knobs if knob.when and knob.when[0] in values)}
+    others = {name: value for one in ran[:1] for name, value in changes(review.study.baseline, one).items()}
+    shared = {name: v for name, v in others.items() if name not in own and all(holds(one, {name: v}) for one in ran)}
+    return wording.assignments(shared) if shared else ""
 
 
 def gains(review: Review, effect: Effect) -> dict[Objective, Interval | None]:
@@ -141,6 +159,8 @@ def _curve_in_words(review: Review, curve: TokenCurve) -> str:
         steps.append(f"{wording.count(point.tokens, 'token')} {size}{'' if point.measured else ' (predicted)'}")
     is_avoided = review.is_avoided({METHOD: curve.method})
     text = f"{curve.method}{' (avoid)' if is_avoided else ''}: {', '.join(steps)}."
+    if partners := _ran_only_with(review, {METHOD: curve.method}):
+        text += f" These are inferred from trials that also had {partners}."
     best = max(curve.points, key=lambda point: point.speedup.estimate)
     if not best.measured and not is_avoided and best.speedup.estimate > 1:
         text += f" It may be fastest at {wording.count(best.tokens, 'token')}, which no trial measured."

@@ -25,7 +25,7 @@ def cell(review: Review, candidate: Candidate | None, objective: Objective) -> T
     value = figure(candidate, objective)
     tone: Tone = "plain"
     if candidate and objective == "quality":
-        is_clear = _is_lossy(review, candidate) and amounts.tone_of(candidate.loss, 0) != "plain"
+        is_clear = review.is_lossy(candidate) and amounts.tone_of(candidate.loss, 0) != "plain"
         tone = "bad" if is_clear else "plain"
     elif candidate and objective == review.lead:
         tone = amounts.tone_of(candidate.speedup)
@@ -42,20 +42,7 @@ def gain(review: Review, candidate: Candidate | None) -> Toned:
 
 def _unless_unusable(review: Review, candidate: Candidate | None, cell: Toned) -> Toned:
     """Remove the green from a figure of settings that should not be used."""
-    return Toned(cell) if cell.tone == "good" and candidate and _objections(review, candidate) else cell
-
-
-def _objections(review: Review, candidate: Candidate) -> list[str]:
-    objections = {
-        "broken replies": candidate.outcome == "damaged",
-        "crashed": candidate.outcome == "crashed",
-        "fails a safety scenario": bool(candidate.safety_regressions),
-        "loses too much quality": _is_lossy(review, candidate),
-        str(candidate.shortfall): bool(candidate.shortfall),
-    }
-    said = [objection for objection, applies in objections.items() if applies]
-    is_suspect = candidate is not review.baseline and review.is_avoided(candidate.settings)
-    return said or (["has a value to avoid"] if is_suspect else [])
+    return Toned(cell) if cell.tone == "good" and candidate and review.objections(candidate) else cell
 
 
 def figures(review: Review, candidate: Candidate | None, objectives: Iterable[Objective]) -> dict[str, str]:
@@ -71,11 +58,13 @@ def figures(review: Review, candidate: Candidate | None, objectives: Iterable[Ob
 
 def described(review: Review, candidate: Candidate, *, in_full: bool = False) -> str:
     """Say what the settings change (`in_full`, from what), and what speaks for or against using them."""
-    said = _objections(review, candidate)
+    said = review.objections(candidate)
     if review.verdict and review.verdict.kind == "better" and candidate is review.chosen:
         said.insert(0, "the winner")
     elif not said and _outruns_the_winner(review, candidate):
-        said.append("not confirmed")
+        was_tested = any(trial.purpose == "confirmation" for trial in candidate.measured)
+        is_tie = was_tested and review.chosen and candidate.rank == review.chosen.rank
+        said.append("ties with the winner" if is_tie else "not confirmed")
     if 0 < (share := review.share_of_suite(candidate)) < 1:
         said.append(f"ran {share:.0%} of the quality tests")
     changed = "; ".join(review.transitions(candidate)) if in_full and not review.study.is_comparison else ""
@@ -89,10 +78,6 @@ def _outruns_the_winner(review: Review, candidate: Candidate) -> bool:
     won = review.verdict.speedup if review.verdict and review.verdict.kind == "better" else None
     is_rival = candidate is not review.baseline
     return bool(is_rival and won and candidate.speedup and candidate.speedup.estimate > won.estimate)
-
-
-def _is_lossy(review: Review, candidate: Candidate) -> bool:
-    return candidate.loss is not None and candidate.loss.estimate > review.study.max_loss
 
 
 def position(review: Review, candidates: Sequence[Candidate | None]) -> int | None:
@@ -202,7 +187,9 @@ def trials(review: Review) -> Iterator[Block]:
         )
     if rows:
         yield Table(rows, prose=("Settings", "Why", "Host", "Outcome"), title="Settings", wide=("Why", "Took"))
-        yield Text(f"Each row is one boot as it was measured. {wording.WHY_ESTIMATES_DIFFER}", "quiet")
+        yield Text(
+            f"Each row is one boot, on the conversations that all boots share. {wording.WHY_ESTIMATES_DIFFER}", "quiet"
+        )
 
 
 def _outcome(review: Review, trial: Trial) -> Toned:

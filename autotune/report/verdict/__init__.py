@@ -110,7 +110,8 @@ def export_comment(study: Study, trial_number: int) -> str:
         remark = "it damages the answers" if verdict.repair else unbeaten
         what = "the recipe unchanged" + (" but for --set" if study.fixed else "")
         return wording.one_line(f"{opening}: {'; '.join(filter(None, (what, remark)))}.")
-    standing = f"not recommended, since it {candidate.shortfall}" if candidate.shortfall else "unconfirmed"
+    objections = wording.listed(review.objections(candidate))
+    standing = f"not recommended, since it {objections}" if objections else "unconfirmed"
     if is_chosen and verdict.kind == "better":
         standing = "it repairs damaged answers" if verdict.repair else ""
     claim = speed.claim(review, candidate)

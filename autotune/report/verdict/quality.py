@@ -39,7 +39,7 @@ def scores(review: Review, candidate: Candidate) -> str:
     items = _items(suite, review.share_of_suite(candidate))
     if not before or candidate is review.baseline:
         said = f"{after} of 100 on {items}"
-    elif before != after and review.standard is review.baseline and amounts.tone_of(candidate.loss, 0) != "plain":
+    elif before != after and review.standard is review.baseline and _is_clear_change(review, candidate):
         said = f"{before} -> {after} on {items}"
     else:
         said = f"{after} on {items}, and {before} for {wording.baseline_name(review.study)}"
@@ -50,6 +50,10 @@ def scores(review: Review, candidate: Candidate) -> str:
     elif plain and review.standard not in (review.baseline, candidate):
         scale = f" ({wording.PLAIN} score {plain})"
     return f"Quality: {said}{scale}. {_loss(review, candidate)}".rstrip()
+
+
+def _is_clear_change(review: Review, candidate: Candidate) -> bool:
+    return amounts.tone_of(candidate.loss, 0) != "plain" and not _is_like_a_second_reading(review, candidate)
 
 
 def _items(suite: Suite, share: float) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from autotune.analysis.findings import Candidate, SampleSize, Verdict
+from autotune.analysis.findings import Candidate, Verdict
 from autotune.objectives import ladder
 from autotune.records import Objective, Speed
 from autotune.report import amounts, wording
@@ -62,9 +62,7 @@ def basis(review: Review, verdict: Verdict, candidate: Candidate) -> str:
     """Say how many boots and turns the estimates for `candidate` rest on, and whether --quick was on."""
     sizes = {wording.baseline_name(review.study): verdict.before_sample}
     if candidate is not review.baseline:
-        turns = sum(len(trial.speeds[0].samples) for trial in candidate.measured if trial.speeds)
-        size = verdict.after_sample if candidate is review.chosen else SampleSize(len(candidate.measured), turns)
-        sizes = {review.name(candidate): size, **sizes}
+        sizes = {review.name(candidate): candidate.sample, **sizes}
     counts = ", and ".join(
         f"{wording.count(size.timed_turns, 'timed turn')} in {wording.count(size.boots, 'boot')} of {name}"
         for name, size in sizes.items()
