@@ -45,12 +45,7 @@ MOST_REPEATS = 2  # boots of one settings only to run more items, or to be timed
 
 SHORTLIST_CLIMBS, MUTANTS, RANDOM_STARTS = 2, 80, 60  # how widely a proposal looks; more changed nothing but its cost
 RULED_OUT = 0.15  # a chance of surviving under which settings are never booted, whatever they might gain
-# Expected improvements, in log speed, under which confirmation comes first, and under which no boot is worth its time.
-LITTLE_TO_LEARN, NOTHING_TO_LEARN = 1.5e-3, 2e-4
-# The weight that the search gives to being wrong about the shape of the effects grows by this with each trial. A short
-# study does better to trust its models, and a long one to test them.
-DOUBT, MOST_DOUBT = 0.003, 0.2
-HARMFUL_COST = 3.0  # in search trials, of settings that are of use only after a second boot with the suite
+NOTHING_TO_LEARN = 2e-4  # an expected improvement, in log speed, under which no boot is worth its time
 TRADE_OFF_TURN = 3  # every third search trial serves another objective or cell, if there are any
 NEAR_COPY = 0.6  # of what a trial in flight will show, that settings one change away would show again
 ONCE_AFTER = 4  # search trials, both made and still affordable, before a value is booted only for its effect
