@@ -47,26 +47,37 @@ def _boots_to_show(assessment: Assessment, budget: Budget, leader: Candidate) ->
 
 def next_confirmation(assessment: Assessment, budget: Budget) -> Proposal | None:
     """Return the next boot that the best challenger's case needs, if one fits."""
+    is_done = False  # with a finalist, which only a rival with much at stake may then follow
     for finalist in assessment.challengers:
+        if is_done and not (assessment.may_be_noticed(finalist) and _has_much_at_stake(assessment, finalist)):
+            continue
         if assessment.fresh_boots(finalist):
-            return _for_quality(assessment, budget, finalist) or _for_speed(assessment, budget, finalist)
+            if step := _for_quality(assessment, budget, finalist) or _for_speed(assessment, budget, finalist):
+                return step
+            is_done = True
+            continue
         first_pass_s = 0.0 if assessment.scoring.has_passed(finalist) else suite_s(assessment, budget, finalist)
         # Its further conversations and its soak can be cut short, but the suite cannot.
         if _is_worth_a_boot(assessment, finalist) and budget.fits(0, 1, first_pass_s - budget.fresh_s / 2):
             return Proposal(finalist.settings, "confirmation")
     baseline = assessment.evidence.baseline
     is_suspect = assessment.risk(baseline) > criteria.ACCEPTABLE_RISK
-    return _for_quality(assessment, budget, baseline) if is_suspect else None
+    return _for_quality(assessment, budget, baseline) if is_suspect and not is_done else None
 
 
 def _is_worth_a_boot(assessment: Assessment, finalist: Candidate) -> bool:
     """Tell whether the study may spend one more fresh boot. It may spend only a few once nothing much is at stake."""
     trials = assessment.study.trials
     spent = sum(trial.purpose == "confirmation" and trial.outcome != "interrupted" for trial in trials)
-    confirmed = map(assessment.gain, filter(assessment.is_confirmed, assessment.challengers))
-    stake = assessment.gain(finalist) - max(confirmed, default=-math.inf if assessment.needs_repair else 0.0)
-    most = 2 * criteria.MOST_LOOKS if stake > criteria.NOTICED_GAIN / 2 else policy.SPARE_FRESH
+    most = 2 * criteria.MOST_LOOKS if _has_much_at_stake(assessment, finalist) else policy.SPARE_FRESH
     return spent < most and assessment.looks(finalist) < criteria.MOST_LOOKS
+
+
+def _has_much_at_stake(assessment: Assessment, finalist: Candidate) -> bool:
+    """Tell whether it is expected to be clearly quicker than what the owner would be told to run without it."""
+    confirmed = map(assessment.gain, filter(assessment.is_confirmed, assessment.challengers))
+    best = max(confirmed, default=-math.inf if assessment.needs_repair else 0.0)
+    return assessment.gain(finalist) - best > criteria.NOTICED_GAIN / 2
 
 
 def _for_speed(assessment: Assessment, budget: Budget, finalist: Candidate) -> Proposal | None:

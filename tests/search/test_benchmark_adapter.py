@@ -1,11 +1,16 @@
 """The simulated Spark and its adapter, as `make benchmark` runs them."""
 
 import importlib
+from collections import Counter
 from pathlib import Path
+from random import Random
 
 import pytest
 
+from autotune.analysis import criteria
 from autotune.analysis.assessment import Assessment
+from autotune.analysis.conclusions import conclude
+from autotune.space import key_of
 
 
 @pytest.fixture
@@ -34,3 +39,13 @@ def test_one_conversation_that_is_hard_to_draft_does_not_discredit_the_wide_batc
     drafts = max(factors.drafts.values(), key=lambda drafts: len(drafts.conversations))
     assert drafts.tokens[0] / drafts.steps[0] < 0.85 * (1 + drafts.accepted_per_step)
     assert factors.wide_batches_agree
+
+
+def test_a_rival_that_stands_in_the_way_of_keep_is_tested_once_the_finalist_has_had_all_its_boots(load):
+    model = load("spark_model")
+    study = load("search").run_study(model.Spark(model.Truth(647), 647), model, 8 * 3600, Random(647).getrandbits(31))
+    fresh = Counter(key_of(trial.settings) for trial in study.trials if trial.purpose == "confirmation")
+
+    assert fresh.total() > criteria.MOST_LOOKS
+    assert len(fresh.keys() - {key_of(study.baseline)}) > 1
+    assert conclude(study).verdict.kind != "unconfirmed"
