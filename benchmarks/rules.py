@@ -27,6 +27,7 @@ RULES: dict[str, tuple[str, Any]] = {
     "compile-cost": ("analysis.costs.Costs.trials_s", lambda _, many: [1.0] * len(many)),
     "boots-for-small-gains": ("search.policy.SHOWING_SHARE", 0.0),
     "boots-for-long-studies": ("search.policy.TIMED_TRIALS_FOR_FRESH", (4,)),
+    "doubt": ("search.policy.DOUBT", 0.0),
     "noise-price": ("analysis.criteria.NOISE_PRICE", 0.0),
     "search-drafts": ("search.racing.Race.may_be_best", False),
     "divergence": ("analysis.scoring.Scoring.divergences", None),

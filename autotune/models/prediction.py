@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import ndtr
 
+from autotune.models import priors
 from autotune.models.memo import Floats
 
 
@@ -35,9 +36,14 @@ class Prediction:
         error: Floats = np.sqrt((self.weights * (self.errors**2 + (self.means - self.mean) ** 2)).sum(axis=0))
         return error
 
-    def expected_improvement(self, bars: Floats) -> Floats:
-        """Return by how much each estimate is expected to exceed its bar after a boot. Falling short counts as 0."""
-        leads = (self.means - bars) / self.resolvable
-        excess = self.resolvable * (leads * ndtr(leads) + np.exp(-(leads**2) / 2) / math.sqrt(math.tau))
-        expected: Floats = (self.weights * np.maximum(excess, 0.0)).sum(axis=0)
+    def expected_improvement(self, bars: Floats, surprise_share: float = 0.0) -> Floats:
+        """Return by how much each estimate is expected to exceed its bar after a boot. Falling short counts as 0.
+
+        `surprise_share` is the chance that the models have the wrong shape, and are much further off than they say.
+        """
+        errors = self.resolvable * np.array([1, priors.SURPRISE])[:, None, None]
+        leads = (self.means - bars) / errors
+        excess = errors * (leads * ndtr(leads) + np.exp(-(leads**2) / 2) / math.sqrt(math.tau))
+        usual, surprising = (self.weights * np.maximum(excess, 0.0)).sum(axis=1)
+        expected: Floats = usual + surprise_share * (surprising - usual)
         return expected

@@ -62,6 +62,7 @@ LEAST_QUALITY_UNIT, QUALITY_NOISE_SHARE = 0.1, 0.1
 VARIANCE_WEIGHT = 1.5  # observations that a prior variance is worth: few, so that one large effect is believed
 PAIR_SHARE = 0.12  # an interaction's variance over its two knobs': about a third of their size
 REMAINDER_SHARE = 1 / 6  # of `effect`, for what belongs to one settings alone
+SURPRISE = 3.0  # a factor on the error of a prediction, where the models have the wrong shape
 SCALE_REACH = 0.35  # of a numeric knob's range, over which its values behave alike
 METHOD_LIKENESS = 0.7  # the correlation of two speculative methods, which both differ from none
 

@@ -103,7 +103,8 @@ class _Acquisition:
         if self._earlier:
             predicted = Prediction.normal(*self._earlier.blend(rows, incumbent, predicted.mean, predicted.error))
             survives = survives * self._earlier.survival(rows)
-        gains = predicted.expected_improvement(assessment.price(rows) - assessment.price(incumbent[None]))
+        doubt = min(policy.DOUBT * len(self._known), policy.MOST_DOUBT)
+        gains = predicted.expected_improvement(assessment.price(rows) - assessment.price(incumbent[None]), doubt)
         gains *= survives * (1 - assessment.scoring.risks(rows))
         gains *= np.prod(1 - policy.NEAR_COPY ** (rows[:, None] != self._flying).sum(axis=-1), axis=1)
         return np.where(is_ruled_out, -1.0, gains)

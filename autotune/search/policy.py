@@ -46,6 +46,9 @@ MOST_REPEATS = 2  # boots of one settings only to run more items, or to be timed
 SHORTLIST_CLIMBS, MUTANTS, RANDOM_STARTS = 2, 80, 60  # how widely a proposal looks; more changed nothing but its cost
 RULED_OUT = 0.15  # a chance of surviving under which settings are never booted, whatever they might gain
 NOTHING_TO_LEARN = 2e-4  # an expected improvement, in log speed, under which no boot is worth its time
+# The weight that the search gives to being wrong about the shape of the effects grows by this with each trial. A short
+# study does better to trust its models, and a long one to test them. One owner's sweep loses 5% without it.
+DOUBT, MOST_DOUBT = 0.003, 0.2
 TRADE_OFF_TURN = 3  # every third search trial serves another objective or cell, if there are any
 NEAR_COPY = 0.6  # of what a trial in flight will show, that settings one change away would show again
 ONCE_AFTER = 4  # search trials, both made and still affordable, before a value is booted only for its effect

@@ -1,7 +1,7 @@
 """The simulated Spark and its adapter, as `make benchmark` runs them."""
 
 import importlib
-from collections import Counter
+from collections import Counter, defaultdict
 from pathlib import Path
 from random import Random
 
@@ -49,3 +49,12 @@ def test_a_rival_that_stands_in_the_way_of_keep_is_tested_once_the_finalist_has_
     assert fresh.total() > criteria.MOST_LOOKS
     assert len(fresh.keys() - {key_of(study.baseline)}) > 1
     assert conclude(study).verdict.kind != "unconfirmed"
+
+
+def test_spare_time_finds_a_best_token_count_that_the_model_of_drafts_does_not_expect(load, capsys):
+    rates = {2: 12.8, 3: 17.2, 4: 16.8, 5: 16.3, 6: 15.8}  # as MiaAI-Lab published them for SGLang's MTP
+    rows = [defaultdict(str, method="mtp", k=count, decode_tps=rate) for count, rate in rates.items()]
+
+    load("replay").sweep("sweep", rows)
+
+    assert "picks  3 of 5" in capsys.readouterr().out
