@@ -8,7 +8,7 @@ demo: .venv/.demo
 
 # The headline figures: 100 simulated owners at each of three budgets. It takes about a quarter of an hour of one core.
 benchmark: .venv/.dev
-	$(BIN)/python benchmarks/score.py --tuner benchmarks/search.py:tune --first-seed 11000
+	$(BIN)/python benchmarks/score.py --tuner benchmarks/search.py:tune --first-seed 13000
 
 test: .venv/.dev
 	$(BIN)/python -m compileall -q autotune tests/support
