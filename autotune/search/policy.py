@@ -45,7 +45,9 @@ MOST_REPEATS = 2  # boots of one settings only to run more items, or to be timed
 
 SHORTLIST_CLIMBS, MUTANTS, RANDOM_STARTS = 2, 80, 60  # how widely a proposal looks; more changed nothing but its cost
 RULED_OUT = 0.15  # a chance of surviving under which settings are never booted, whatever they might gain
-NOTHING_TO_LEARN = 2e-4  # an expected improvement, in log speed, under which no boot is worth its time
+# Expected improvements, in log speed, under which confirmation comes first, and under which no boot is worth its time.
+# Confirming early leaves time for other settings where a whole family of leaders fails under load.
+LITTLE_TO_LEARN, NOTHING_TO_LEARN = 1.5e-3, 2e-4
 # The weight that the search gives to being wrong about the shape of the effects grows by this with each trial. A short
 # study does better to trust its models, and a long one to test them. One owner's sweep loses 5% without it.
 DOUBT, MOST_DOUBT = 0.003, 0.2

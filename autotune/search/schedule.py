@@ -126,7 +126,7 @@ def _searches(assessment: Assessment, budget: Budget) -> Iterator[Step]:
     searches = sum(trial.purpose == "search" for trial in study.trials)
     if searches >= policy.ONCE_AFTER and leaves_room(assessment, budget, policy.ONCE_AFTER):
         yield once_values(assessment)
-    yield _sampled(assessment, policy.NOTHING_TO_LEARN)
+    yield _sampled(assessment, policy.LITTLE_TO_LEARN if study.goal.trials is None else policy.NOTHING_TO_LEARN)
     if study.goal.trials is not None:
         yield next_gap(assessment) or _sampled(assessment, 0.0)
 

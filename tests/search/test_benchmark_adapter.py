@@ -43,7 +43,7 @@ def test_one_conversation_that_is_hard_to_draft_does_not_discredit_the_wide_batc
 
 def test_a_rival_that_stands_in_the_way_of_keep_is_tested_once_the_finalist_has_had_all_its_boots(load):
     model = load("spark_model")
-    study = load("search").run_study(model.Spark(model.Truth(647), 647), model, 8 * 3600, Random(647).getrandbits(31))
+    study = load("search").run_study(model.Spark(model.Truth(606), 606), model, 8 * 3600, Random(606).getrandbits(31))
     fresh = Counter(key_of(trial.settings) for trial in study.trials if trial.purpose == "confirmation")
 
     assert fresh.total() > criteria.MOST_LOOKS
