@@ -66,7 +66,7 @@ def _streams(workload: Workload) -> tuple[int, ...]:
 
 
 def speed_in(trial: Trial, cell: CellKey) -> Speed | None:
-    return next((s for s in trial.speeds if (s.workload, s.concurrency, s.depth) == cell), None)
+    return next((s for s in trial.speeds if s.cell == cell), None)
 
 
 def measurements(trial: Trial, cell: CellKey) -> tuple[list[Speed], list[Speed]]:

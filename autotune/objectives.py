@@ -87,10 +87,7 @@ def _throughput(trial: Trial, _: Goal) -> float | None:
 
 def _prefill(trial: Trial, _: Goal) -> float | None:
     """Only a cold prompt shows the rate, and a conversation has at most one, so further timed turns count too."""
-    if not trial.speeds:
-        return None
-    first = trial.speeds[0]
-    return joined(measurements(trial, (first.workload, first.concurrency, first.depth))[0]).prefill_tps
+    return joined(measurements(trial, trial.speeds[0].cell)[0]).prefill_tps if trial.speeds else None
 
 
 def _kv_capacity(trial: Trial, _: Goal) -> float | None:

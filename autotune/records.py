@@ -283,6 +283,10 @@ class Speed:
         return self._blend(lambda sample: sample.decode_tps)
 
     @property
+    def cell(self) -> tuple[str, int, int]:
+        return self.workload, self.concurrency, self.depth
+
+    @property
     def prefill_tps(self) -> float | None:
         return self._blend(lambda sample: sample.prefill_tps)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 import random
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 # None leaves a flag or variable out.
@@ -45,6 +45,12 @@ def holds(settings: Settings, part: Settings) -> bool:
 def changes(baseline: Settings, settings: Settings) -> dict[str, Value]:
     """The values of `settings` that the baseline does not have."""
     return {name: value for name, value in settings.items() if not holds(baseline, {name: value})}
+
+
+def shared_changes(baseline: Settings, many: Sequence[Settings]) -> dict[str, Value]:
+    """The changes from the baseline that every one of `many` has."""
+    first = changes(baseline, many[0]) if many else {}
+    return {name: value for name, value in first.items() if all(holds(one, {name: value}) for one in many)}
 
 
 def spell(value: Value) -> str:

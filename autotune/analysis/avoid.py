@@ -12,7 +12,7 @@ from autotune.analysis.findings import Avoid, Candidate, Harm
 from autotune.models import priors
 from autotune.models.faults import Faults
 from autotune.models.figures import grouped, settings_key
-from autotune.space import Settings, changes, holds, key_of
+from autotune.space import Settings, holds, key_of, shared_changes
 
 _HARMS: dict[str, Harm] = {"boot": "crashed", "load": "crashed", "long_context": "long_context"}  # by stage
 
@@ -64,9 +64,6 @@ def _merged(evidence: Evidence, alike: Sequence[Avoid]) -> Avoid:
     failed = [trial.settings for trial in evidence.finished if trial.number in trials]
     sound = evidence.study.as_resolved if evidence.reference is evidence.baseline else evidence.reference.settings
     details = {knob.name for knob in evidence.study.space.knobs if knob.when}  # these come with their method
-    only_with = {
-        name: value
-        for name, value in changes(sound, failed[0]).items()
-        if name not in alike[0].values.keys() | details and all(holds(settings, {name: value}) for settings in failed)
-    }
+    own = alike[0].values.keys() | details
+    only_with = {name: value for name, value in shared_changes(sound, failed).items() if name not in own}
     return replace(alike[0], cause=cause, trials=tuple(trials), only_with=only_with)

@@ -41,7 +41,7 @@ class CellChoices:
         self._rivals = [rival for rival in eligible if rival is self._baseline or assessment.is_acceptable(rival)]
         self._named = [assessment.timing.cell, *(cell.key for cell in named_cells(assessment.study.probes)[1:])]
         speeds = [speed for trial in self._chosen.measured for speed in trial.speeds]
-        self._measured = list(dict.fromkeys((speed.workload, speed.concurrency, speed.depth) for speed in speeds))
+        self._measured = list(dict.fromkeys(speed.cell for speed in speeds))
         self._best = {cell: self._best_in(cell) for cell in (*self._named, *self._measured)}
 
     def _best_in(self, cell: CellKey) -> Candidate:

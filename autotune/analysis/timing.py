@@ -51,8 +51,7 @@ class Timing:
         replaced = replaced_timings(evidence.measured)
         self.trials = [trial for trial in evidence.measured if trial.number not in replaced]
         self._numbers = {trial.number for trial in self.trials}
-        first = evidence.measured[0].speeds[0]
-        self.cell: CellKey = (first.workload, first.concurrency, first.depth)
+        self.cell: CellKey = evidence.measured[0].speeds[0].cell
         self.lead: Objective = self._goal.lead
         # Some objectives have no figure in a single cell, and there the time of a turn stands in for them.
         self.cell_lead: Objective = self.lead if OBJECTIVES[self.lead].in_cell else "latency"

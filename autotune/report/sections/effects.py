@@ -12,7 +12,7 @@ from autotune.records import Objective
 from autotune.report import amounts, charts, wording
 from autotune.report.blocks import Block, Bullets, Chart, Table, Text, Toned
 from autotune.report.review import Review
-from autotune.space import METHOD, PREFIX_CACHING, TOKENS, Settings, changes, holds
+from autotune.space import METHOD, PREFIX_CACHING, TOKENS, Settings, holds, shared_changes
 
 _COLOURS = {"good": charts.GREEN, "bad": charts.RED, "plain": charts.GREY}
 _MOST_DRAWN = 20  # lines of a chart that fit one screen
@@ -58,8 +58,7 @@ def _ran_only_with(review: Review, values: Settings) -> str:
     """Name the other changes from the baseline that every trial with these values had."""
     ran = [t.settings for t in review.finished if t.outcome in ("measured", "damaged") and holds(t.settings, values)]
     own = {*values, *(knob.name for knob in review.study.space.knobs if knob.when and knob.when[0] in values)}
-    others = {name: value for one in ran[:1] for name, value in changes(review.study.baseline, one).items()}
-    shared = {name: v for name, v in others.items() if name not in own and all(holds(one, {name: v}) for one in ran)}
+    shared = {name: value for name, value in shared_changes(review.study.baseline, ran).items() if name not in own}
     return wording.assignments(shared) if shared else ""
 
 

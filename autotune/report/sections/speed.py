@@ -145,7 +145,7 @@ def _by_cell(review: Review, candidate: Candidate) -> _ByCell:
     """Return, for each cell, the boot that timed the most turns there. Of equals, that is the latest."""
     found: _ByCell = {}
     for trial in review.trials(candidate):
-        for key in ((speed.workload, speed.concurrency, speed.depth) for speed in trial.speeds):
+        for key in (speed.cell for speed in trial.speeds):
             speed = joined(measurements(trial, key)[0])
             if len(speed.samples) >= (len(found[key].speed.samples) if key in found else 1):
                 found[key] = _Measured(trial.number, speed)
