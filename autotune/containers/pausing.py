@@ -120,7 +120,7 @@ def prepare(container: OwnersContainer) -> Pause:
         for holder in replacements or [container]:
             holder.leave_restart_note(container.as_started(container.ray), guard.RAY_NOTE)
     with dockerd.client() as client:
-        commands = {one["Id"]: one["Command"] for one in client.api.containers()}
+        running = [one["Id"] for one in client.api.containers()]
     grace_s = container.config.get("StopTimeout")
     return Pause(
         name=container.name,
@@ -133,8 +133,8 @@ def prepare(container: OwnersContainer) -> Pause:
         ports=[port for port in ports if health_status(container, address, port) is not None],
         address=address,
         image=container.attrs["Image"],
-        command=guard.command_digest(commands.get(container.id, "")),
-        running=list(commands),
+        command=guard.run_digest(container.attrs),
+        running=running,
         folder=dockerd.host.call(jobs.folder_of, f"pause-{container.name}"),
         lock=lock_path(dockerd.host),
         swap=None,

@@ -35,8 +35,10 @@ class Served:
         ]
         self.argv += ["-t", "1", "-c", "2048", "--offline", "--no-ui", "--cache-ram", "0"]
 
-    def start(self, *words):
-        self.id = docker("run", "-d", "--name", self.name, "--label", self.label, "--stop-timeout", "1", *words)
+    def start(self, *words, twin_of=None):
+        """The variable keeps a test that runs beside this one from taking the container for a copy of its own."""
+        own = ("--name", self.name, "--label", self.label, "-e", f"OWNER={(twin_of or self).name}")
+        self.id = docker("run", "-d", *own, "--stop-timeout", "1", *words)
         return self
 
     def run(self, *options, command=None):

@@ -33,7 +33,8 @@ def test_a_plain_container_is_read_over_ssh_with_its_options_and_without_its_sec
     assert secrets == {"HF_TOKEN": "it's-s3cret", "API_KEY": "k3y-of-the-owner"}
     assert not any(secret in repr(source) for secret in ("s3cret", "k3y"))
     assert launch.argv == tuple(word.replace("k3y-of-the-owner", "${API_KEY}") for word in owners.argv)
-    assert (launch.image, launch.env) == (llama_image(), {"HF_TOKEN": "${HF_TOKEN}", "GREETING": AWKWARD})
+    assert launch.image == llama_image()
+    assert launch.env == {"HF_TOKEN": "${HF_TOKEN}", "GREETING": AWKWARD, "OWNER": owners.name}
     assert {("--shm-size", "1g"), ("--restart", "unless-stopped"), ("--tmpfs", "/fast")} <= set(launch.docker_flags)
     assert launch.notes == ()
     assert f"container:{owners.name} --pause {owners.name}" in listing([LOCAL])
@@ -52,7 +53,7 @@ def test_a_server_under_exec_becomes_a_script_that_serves_with_its_mod_variables
     source, secrets = open_source(f"container:{owners.name}")
 
     assert render(source).argv == tuple(owners.argv)
-    assert render(source).env == {"MODE": "a b", "HF_TOKEN": "${HF_TOKEN}"}
+    assert render(source).env == {"MODE": "a b", "HF_TOKEN": "${HF_TOKEN}", "OWNER": owners.name}
     assert "in 1 file (/mods/fix/file)" in render(source).notes[0]
     assert not docker("images", "-q", f"local/{owners.name}-snapshot")
     script = render_recipe(f"container:{owners.name}", {}).as_recipe(tmp_path).text

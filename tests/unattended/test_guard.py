@@ -21,8 +21,8 @@ from tests.unattended.test_pause import KILLED_WHILE_PAUSED, study_that_pauses
 SLEEP = ("--init", "--network", "none")
 
 
-def sleeping(served, *options):
-    return served().start(*SLEEP, *options, scripted_image(), "sleep", "infinity")
+def sleeping(served, *options, twin_of=None):
+    return served().start(*SLEEP, *options, scripted_image(), "sleep", "infinity", twin_of=twin_of)
 
 
 def trial_of(served):
@@ -91,6 +91,30 @@ def test_a_container_that_a_loop_starts_again_ends_the_study_and_is_not_started_
 
     assert (is_running(owners), trial.containers(), owners.guards()) == (True, [], [])
     assert not [line for line in said if "Starting" in line]
+
+
+def test_the_same_docker_run_under_another_name_ends_the_study_and_serves_alone(served):
+    owners = sleeping(served, "-e", "MODEL=chat", "-e", "SEATS=4")
+    with (
+        pytest.raises(AutotuneError, match="was started again during the study"),
+        unattended.borrowed(study_that_pauses(owners.name), [LOCAL], print),
+    ):
+        sleeping(served, "-e", "SEATS=4", "-e", "MODEL=chat", twin_of=owners)
+        time.sleep(120)
+
+    assert (is_running(owners), owners.guards()) == (False, [])
+
+
+def test_other_servers_of_the_same_image_and_command_do_not_keep_the_paused_one_down(served, tmp_path):
+    owners, said = sleeping(served), []
+    with unattended.borrowed(study_that_pauses(owners.name), [LOCAL], said.append):
+        sleeping(served, "-e", "MODEL=embedding", twin_of=owners)
+        sleeping(served, "-v", f"{tmp_path}:/models", twin_of=owners)
+        sleeping(served, "--mount", f"type=bind,source={tmp_path},target=/models", twin_of=owners)
+        sleeping(served, "-p", "127.0.0.1::8080", twin_of=owners)
+
+    assert is_running(owners)
+    assert "is running again" in said[-1]
 
 
 def test_a_job_ends_itself_and_its_containers_once_its_lease_has_ended(served):

@@ -13,7 +13,7 @@ import json
 import os
 import shutil
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Literal, TypedDict
@@ -55,7 +55,7 @@ class Pause(TypedDict):
     ports: list[int]  # inside the container; those that answered before
     address: str  # that it listens on, if it shares the host's network
     image: str
-    command: str  # its `command_digest`
+    command: str  # its `run_digest`
     running: list[str]  # ids of the containers that ran before the pause
     folder: str  # on the host; it holds the lease, and lies beside the folders of the trials' jobs
     lock: str  # the host's lock, by which the trials are labelled
@@ -65,6 +65,18 @@ class Pause(TypedDict):
 def command_digest(command: str) -> str:
     """Return a digest that tells commands apart, and is too short to give away a key that one holds."""
     return hashlib.sha256(command.encode()).hexdigest()[:5]
+
+
+def run_digest(details: Mapping[str, Any]) -> str:
+    """Return what two containers of one image share if the same `docker run` made them, whatever their names.
+
+    The command alone would not do: an image such as llama.cpp's or Ollama's is often set up by variables and mounts.
+    """
+    given = details["HostConfig"]
+    lists = (details["Config"].get("Env"), given.get("Binds"), given.get("Mounts"))
+    unordered = [sorted(json.dumps(entry, sort_keys=True) for entry in entries or ()) for entries in lists]
+    parts = [details["Path"], details["Args"], given.get("PortBindings") or {}, unordered]
+    return command_digest(json.dumps(parts, sort_keys=True))
 
 
 def take(folder: str, study: str, seconds: float) -> None:
@@ -236,11 +248,11 @@ def _successor(pause: Pause) -> str | None:
             continue
         is_named = one["Id"] == pause["id"] or f"/{pause['name']}" in one["Names"]
         # A loop around `docker run` may give each container another name.
-        is_copy = one["ImageID"] == pause["image"] and command_digest(one["Command"]) == pause["command"]
         is_new = one["Id"] not in pause["running"] and "autotune.study" not in (one["Labels"] or {})
-        if is_named or (is_copy and is_new and not pause["needs_exec"]):
-            state = (containers.inspect(one["Id"]) or {}).get("State", {})
-            if state.get("Running") and state["StartedAt"] != pause["started_at"]:
+        may_be_copy = is_new and one["ImageID"] == pause["image"] and not pause["needs_exec"]
+        if (is_named or may_be_copy) and (details := containers.inspect(one["Id"])):
+            is_later_run = details["State"]["Running"] and details["State"]["StartedAt"] != pause["started_at"]
+            if is_later_run and (is_named or run_digest(details) == pause["command"]):
                 return str(one["Id"])
     return None
 
