@@ -133,7 +133,10 @@ class Race:
             return assessment.is_undecided(candidate)
         # The standard's error is in every difference too, so passes on one side alone soon stop helping.
         is_ahead = scoring.passes(candidate) > scoring.passes(scoring.standard) + 1 / 2
-        return self._leads and assessment.is_undecided(candidate) and pass_s < self._left_s and not is_ahead
+        # A loss that is acceptable, but not safely so, is worth another pass while the server is up.
+        is_close = not scoring.is_deterministic and assessment.risk(candidate) > criteria.SAFE_RISK
+        is_open = is_close or assessment.is_undecided(candidate)
+        return self._leads and is_open and pass_s < self._left_s and not is_ahead
 
     def _is_worth_scoring(self, pass_s: float) -> bool:
         """Tell whether a search trial should run the suite. With a cheap one the whole front is worth knowing."""
