@@ -136,12 +136,12 @@ def _compile_knobs(spark: Any, knobs: Sequence[Knob]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(name for name, settings in changed if not spark.is_compiled(settings)))
 
 
-def run_study(spark: Any, model: Any, budget_s: float, seed: int, lessons: Lessons | None = None, **goal: Any) -> Study:
+def new_study(spark: Any, model: Any, budget_s: float, seed: int, lessons: Lessons | None = None, **goal: Any) -> Study:
     knobs = [Knob(name, tuple(values)) for name, values in model.KNOBS.items()]
     knobs += [Knob(TOKENS, tuple(counts), (METHOD, method)) for method, counts in model.TOKENS.items()]
     # As in a real study, a recipe that differs from plain settings only by its prefix cache is its own reference.
     traffic = Workload("traffic", (spark.streams,), prompts=(Conversation(()),) * model.CONVERSATIONS)
-    study = Study(
+    return Study(
         "simulated",
         Space(tuple(knobs)),
         dict(spark.baseline),
@@ -152,7 +152,11 @@ def run_study(spark: Any, model: Any, budget_s: float, seed: int, lessons: Lesso
         has_fast_loader=True,
         compile_knobs=_compile_knobs(spark, knobs),
     )
-    stored, testbed = Store.in_memory().create(study), SimulatedTestbed(spark, model)
+
+
+def run_study(spark: Any, model: Any, budget_s: float, seed: int, lessons: Lessons | None = None, **goal: Any) -> Study:
+    stored = Store.in_memory().create(new_study(spark, model, budget_s, seed, lessons, **goal))
+    testbed = SimulatedTestbed(spark, model)
     run_trials(stored, testbed, testbed)
     return stored.load()
 

@@ -108,6 +108,15 @@ class Assessment:
         theirs = [trial.number for trial in self.evidence.baseline.boots if trial.purpose == "confirmation"]
         return sum(number >= own[0] for number in own + theirs) if own else 0
 
+    def boots_to_show(self, candidate: Candidate) -> float:
+        """Estimate the fresh boots of both sides that it takes to show its gain, or else one that would be noticed.
+
+        The test compares pairs of boots, and trial 0 already is one of the baseline's.
+        """
+        noise = self.timing.estimates().noise(self.timing.lead).variance
+        pair_variance = 2 * (noise + criteria.FRESH_TEXT_ERROR**2)
+        return 2 * criteria.SHOWN_AT**2 * pair_variance / max(self.gain(candidate), criteria.NOTICED_GAIN) ** 2 - 1
+
     def is_faster(self, candidate: Candidate) -> bool:
         """Tell whether its fresh boots show a gain over the baseline, allowing for how often the study has looked."""
         if candidate.key not in self._faster:

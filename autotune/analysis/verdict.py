@@ -161,22 +161,17 @@ def _what_is_missing(assessment: Assessment, leader: Candidate) -> str:
     return "More fresh boots are needed to tell it from your recipe."
 
 
-def _settling_s(assessment: Assessment) -> float | None:
-    """Estimate the time for the boots that would confirm the best rival, if its gain is what it seems."""
-    costs, scoring = Costs(assessment.source), assessment.scoring
-    rival = next(iter(_open_rivals(assessment)), None)
-    boots, speed = 2.0, assessment.evidence.baseline.measured[-1].speed
-    speedup = rival and assessment.speedup(rival)
-    if rival and speedup and speedup.low and assessment.fresh_boots(rival) and not assessment.has_shown_its_gain(rival):
-        # A margin falls with the root of the number of boots.
-        so_far = len(assessment.fresh_boots(rival)) + len(assessment.boots(assessment.evidence.baseline))
-        shortfall = math.log(speedup.estimate / speedup.low) / max(math.log(speedup.estimate), 1e-9)
-        boots = max(boots, so_far * (2 * shortfall**2 - 1))
-    if boots > criteria.MOST_LOOKS - (assessment.looks(rival) if rival else 0):
-        return None
-    passes = 1 + scoring.awaits_standard
-    suite_s = passes * len(scoring.suite.items) * costs.item_s(speed)
-    return math.ceil(boots) * (costs.reboot_s + costs.trial_s) + costs.finals_s + suite_s
+def _settling_s(assessment: Assessment) -> float:
+    """Estimate the time that it takes to find a rival of sound quality, and then to show its gain."""
+    costs, scoring, baseline = Costs(assessment.source), assessment.scoring, assessment.evidence.baseline
+    rival, boots = next(iter(_open_rivals(assessment)), baseline), 2.0
+    if rival is not baseline and not assessment.has_shown_its_gain(rival):
+        boots = max(boots, min(assessment.boots_to_show(rival), criteria.MOST_LOOKS) - assessment.looks(rival))
+    risk = min(assessment.risk(rival), criteria.HOPELESS_RISK)
+    rejected = risk / (1 - risk)  # the finalists that are expected to fail the suite before one passes it
+    boots_s = (math.ceil(boots) + rejected) * (costs.reboot_s + costs.trial_s)
+    pass_s = len(scoring.suite.items) * costs.item_s(baseline.measured[-1].speed)
+    return boots_s + costs.finals_s + (1 + rejected + scoring.awaits_standard) * pass_s
 
 
 # ---- Its evidence

@@ -201,7 +201,7 @@ def _checks(checks: Iterable[Check]) -> list[Document]:
 def _verdict(review: Review) -> Document | None:
     if (verdict := review.findings.verdict) is None:
         return None
-    repair, held, settling = verdict.repair, verdict.capacity, how_to_settle(review)
+    repair, held, settling = verdict.repair, verdict.capacity, how_to_settle(review.study, review.verdict)
     side_effects = review.chosen.side_effects if review.chosen else {}
     return {
         "kind": verdict.kind,

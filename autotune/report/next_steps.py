@@ -6,6 +6,8 @@ import math
 import shlex
 from typing import NamedTuple
 
+from autotune.analysis.findings import Verdict
+from autotune.records import Study
 from autotune.report import wording
 from autotune.report.review import Review
 from autotune.report.study_file import tuned_name
@@ -20,9 +22,8 @@ class Step(NamedTuple):
     meaning: str
 
 
-def how_to_settle(review: Review) -> Step | None:
+def how_to_settle(study: Study, verdict: Verdict | None) -> Step | None:
     """Return the `resume` command for an unconfirmed verdict of a study that has stopped."""
-    study, verdict = review.study, review.verdict
     if verdict is None or verdict.kind != "unconfirmed" or study.state == "running":
         return None
     # --budget is a total. Without an estimate of the time that is needed, the study gets as much again.
@@ -51,7 +52,7 @@ def how_to_apply(review: Review) -> Step | None:
 def after_a_run(review: Review) -> str:
     """List what to do once a study has ended. Only confirmed settings lead to an export."""
     steps = []
-    if settling := how_to_settle(review):
+    if settling := how_to_settle(review.study, review.verdict):
         steps.append(Step(settling.command, "to settle the verdict"))
     elif review.verdict and review.verdict.kind == "better":
         steps += filter(None, [how_to_apply(review)])

@@ -29,20 +29,9 @@ def leaves_room(assessment: Assessment, budget: Budget, searches: int) -> bool:
     # A long study keeps the time for a second finalist, in case the first fails.
     finals_s = math.ceil(fresh / 2) * (budget.costs.finals_s + pass_s)
     if assessment.challengers and assessment.may_be_noticed(leader) and not assessment.has_shown_its_gain(leader):
-        fresh = max(fresh, _boots_to_show(assessment, budget, leader))
+        boots = min(budget.total_s / (budget.costs.reboot_s + budget.fresh_s), assessment.study.goal.trials or math.inf)
+        fresh = max(fresh, math.ceil(min(assessment.boots_to_show(leader), policy.SHOWING_SHARE * boots)))
     return budget.fits(searches, fresh, min(finals_s, policy.MOST_RESERVED * budget.total_s))
-
-
-def _boots_to_show(assessment: Assessment, budget: Budget, leader: Candidate) -> int:
-    """Return the fresh boots that should show the leader's gain, as far as the study can spare them.
-
-    The test compares pairs of boots, and trial 0 already is one of the baseline's.
-    """
-    timing = assessment.timing
-    pair_variance = 2 * (timing.estimates().noise(timing.lead).variance + policy.FRESH_TEXT_ERROR**2)
-    pairs = policy.SHOWN_AT**2 * pair_variance / max(assessment.gain(leader), criteria.NOTICED_GAIN) ** 2
-    boots = min(budget.total_s / (budget.costs.reboot_s + budget.fresh_s), assessment.study.goal.trials or math.inf)
-    return math.ceil(min(2 * pairs - 1, policy.SHOWING_SHARE * boots))
 
 
 def next_confirmation(assessment: Assessment, budget: Budget) -> Proposal | None:

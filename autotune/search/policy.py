@@ -62,10 +62,7 @@ ASKS, POPULATION = 12, 12  # for Optuna's own samplers: tries for new settings, 
 # Trials that a study must afford before it keeps back each further fresh boot. Under a time budget a boot is better
 # spent on the search, and the time that is left over buys more.
 TRIALS_FOR_FRESH, TIMED_TRIALS_FOR_FRESH = (5, 6, 10, 16), (4, 28, 44, 70)
-# A leader with a small gain needs more of them: enough to put that gain so many standard errors from none, which passes
-# the test four times in five. They may take this share of a study's boots.
-SHOWN_AT, SHOWING_SHARE = 3.5, 0.25
-FRESH_TEXT_ERROR = 0.022  # in log speed, that a fresh boot's conversations add to the noise between boots
+SHOWING_SHARE = 0.25  # of a study's boots, that is kept for a leader whose small gain needs more of them
 WANTED_MARGIN = 1.03  # spare time buys fresh boots until the interval is this narrow
 SPARE_FRESH = 5  # the most in a study for precision alone, or for a gain that nobody would notice
 MOST_RESERVED = 0.5  # for confirmation

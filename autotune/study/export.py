@@ -16,6 +16,7 @@ from autotune.errors import AutotuneError, InputError
 from autotune.files import write_text
 from autotune.recipes import Launch, render, write_back
 from autotune.records import Objective, Source, Study, Trial
+from autotune.report.next_steps import how_to_settle
 from autotune.report.verdict import export_comment
 from autotune.report.wording import baseline_name
 from autotune.sources import export_lines
@@ -152,6 +153,8 @@ def cautions(study: Study, findings: Findings, trial: Trial) -> Iterator[str]:
     if verdict and _leads_but_is_slower(verdict) and candidate.settings == study.baseline:
         whose = baseline_name(study)
         yield f"Trial {verdict.trial} has so far measured slower than {whose}, which is therefore exported."
+    if settling := how_to_settle(study, verdict):
+        yield f"The study's verdict is unconfirmed. {settling.meaning}: `{settling.command}`."
     if candidate.outcome != "measured":
         cause = next(filter(None, (study.trials[number].cause for number in candidate.trials)), "")
         yield f"A trial with these settings was {candidate.outcome}: {cause}."

@@ -60,3 +60,4 @@ def test_a_leader_is_exported_only_while_it_is_not_slower_than_the_baseline(monk
     result = export.export_study(study)
     assert result.trial == exported
     assert any("measured slower than" in warning for warning in result.warnings) == (exported == 0)
+    assert any(f"`autotune study resume {study.name} --budget " in warning for warning in result.warnings)

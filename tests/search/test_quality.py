@@ -52,6 +52,21 @@ def test_a_large_divergence_spares_a_costly_suite():
     assert not any(trial.items for trial in study.trials if holds(trial.settings, Q4) and trial.purpose == "search")
 
 
+@pytest.mark.parametrize(("failed", "passes"), [(0, 1), (2, 2)])
+def test_a_finalist_whose_loss_is_near_the_limit_runs_the_suite_again_in_the_same_boot(monkeypatch, failed, passes):
+    def item(self, suite, name, variant):
+        is_hard = name in suite.items[1 : 1 + failed] and holds(self._settings, Q8)
+        return Item(name, 0.0 if is_hard and not variant else 100.0)
+
+    monkeypatch.setattr(simulator._Server, "item", item)
+    truth = world(space=Space((Knob("keys", ("f16", "q8")),)), baseline={"keys": "f16"}, gains=[(Q8, 1.3)])
+    study = run(replace(truth, suite=GRADED, reading=lambda one: 0.012 * holds(one, Q8)), trials=5)
+    verdict = conclude(study).verdict
+
+    assert (verdict.kind, verdict.passes) == ("better", passes)
+    assert "repeat" not in {trial.purpose for trial in study.trials}
+
+
 def test_one_wording_of_a_safety_item_that_always_fails_bars_nothing(monkeypatch):
     usual = simulator._Server.item
 

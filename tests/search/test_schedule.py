@@ -26,6 +26,18 @@ def with_goal(study, **goal):
     return replace(study, goal=replace(study.goal, **goal))
 
 
+def test_the_time_that_an_unconfirmed_verdict_asks_for_grows_as_the_gain_shrinks_and_settles_it():
+    asked = []
+    for gain in (1.3, 1.07):
+        truth = small_world(gains=[({"--fused": True}, gain)], suite=EXACT, counters=True, request_noise=0.01, seed=3)
+        study = run(truth, trials=4)
+        asked.append(conclude(study).verdict.settling_s)
+        resumed = carry_on(truth, with_goal(study, trials=None, budget_s=study.elapsed_s + asked[-1]))
+        assert conclude(resumed).verdict.kind == "better"
+
+    assert asked[1] > 2 * asked[0]
+
+
 def accidental_repeats(study):
     boots = Counter(key_of(t.settings) for t in study.trials if t.purpose in ("search", "reference") or not t.number)
     return [key for key, count in boots.items() if count > 1]

@@ -37,7 +37,7 @@ def verdict_blocks(review: Review) -> Iterator[Block]:
     if more := avoid[_MOST_AVOIDED:]:
         yield Text(f'And {len(more)} more, under "What to avoid".')
     yield from _further_advice(review, verdict)
-    if settling := next_steps.how_to_settle(review):
+    if settling := next_steps.how_to_settle(review.study, review.verdict):
         yield Text(f"{settling.meaning}:")
         yield Code(settling.command, "sh")
 
