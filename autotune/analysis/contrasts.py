@@ -20,7 +20,7 @@ from autotune.models.memo import Floats, Ints
 from autotune.models.priors import Prior
 from autotune.models.regression import Fit, Observations, Shape
 from autotune.records import Study, Trial
-from autotune.space import TOKENS, Settings, holds, key_of
+from autotune.space import Settings, holds, key_of
 
 _TOLERANCE = 1e-6
 _MOST_CONTEXTS = 12
@@ -82,7 +82,7 @@ class Contrasts:
     def effect(self, change: Change, contexts: Sequence[Settings]) -> Interval | None:
         """Return what `change` does, averaged over `contexts`, or over those that also ran without it if any did."""
         pairs = [(settings, change.undone(settings, self._study)) for settings in contexts]
-        pairs = [pair for pair in pairs if self._boots(pair[1]) and self._can_tell_apart(*pair)]
+        pairs = [pair for pair in pairs if self._boots(pair[1]) and self.can_tell_apart(*pair)]
         matched = [pair for pair in pairs if key_of(pair[1]) in self._ran]
         if not (pairs := (matched or pairs)[:_MOST_CONTEXTS]):
             return None
@@ -102,7 +102,7 @@ class Contrasts:
         best = max(squares, key=lambda square: sum(key_of(corner) in self._ran for corner in square))
         return self.contrast(list(zip((1, -1, -1, 1), best, strict=True)))
 
-    def _can_tell_apart(self, one: Settings, other: Settings) -> bool:
+    def can_tell_apart(self, one: Settings, other: Settings) -> bool:
         """Tell whether least squares on each value and each host would determine the difference."""
         first, second = self._indicators(self._fit.encoding.encode([one, other]))
         difference = np.zeros(self._row_space.shape[1])
@@ -121,9 +121,10 @@ class Contrasts:
 
 
 def unshrunk(encoding: Encoding, seen: Observations, prior: Prior, shapes: Sequence[Shape] = ()) -> Fit:
-    """Fit a regression in which any value may explain the whole range of the figure. Token counts keep `shapes`."""
+    """Fit a regression in which any value may explain the whole range of the figure, unless its knob has a shape."""
     room = float(np.ptp(seen.values)) + prior.effect
-    sizes = {column: len(k.values) + 1 for column, k in enumerate(encoding.knobs) if k.name != TOKENS}
+    shaped = {shape.column for shape in shapes}
+    sizes = {column: len(knob.values) + 1 for column, knob in enumerate(encoding.knobs) if column not in shaped}
     start = max((shape.factors.shape[1] for shape in shapes), default=0)
     width = start + sum(sizes.values())
     widened = [replace(s, factors=np.pad(s.factors, ((0, 0), (0, width - s.factors.shape[1])))) for s in shapes]

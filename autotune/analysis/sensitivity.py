@@ -1,7 +1,8 @@
 """Says what each knob does: its effect on speed and quality, its interactions, and the speed at each token count.
 
 Where both sides of a change were booted, its effect is the estimate that the ranking shows. Elsewhere it comes from a
-regression over all trials, as an average over the settings in which the change ran.
+regression over all trials, as an average over the settings in which the change ran. The search's model of drafting
+only predicts token counts on which the boots have no bearing, and those are marked as predicted.
 """
 
 from __future__ import annotations
@@ -10,6 +11,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 
@@ -114,7 +116,7 @@ class _EffectTable:
 
     # ---- Regressions
 
-    def _regressions_of(self, objective: Objective) -> list[Contrasts]:
+    def _regressions_of(self, objective: Objective, *, with_curves: bool = False) -> list[Contrasts]:
         """Fit the sound trials, and then all. Garbage decodes at any speed, so the second only fills gaps."""
         estimates, measure = self._timing.estimates(), OBJECTIVES[objective]
         table = estimates.table(objective)
@@ -123,16 +125,20 @@ class _EffectTable:
         # Started too low, the fit takes a noisy host's scatter for interactions.
         prior = replace(priors.TABLE, noise=max(priors.TABLE.noise, math.sqrt(estimates.noise(objective).variance)))
         decode_share = -estimates.turn_gains(measure)[2][0] if measure.of_turn else float(measure.follows_decode)
-        found = []
+        found, shapes = [], self._timing.turns.shapes(decode_share) if with_curves else ()
         for trials in filter(None, (sound, damaged and sound + damaged)):
             places = table.places(trials)
             # Boots of one settings share their sample of text, so repeats do not reduce that error.
             boots = [len(self._booted.get(settings_key(trial), [trial])) for trial in trials]
             variances = table.own_variances(places) * boots
             seen = observations(self._encoding, trials, table.logs[places].tolist(), variances.tolist())
-            fit = unshrunk(self._encoding, seen, prior, self._timing.turns.shapes(decode_share))
+            fit = unshrunk(self._encoding, seen, prior, shapes)
             found.append(Contrasts(self._study, fit, trials, self._can_boot, noise_known=False))
         return found
+
+    @cached_property
+    def _predictions(self) -> Contrasts:
+        return self._regressions_of(self._timing.lead, with_curves=True)[0]
 
     def _quality_regression(self) -> Iterator[Contrasts]:
         scoring = self._assessment.scoring
@@ -269,9 +275,11 @@ class _EffectTable:
             TOKENS: count,
         }
         booted = self._assessment.evidence.candidates.get(key_of(settings))
-        speedup = self._assessment.speedup(booted) if booted else None
-        speedup = speedup or _as_ratio(self._regressions[lead][0].contrast([(1, settings), (-1, baseline)]))
-        return TokenPoint(count, speedup, any(holds(trial.settings, {TOKENS: count}) for trial in trials))
+        if booted and (speedup := self._assessment.speedup(booted)):
+            return TokenPoint(count, speedup, measured=True)
+        is_measured = self._regressions[lead][0].can_tell_apart(settings, baseline)
+        regression = self._regressions[lead][0] if is_measured else self._predictions
+        return TokenPoint(count, _as_ratio(regression.contrast([(1, settings), (-1, baseline)])), is_measured)
 
 
 def _inseparable(unanswered: Sequence[Change], pool: Sequence[Contrasts], contexts: Contexts) -> list[Change]:

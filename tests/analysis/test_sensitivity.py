@@ -1,12 +1,15 @@
 import math
 import random
+from dataclasses import replace
 
 import pytest
 
+from autotune.analysis.conclusions import conclude
 from autotune.analysis.findings import Avoid, Findings, Verdict
 from autotune.analysis.sensitivity import sensitivity
 from autotune.records import Item, Sample, Speed, Study, Suite, Trial
 from autotune.space import METHOD, TOKENS, Knob, Space, holds
+from tests.support import simulator
 
 SPACE = Space(
     (
@@ -193,6 +196,19 @@ def test_the_curve_tells_measured_token_counts_from_predicted_ones():
     assert all(covers(point.speedup, drafting_gain(point.tokens)) for point in curve.points)
     assert row(found.effects, mtp(4)).instead_of == mtp(1)
     assert row(found.effects, mtp(2)).speed_reading == "not tested"
+
+
+def test_token_counts_that_the_boots_cannot_tell_apart_get_no_effect_from_the_model_of_drafts():
+    """The model expects each drafted token to slow a step. Here none does, and the host is too noisy to show that."""
+    space = Space((Knob(METHOD, ("none", "lookup")), Knob(TOKENS, (2, 4, 8, 16, 48), (METHOD, "lookup"))))
+    truth = simulator.World(space, {METHOD: "none"}, yields=[({METHOD: "lookup"}, 1.3)], counters=True, boot_noise=0.2)
+    readings = []
+    for seed in range(24):
+        study = simulator.run(replace(truth, suite=simulator.NO_SUITE, seed=seed), trials=12, sampler="grid")
+        effects = sensitivity(study, conclude(study)).effects
+        readings += [effect.speedup_reading for effect in effects if TOKENS in effect.instead_of]
+
+    assert readings.count("no measurable effect") >= 0.85 * len(readings) > 0
 
 
 def simulated_coverage(seeds, *, noise, spread, boots=12):

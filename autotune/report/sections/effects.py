@@ -162,7 +162,7 @@ def _curve_in_words(review: Review, curve: TokenCurve) -> str:
         text += f" These are inferred from trials that also had {partners}."
     best = max(curve.points, key=lambda point: point.speedup.estimate)
     if not best.measured and not is_avoided and best.speedup.estimate > 1:
-        text += f" It may be fastest at {wording.count(best.tokens, 'token')}, which no trial measured."
+        text += f" It may be fastest at {wording.count(best.tokens, 'token')}, which is only predicted."
     accepted = ", ".join(map(wording.share, curve.acceptance))
     return f"{text} Drafts accepted, by position: {accepted}{_drafted(curve)}." if accepted else text
 
