@@ -128,11 +128,8 @@ class Assessment:
         if all(t.readings.disturbance for t in baseline) and not all(t.readings.disturbance for t in fresh):
             return False
         gain, shown = self.timing.fresh_gain(fresh, baseline), self.speedup(candidate)
-        return (
-            gain is not None
-            and shown is not None
-            and min(gain.interval(criteria.TAIL_AT_EACH_LOOK).low or 0.0, shown.low or 0.0) > 1
-        )
+        tail = criteria.TAILS[min(self.looks(candidate), criteria.MOST_LOOKS) - 1]
+        return gain is not None and shown is not None and min(gain.interval(tail).low or 0.0, shown.low or 0.0) > 1
 
     # ---- Quality
 
@@ -244,6 +241,19 @@ class Assessment:
         if not self.needs_repair:
             rivals = [candidate for candidate in rivals if self._is_credible(candidate) or self.is_faster(candidate)]
         return sorted(rivals, key=self._standing, reverse=True)
+
+    @cached_property
+    def winner(self) -> Candidate | None:
+        """The best confirmed challenger.
+
+        The model, which pools all trials, says how many changes are worth their price. Among confirmed settings with
+        no more changes than that, the speed-up that the owner is shown decides.
+        """
+        if not (confirmed := list(filter(self.is_confirmed, self.challengers))):
+            return None
+        prices = self.price(self.evidence.rows(confirmed))
+        as_simple = (candidate for candidate, price in zip(confirmed, prices, strict=True) if price <= prices[0])
+        return max(as_simple, key=lambda candidate: own.estimate if (own := self.speedup(candidate)) else 0.0)
 
     def _standing(self, candidate: Candidate) -> float:
         """Return its net gain, raised so that it wins a tie against settings that have been tested less."""

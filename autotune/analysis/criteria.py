@@ -9,10 +9,11 @@ CHANGE_PRICE = 0.005
 NOISE_PRICE = 3.0
 TIE = 0.01  # within which two settings both lead
 CREDIBLE_GAIN = 0.6  # standard deviations by which a rival must lead to be worth a fresh boot: about three to one
-# A finalist is tested after each fresh boot. This is Pocock's boundary for so many looks: the one-sided error rate of
-# each at which all together err in 2.5% of studies, as one 95% interval does, whenever the study stops.
-MOST_LOOKS, TAIL_AT_EACH_LOOK = 20, 0.0037
-SHOWN_AT = 3.5  # standard errors from none, at which a true gain passes that test four times in five
+# A finalist is tested after each fresh boot, at these one-sided error rates. All together err in 2.5% of studies, as
+# one 95% interval does, whenever the study stops. The first get the most, since a short study has no others.
+MOST_LOOKS = 20
+TAILS = tuple(0.0063 * (1 - look / MOST_LOOKS) for look in range(MOST_LOOKS))
+SHOWN_AT = 3.5  # standard errors from none, at which a true gain passes that test about four times in five
 FRESH_TEXT_ERROR = 0.022  # that a fresh boot's conversations add to the noise between boots
 NOTICED_GAIN = 0.03  # an owner would notice this much, so the recipe is not called the one to keep
 LARGE_GAIN = 0.08  # nor is it while a rival's interval allows this much

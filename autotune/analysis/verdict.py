@@ -68,7 +68,7 @@ def verdict(assessment: Assessment, ranked: Sequence[Candidate]) -> Verdict:
 def _decision(assessment: Assessment) -> tuple[Kind, Candidate, str]:
     """Return the kind of verdict, the candidate that it names, and the reason."""
     baseline = assessment.evidence.baseline
-    if winner := next(filter(assessment.is_confirmed, assessment.challengers), None):
+    if winner := assessment.winner:
         reason = "A fresh boot confirmed that it is faster."
         if assessment.needs_repair:
             reason = "Your recipe is clearly worse than plain settings, and these settings repair it."
@@ -80,8 +80,8 @@ def _decision(assessment: Assessment) -> tuple[Kind, Candidate, str]:
         return "unconfirmed", leader, _what_is_missing(assessment, leader)
     if faster := _unscorable_above(assessment, baseline):
         return "unconfirmed", faster, f"It passed the checks, but {_UNSCORABLE}"
-    if any(_looks_faster(assessment, rival) and not _is_likely_sound(assessment, rival) for rival in rivals):
-        return "unconfirmed", baseline, "Faster settings were found, but their quality is not known yet."
+    if doubtful := [r for r in rivals if _looks_faster(assessment, r) and not _is_likely_sound(assessment, r)]:
+        return "unconfirmed", baseline, f"Trial {doubtful[0].trial} may be faster, but its quality is not known yet."
     if rivals:
         return "unconfirmed", baseline, "The boots were too noisy to tell the best rival from your recipe."
     kind, reason = _without_rival(assessment)
@@ -206,13 +206,14 @@ def _long_context(chosen: Candidate, baseline: Candidate) -> LongContextFigures 
     if theirs is None:
         return None
 
-    def mean_ms(side: LongContext | None) -> float | None:
-        if not (side and side.turns and side.tokens == theirs.tokens):
+    def mean_ms(side: LongContext | None, candidate: Candidate) -> float | None:
+        is_calm = any(trial.long_context is side and not trial.readings.disturbance for trial in candidate.measured)
+        if not (side and side.turns and side.tokens == theirs.tokens and is_calm):
             return None
         return statistics.fmean(shortfalls.turn_ms(turn, theirs.reply_tokens) for turn in side.turns)
 
     failure = next((step for step in theirs.steps if step.broken or step.missed >= shortfalls.LOST_FACTS), None)
-    return LongContextFigures(ours.tokens if ours else None, mean_ms(theirs), mean_ms(ours), failure)
+    return LongContextFigures(ours.tokens if ours else None, mean_ms(theirs, baseline), mean_ms(ours, chosen), failure)
 
 
 def _fresh_turns(assessment: Assessment, chosen: Candidate) -> int:

@@ -21,6 +21,10 @@ class Step(NamedTuple):
     command: str
     meaning: str
 
+    @property
+    def in_words(self) -> str:
+        return f"{self.meaning}: `{self.command}`."
+
 
 def how_to_settle(study: Study, verdict: Verdict | None) -> Step | None:
     """Return the `resume` command for an unconfirmed verdict of a study that has stopped."""

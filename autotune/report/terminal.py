@@ -14,7 +14,7 @@ from autotune.records import Study
 from autotune.report import screen, sections, wording
 from autotune.report.blocks import Facts, Table, Text
 from autotune.report.documents import status_document
-from autotune.report.next_steps import how_to_apply
+from autotune.report.next_steps import how_to_apply, how_to_settle
 from autotune.report.progress import doing, ending, log_path
 from autotune.report.review import Review
 from autotune.report.sections import probe
@@ -49,13 +49,15 @@ def show_status(console: Console, study: Study, now: float | None = None) -> Non
     is_running = study.state == "running"
     flying = [trial for trial in study.trials if is_running and trial.outcome is None]
     review = Review(study)
+    settling = how_to_settle(study, review.verdict)
+    usual_step = f"autotune study {'resume' if study.state == 'interrupted' else 'show'} {shlex.quote(study.name)}"
     facts = {
         "Spent": wording.spent(study),
         "Ends": ending(study, time.time() if now is None else now) if is_running else "",
         "Outcomes": ", ".join(f"{amount} {outcome}" for outcome, amount in outcomes.items() if amount),
         "Now": "\n".join(doing(study, trial) for trial in flying),
         "Best so far": best_so_far(review),
-        "Next": f"autotune study {'resume' if study.state == 'interrupted' else 'show'} {shlex.quote(study.name)}",
+        "Next": f"{settling.command}, since the verdict is unconfirmed" if settling else usual_step,
     }
     screen.show(console, [Text(f"Study {study.name} is {study.state}.", "lead"), *alarms(review), Facts(facts)])
     screen.show(console, [Text(f"Log: {log_path(study, trial)}", "quiet") for trial in flying or study.trials[-1:]])

@@ -103,7 +103,7 @@ def _tuning(assessment: Assessment, budget: Budget, here: list[Trial]) -> Iterat
     if not budget.fits(1):
         return
     # Time that the decision does not need completes the table, and a number of trials is spent to the last.
-    if leaves_room(assessment, budget, 1) or not any(map(assessment.is_confirmed, assessment.challengers)):
+    if leaves_room(assessment, budget, 1) or not assessment.winner:
         yield _sampled(assessment, policy.NOTHING_TO_LEARN)
     yield next_gap(assessment)
     if study.goal.trials is not None:

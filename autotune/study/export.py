@@ -153,8 +153,9 @@ def cautions(study: Study, findings: Findings, trial: Trial) -> Iterator[str]:
     if verdict and _leads_but_is_slower(verdict) and candidate.settings == study.baseline:
         whose = baseline_name(study)
         yield f"Trial {verdict.trial} has so far measured slower than {whose}, which is therefore exported."
-    if settling := how_to_settle(study, verdict):
-        yield f"The study's verdict is unconfirmed. {settling.meaning}: `{settling.command}`."
+    if verdict and verdict.kind == "unconfirmed":
+        settling = how_to_settle(study, verdict)
+        yield f"The verdict is unconfirmed. {settling.in_words if settling else 'The study is still running.'}"
     if candidate.outcome != "measured":
         cause = next(filter(None, (study.trials[number].cause for number in candidate.trials)), "")
         yield f"A trial with these settings was {candidate.outcome}: {cause}."

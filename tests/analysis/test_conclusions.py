@@ -6,9 +6,9 @@ from dataclasses import replace
 
 import pytest
 
-from autotune.analysis.assessment import assess
+from autotune.analysis.assessment import Assessment, assess
 from autotune.analysis.conclusions import conclude
-from autotune.records import Boot, HostReadings
+from autotune.records import Boot, HostReadings, LongContext, Recall, Sample
 from autotune.space import METHOD, Exclusion, Knob, Space, holds
 from autotune.store import find_study
 from tests.store.old_studies import FIXTURES
@@ -311,3 +311,26 @@ def test_a_finalist_with_a_fresh_boot_is_named_before_an_untested_rival_that_tie
 
     assert max(assessment.challengers, key=assessment.net_gain).settings == {"--fused": True, "keys": "f16"}
     assert (verdict.kind, verdict.settings, verdict.fresh_boots) == ("unconfirmed", {"--fused": True, "keys": "q8"}, 1)
+
+
+def test_of_two_confirmed_settings_the_one_that_is_shown_as_faster_wins(monkeypatch):
+    truth = world(space=Space((Knob("keys", ("f16", "q8", "q4")),)), baseline={"keys": "f16"}, suite=NO_SUITE)
+    study = run(truth, trials=6)
+    monkeypatch.setattr(Assessment, "is_confirmed", lambda self, candidate: True)
+    monkeypatch.setattr(Assessment, "_standing", lambda self, candidate: holds(candidate.settings, Q8))
+
+    assert conclude(study).verdict.settings == Q4
+
+
+@pytest.mark.parametrize(("disturbance", "before_ms"), [(None, 1000), ("Other programs took 1 of 2 cores.", None)])
+def test_a_long_turn_that_was_timed_on_a_busy_host_is_not_compared(disturbance, before_ms):
+    study = run(world(), trials=6)
+    tested = LongContext((Recall(20_000),), (Sample("0", 100, ttft_ms=500),), None, 51)
+    trials = [replace(trial, long_context=tested) for trial in study.trials]
+    for at, trial in enumerate(trials):
+        if trial.settings == BASELINE:
+            trials[at] = replace(trial, readings=HostReadings(disturbance=disturbance))
+
+    figures = conclude(replace(study, trials=tuple(trials))).verdict.long_context
+
+    assert (figures.tokens, figures.before_ms, figures.after_ms) == (20_000, before_ms, 1000)

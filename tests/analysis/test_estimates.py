@@ -100,11 +100,18 @@ def test_timed_turns_overrule_counters_that_disagree_with_them():
     assert speedup.low < 1.2 and speedup.high > 2.5
 
 
-def test_all_looks_together_err_no_more_often_than_one_interval():
-    sums = np.random.default_rng(0).standard_normal((200_000, criteria.MOST_LOOKS)).cumsum(axis=1)
-    deviations = sums / np.sqrt(np.arange(1, criteria.MOST_LOOKS + 1))
+@pytest.mark.parametrize("baseline_boots", [1, 2, 5, 20])
+def test_all_looks_together_err_no_more_often_than_one_interval(baseline_boots):
+    """Both sides are equally fast, and the one with fewer boots gets the next."""
+    counts = [(1, baseline_boots)]
+    while len(counts) < criteria.MOST_LOOKS:
+        ours, theirs = counts[-1]
+        counts.append((ours, theirs + 1) if theirs <= ours else (ours + 1, theirs))
+    ours, theirs = np.array(counts).T
+    sums = np.random.default_rng(0).standard_normal((2, 200_000, 20), dtype=np.float32).cumsum(axis=-1)
+    deviations = (sums[0][:, ours - 1] / ours - sums[1][:, theirs - 1] / theirs) / np.sqrt(1 / ours + 1 / theirs)
 
-    assert 0.02 < (deviations > -ndtri(criteria.TAIL_AT_EACH_LOOK)).any(axis=1).mean() <= 0.025
+    assert 0.02 < (deviations > -ndtri(criteria.TAILS)).any(axis=1).mean() <= 0.025
 
 
 def test_the_same_samples_give_the_same_findings_under_any_seed():

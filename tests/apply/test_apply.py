@@ -162,7 +162,8 @@ def test_a_script_keeps_its_secrets_as_written_and_undo_replaces_a_server_that_h
 
 def test_it_refuses_an_unconfirmed_verdict_a_running_study_and_a_container_that_has_changed(served, owner):
     stored = served.run().ready().study(slice(2))
-    assert "--trial" in owner.read(*APPLY, exits=2).stderr
+    refusal = " ".join(owner.read(*APPLY, exits=2).stderr.split())
+    assert "--trial" in refusal and "autotune study resume" in refusal
     assert "no trial 7" in owner.read(*APPLY, "--trial", 7, exits=2).stderr
     with stored.working_on("local"):
         assert "is running" in owner.read(*APPLY, "--trial", FP8_TRIAL, exits=2).stderr

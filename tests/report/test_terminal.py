@@ -15,6 +15,7 @@ from autotune.report.blocks import Table, Toned
 from autotune.report.progress import Progress, ending
 from autotune.report.sections import effects
 from autotune.report.terminal import show_probe, show_status, show_studies, show_study
+from autotune.report.verdict import export_comment
 from autotune.space import METHOD, TOKENS
 from tests.report import studies
 from tests.support import simulator
@@ -68,7 +69,7 @@ def test_a_token_count_that_is_only_predicted_is_not_given_as_a_result():
 
     text = " ".join(shown(show_study, replace(study, trials=(*study.trials, deep))).split())
 
-    assert re.search(r"It may be fastest at [1-6] tokens?, which no trial measured\.", text)
+    assert re.search(r"It may be fastest at [1-6] tokens?, which is only predicted\.", text)
 
 
 @pytest.mark.parametrize("terminal", [True, False])
@@ -112,6 +113,13 @@ def test_status_gives_the_phase_and_the_time_left_or_the_way_to_resume():
     assert re.search(r"Best so far: +trial 4", running)
     assert "autotune study resume made-up" in interrupted
     assert "41 of 69" not in interrupted
+
+
+def test_the_status_and_the_export_of_an_unconfirmed_study_say_that_it_is():
+    study = simulator.run(simulator.World(), trials=1)
+
+    assert "resume simulated --budget" in " ".join(shown(show_status, study).split())
+    assert "unconfirmed, since nothing has beaten it yet" in export_comment(study, 0)
 
 
 def test_the_list_has_a_line_for_each_study_or_says_how_to_start_one():

@@ -107,6 +107,8 @@ def export_comment(study: Study, trial_number: int) -> str:
     is_chosen = candidate is review.chosen
     if candidate is review.baseline:
         unbeaten = f"nothing was shown to be better{_only_here(review)}" if is_chosen else ""
+        if is_chosen and verdict.kind == "unconfirmed":
+            unbeaten = "unconfirmed, since nothing has beaten it yet"
         remark = "it damages the answers" if verdict.repair else unbeaten
         what = "the recipe unchanged" + (" but for --set" if study.fixed else "")
         return wording.one_line(f"{opening}: {'; '.join(filter(None, (what, remark)))}.")

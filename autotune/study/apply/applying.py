@@ -29,6 +29,7 @@ from autotune.launchers.failures import diagnose
 from autotune.launchers.log import Log
 from autotune.quality.checks import has_vision
 from autotune.records import Check, LaunchOptions, Study, Trial
+from autotune.report.next_steps import how_to_settle
 from autotune.report.verdict import export_comment
 from autotune.secrets import Secrets
 from autotune.sources.changes import differences
@@ -124,9 +125,11 @@ def _chosen(study: Study, findings: Findings, number: int | None) -> Trial:
     if verdict is None:
         raise InputError(f"Study {study.name} has measured no trial. `autotune study show {study.name}` says why.")
     if verdict.kind != "better":
+        settling = how_to_settle(study, verdict)
+        advice = settling.in_words if settling else f"`autotune study show {study.name}` says why."
         raise InputError(
             f"The verdict of {study.name} is `{verdict.kind}`, and not `better`, so nothing was changed. "
-            f"`autotune study show {study.name}` says why. To serve a trial all the same, add --trial N."
+            f"{advice} To serve a trial all the same, add --trial N."
         )
     return usable_trial(study, verdict.trial)
 
