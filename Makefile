@@ -6,9 +6,9 @@ BIN := .venv/bin
 demo: .venv/.demo
 	$(BIN)/autotune demo
 
-# The headline figures: 100 simulated owners at each of three budgets. It takes about a quarter of an hour of one core.
+# The headline figures: 200 simulated owners at each of three budgets. It takes about half an hour of one core.
 benchmark: .venv/.dev
-	$(BIN)/python benchmarks/score.py --tuner benchmarks/search.py:tune --first-seed 13000
+	$(BIN)/python benchmarks/score.py --tuner benchmarks/search.py:tune --first-seed 14000 --seeds 200
 
 test: .venv/.dev
 	$(BIN)/python -m compileall -q autotune tests/support
