@@ -29,6 +29,7 @@ from autotune.models.fits import observations, quality_observations
 from autotune.models.interval import Interval
 from autotune.models.priors import Prior
 from autotune.models.quality import paired
+from autotune.models.regression import Shape
 from autotune.models.threads import on_one_thread
 from autotune.objectives import OBJECTIVES
 from autotune.records import Objective, Study, Trial
@@ -116,16 +117,15 @@ class _EffectTable:
 
     # ---- Regressions
 
-    def _regressions_of(self, objective: Objective, *, with_curves: bool = False) -> list[Contrasts]:
+    def _regressions_of(self, objective: Objective, shapes: Sequence[Shape] = ()) -> list[Contrasts]:
         """Fit the sound trials, and then all. Garbage decodes at any speed, so the second only fills gaps."""
-        estimates, measure = self._timing.estimates(), OBJECTIVES[objective]
+        estimates = self._timing.estimates()
         table = estimates.table(objective)
         sound = self._timing.timed(table.trials)
         damaged = [trial for trial in table.trials if trial.outcome == "damaged"]
         # Started too low, the fit takes a noisy host's scatter for interactions.
         prior = replace(priors.TABLE, noise=max(priors.TABLE.noise, math.sqrt(estimates.noise(objective).variance)))
-        decode_share = -estimates.turn_gains(measure)[2][0] if measure.of_turn else float(measure.follows_decode)
-        found, shapes = [], self._timing.turns.shapes(decode_share) if with_curves else ()
+        found = []
         for trials in filter(None, (sound, damaged and sound + damaged)):
             places = table.places(trials)
             # Boots of one settings share their sample of text, so repeats do not reduce that error.
@@ -138,7 +138,10 @@ class _EffectTable:
 
     @cached_property
     def _predictions(self) -> Contrasts:
-        return self._regressions_of(self._timing.lead, with_curves=True)[0]
+        """The deciding objective's regression, with token counts that follow the search's model of drafting."""
+        estimates, measure = self._timing.estimates(), OBJECTIVES[self._timing.lead]
+        decode_share = -estimates.turn_gains(measure)[2][0] if measure.of_turn else float(measure.follows_decode)
+        return self._regressions_of(self._timing.lead, self._timing.turns.shapes(decode_share))[0]
 
     def _quality_regression(self) -> Iterator[Contrasts]:
         scoring = self._assessment.scoring
